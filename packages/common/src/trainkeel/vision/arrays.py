@@ -1,0 +1,169 @@
+"""Sources that are one array of images: in memory, or in a .npy or .npz file."""
+
+import math
+import struct
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from trainkeel.errors import UserError
+from trainkeel.vision.config import MAX_ARRAY_BYTES
+from trainkeel.vision.labels import labels_from_values
+from trainkeel.vision.layout import Header, channels_first, npy_header, reading
+from trainkeel.vision.listing import check_member
+from trainkeel.vision.store import Group, Labels, Store, Survey, spread
+
+HASHED_BYTES = 2**26  # Of a larger array, the fingerprint covers evenly spaced images.
+MAPPED_BYTES = 2**26  # A smaller member of a .npz file is read whole, which also checks its CRC.
+
+# The names that images have in a .npz file, each with the names of their labels.
+TRAIN_KEYS = {
+    "x_train": ("y_train",),
+    "train_images": ("train_labels",),
+    **dict.fromkeys(("arr_0", "images", "x", "data", "imgs"), ("arr_1", "labels", "y", "targets", "label")),
+}
+TEST_KEYS = {"x_test": ("y_test",), "test_images": ("test_labels",)}
+CLASS_KEYS = ("classes", "class_names")
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """An array in a file. It is pickled as its place, and each process maps it for itself."""
+
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: np.dtype[Any]
+
+    @cached_property
+    def array(self) -> np.ndarray:
+        with reading(self.path, "an array"):
+            order: Any = "F" if self.fortran else "C"
+            return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, self.shape, order))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mapped, (self.path, self.offset, self.shape, self.fortran, self.dtype)
+
+
+class ArrayStore(Store):
+    """Images stored as NHW, NHWC or NCHW. `channels` is the configured count, if any."""
+
+    def __init__(self, name: str, data: np.ndarray | Mapped, channels: int | None) -> None:
+        self.name, self.data = name, data
+        shape = data.shape
+        if len(shape) not in (3, 4):
+            raise UserError(f"{name} has the shape {shape}; images are [N, H, W], [N, H, W, C] or [N, C, H, W]")
+        if not shape[0]:
+            raise UserError(f"{name} holds no images")
+        self._channels_first = len(shape) == 4 and channels_first(shape[1:], channels, name)
+        self.header = Header.checked(self.images.shape[1:], data.dtype, name)
+
+    @property
+    def images(self) -> np.ndarray:
+        """A view [N, H, W, C]."""
+        array = _array(self.data)
+        if array.ndim == 3:
+            return array[..., None]
+        return array.transpose(0, 2, 3, 1) if self._channels_first else array
+
+    def __len__(self) -> int:
+        return int(self.data.shape[0])
+
+    def read(self, index: int, needed: int | None = None) -> np.ndarray:
+        return np.asarray(self.images[index])
+
+    def survey(self) -> Survey:
+        return {self.header: Group(0, len(self))}
+
+    def identity(self, rows: np.ndarray) -> Iterator[bytes]:
+        images = self.images
+        yield repr((images.shape[1:], images.dtype.str)).encode()
+        rows = spread(rows, max(4, HASHED_BYTES // images[0].nbytes))
+        for part in np.array_split(rows, 16):
+            yield images[part].tobytes()
+
+
+def is_one_image(shape: tuple[int, ...], channels: int | None) -> bool:
+    """Whether an array is a single image and not a stack of grey ones."""
+    if len(shape) == 3:
+        return shape[2] in (1, 3) or (channels != 1 and channels in shape[::2])
+    return len(shape) == 2
+
+
+def map_npy(path: Path) -> Mapped:
+    with reading(path, "a .npy file"), path.open("rb") as file:
+        shape, fortran, dtype = _whole_header(file, path.stat().st_size, str(path))
+        return Mapped(path.absolute(), file.tell(), shape, fortran, dtype)
+
+
+def open_npz(path: Path, channels: int | None, name: str | None = None) -> ArrayStore:
+    """The file's images, with its test split if it has one. `name` replaces the path in the names of the splits."""
+    with reading(path, "a .npz file"), zipfile.ZipFile(path) as archive:
+        members = {check_member(info.filename, path).removesuffix(".npy").lower(): info for info in archive.infolist()}
+
+        def load(keys: tuple[str, ...]) -> np.ndarray | None:
+            key = next((key for key in keys if key in members), None)
+            return None if key is None else np.array(_array(_member(path, archive, members[key])))
+
+        def split(keys: dict[str, tuple[str, ...]], title: str) -> ArrayStore | None:
+            if (key := next((key for key in keys if key in members), None)) is None:
+                return None
+            store = ArrayStore(title, _member(path, archive, members[key]), channels)
+            if (values := load(keys[key])) is not None:
+                store.labels = array_labels(values, len(store), title, load(CLASS_KEYS))
+            return store
+
+        test = split(TEST_KEYS, f"{name or path}:test")
+        keys = dict.fromkeys(members, ()) if len(members) == 1 else TRAIN_KEYS
+        train = split({**keys}, f"{name or path}:train" if test else name or str(path))
+    if train is None:
+        found = ", ".join(members) or "nothing"
+        raise UserError(f"{path}: no array is named {', '.join(TRAIN_KEYS)}; it holds {found}")
+    train.test = test
+    return train
+
+
+def array_labels(values: np.ndarray, count: int, name: str, classes: np.ndarray | None = None) -> Labels | None:
+    """Labels from [n], [n, 1] or one-hot [n, classes]."""
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    elif values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all():
+        values = values.argmax(axis=1)
+    if values.shape != (count,):
+        raise UserError(f"{name} has {count} images, but labels of the shape {values.shape}; expected one class each")
+    return labels_from_values(values.tolist(), name, None if classes is None else classes.tolist())
+
+
+def _array(data: np.ndarray | Mapped) -> np.ndarray:
+    return data.array if isinstance(data, Mapped) else data
+
+
+def _whole_header(file: IO[bytes], size: int, name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    shape, fortran, dtype = npy_header(file, name)
+    if file.tell() + math.prod(shape) * dtype.itemsize > size:
+        raise UserError(f"{name} is cut short: {size:,} bytes cannot hold an array of the shape {shape}")
+    return shape, fortran, dtype
+
+
+def _member(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> np.ndarray | Mapped:
+    name = f"{path}/{info.filename}"
+    with archive.open(info) as file:
+        shape, fortran, dtype = _whole_header(file, info.file_size, name)
+        start = file.tell()
+        if info.compress_type != zipfile.ZIP_STORED or info.file_size <= MAPPED_BYTES:
+            if info.file_size > MAX_ARRAY_BYTES:
+                raise UserError(
+                    f"{name} unpacks to more than the limit of {MAX_ARRAY_BYTES:,} bytes; save it uncompressed"
+                )
+            file.seek(0)
+            return np.lib.format.read_array(file, allow_pickle=False)
+    with path.open("rb") as raw:  # The member follows a local header of 30 bytes, its name and an extra field.
+        raw.seek(info.header_offset + 26)
+        start += info.header_offset + 30 + sum(struct.unpack("<HH", raw.read(4)))
+    return Mapped(path.absolute(), start, shape, fortran, dtype)

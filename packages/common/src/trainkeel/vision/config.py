@@ -1,0 +1,71 @@
+"""The `data.` section of every image package, and the limits on what is read. Imports nothing heavy."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from trainkeel.errors import UserError
+
+EIGHT_BIT = (0.0, 255.0)
+
+MAX_PIXELS = 2**27  # In one stored image.
+MAX_IMAGE_BYTES = 2**31  # Of one image, encoded or decoded.
+MAX_ARRAY_BYTES = 2**33  # Of an array that cannot be memory-mapped.
+MAX_SIDE = 8192  # Of data.image_size.
+MAX_CLASSES = 2**20
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    # A folder, .zip, .npz, .npy, TIFF stack, IDX files, tar shards, fashion-mnist, sample or module:factory.
+    source: str = "sample"
+    # Keyword arguments for a source that is a module:factory.
+    source_kwargs: dict[str, Any] = field(default_factory=dict)
+    # Held-out images, of any kind that `source` takes.
+    eval_source: str | None = None
+    # The share of `source` that is held out when there is no `eval_source`.
+    eval_fraction: float = 0.05
+    # A side, or (height, width). auto: the size that all images share.
+    image_size: int | tuple[int, int] | Literal["auto"] = "auto"
+    # auto: 1 if all pictures are grey, else 3; scientific data keeps its own count.
+    channels: int | Literal["auto"] = "auto"
+    # The stored values that become -1 and 1. auto: (0, 255) for 8 bits, else measured on the training images.
+    intensity_range: tuple[float, float] | Literal["auto"] = "auto"
+    # How a training image gets its size; none resizes all of it. Evaluation uses center in place of random.
+    crop: Literal["center", "random", "none"] = "center"
+    # Mirror half of the training images, left to right.
+    flip: bool = False
+    # Loader processes. auto: none for a set that is in memory, else one per core, up to 8.
+    workers: int | Literal["auto"] = "auto"
+
+    def __post_init__(self) -> None:
+        for key in ("image_size", "intensity_range"):
+            if isinstance(value := getattr(self, key), list):
+                object.__setattr__(self, key, tuple(value))
+        size, limits = self.image_size, self.intensity_range
+        sides = size if isinstance(size, tuple) else (size, size)
+        self._require("source", bool(self.source), "a path or the name of a data set")
+        self._require("eval_source", self.eval_source != "", "a path, the name of a data set or null")
+        self._require("eval_fraction", 0 <= self.eval_fraction < 1, "at least 0 and below 1")
+        self._require(
+            "image_size",
+            size == "auto" or (len(sides) == 2 and all(_is_int(side, 1, MAX_SIDE) for side in sides)),
+            f"auto, a side or [height, width], from 1 to {MAX_SIDE}",
+        )
+        self._require("channels", self.channels == "auto" or _is_int(self.channels, 1), "auto or at least 1")
+        self._require(
+            "intensity_range",
+            limits == "auto"
+            or (isinstance(limits, tuple) and len(limits) == 2 and -math.inf < limits[0] < limits[1] < math.inf),
+            "auto or finite [low, high] with low below high",
+        )
+        self._require("crop", self.crop in ("center", "random", "none"), "center, random or none")
+        self._require("workers", self.workers == "auto" or _is_int(self.workers, 0), "auto or at least 0")
+
+    def _require(self, key: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise UserError(f"data.{key}={getattr(self, key)!r}: must be {expected}")
+
+
+def _is_int(value: object, low: int, high: float = math.inf) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and low <= value <= high

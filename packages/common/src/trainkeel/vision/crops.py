@@ -1,0 +1,85 @@
+"""Resizing and cropping of one image, [H, W, C] in uint8 or float32, by the recipes of Dhariwal and Nichol (2021)."""
+
+import math
+
+import numpy as np
+from PIL import Image
+
+Size = tuple[int, int]  # Height, width.
+
+MAX_RESIZED_PIXELS = 2**26
+
+
+def center_crop(image: np.ndarray, size: Size) -> np.ndarray:
+    """Shrink or enlarge the image until it just covers `size`, and cut out the middle."""
+    return _middle(_cover(image, size), size)
+
+
+def random_crop(image: np.ndarray, size: Size, draws: np.ndarray) -> np.ndarray:
+    """Cover a size between `size` and `size` / 0.8, and cut anywhere. `draws` are three numbers in [0, 1)."""
+    side = min(size)
+    zoomed = side + int(draws[0] * (min(largest_zoom(size)) - side + 1))
+    image = _cover(image, (size[0] * zoomed // side, size[1] * zoomed // side))
+    top = int(draws[1] * (image.shape[0] - size[0] + 1))
+    left = int(draws[2] * (image.shape[1] - size[1] + 1))
+    return image[top : top + size[0], left : left + size[1]]
+
+
+def ten_crops(image: np.ndarray, size: Size) -> np.ndarray:
+    """The corners and the middle of a centre crop at 1.1 × `size`, then those of its mirror image: [10, H, W, C]."""
+    height, width = size
+    large = center_crop(image, (height * 11 // 10, width * 11 // 10))
+    low, right = large.shape[0] - height, large.shape[1] - width
+    corners = [(0, 0), (0, right), (low, 0), (low, right), (round(low / 2), round(right / 2))]
+    return np.stack([view[y : y + height, x : x + width] for view in (large, large[:, ::-1]) for y, x in corners])
+
+
+def resize_whole(image: np.ndarray, size: Size) -> np.ndarray:
+    """Resize without cutting, so the aspect ratio may change."""
+    return _resize(halve(image, size), size, Image.Resampling.BICUBIC)
+
+
+def largest_zoom(size: Size) -> Size:
+    """The largest size that a crop to `size` is cut from. Halving down to it first changes no crop."""
+    side = min(size)
+    zoomed = math.ceil(side * 5 / 4)
+    return size[0] * zoomed // side, size[1] * zoomed // side
+
+
+def halvings(stored: Size, size: Size) -> list[Size]:
+    """The sizes that an image goes through while it is at least twice as large as `size`."""
+    height, width = stored
+    steps = []
+    while height >= 2 * size[0] and width >= 2 * size[1]:
+        height, width = height // 2, width // 2
+        steps.append((height, width))
+    return steps
+
+
+def halve(image: np.ndarray, size: Size) -> np.ndarray:
+    for step in halvings((image.shape[0], image.shape[1]), size):
+        image = _resize(image, step, Image.Resampling.BOX)
+    return image
+
+
+def _cover(image: np.ndarray, size: Size) -> np.ndarray:
+    image = halve(image, size)
+    height, width = image.shape[:2]
+    scale = max(size[0] / height, size[1] / width)
+    if height * width * scale**2 > MAX_RESIZED_PIXELS:  # A thin strip, enlarged whole, would fill the memory.
+        height, width = min(height, math.ceil(4 * size[0] / scale)), min(width, math.ceil(4 * size[1] / scale))
+        image = _middle(image, (height, width))
+    return _resize(image, (round(height * scale), round(width * scale)), Image.Resampling.BICUBIC)
+
+
+def _middle(image: np.ndarray, size: Size) -> np.ndarray:
+    top, left = (image.shape[0] - size[0]) // 2, (image.shape[1] - size[1]) // 2
+    return image[top : top + size[0], left : left + size[1]]
+
+
+def _resize(image: np.ndarray, size: Size, method: Image.Resampling) -> np.ndarray:
+    if image.shape[:2] == size:
+        return image
+    # Pillow resizes RGB at once; it has no mode for several float channels, and would take a fourth for alpha.
+    planes = [image] if image.dtype == np.uint8 and image.shape[2] == 3 else np.moveaxis(image, 2, 0)
+    return np.dstack([np.asarray(Image.fromarray(plane).resize((size[1], size[0]), method)) for plane in planes])

@@ -1,0 +1,112 @@
+"""Open a source as training, validation and test images."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trainkeel.vision.config import DataConfig
+from trainkeel.vision.image_set import ImageSet
+from trainkeel.vision.labels import relabel
+from trainkeel.vision.recipe import resolve
+from trainkeel.vision.sources import PYTHON_OBJECT, open_store
+from trainkeel.vision.store import Store, usable_cores
+
+DEFAULTS = DataConfig()
+
+
+@dataclass(frozen=True)
+class ImageData:
+    train: ImageSet  # With the configured crop and flip.
+    validation: ImageSet  # `eval_source`, else the held-out fraction, else the training images, named "train".
+    test: ImageSet  # `eval_source`, else the source's own test split, else `validation`.
+    config: DataConfig  # With every `auto` resolved.
+    classes: tuple[str, ...]  # Empty without labels.
+    fingerprint: str  # Changes with the training images and their labels, but not with their place.
+
+
+def open_data(config: DataConfig, source: object | None = None) -> ImageData:
+    """Open and check the images that `config` names. Nothing is written.
+
+    Args:
+        config: The `data.` section.
+        source: Replaces `config.source`: a path, an array, an (images, labels) pair, or a map-style dataset of
+            images or (image, label) pairs, where an image is a PIL image, an array or a tensor.
+    """
+    if source is not None:
+        config = replace(config, source=os.fspath(source) if isinstance(source, str | os.PathLike) else PYTHON_OBJECT)
+    store = _open(config.source if source is None else source, "data.source", config)
+    held_store = None if config.eval_source is None else _open(config.eval_source, "data.eval_source", config)
+    held = _held_out(store, config.eval_fraction if held_store is None else 0)
+    rows, survey = np.flatnonzero(~held), store.survey()
+    recipe = resolve(config, store, survey, rows)
+    height, width = recipe.size
+    config = replace(
+        config,
+        image_size=(height if height == width else recipe.size) if config.image_size == "auto" else config.image_size,
+        channels=recipe.channels,
+        intensity_range=recipe.intensity_range,
+    )
+    train = ImageSet(store.name, store, survey, rows, store.labels, recipe, config.crop, config.flip)
+    if held_store is not None:
+        validation = test = _whole(held_store, config, train.classes)
+    else:
+        name = f"{store.name} (held-out {100 * config.eval_fraction:g}%)" if held.any() else "train"
+        scored = np.flatnonzero(held) if held.any() else rows
+        validation = ImageSet(name, store, survey, scored, store.labels, recipe, _plain_crop(config))
+        test = validation if store.test is None else _whole(store.test, config, train.classes)
+    if config.workers == "auto":
+        config = replace(config, workers=0 if train.in_memory else min(8, usable_cores()))
+    return ImageData(train, validation, test, config, train.classes, _fingerprint(store, rows))
+
+
+def open_images(source: object, config: DataConfig = DEFAULTS, classes: Sequence[str] | None = None) -> ImageSet:
+    """All images of a source, in its own order and without augmentation.
+
+    Args:
+        source: Anything that `open_data` takes, one image file, or a split such as "sample:test".
+        config: The size, channels, intensity range and crop; usually a run's `ImageData.config`.
+        classes: Labels become ids of these classes, by name. None keeps the source's own; empty drops the labels.
+    """
+    return _whole(_open(source, "source", config), config, classes)
+
+
+def _open(source: object, key: str, config: DataConfig) -> Store:
+    kwargs = config.source_kwargs if isinstance(source, str) and source == config.source else {}
+    return open_store(source, key, None if config.channels == "auto" else config.channels, kwargs)
+
+
+def _whole(store: Store, config: DataConfig, classes: Sequence[str] | None) -> ImageSet:
+    labels = store.labels if classes is None else relabel(store.labels, classes, store.name)
+    rows, survey = np.arange(len(store)), store.survey()
+    return ImageSet(store.name, store, survey, rows, labels, resolve(config, store, survey, rows), _plain_crop(config))
+
+
+def _plain_crop(config: DataConfig) -> str:
+    return "none" if config.crop == "none" else "center"
+
+
+def _held_out(store: Store, fraction: float) -> np.ndarray:
+    """Which images are held out, bool [n]. Each image's side follows from its own name, so new files move none.
+
+    Where that leaves a side empty, the image nearest to it stands in. That one image alone can move later: it
+    returns to its own side when a new file has the better claim.
+    """
+    if fraction == 0 or len(store) == 1:
+        return np.zeros(len(store), bool)
+    lots = store.lots()
+    held = lots < fraction
+    held[lots.argmin()], held[lots.argmax()] = True, False
+    return held
+
+
+def _fingerprint(store: Store, rows: np.ndarray) -> str:
+    digest = hashlib.sha256(str(len(rows)).encode())
+    for part in store.identity(rows):
+        digest.update(part)
+    if store.labels is not None:
+        digest.update(store.labels.ids[rows].astype("<i8").tobytes() + json.dumps(store.labels.classes).encode())
+    return digest.hexdigest()[:32]

@@ -1,0 +1,150 @@
+"""Sources with one file per image: a folder, or a folder in a zip archive."""
+
+import hashlib
+import os
+import zipfile
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+import numpy as np
+
+from trainkeel.errors import UserError, suggestion
+from trainkeel.files import decode_text, read_text
+from trainkeel.vision.config import MAX_IMAGE_BYTES
+from trainkeel.vision.decode import decode, read_header
+from trainkeel.vision.labels import LABEL_FILES, labels_for_files
+from trainkeel.vision.layout import Header, reading
+from trainkeel.vision.listing import check_member, is_ignored, portable, select_images
+from trainkeel.vision.store import Store, Survey, group_headers
+
+MAX_LABEL_BYTES = 2**28
+
+
+class FileStore(Store):
+    """Encoded images with relative names. `channels` is the configured count, if any."""
+
+    def __init__(self, name: str, names: list[str], sizes: Sequence[int], channels: int | None) -> None:
+        self.name, self.names, self.sizes, self.channels = name, names, np.array(sizes, np.int64), channels
+        if self.sizes.max() > MAX_IMAGE_BYTES:
+            largest = self.where(int(self.sizes.argmax()))
+            raise UserError(f"{largest} is larger than the limit of {MAX_IMAGE_BYTES:,} bytes for one image")
+
+    @abstractmethod
+    def open(self, index: int) -> IO[bytes]: ...
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def item_name(self, index: int) -> str:
+        return self.names[index]
+
+    def where(self, index: int) -> str:
+        return f"{self.name}/{self.names[index]}"
+
+    def read(self, index: int, needed: int | None = None) -> np.ndarray:
+        with reading(self.where(index), "an image"), self.open(index) as file:
+            return decode(file, self.where(index), self.channels, needed)
+
+    def survey(self) -> Survey:
+        return group_headers(enumerate(self.map(self._header, range(len(self)))))
+
+    def identity(self, rows: np.ndarray) -> Iterator[bytes]:
+        for row in rows:
+            yield b"%s\0%d\0" % (self._key(row), self.sizes[row])
+
+    def lots(self) -> np.ndarray:
+        digests = b"".join(hashlib.sha256(self._key(index)).digest()[:8] for index in range(len(self)))
+        return np.asarray((np.frombuffer(digests, ">u8") >> np.uint64(11)) / 2.0**53)
+
+    def _key(self, index: int) -> bytes:
+        return portable(self.names[index]).encode(errors="surrogateescape")
+
+    def _header(self, index: int) -> Header:
+        with reading(self.where(index), "an image"), self.open(index) as file:
+            return read_header(file, self.where(index), self.channels)
+
+
+class FolderStore(FileStore):
+    def __init__(self, root: Path, sizes: dict[str, int], channels: int | None) -> None:
+        names = select_images(sizes, str(root), LABEL_FILES)
+        super().__init__(str(root), names, [sizes[name] for name in names], channels)
+        self.root = root.resolve()
+        self.labels = labels_for_files(names, self.name, self._find)
+
+    def open(self, index: int) -> IO[bytes]:
+        return (self.root / self.names[index]).open("rb")
+
+    def _find(self, name: str, parents: int) -> tuple[str, str] | None:
+        for folder in [self.root, *self.root.parents][: parents + 1]:
+            if os.path.isfile(path := folder / name):  # noqa: PTH113 (False, not an error, where access is denied)
+                return str(path), read_text(path, MAX_LABEL_BYTES)
+        return None
+
+
+class SingleFile(FileStore):
+    def __init__(self, path: Path, channels: int | None) -> None:
+        self.path = path.absolute()
+        super().__init__(str(path), [path.name], [path.stat().st_size], channels)
+
+    def where(self, index: int) -> str:
+        return self.name
+
+    def open(self, index: int) -> IO[bytes]:
+        return self.path.open("rb")
+
+
+class ZipStore(FileStore):
+    """The images below `inner`. The archive is only read, through one handle per process."""
+
+    def __init__(self, path: Path, inner: str, channels: int | None) -> None:
+        self.path = path.absolute()
+        self._handle: tuple[int, zipfile.ZipFile] | None = None
+        with reading(path, "a zip archive"):
+            infos = self._archive().infolist()
+        members = {check_member(_member_name(info), path): info for info in infos}
+        members = {name: info for name, info in members.items() if not info.is_dir() and not is_ignored(name)}
+        if not inner and len(tops := {name.partition("/")[0] for name in members}) == 1 and not tops & set(members):
+            inner = tops.pop()  # Zipping a folder wraps its content in its name.
+        prefix = f"{inner}/" if inner else ""
+        inside = {name.removeprefix(prefix): info for name, info in members.items() if name.startswith(prefix)}
+        if inner and not inside:
+            folders = sorted({str(parent) for name in members for parent in PurePosixPath(name).parents[:-1]})
+            raise UserError(f"{path} has no folder {inner}" + (f"; {suggestion(inner, folders)}" if folders else ""))
+        names = select_images(inside, str(path / inner), LABEL_FILES)
+        super().__init__(str(path / inner), names, [inside[name].file_size for name in names], channels)
+        self.members = [inside[name].filename for name in names]
+
+        def find(name: str, parents: int) -> tuple[str, str] | None:
+            for folder in PurePosixPath(inner, name).parents[: parents + 1]:
+                if info := members.get(str(folder / name)):
+                    where = str(path / folder / name)
+                    if info.file_size > MAX_LABEL_BYTES:
+                        raise UserError(f"{where} is larger than the limit of {MAX_LABEL_BYTES:,} bytes")
+                    with reading(where, "text"):
+                        return where, decode_text(self._archive().read(info))
+            return None
+
+        self.labels = labels_for_files(names, self.name, find)
+
+    def open(self, index: int) -> IO[bytes]:
+        return self._archive().open(self.members[index])
+
+    def _archive(self) -> zipfile.ZipFile:
+        # A handle inherited through a fork shares its file position with the parent's.
+        if self._handle is None or self._handle[0] != os.getpid():
+            self._handle = os.getpid(), zipfile.ZipFile(self.path)
+        return self._handle[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_handle": None}
+
+
+def _member_name(info: zipfile.ZipInfo) -> str:
+    """Many tools write UTF-8 names without the flag that says so, and zipfile then reads them as code page 437."""
+    if not info.flag_bits & 0x800:
+        with suppress(UnicodeError):
+            return info.filename.encode("cp437").decode()
+    return info.filename

@@ -1,0 +1,88 @@
+"""What a stored image is: its size, its number type and which axis holds the channels."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from trainkeel.errors import UserError
+from trainkeel.vision.config import MAX_IMAGE_BYTES, MAX_PIXELS
+
+
+class Header(NamedTuple):
+    height: int
+    width: int
+    channels: int
+    deep: bool  # Anything but 8-bit values.
+
+    @classmethod
+    def checked(cls, shape: Sequence[int], dtype: np.dtype[Any], name: str) -> "Header":
+        """The header of an image of `shape` [H, W, C], if it is within the limits."""
+        height, width, channels = shape
+        if dtype.kind not in "buif":
+            raise UserError(f"{name} holds values of type {dtype}, not real numbers")
+        if min(shape) < 1:
+            raise UserError(f"{name} has no pixels: its shape is {tuple(shape)}")
+        if height * width > MAX_PIXELS:
+            raise UserError(f"{name} has {height}×{width} pixels, more than the limit of {MAX_PIXELS:,}")
+        if math.prod(shape) * dtype.itemsize > MAX_IMAGE_BYTES:
+            raise UserError(f"{name} is larger than the limit of {MAX_IMAGE_BYTES:,} bytes for one image")
+        return cls(height, width, channels, dtype not in (np.uint8, np.bool_))
+
+
+@contextmanager
+def reading(name: object, what: str) -> Iterator[None]:
+    """Turn whatever a decoder raises on a damaged file into one line that names the file."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(getattr(error, "strerror", None) or error).split()) or type(error).__name__
+        raise UserError(f"{name} cannot be read as {what}: {reason}") from error
+
+
+def channels_first(shape: Sequence[int], channels: int | None, name: str) -> bool:
+    """Whether the three axes of an image are CHW and not HWC. `channels` is the configured count, if any."""
+    first, middle, last = shape
+    clues = [
+        (first == channels, last == channels),
+        (first in (1, 3), last in (1, 3)),
+        (middle == last, first == middle),  # A square image.
+        (first <= 4, last <= 4),
+        (first <= 16, last <= 16),
+    ]
+    for for_first, for_last in clues:
+        if for_first != for_last:
+            return for_first
+    fix = f"set data.channels to {first} or {last}" if first != last else "pad or cut the images so that they differ"
+    raise UserError(f"{name}: in the shape {tuple(shape)} the first or the last axis could be the channels; {fix}")
+
+
+def image_shape(shape: Sequence[int], channels: int | None, name: str) -> tuple[int, int, int]:
+    """[H, W, C] of an image that is stored as HW, HWC or CHW."""
+    if len(shape) == 2:
+        return shape[0], shape[1], 1
+    if len(shape) != 3:
+        raise UserError(f"{name} has the shape {tuple(shape)}; one image is [H, W], [H, W, C] or [C, H, W]")
+    a, b, c = shape
+    return (b, c, a) if channels_first(shape, channels, name) else (a, b, c)
+
+
+def channels_last(image: np.ndarray, channels: int | None, name: str) -> np.ndarray:
+    """A view [H, W, C] of an image that is stored as HW, HWC or CHW."""
+    if image_shape(image.shape, channels, name) == image.shape:
+        return image
+    return image[..., None] if image.ndim == 2 else image.transpose(1, 2, 0)
+
+
+def npy_header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Shape, Fortran order and type of a .npy file, which is left at its first value."""
+    first_version = np.lib.format.read_magic(file) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
+    shape, fortran, dtype = read(file)
+    if dtype.hasobject:
+        raise UserError(f"{name} holds pickled Python objects, which are never loaded; save a plain array")
+    return shape, fortran, dtype

@@ -1,0 +1,94 @@
+"""Which files of a folder or an archive count, and which of those are images."""
+
+import logging
+import os
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+
+from trainkeel.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+READABLE = {
+    *("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "avif", "gif", "bmp", "tga", "jp2"),
+    *("tif", "tiff", "ppm", "pgm", "pbm", "pnm", "npy"),
+}
+# Skipping these would quietly train on a part of the user's pictures.
+UNREADABLE = {
+    *("heic", "heif", "hif", "jxl", "exr", "psd", "dcm", "fits", "czi", "nd2"),
+    *("raw", "dng", "cr2", "cr3", "crw", "nef", "nrw", "arw", "orf", "raf", "rw2", "pef", "srw"),
+}
+SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}
+
+
+def suffix(name: str) -> str:
+    """The last extension in lower case, without its dot."""
+    _, dot, extension = name.rpartition("/")[2].rpartition(".")
+    return extension.lower() if dot else ""
+
+
+def portable(name: str) -> str:
+    """A name as it is on every system: macOS stores accents as characters of their own."""
+    return unicodedata.normalize("NFC", name)
+
+
+def is_ignored(name: str) -> bool:
+    return any(part.startswith(".") or part.lower() in SYSTEM_FILES for part in name.split("/"))
+
+
+def check_member(name: str, archive: Path) -> str:
+    """The plain form of a name in an archive. One that points outside the archive is refused."""
+    parts = name.replace("\\", "/").split("/")
+    if ".." in parts:
+        raise UserError(f"{archive} is refused: its member {name!r} points outside the archive")
+    return "/".join(part for part in parts if part not in ("", "."))
+
+
+def walk(root: Path) -> dict[str, int]:
+    """The size of each file below `root`, by relative name. Links are followed, but not back to a folder above."""
+    sizes = {}
+    resolved = root.resolve()
+    pending = [("", {_inode(folder) for folder in (resolved, *resolved.parents)})]
+    while pending:
+        prefix, above = pending.pop()
+        try:
+            with os.scandir(root / prefix) as entries:
+                for entry in entries:
+                    if is_ignored(entry.name):
+                        continue
+                    if not entry.is_dir():
+                        if entry.is_symlink() and not Path(entry).exists():
+                            sizes[prefix + entry.name] = 0  # If it is an image, reading it will name it.
+                        elif entry.is_file():
+                            sizes[prefix + entry.name] = entry.stat().st_size
+                    elif (inode := _inode(Path(entry))) not in above:
+                        pending.append((f"{prefix}{entry.name}/", above | {inode}))
+        except OSError as error:
+            raise UserError(f"{error.filename or root / prefix}: {error.strerror}") from error
+    return sizes
+
+
+def select_images(names: Iterable[str], source: str, used: Iterable[str] = ()) -> list[str]:
+    """The images among `names`, sorted. Other files are counted in the log, except those named in `used`."""
+    images, others, quiet = [], [], {name.lower() for name in used}
+    for name in sorted(names, key=portable):
+        if (extension := suffix(name)) in UNREADABLE:
+            raise UserError(
+                f"{source}/{name}: .{extension} images cannot be read; convert them to JPEG, PNG or TIFF,"
+                " or move them out"
+            )
+        if extension in READABLE:
+            images.append(name)
+        elif name.lower() not in quiet:
+            others.append(name)
+    if not images:
+        raise UserError(f"{source} holds no images" + (f", only other files such as {others[0]}" if others else ""))
+    if others:
+        logger.info("%s: skipped %d file(s) that are not images, such as %s", source, len(others), others[0])
+    return images
+
+
+def _inode(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
