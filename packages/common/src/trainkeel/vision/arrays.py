@@ -22,12 +22,13 @@ HASHED_BYTES = 2**26  # Of a larger array, the fingerprint covers evenly spaced 
 MAPPED_BYTES = 2**26  # A smaller member of a .npz file is read whole, which also checks its CRC.
 
 # The names that images have in a .npz file, each with the names of their labels.
-TRAIN_KEYS = {
+Keys = dict[str, tuple[str, ...]]
+TRAIN_KEYS: Keys = {
     "x_train": ("y_train",),
     "train_images": ("train_labels",),
     **dict.fromkeys(("arr_0", "images", "x", "data", "imgs"), ("arr_1", "labels", "y", "targets", "label")),
 }
-TEST_KEYS = {"x_test": ("y_test",), "test_images": ("test_labels",)}
+TEST_KEYS: Keys = {"x_test": ("y_test",), "test_images": ("test_labels",)}
 CLASS_KEYS = ("classes", "class_names")
 
 
@@ -111,7 +112,7 @@ def open_npz(path: Path, channels: int | None, name: str | None = None) -> Array
             key = next((key for key in keys if key in members), None)
             return None if key is None else np.array(_array(_member(path, archive, members[key])))
 
-        def split(keys: dict[str, tuple[str, ...]], title: str) -> ArrayStore | None:
+        def split(keys: Keys, title: str) -> ArrayStore | None:
             if (key := next((key for key in keys if key in members), None)) is None:
                 return None
             store = ArrayStore(title, _member(path, archive, members[key]), channels)
@@ -120,8 +121,8 @@ def open_npz(path: Path, channels: int | None, name: str | None = None) -> Array
             return store
 
         test = split(TEST_KEYS, f"{name or path}:test")
-        keys = dict.fromkeys(members, ()) if len(members) == 1 else TRAIN_KEYS
-        train = split({**keys}, f"{name or path}:train" if test else name or str(path))
+        keys: Keys = dict.fromkeys(members, ()) if len(members) == 1 else TRAIN_KEYS
+        train = split(keys, f"{name or path}:train" if test else name or str(path))
     if train is None:
         found = ", ".join(members) or "nothing"
         raise UserError(f"{path}: no array is named {', '.join(TRAIN_KEYS)}; it holds {found}")

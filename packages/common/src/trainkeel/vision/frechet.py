@@ -72,7 +72,7 @@ class Moments:
                 len(self._mean),
                 self.count,
             )
-        return self._scatter / (self.count - 1)
+        return np.asarray(self._scatter / (self.count - 1))
 
     def _add(self, count: int, mean: np.ndarray, scatter: np.ndarray) -> None:
         if not self.count:

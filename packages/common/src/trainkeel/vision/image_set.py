@@ -56,6 +56,8 @@ class ImageSet:
         small = len(rows) * self._kept_pixels(survey) * recipe.channels * (4 if deep else 1) <= CACHE_BYTES
         direct = self._fits_as_stored and crop != "random"
         self.in_memory = small or (direct and isinstance(store, ArrayStore) and isinstance(store.data, np.ndarray))
+        if small and self._fits_as_stored and deep:
+            self._stored(np.arange(len(rows)))  # Finds a NaN now, and not in the middle of a run.
         # A user's dataset may augment its images, which keeping them would undo.
         if small and not self._fits_as_stored and not isinstance(store, DatasetStore):
             self._keep(deep)
@@ -84,9 +86,8 @@ class ImageSet:
         cuts = draws[:, 1:] if draws is not None and self._crop == "random" else None
         if self._fitted is not None:
             images = self._finish(self._fitted[indices])
-        elif self._fits_as_stored and cuts is None and isinstance(self._store, ArrayStore):
-            stored = self._store.images[self._rows[indices]]
-            check_finite(stored, lambda place: self.item_name(indices[place]))
+        elif self._fits_as_stored and cuts is None:
+            stored = self._stored(indices)
             images = self._finish(stored if stored.dtype == np.uint8 else self._recipe.normalise(stored))
         else:
             images = np.empty((len(indices), *self.shape), np.float32)
@@ -103,6 +104,12 @@ class ImageSet:
         images = np.empty((len(indices), 10, *self.shape), np.float32)
         for place, index in enumerate(indices):
             images[place] = self._finish(crops.ten_crops(self._prepared(index), self._recipe.size))
+        return images
+
+    def _stored(self, indices: np.ndarray) -> np.ndarray:
+        assert isinstance(self._store, ArrayStore)
+        images: np.ndarray = self._store.images[self._rows[indices]]
+        check_finite(images, lambda place: self.item_name(indices[place]))
         return images
 
     def _prepared(self, index: int) -> np.ndarray:

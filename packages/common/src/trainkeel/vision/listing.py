@@ -73,20 +73,26 @@ def select_images(names: Iterable[str], source: str, used: Iterable[str] = ()) -
     """The images among `names`, sorted. Other files are counted in the log, except those named in `used`."""
     images, others, quiet = [], [], {name.lower() for name in used}
     for name in sorted(names, key=portable):
-        if (extension := suffix(name)) in UNREADABLE:
-            raise UserError(
-                f"{source}/{name}: .{extension} images cannot be read; convert them to JPEG, PNG or TIFF,"
-                " or move them out"
-            )
-        if extension in READABLE:
+        if is_image(name, source):
             images.append(name)
         elif name.lower() not in quiet:
             others.append(name)
     if not images:
         raise UserError(f"{source} holds no images" + (f", only other files such as {others[0]}" if others else ""))
-    if others:
-        logger.info("%s: skipped %d file(s) that are not images, such as %s", source, len(others), others[0])
+    log_skipped(others, source)
     return images
+
+
+def is_image(name: str, folder: object) -> bool:
+    """Whether the file is an image by its extension. One in a format that cannot be read is an error."""
+    if (extension := suffix(name)) in UNREADABLE:
+        raise UserError(f"{folder}/{name}: .{extension} images cannot be read; convert them to JPEG, PNG or TIFF")
+    return extension in READABLE
+
+
+def log_skipped(names: list[str], source: str) -> None:
+    if names:
+        logger.info("%s: skipped %d other file(s), such as %s", source, len(names), names[0])
 
 
 def _inode(path: Path) -> tuple[int, int]:

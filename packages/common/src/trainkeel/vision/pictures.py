@@ -31,13 +31,14 @@ def open_picture(file: IO[bytes], name: str) -> Image.Image:
 
 def picture_header(image: Image.Image, name: str) -> Header:
     width, height = image.size
+    Header.checked((height, width, 1), np.dtype(np.uint8), name)  # First, since asking for a palette decodes.
     # Pillow decodes a whole PNG to look for EXIF data that its header does not announce.
     if (image.format != "PNG" or "exif" in image.info) and _orientation(image) >= 5:
         width, height = height, width
     rawmode = _wide_png_rawmode(image)
     grey = _is_grey(image) or rawmode == "LA;16B"
-    deep = rawmode or _is_deep(image)
-    return Header.checked((height, width, 1 if grey else 3), np.dtype(np.uint16 if deep else np.uint8), name)
+    deep = rawmode is not None or _is_deep(image)
+    return Header(height, width, 1 if grey else 3, deep)
 
 
 def decode_picture(file: IO[bytes], name: str, needed: int | None = None) -> np.ndarray:

@@ -45,7 +45,7 @@ class Recipe:
         """Stored values as float32, with the intensity range at -1 and 1."""
         low, high = self.intensity_range
         # In float32, a narrow range far from zero would lose its digits before the offset is taken away.
-        result = values.astype(np.float32 if values.dtype == np.uint8 else np.float64, order="C")
+        result: np.ndarray = values.astype("float32" if values.dtype == np.uint8 else "float64", order="C")
         result -= low
         result /= (high - low) / 2
         result -= 1

@@ -1,7 +1,6 @@
 """WebDataset tar shards, read at random through an index of offsets."""
 
 import io
-import logging
 import os
 import tarfile
 from collections.abc import Iterator
@@ -15,9 +14,7 @@ from trainkeel.files import decode_text
 from trainkeel.vision.folders import FileStore
 from trainkeel.vision.labels import labels_from_folders, labels_from_values, parse_json
 from trainkeel.vision.layout import reading
-from trainkeel.vision.listing import READABLE, UNREADABLE, check_member, is_ignored, select_images, suffix
-
-logger = logging.getLogger(__name__)
+from trainkeel.vision.listing import READABLE, check_member, is_ignored, is_image, log_skipped, suffix
 
 PICKLES = {"pkl", "pickle", "pyd", "pth", "pt", "ckpt", "joblib"}
 LABEL_FIELDS = ("label", "cls", "class", "class_id", "category")
@@ -31,14 +28,16 @@ class ShardStore(FileStore):
         self.paths = [path.absolute() for path in paths]
         self.root = Path(os.path.commonpath([path.parent for path in paths]))
         names, places, values = [], [], []
+        skipped: list[str] = []
         for shard, path in enumerate(paths):
             prefix = path.relative_to(self.root).as_posix()
-            for member, info, label in _samples(path):
+            for member, info, label in _samples(path, skipped):
                 names.append(f"{prefix}/{member}")
                 places.append((shard, info.offset_data, info.size))
                 values.append(label)
         if not names:
             raise UserError(f"{name} holds no images")
+        log_skipped(skipped, name)
         self.places = np.array(places, np.int64)
         super().__init__(name, names, self.places[:, 2].tolist(), channels)
         if (missing := values.count(None)) == 0:
@@ -59,8 +58,8 @@ class ShardStore(FileStore):
             return io.BytesIO(file.read(size))
 
 
-def _samples(path: Path) -> Iterator[tuple[str, tarfile.TarInfo, Any]]:
-    """The name, the place and the label (or None) of each image in a shard."""
+def _samples(path: Path, skipped: list[str]) -> Iterator[tuple[str, tarfile.TarInfo, Any]]:
+    """The name, the place and the label (or None) of each image in a shard. Unused members join `skipped`."""
     with reading(path, "an uncompressed tar archive"), path.open("rb") as file, tarfile.open(None, "r:", file) as tar:
         samples: dict[str, dict[str, tarfile.TarInfo]] = {}
         for info in tar:
@@ -71,25 +70,21 @@ def _samples(path: Path) -> Iterator[tuple[str, tarfile.TarInfo, Any]]:
             key, *extensions = base.split(".")
             if PICKLES & {extension.lower() for extension in extensions}:
                 raise UserError(f"{path} is refused: its member {name} is a pickle, which could run code")
-            if suffix(name) in UNREADABLE:
-                select_images([name], str(path))
+            image = is_image(name, path)
             if info.isreg() and not info.issparse():
                 samples.setdefault(f"{folder}/{key}", {})[name] = info
-            elif suffix(name) in READABLE:
+            elif image:
                 raise UserError(f"{path}/{name} is a link, not a file; pack with tar --dereference --hard-dereference")
         # tarfile takes a cut or a damaged header for the archive's end.
         file.seek(tar.offset)
         if file.read(512) != bytes(512):
             raise UserError(f"{path} is cut short or damaged after {tar.offset:,} bytes")
-        skipped = 0
         for members in samples.values():
             images = _images(list(members))
             label = _label(file, members, path) if images else None
-            skipped += sum(name not in images and suffix(name) not in ("cls", "json") for name in members)
+            skipped += (name for name in members if name not in images and suffix(name) not in ("cls", "json"))
             for name in images:
                 yield name, members[name], label
-        if skipped:
-            logger.debug("%s: skipped %d member(s) that are neither a sample's image nor its label", path, skipped)
 
 
 def _images(names: list[str]) -> list[str]:

@@ -16,7 +16,7 @@ from trainkeel.vision.arrays import ArrayStore, is_one_image, map_npy, open_npz
 from trainkeel.vision.fashion import open_fashion_mnist, open_sample
 from trainkeel.vision.folders import FolderStore, SingleFile, ZipStore
 from trainkeel.vision.layout import reading
-from trainkeel.vision.listing import READABLE, UNREADABLE, is_ignored, select_images, suffix, walk
+from trainkeel.vision.listing import READABLE, UNREADABLE, is_ignored, is_image, suffix, walk
 from trainkeel.vision.objects import open_object
 from trainkeel.vision.shards import ShardStore
 from trainkeel.vision.store import Store
@@ -79,7 +79,7 @@ def _open_folder(folder: Path, channels: int | None) -> Store:
     if shards and not any(suffix(name) in READABLE | UNREADABLE for name in sizes):
         return ShardStore(str(folder), [folder / name for name in shards], channels)
     if shards:
-        logger.warning("%s holds images and tar files; the images are used. For the shards, name %s", folder, "*.tar")
+        logger.warning("%s holds images and tar files; the images are used (for the shards, add /*.tar)", folder)
     return FolderStore(folder, sizes, channels)
 
 
@@ -101,9 +101,8 @@ def _open_file(path: Path, channels: int | None) -> Store:
         with reading(path, "an image"), path.open("rb") as file, open_tiff(file, str(path), channels) as tiff:
             if (stack := tiff.stack()) is not None:
                 return ArrayStore(str(path), stack, channels)
-    if kind not in READABLE | UNREADABLE:
+    if not is_image(path.name, path.parent):
         raise UserError(f"{path} is not an image, a .zip, .tar, .npz or .npy file, or an IDX images file")
-    select_images([path.name], str(path.parent))
     return SingleFile(path, channels)
 
 

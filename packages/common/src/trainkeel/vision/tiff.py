@@ -116,7 +116,7 @@ class Tiff:
         values = np.stack([np.asarray(frames[index]) for index in range(len(self.series))])
         if values.dtype == np.uint8 and self.series.dtype == np.uint16:
             _warn_of_lost_bits()
-            return values * np.uint16(257)
+            return np.asarray(values * np.uint16(257))
         return values.astype(self.series.dtype)
 
 
