@@ -90,13 +90,6 @@ class ArrayStore(Store):
             yield images[part].tobytes()
 
 
-def is_one_image(shape: tuple[int, ...], channels: int | None) -> bool:
-    """Whether an array is a single image and not a stack of grey ones."""
-    if len(shape) == 3:
-        return shape[2] in (1, 3) or (channels != 1 and channels in shape[::2])
-    return len(shape) == 2
-
-
 def map_npy(path: Path) -> Mapped:
     with reading(path, "a .npy file"), path.open("rb") as file:
         shape, fortran, dtype = _whole_header(file, path.stat().st_size, str(path))

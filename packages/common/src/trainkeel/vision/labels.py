@@ -144,7 +144,7 @@ def _from_kaggle(names: Sequence[str], where: str, text: str, mapping: tuple[str
         if stem and (synset := re.search(r"\bn\d+\b", line)):
             synset_of[stem] = synset[0]
     if not synset_of:
-        logger.info("%s labels none of these images, so they have no labels", where)
+        logger.warning("%s labels none of these images, so they have no labels", where)
         return None
     if missing := [name for name, stem in zip(names, stems, strict=True) if stem not in synset_of]:
         raise UserError(f"{where} has no label for {missing[0]} ({len(missing)} such images)")

@@ -78,6 +78,13 @@ def channels_last(image: np.ndarray, channels: int | None, name: str) -> np.ndar
     return image[..., None] if image.ndim == 2 else image.transpose(1, 2, 0)
 
 
+def is_one_image(shape: tuple[int, ...], channels: int | None) -> bool:
+    """Whether an array is a single image and not a stack of grey ones."""
+    if len(shape) == 3:
+        return shape[2] <= 3 or (channels != 1 and channels in shape[::2])
+    return len(shape) == 2
+
+
 def npy_header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     """Shape, Fortran order and type of a .npy file, which is left at its first value."""
     first_version = np.lib.format.read_magic(file) == (1, 0)

@@ -12,10 +12,10 @@ from typing import Any
 from trainkeel.errors import UserError
 from trainkeel.factories import call_factory, is_factory
 from trainkeel.vision import idx
-from trainkeel.vision.arrays import ArrayStore, is_one_image, map_npy, open_npz
+from trainkeel.vision.arrays import ArrayStore, map_npy, open_npz
 from trainkeel.vision.fashion import open_fashion_mnist, open_sample
 from trainkeel.vision.folders import FolderStore, SingleFile, ZipStore
-from trainkeel.vision.layout import reading
+from trainkeel.vision.layout import is_one_image, reading
 from trainkeel.vision.listing import READABLE, UNREADABLE, is_ignored, is_image, suffix, walk
 from trainkeel.vision.objects import open_object
 from trainkeel.vision.shards import ShardStore

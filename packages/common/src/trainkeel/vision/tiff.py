@@ -12,7 +12,7 @@ from PIL import ImageSequence
 
 from trainkeel.errors import UserError, import_extra
 from trainkeel.vision.config import MAX_ARRAY_BYTES
-from trainkeel.vision.layout import Header, channels_last
+from trainkeel.vision.layout import Header, channels_last, is_one_image
 from trainkeel.vision.pictures import ORIENTATION, decode_picture, open_picture, upright
 
 logger = logging.getLogger(__name__)
@@ -68,8 +68,7 @@ class Tiff:
         """The images [N, ...] of a file that holds several, else None."""
         if self.axes[0] in "YSC" or self.page.photometric > RGB:
             return None
-        unnamed = len(self.shape) == 3 and self.axes[0] in "IQ"
-        if unnamed and (self.channels or 1) > 1 and self.channels in self.shape[::2]:
+        if self.axes[0] in "IQ" and is_one_image(self.shape, self.channels):
             return None
         leading = len(self.axes) - len(self.axes.lstrip("ZTIQ"))
         if self.axes.startswith("QQ") and len(self.shape) == 4:
