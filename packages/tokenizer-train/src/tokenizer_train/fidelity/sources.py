@@ -1,0 +1,140 @@
+"""From what the user named to batches of pixels, cached statistics, or both."""
+
+import os
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenizer_train.fidelity.side import Side, read_statistics
+from tokenizer_train.npz import open_rows, readable
+from tokenizer_train.pixels import img_norm_to_uint8
+from trainkeel.errors import UserError
+from trainkeel.ranks import Ranks
+from trainkeel.torch import Batches
+from trainkeel.vision import DataConfig, ImageSet, open_images
+
+Size = tuple[int, int]  # Height, width.
+
+SAMPLES = "arr_0"
+
+
+class MixedSizes(UserError):
+    """The images of a source differ in size, and none was asked for."""
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    size: Size | None
+    count: int = 0
+    # This rank's turns of uint8 [B, C, H, W], for a batch size; None without images.
+    batches: Callable[[int, Ranks], Iterator[Tensor]] | None = None
+    statistics: Side | None = None
+
+
+def open_source(source: object, network: str, image_size: int | Size | None) -> Source:
+    """Check a source, without computing features. An `ImageSet` keeps its own size."""
+    if isinstance(source, ImageSet):
+        return _of_set(source)
+    size = (image_size, image_size) if isinstance(image_size, int) else image_size
+    if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).suffix.lower() == ".npz":
+        return _open_npz(path, network, size)
+    if isinstance(source, np.ndarray | Tensor) and "float" in str(source.dtype) and (source < 0).any():
+        raise UserError("an array of images has negative values; trainkeel.vision.to_pixels makes pixels of [-1, 1]")
+    return _of_set(_open_images(source, size))
+
+
+def open_pair(a: object, b: object, network: str, image_size: int | None) -> tuple[Source, Source]:
+    """Both sides; one whose images differ in size takes the size of the other."""
+    try:
+        first = open_source(a, network, image_size)
+    except MixedSizes:
+        second = open_source(b, network, None)
+        return open_source(a, network, second.size), second
+    try:
+        return first, open_source(b, network, image_size)
+    except MixedSizes:
+        return first, open_source(b, network, first.size)
+
+
+def require_pictures(name: str, channels: int) -> None:
+    if channels not in (1, 3):
+        raise UserError(f"{name}: a feature network needs grey or RGB images, not {channels} channels")
+
+
+def require_two(name: str, count: int) -> None:
+    if count < 2:
+        raise UserError(f"{name}: FID needs at least 2 images, got {count}")
+
+
+def _open_images(source: object, size: Size | None) -> ImageSet:
+    try:
+        # A fixed range: one measured on each side would hide a difference in brightness.
+        return open_images(source, DataConfig(image_size=size or "auto", intensity_range=(0, 255)), classes=())
+    except UserError as error:
+        message = str(error).replace("data.image_size", "--image-size").removeprefix("source=")
+        raise (MixedSizes if "differ in size" in message else UserError)(message) from error
+
+
+def _of_set(images: ImageSet) -> Source:
+    require_pictures(images.name, images.shape[0])
+    require_two(images.name, len(images))
+
+    def batches(batch_size: int, ranks: Ranks) -> Iterator[Tensor]:
+        workers = 0 if images.in_memory else min(8, os.cpu_count() or 1)
+        for batch in Batches(images, batch_size * ranks.size, workers=workers, ranks=ranks).in_order():
+            yield img_norm_to_uint8(batch["images"])
+
+    return Source(images.name, (images.shape[1], images.shape[2]), len(images), batches)
+
+
+def _open_npz(path: Path, network: str, size: Size | None) -> Source:
+    statistics = read_statistics(path, network)
+    with readable(path), zipfile.ZipFile(path) as archive:
+        has_samples = f"{SAMPLES}.npy" in archive.namelist()
+    if statistics is None:
+        return _of_samples(path, size) if has_samples else _of_set(_open_images(path, size))
+    source = _of_samples(path, None) if has_samples else Source(str(path), statistics.image_size)
+    if size and source.size and size != source.size:
+        sizes = ["×".join(map(str, sides)) for sides in (source.size, size)]
+        raise UserError(f"{path} holds statistics of {sizes[0]} images, which cannot be cropped to {sizes[1]}")
+    return replace(source, statistics=statistics)
+
+
+def _of_samples(path: Path, size: Size | None) -> Source:
+    with open_rows(path, SAMPLES) as (shape, dtype, _):
+        if dtype != np.uint8:
+            raise UserError(f"{path}: {SAMPLES} holds {dtype}, but samples are uint8 [n, H, W, 1 or 3]")
+    if len(shape) != 4 or shape[3] not in (1, 3) or 0 in shape:
+        return _of_set(_open_images(path, size))  # Another layout, or an error that describes it.
+    require_two(str(path), shape[0])
+
+    def batches(batch_size: int, ranks: Ranks) -> Iterator[Tensor]:
+        with open_rows(path, SAMPLES) as (_, _, chunks):
+            for turn, rows in enumerate(_regrouped(chunks, batch_size)):
+                if turn % ranks.size == ranks.rank:
+                    yield _cropped(rows, size)
+
+    return Source(str(path), size or (shape[1], shape[2]), shape[0], batches)
+
+
+def _regrouped(chunks: Iterator[np.ndarray], count: int) -> Iterator[np.ndarray]:
+    """The same rows, `count` at a time."""
+    rest: list[np.ndarray] = []
+    for chunk in chunks:
+        rows = np.concatenate([*rest, chunk])
+        whole = len(rows) // count * count
+        yield from (rows[start : start + count] for start in range(0, whole, count))
+        rest = [rows[whole:]] if whole < len(rows) else []
+    yield from rest
+
+
+def _cropped(rows: np.ndarray, size: Size | None) -> Tensor:
+    if size in (None, rows.shape[1:3]):
+        return torch.from_numpy(rows).permute(0, 3, 1, 2).contiguous()
+    return img_norm_to_uint8(torch.from_numpy(_open_images(rows, size).load_batch(np.arange(len(rows)))["images"]))
