@@ -85,7 +85,7 @@ def test_a_weights_file_and_nameless_statistics(model, weights, a, tmp_path):
 
 
 def test_a_failed_download_says_how_to_pass_a_file(a, b):
-    with pytest.raises(UserError, match=r"^.*no route.*6726825d\.pth and pass it as --weights FILE$"):
+    with pytest.raises(UserError, match=r"^.*no route.*6726825d\.pth and pass it as `fid --weights FILE`.*$"):
         fid(a, b)
 
 

@@ -104,7 +104,10 @@ def _inception(library: Any, weights: PathLike | None) -> tuple[nn.Module, Run]:
     if weights is not None:
         state = _read_weights(weights)
     else:
-        with _loading(INCEPTION, f"; get {url} and pass it as --weights FILE"), redirect_stdout(sys.stderr):
+        with (
+            _loading(INCEPTION, f"; get {url} and pass it as `fid --weights FILE` or eval.feature_weights=FILE"),
+            redirect_stdout(sys.stderr),
+        ):
             state = torch.hub.load_state_dict_from_url(url, map_location="cpu", check_hash=True, weights_only=True)
     # The library unpickles any file or download without restriction, so it only gets tensors that were read safely.
     checked = io.BytesIO()

@@ -1,9 +1,11 @@
 """Some images of a source, as batches for a model."""
 
 import math
+from contextlib import nullcontext
 
 import numpy as np
 
+from trainkeel.seeding import seeded
 from trainkeel.vision import crops
 from trainkeel.vision.arrays import ArrayStore
 from trainkeel.vision.objects import DatasetStore
@@ -90,9 +92,11 @@ class ImageSet:
             stored = self._stored(indices)
             images = self._finish(stored if stored.dtype == np.uint8 else self._recipe.normalise(stored))
         else:
-            images = np.empty((len(indices), *self.shape), np.float32)
+            images, foreign = np.empty((len(indices), *self.shape), np.float32), isinstance(self._store, DatasetStore)
             for place, index in enumerate(indices):
-                images[place] = self._finish(self._fit(index, None if cuts is None else cuts[place]))
+                # A user's dataset may draw from the global generators.
+                with seeded(int(index if seeds is None else seeds[place])) if foreign else nullcontext():
+                    images[place] = self._finish(self._fit(index, None if cuts is None else cuts[place]))
         if draws is not None and self._flip:
             mirrored = draws[:, 0] < 0.5
             images[mirrored] = images[mirrored, :, :, ::-1]

@@ -1,0 +1,6 @@
+"""The training core: config, run folder, loop, logging, seeding and checkpoints, for any framework."""
+
+import lazy_loader
+
+# The public names stand in __init__.pyi and load on first use, so that `--help` waits for no heavy import.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

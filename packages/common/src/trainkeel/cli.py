@@ -1,0 +1,107 @@
+"""The command line that every package shares. Handlers import what they need themselves, so `--help` is quick."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from trainkeel.errors import RunError, UserError, suggestion
+from trainkeel.files import to_json
+
+Handler = Callable[[argparse.Namespace], Any]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see {self.prog} --help")
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time: a progress bar replaces it, to keep lines above itself.
+        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+
+
+class CommandLine:
+    """Commands whose handlers return what to print: a mapping as JSON, anything else but None as text."""
+
+    def __init__(self, program: str, description: str) -> None:
+        self.program = program
+        self._parser = _Parser(prog=program, description=description, allow_abbrev=False)
+        self._commands = self._parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add(self, name: str, handler: Handler, summary: str) -> argparse.ArgumentParser:
+        parser = self._commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        parser.set_defaults(handler=handler)
+        return parser
+
+    def add_training(self, name: str, configure: Handler, train: Handler, summary: str) -> argparse.ArgumentParser:
+        """A command with --preset, --out, --config, overrides and --print-config, which shows `configure`'s result."""
+
+        def handler(args: argparse.Namespace) -> Any:
+            if args.print_config:
+                from trainkeel.config import to_yaml
+
+                return to_yaml(configure(args)).rstrip()
+            if args.out is None:
+                parser.error("--out is required")
+            results = train(args)
+            args.status = 128 + results["signal"] if "signal" in results else 0  # So that `a && b` stops as well.
+            return results
+
+        parser = self.add(name, handler, summary)
+        parser.add_argument("--preset", metavar="NAME", help=f"see `{self.program} presets`")
+        parser.add_argument("--out", metavar="DIR", type=Path, help="the run folder; a run in it is continued")
+        parser.add_argument("--config", metavar="FILE", action="append", default=[], help="YAML; later files win")
+        parser.add_argument("--print-config", action="store_true", help="show the merged config and stop")
+        parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as run.steps=2000")
+        return parser
+
+    def add_reading(self, name: str, handler: Handler, summary: str, overrides: bool = True) -> argparse.ArgumentParser:
+        """A command on a trained model: DIR, --checkpoint, --weights and overrides."""
+        parser = self.add(name, handler, summary)
+        parser.add_argument("path", metavar="DIR", type=Path, help="a run folder, a checkpoint or an export")
+        parser.add_argument("--checkpoint", default="best", help="best (the default), last or a step")
+        parser.add_argument("--weights", default="auto", choices=["auto", "ema", "raw"], help="auto: EMA if kept")
+        if overrides:
+            parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="changes to its config")
+        return parser
+
+    def add_presets(self, folder: Path) -> None:
+        def handler(args: argparse.Namespace) -> str:
+            from trainkeel.presets import Presets
+
+            presets = Presets(folder).describe()
+            return "\n".join(f"{name:{max(map(len, presets))}}  {about}" for name, about in presets.items())
+
+        self.add("presets", handler, "list the presets")
+
+    def main(self, argv: Sequence[str] | None = None) -> int:
+        """Run one command and return its exit status."""
+        is_main = os.environ.get("RANK", "0") == "0"
+        for name in ("trainkeel", self.program.replace("-", "_")):
+            logger = logging.getLogger(name)
+            logger.handlers, logger.propagate = [_StandardError()], False
+            logger.setLevel(logging.INFO if is_main else logging.ERROR)
+        try:
+            args = self._parse(list(sys.argv[1:] if argv is None else argv))
+            result = args.handler(args)
+        except (UserError, RunError, OSError) as error:
+            print(f"{self.program}: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+            return 2 if isinstance(error, UserError | PermissionError | FileNotFoundError) else 1
+        except KeyboardInterrupt:
+            return 130
+        if result is not None and is_main:
+            print(to_json(result, indent=2) if isinstance(result, Mapping) else result)
+        return getattr(args, "status", 0)
+
+    def _parse(self, argv: list[str]) -> argparse.Namespace:
+        commands: Mapping[str, argparse.ArgumentParser] = self._commands.choices
+        if not argv or argv[0].startswith("-"):
+            return self._parser.parse_args(argv or ["--help"])
+        if argv[0] not in commands:
+            raise UserError(f"unknown command {argv[0]}; {suggestion(argv[0], commands)}")
+        return commands[argv[0]].parse_intermixed_args(argv[1:])  # Overrides may stand on both sides of an option.

@@ -1,0 +1,172 @@
+"""The one training loop."""
+
+import logging
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+from trainkeel.errors import RunError
+from trainkeel.files import PathLike, write_json
+from trainkeel.metrics import scalars
+from trainkeel.progress import Progress
+from trainkeel.ranks import Ranks
+from trainkeel.report import write_report
+from trainkeel.run import Run
+from trainkeel.run_config import HasRun
+from trainkeel.state import State
+
+log = logging.getLogger(__name__)
+
+
+class Trainer(ABC):
+    """What a package gives the loop. `info`, `identity` and `metric_modes` are as for `Run`."""
+
+    state: State  # Everything that changes as it trains.
+    ranks: Ranks = Ranks()
+    info: Mapping[str, Any] = {}
+    identity: Mapping[str, str] = {}
+    metric_modes: Mapping[str, Literal["min", "max"]] = {}
+
+    @abstractmethod
+    def step(self, step: int) -> Mapping[str, Any]:
+        """Do step number `step`, from 1, and return numbers. Leave tensors on their device: they are read later."""
+
+    def evaluate(self, step: int) -> Mapping[str, Any]:
+        """Numbers and media, the same on every rank. It must leave the training state alone."""
+        return {}
+
+    def initialise(self) -> None:  # noqa: B027
+        """Called before a new run's folder is made, and not when a run continues: the place for `run.init_from`."""
+
+    def prepare(self, folder: Path | None) -> None:  # noqa: B027
+        """Called with the state restored and the folder locked: the place to fill a cache in it."""
+
+    def done(self) -> bool:
+        """Whether the state says that training is over, before `run.steps`."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """End workers and environments."""
+
+
+class _Window:
+    """The values of the steps since the last row. They are state, so that a row is the same across a resume."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.values: dict[str, list[float]] = {}
+        self._unread: list[tuple[int, dict[str, Any]]] = []
+
+    def add(self, step: int, values: Mapping[str, Any]) -> None:
+        self._unread.append((step, {k: v.detach() if hasattr(v, "detach") else v for k, v in values.items()}))
+
+    def read(self) -> None:
+        """Wait for the device, average over ranks, and stop at a loss that is not finite."""
+        unread, self._unread = [(step, scalars(values)) for step, values in self._unread], []
+        for of_ranks in zip(*self.ranks.gather(unread), strict=True):
+            step, rows = of_ranks[0][0], [row for _, row in of_ranks]
+            for name in dict.fromkeys(name for row in rows for name in row):
+                value = _mean([row[name] for row in rows if name in row])
+                if "loss" in name and not math.isfinite(value):
+                    raise RunError(f"{name} is {value} at step {step}; nothing since was saved. Try a lower rate")
+                self.values.setdefault(name, []).append(value)
+
+    def take_means(self) -> dict[str, float]:
+        self.read()
+        values, self.values = self.values, {}
+        return {name: _mean(series) for name, series in values.items()}
+
+    def state_dict(self) -> dict[str, list[float]]:
+        return self.values
+
+    def load_state_dict(self, state: dict[str, list[float]]) -> None:
+        self.values = state
+
+
+def _mean(values: list[float]) -> float:
+    return fmean(values) if all(map(math.isfinite, values)) else sum(values)
+
+
+def fit(trainer: Trainer, config: HasRun, out: PathLike | None = None) -> dict[str, Any]:
+    """Train, or continue the run in `out`, until `run.steps`, `run.max_minutes`, a signal or `trainer.done()`.
+
+    Returns:
+        What results.json holds: `step`, `status` (finished, out of time or interrupted), the last step's
+        `metrics` and the `best` checkpoint's step and value.
+    """
+    ranks, window = trainer.ranks, _Window(trainer.ranks)
+    state = {**trainer.state, "log_window": window}
+    about: dict[str, Any] = {"info": trainer.info, "identity": trainer.identity, "metric_modes": trainer.metric_modes}
+    with closing(trainer):
+        run = Run(out, config, ranks=ranks, **about)
+        if not ranks.on_main(lambda: bool(run.checkpoints and run.checkpoints.all())):
+            trainer.initialise()
+        with run:
+            step = run.restore(state)
+            if step < config.run.steps and not trainer.done():
+                trainer.prepare(run.folder)
+                step = _train(trainer, run, state, window, step)
+            finished = step >= config.run.steps or trainer.done()
+            return ranks.on_main(lambda: _conclude(run, step, finished))
+
+
+def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int) -> int:
+    config, note, timed, seconds = run.config.run, "", 0, 0.0
+    title = run.folder.name if run.folder else "training"
+    with Progress(title, config.steps, start, show=run.ranks.is_main) as progress:
+        for step in range(start + 1, config.steps + 1):
+            began = time.perf_counter()
+            run.seed(step)
+            window.add(step, trainer.step(step))
+            last = step == config.steps or trainer.done()
+            evaluate = last or _due(step, config.eval_every)
+            means = window.take_means() if evaluate or _due(step, config.log_every) else None
+            timed, seconds = timed + 1, seconds + time.perf_counter() - began
+            if means is not None:
+                run.log(step, {**means, "time/steps_per_second": timed / seconds})
+                note = next((f"{name} {value:.4g}" for name, value in means.items()), "")
+                timed, seconds = 0, 0.0
+            stop = run.should_stop()
+            # When time is up the last weights are scored too, but outside the history, which stays a straight run's.
+            if evaluate or (stop and run.signal is None):
+                values = trainer.evaluate(step)
+                run.log(step, values, history=evaluate)
+                if found := scalars(values):
+                    log.info("step %d: %s", step, ", ".join(f"{name} {value:.4g}" for name, value in found.items()))
+            if last or stop or _due(step, config.save_every) or (evaluate and run.is_best()):
+                window.read()
+                run.save(step, state)
+            elif means is not None:
+                run.flush()
+            progress.update(step, note)
+            if last or stop:
+                break
+    return step
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def _conclude(run: Run, step: int, finished: bool) -> dict[str, Any]:
+    status = "finished" if finished else "interrupted" if run.signal else "out of time"
+    results: dict[str, Any] = {"step": step, "status": status, "metrics": run.metrics, "best": None}
+    if run.signal and not finished:
+        results["signal"] = run.signal
+    if run.checkpoints and run.ranking:
+        if best := run.checkpoints.best():
+            name = run.ranking[0]
+            results["best"] = {"step": best.step, "metric": name, "value": best.about["metrics"][name]}
+        elif finished:
+            log.warning("run.best_metric=%s was never logged, so the last checkpoint counts as best", run.ranking[0])
+    if run.folder:
+        write_json(run.folder / "results.json", results)
+        if "signal" not in results:  # A scheduler that sent it will not wait long.
+            log.info("report: %s", write_report([run.folder]))
+    log.info("%s at step %d%s", status, step, "" if finished else "; the same command continues the run")
+    return results

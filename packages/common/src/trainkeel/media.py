@@ -1,0 +1,59 @@
+"""What can be logged besides numbers."""
+
+import io
+from typing import Any
+
+import numpy as np
+import PIL.Image
+from numpy.typing import NDArray
+
+
+def _array(value: Any) -> NDArray[Any]:
+    if hasattr(value, "detach"):  # A torch tensor, perhaps on a GPU or in bfloat16.
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() else value
+    return np.asarray(value)
+
+
+def _picture(pixels: NDArray[Any]) -> PIL.Image.Image:
+    if pixels.ndim != 2 and (pixels.ndim != 3 or pixels.shape[-1] not in (1, 3, 4)):
+        raise ValueError(f"expected pixels [H, W] or [H, W, 1|3|4], got the shape {list(pixels.shape)}")
+    if pixels.dtype.kind in "fb":
+        pixels = np.nan_to_num(pixels.astype(np.float32)) * 255 + 0.5
+    pixels = pixels.clip(0, 255).astype(np.uint8)
+    return PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+class Image:
+    """A matplotlib figure, or pixels [H, W] or [H, W, C] as uint8 or as floats in [0, 1]. `data` is a PNG."""
+
+    suffix = ".png"
+
+    def __init__(self, image: Any) -> None:
+        file = io.BytesIO()
+        if hasattr(image, "savefig"):
+            image.savefig(file, format="png")
+        else:
+            _picture(_array(image)).save(file, format="png")
+        self.data = file.getvalue()
+
+
+class Video:
+    """Frames [T, H, W, C], with values as for an `Image`. `data` is a GIF."""
+
+    suffix = ".gif"
+
+    def __init__(self, frames: Any, fps: float = 15) -> None:
+        first, *rest = (_picture(frame) for frame in _array(frames))
+        file = io.BytesIO()
+        first.save(file, format="gif", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
+        self.data = file.getvalue()
+
+
+class Histogram:
+    """The distribution of the finite numbers in an array of any shape."""
+
+    def __init__(self, values: Any, bins: int = 64) -> None:
+        values = _array(values).astype(np.float64).ravel()
+        self.values = values[np.isfinite(values)]
+        self.counts, self.edges = np.histogram(self.values, bins)

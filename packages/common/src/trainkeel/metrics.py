@@ -1,0 +1,107 @@
+"""Logging to metrics.jsonl, TensorBoard and media/."""
+
+import json
+import numbers
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote, unquote
+
+from trainkeel._events import EventFile
+from trainkeel.files import PathLike, atomic_file, to_json
+from trainkeel.media import Histogram, Image, Video
+
+METRICS = "metrics.jsonl"
+
+
+class MetricLogger:
+    """Writes one row per step. Opening it at `step` keeps the history up to there and drops what came later."""
+
+    def __init__(self, folder: PathLike, step: int = 0) -> None:
+        self.folder, self._step = Path(folder), step
+        self._row: dict[str, float] = {}
+        self._events = EventFile(self.folder / "tensorboard", step)
+        kept = max((end for end, row in _rows(self.folder) if step and row["step"] <= step), default=0)
+        self._file = (self.folder / METRICS).open("ab")
+        self._file.truncate(kept)
+        (self.folder / "media").mkdir(exist_ok=True)
+        for files in list_media(self.folder).values():
+            for path in (path for at, path in files.items() if at > step or not step):
+                path.unlink()
+
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        """Add numbers (0-d tensors too), `Image`s, `Video`s or `Histogram`s to a step. Steps cannot go back."""
+        if step < self._step:
+            raise ValueError(f"cannot log step {step} after step {self._step}")
+        if step > self._step:
+            self.flush()
+        self._step, found = step, scalars(values)
+        self._row |= found
+        self._events.write(step, {**values, **found})
+        for name, value in values.items():
+            if isinstance(value, Image | Video):
+                folder = self.folder / "media" / quote(name, safe=" ").replace(".", "%2E")
+                with atomic_file(folder / f"{step:08d}{value.suffix}") as file:
+                    file.write(value.data)
+
+    def flush(self, sync: bool = False) -> None:
+        """End the current step's row. Call it with `sync` before a checkpoint, which must not outlive its history."""
+        if self._row:
+            self._file.write(to_json({"step": self._step, **self._row}).encode() + b"\n")
+            self._row = {}
+        for file in (self._file, self._events.file):
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
+
+    def close(self) -> None:
+        with self._file, self._events.file:
+            self.flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def scalars(values: Mapping[str, Any]) -> dict[str, float]:
+    """The values that are not media, as Python numbers."""
+    found = {}
+    for name, value in values.items():
+        if isinstance(value, Image | Video | Histogram):
+            continue
+        number = value.item() if hasattr(value, "item") and all(n == 1 for n in value.shape) else value
+        if name == "step" or not isinstance(number, numbers.Real):
+            raise TypeError(f"cannot log {name}: expected a number, Image, Video or Histogram, not named step")
+        found[name] = number if isinstance(number, int) else float(number)
+    return found
+
+
+def read_metrics(folder: PathLike) -> list[dict[str, Any]]:
+    """The rows of a run's metrics.jsonl. A value that was not finite is None."""
+    return [row for _, row in _rows(Path(folder))]
+
+
+def list_media(folder: Path) -> dict[str, dict[int, Path]]:
+    """A run's images and videos by name and step, in order."""
+    media: dict[str, dict[int, Path]] = {}
+    for path in sorted(folder.glob("media/*/*")):
+        if path.suffix in (Image.suffix, Video.suffix) and path.stem.isdecimal():
+            media.setdefault(unquote(path.parent.name), {})[int(path.stem)] = path
+    return media
+
+
+def _rows(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each whole row and the offset of its end; a kill may have torn the last one."""
+    if not (folder / METRICS).exists():
+        return
+    with (folder / METRICS).open("rb") as file:
+        for line in iter(file.readline, b""):
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if line.endswith(b"\n") and isinstance(row, dict) and isinstance(row.get("step"), int):
+                yield file.tell(), row

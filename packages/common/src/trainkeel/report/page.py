@@ -1,0 +1,115 @@
+"""The report's HTML. It has no script and loads nothing; all that comes from a run is escaped."""
+
+import base64
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import PIL.Image
+
+from trainkeel.files import PathLike, atomic_file, check_output
+from trainkeel.metrics import list_media
+from trainkeel.report.curves import COLOURS, plot_metric
+from trainkeel.report.runs import RunRecord, compare, read_runs, to_csv
+
+EARLIER_PICTURES = 3
+POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+def write_report(
+    runs: PathLike | Sequence[PathLike], out: PathLike | None = None, *, csv: PathLike | None = None
+) -> Path:
+    """Write the page about one or more runs, or all runs below a folder, and return its path.
+
+    Args:
+        out: By default report.html in the one folder given, or in the current folder for several.
+        csv: Also write a row per run, with the differing config keys and the best metric.
+    """
+    paths = [runs] if isinstance(runs, str) or not isinstance(runs, Sequence) else list(runs)
+    records = read_runs(paths)
+    out = check_output(out or Path(paths[0] if len(paths) == 1 else "") / "report.html")
+    table = compare(records)
+    if csv is not None:
+        with atomic_file(csv) as file:
+            file.write(to_csv(table))
+    with atomic_file(out) as file:
+        file.write(_page(records, table).encode(errors="replace"))
+    return out
+
+
+def _page(runs: Sequence[RunRecord], table: list[dict[str, Any]]) -> str:
+    title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
+    # Runs of different kinds, such as two stages, share neither config keys nor axes.
+    kinds: dict[tuple[str, ...], list[RunRecord]] = {}
+    for run in runs:
+        kinds.setdefault(tuple(sorted({key.split(".")[0] for key in run.config})), []).append(run)
+    sections = [
+        _section(group, table if len(kinds) == 1 else compare(group), len(kinds) > 1) for group in kinds.values()
+    ]
+    return (
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
+        f"<style>{Path(__file__).with_name('style.css').read_text()}</style><h1>{title}</h1>{''.join(sections)}</html>"
+    )
+
+
+def _section(runs: Sequence[RunRecord], table: list[dict[str, Any]], titled: bool) -> str:
+    parts = [f"<h2>{escape(', '.join(run.name for run in runs))}</h2>" if titled else ""]
+    parts.append(_table(table[0], (row.values() for row in table)))
+    finals = [run.results.get("metrics", {}) for run in runs]
+    if names := dict.fromkeys(name for final in finals for name in final):
+        names = {name: None for name in names if name.startswith("eval/")} or names
+        rows = ([name, *(final.get(name) for final in finals)] for name in names)
+        parts += ["<h3>Results at the last step</h3>", _table(["", *(run.name for run in runs)], rows)]
+    if pictures := [figure for run in runs for figure in _media(run, len(runs) == 1)]:
+        parts += ["<h3>Media</h3>", f'<div class="grid wide">{"".join(pictures)}</div>']
+    metrics = {name for run in runs for row in run.rows for name in row} - {"step"}
+    ordered = sorted(metrics, key=lambda name: (name.startswith("time/"), "loss" not in name, name))
+    curves = (_figure(name, _image(plot_metric(name, runs), "svg+xml", name)) for name in ordered)
+    parts += ["<h3>Curves</h3>", _legend(runs) if len(runs) > 1 else "", f'<div class="grid">{"".join(curves)}</div>']
+    parts.append("<h3>Config</h3>")
+    for run in runs:
+        parts.append(f"<details><summary>{escape(run.name)}</summary><pre>{escape(run.config_text)}</pre></details>")
+    return "\n".join(parts)
+
+
+def _legend(runs: Sequence[RunRecord]) -> str:
+    keys = (f'<span class="key" style="background:{COLOURS[i % len(COLOURS)]}"></span>' for i in range(len(runs)))
+    entries = (f"<span>{key}{escape(run.name)}</span>" for key, run in zip(keys, runs, strict=True))
+    return f'<p class="legend">{" ".join(entries)}</p>'
+
+
+def _media(run: RunRecord, alone: bool) -> Iterable[str]:
+    for name, files in list_media(run.folder).items():
+        *earlier, last = sorted(files)
+        body, stride = _picture(files[last], name), max(1, -(-len(earlier) // EARLIER_PICTURES))
+        if alone and earlier:
+            past = "".join(_figure(f"step {step}", _picture(files[step], name)) for step in earlier[::stride])
+            body += f"<details><summary>earlier steps</summary>{past}</details>"
+        yield _figure(f"{name}, step {last}" if alone else f"{run.name}: {name}, step {last}", body)
+
+
+def _picture(path: Path, name: str) -> str:
+    with PIL.Image.open(path) as image:
+        small = image.width < 560  # Shown enlarged, where smoothing would hide what the model drew.
+    return _image(path.read_bytes(), path.suffix[1:], name, "pixels" if small else "")
+
+
+def _image(data: bytes, kind: str, name: str, style: str = "") -> str:
+    return (
+        f'<img class="{style}" alt="{escape(name)}" src="data:image/{kind};base64,{base64.b64encode(data).decode()}">'
+    )
+
+
+def _figure(caption: str, body: str) -> str:
+    return f"<figure><figcaption>{escape(caption)}</figcaption>{body}</figure>"
+
+
+def _table(header: Iterable[Any], rows: Iterable[Iterable[Any]]) -> str:
+    def line(tag: str, cells: Iterable[Any]) -> str:
+        texts = ("" if cell is None else f"{cell:.5g}" if isinstance(cell, float) else str(cell) for cell in cells)
+        return "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts) + "</tr>"
+
+    return f'<div class="scroll"><table>{line("th", header)}{"".join(line("td", row) for row in rows)}</table></div>'

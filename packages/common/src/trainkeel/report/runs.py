@@ -1,0 +1,86 @@
+"""Run folders as the report sees them, and the table that compares them."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainkeel.checkpoints import run_checkpoints, score
+from trainkeel.config import flatten
+from trainkeel.errors import UserError
+from trainkeel.files import PathLike, read_json, read_text, to_json
+from trainkeel.metrics import METRICS, read_metrics
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    name: str
+    folder: Path
+    config_text: str
+    config: dict[str, Any]  # By dotted key.
+    rows: list[dict[str, Any]]
+    results: dict[str, Any]  # Empty while it trains, or after a kill.
+
+    def summary(self) -> dict[str, Any]:
+        store = run_checkpoints(self.folder)
+        ranking, saved = store.ranking, [{"step": c.step, **c.about.get("metrics", {})} for c in store.all()]
+        scored = [row for row in saved[::-1] + self.rows[::-1] if ranking and row.get(ranking[0]) is not None]
+        best: dict[str, Any] = max(scored, key=lambda row: score(row, ranking), default={})
+        metric = ranking[0] if ranking else ""
+        step = max((row["step"] for row in saved + self.rows), default=0)
+        status = self.results.get("status", "unfinished")
+        best_keys = {"best_metric": metric, "best_value": best.get(metric), "best_step": best.get("step")}
+        return {"status": status, "step": step, **best_keys}
+
+
+def read_runs(paths: Sequence[PathLike]) -> list[RunRecord]:
+    """The runs at or below these paths, named by what tells their folders apart."""
+    folders: list[Path] = []
+    for path in map(Path, paths):
+        if not (found := list(_find(path, depth=3))):
+            raise UserError(f"{path} holds no run" if path.exists() else f"{path} does not exist")
+        folders += [folder.resolve() for folder in found]
+    folders = list(dict.fromkeys(folders))
+    root = os.path.commonpath([folder.parent for folder in folders])
+    return [_read(folder, folder.relative_to(root).as_posix()) for folder in folders]
+
+
+def _find(path: Path, depth: int) -> Iterator[Path]:
+    if (path / METRICS).is_file():
+        yield path
+    elif depth and path.is_dir():
+        for child in sorted(path.iterdir()):
+            yield from _find(child, depth - 1)
+
+
+def _read(folder: Path, name: str) -> RunRecord:
+    config, results = folder / "config.yaml", folder / "results.json"
+    text = read_text(config) if config.exists() else ""
+    try:
+        values = flatten(yaml.safe_load(text) or {})
+    except (yaml.YAMLError, AttributeError) as error:
+        raise UserError(f"{config} is not the config of a run") from error
+    return RunRecord(name, folder, text, values, read_metrics(folder), read_json(results) if results.exists() else {})
+
+
+def compare(runs: Sequence[RunRecord]) -> list[dict[str, Any]]:
+    """A row per run: the config keys whose values differ between the runs that have them, and its best metric."""
+    keys = dict.fromkeys(key for run in runs for key in run.config)
+    differing = [key for key in keys if len({to_json(run.config[key]) for run in runs if key in run.config}) > 1]
+    return [{"run": run.name, **{key: run.config.get(key) for key in differing}, **run.summary()} for run in runs]
+
+
+def to_csv(rows: Sequence[dict[str, Any]]) -> bytes:
+    def cell(value: Any) -> Any:
+        # A spreadsheet would run text that starts like a formula.
+        return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
+
+    text = io.StringIO()
+    csv.writer(text).writerows(map(cell, row) for row in [list(rows[0]), *(list(row.values()) for row in rows)])
+    return text.getvalue().encode(errors="replace")

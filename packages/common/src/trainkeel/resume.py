@@ -1,0 +1,54 @@
+"""What may differ between a run's checkpoint and the command that continues it."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from trainkeel.checkpoints import Checkpoint
+from trainkeel.config import fixed_keys, flatten, to_dict
+from trainkeel.errors import UserError
+from trainkeel.files import to_json
+from trainkeel.state import State
+
+log = logging.getLogger(__name__)
+Settings = dict[str, list[dict[str, Any]]]
+
+
+def check_changes(checkpoint: Checkpoint, config: Any, identity: Mapping[str, str], processes: int) -> None:
+    """Refuse a change of a fixed key or of the data, and report every other."""
+    about, advice = checkpoint.about, "to start a new run, choose another --out"
+    old, new = flatten(about.get("config", {})), flatten(to_dict(config))
+    # A key that the checkpoint lacks came with a later version, whose default keeps the old behaviour.
+    changed = [key for key in new if key in old and old[key] != new[key]]
+    for key in changed:
+        if any(f"{key}.".startswith(f"{fixed}.") for fixed in fixed_keys(config)):
+            raise UserError(f"{key} was {old[key]} in this run and cannot become {new[key]}; {advice}")
+    for key, fingerprint in identity.items():
+        if about.get("identity", {}).get(key, fingerprint) != fingerprint:
+            raise UserError(f"{key} is not what this run was trained on; {advice}")
+    for key in changed:
+        log.warning("%s changes from %s to %s", key, old[key], new[key])
+    if about["processes"] != processes:
+        log.warning(
+            "the number of processes changes from %d to %d: the resume is not exact", about["processes"], processes
+        )
+
+
+def optimizer_settings(state: State) -> Settings:
+    """The settings of each torch optimizer in the state, as the user has just built it."""
+    groups = {name: getattr(part, "param_groups", None) for name, part in state.items()}
+    return {name: [_settings(group) for group in found] for name, found in groups.items() if found}
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
+
+
+def apply_new_settings(state: State, then: Settings, now: Settings) -> None:
+    """Loading an optimizer brings back its saved rate and decay; put in those that the user has changed since."""
+    for name in then.keys() & now.keys():
+        for group, old, new in zip(state[name].param_groups, then[name], now[name], strict=True):  # type: ignore[union-attr]
+            for key in (key for key in new if key in old and to_json(old[key]) != to_json(new[key])):
+                if key in ("lr", "initial_lr") and "initial_lr" in group:
+                    raise UserError(f"{name}.lr cannot change on resume: its scheduler's saved state would undo that")
+                group[key] = new[key]

@@ -1,0 +1,162 @@
+"""The run folder: one writer, a config, logs and checkpoints that agree with each other."""
+
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, Literal, Self
+
+from trainkeel._process import LOCK, catch_signals, lock_folder
+from trainkeel.checkpoints import Checkpoints, Ranking, score
+from trainkeel.config import to_dict, to_yaml
+from trainkeel.errors import UserError, suggestion
+from trainkeel.files import PathLike, atomic_file, check_output, clear_temporaries
+from trainkeel.metrics import METRICS, MetricLogger, scalars
+from trainkeel.ranks import Ranks
+from trainkeel.resume import Settings, apply_new_settings, check_changes, optimizer_settings
+from trainkeel.run_config import HasRun, RunConfig
+from trainkeel.seeding import seed_globals
+from trainkeel.state import State
+
+log = logging.getLogger(__name__)
+CONTENTS = ("config.yaml", METRICS, "results.json", "report.html", "manifest.json", "checkpoints", "media")
+
+
+class Run:
+    """A context that locks the folder `out` and turns Ctrl-C and SIGTERM into `should_stop`.
+
+    Call `restore` first. Every rank makes every call; rank 0 alone writes. With `out=None` nothing is written.
+
+    Args:
+        config: A dataclass with a `RunConfig` as its field `run`.
+        info: Plain values that checkpoints carry besides the config, such as class names.
+        identity: Fingerprints of the data, by config key. A run does not continue with others.
+        metric_modes: The metrics that can rank checkpoints, and which way each is better.
+    """
+
+    def __init__(
+        self,
+        out: PathLike | None,
+        config: HasRun,
+        *,
+        ranks: Ranks | None = None,
+        info: Mapping[str, Any] | None = None,
+        identity: Mapping[str, str] | None = None,
+        metric_modes: Mapping[str, Literal["min", "max"]] | None = None,
+    ) -> None:
+        self.folder = None if out is None else check_output(out, folder=True)
+        self.config, self.ranks = config, ranks or Ranks()
+        self.ranking = _ranking(config.run, metric_modes or {})
+        self.checkpoints = None
+        if self.folder is not None:
+            self.checkpoints = Checkpoints(self.folder / "checkpoints", config.run.keep, self.ranking, self.ranks)
+        self.metrics: dict[str, float] = {}  # Those of the step that was logged last.
+        self.signal: int | None = None  # The one that stopped the run, on any rank.
+        self._info, self._identity = info or {}, identity or {}
+        self._logger: MetricLogger | None = None
+        self._settings: Settings | None = None
+        self._step = 0
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self.ranks.on_main(lambda: self._claim(stack))
+            self._signals = stack.enter_context(catch_signals())
+            self._stack, self._began = stack.pop_all(), time.monotonic()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+    def _claim(self, stack: ExitStack) -> None:
+        if self.folder is None:
+            return
+        ours = (self.folder / LOCK).exists() or (self.checkpoints and self.checkpoints.all())
+        if not ours and (taken := [name for name in CONTENTS if (self.folder / name).exists()]):
+            raise UserError(f"{self.folder} holds {taken[0]} but is not a run folder; choose another --out")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(lock_folder(self.folder))
+
+    def restore(self, state: State) -> int:
+        """Load the newest checkpoint that verifies and cut the logs back to it. Returns its step, or 0."""
+        self._settings = optimizer_settings(state)
+        if self.checkpoints is None:
+            return 0
+        if checkpoint := self.checkpoints.latest():
+            check_changes(checkpoint, self.config, self._identity, self.ranks.size)
+        self._step = self.checkpoints.restore(state, checkpoint)
+        if checkpoint:
+            apply_new_settings(state, checkpoint.about.get("optimizers", {}), self._settings)
+            self.metrics = checkpoint.about["metrics"]
+            log.info("continuing %s from step %d", self.folder, self._step)
+        self.ranks.on_main(self._open_logs)
+        return self._step
+
+    def _open_logs(self) -> None:
+        assert self.folder is not None
+        clear_temporaries(self.folder)
+        (self.folder / "checkpoints").mkdir(exist_ok=True)
+        (self.folder / "results.json").unlink(missing_ok=True)
+        with atomic_file(self.folder / "config.yaml") as file:
+            file.write(to_yaml(self.config).encode())
+        self._logger = self._stack.enter_context(MetricLogger(self.folder, self._step))
+
+    def seed(self, step: int) -> None:
+        """Seed the global generators for this step and rank."""
+        seed_globals(self.config.run.seed, "step", step, self.ranks.rank)
+
+    def log(self, step: int, values: Mapping[str, Any], history: bool = True) -> None:
+        """Log numbers and media. Without `history` the numbers only describe this step's checkpoint."""
+        self._require_restored()
+        self.metrics = (self.metrics if step == self._step else {}) | scalars(values)
+        self._step = step
+        if self._logger and history:
+            self._logger.log(step, values)
+
+    def flush(self, sync: bool = False) -> None:
+        """End the current step's row, so that readers of the logs see it."""
+        if self._logger:
+            self._logger.flush(sync)
+
+    def is_best(self) -> bool:
+        """Whether the step that was logged last beats every checkpoint."""
+        if (store := self.checkpoints) is None:
+            return False
+
+        def compare() -> bool:
+            return score(self.metrics, self.ranking) > max((c.score(self.ranking) for c in store.all()), default=-1e308)
+
+        return self.ranks.on_main(compare)
+
+    def should_stop(self) -> bool:
+        """Whether a signal came or `run.max_minutes` have passed; the same answer on every rank."""
+        minutes = self.config.run.max_minutes
+        late = minutes is not None and time.monotonic() - self._began >= 60 * minutes
+        reason = max(self.ranks.gather(self._signals[0] if self._signals else int(late)))
+        self.signal = reason if reason > 1 else None
+        return reason > 0
+
+    def save(self, step: int, state: State) -> None:
+        """Write a checkpoint. Call it last in a step, so that it covers the step's logs."""
+        self._require_restored()
+        if self.checkpoints is None:
+            return
+        self.ranks.on_main(lambda: self.flush(sync=True))
+        about = {"info": self._info, "identity": self._identity, "optimizers": self._settings}
+        metrics = self.metrics if step == self._step else {}
+        self.checkpoints.save(step, state, metrics, config=to_dict(self.config), **about)
+
+    def _require_restored(self) -> None:
+        if self._settings is None:
+            raise RuntimeError("call Run.restore(state) before logging or saving")
+
+
+def _ranking(config: RunConfig, modes: Mapping[str, Literal["min", "max"]]) -> Ranking | None:
+    if (name := config.best_metric) is None:
+        return None
+    name = f"eval/{name}" if f"eval/{name}" in modes else name
+    if config.best_mode != "auto":
+        return name, config.best_mode
+    if name not in modes:
+        known = f"; {suggestion(name, modes)}" if modes else ""
+        raise UserError(f"run.best_metric={name} is not a known metric, and run.best_mode is not min or max{known}")
+    return name, modes[name]

@@ -1,0 +1,29 @@
+"""The `run.` keys, which every package shares."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from trainkeel.config import at_least, fixed
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    steps: int = at_least(1000, 1)
+    max_minutes: float | None = at_least(None, 0)  # Of each start of the command; then it saves and stops.
+    seed: int = fixed(0)
+    log_every: int = at_least(50, 1)  # A row holds the means of the steps since the last.
+    eval_every: int = at_least(500, 0)  # 0: only at the end.
+    save_every: int = at_least(500, 0)  # 0: only at the end, on a stop and for a new best.
+    keep: int = at_least(2, 1)  # The newest checkpoints, besides the best.
+    best_metric: str | None = None
+    best_mode: Literal["auto", "min", "max"] = "auto"
+    init_from: str | None = None  # A run or an export whose weights a new run starts from.
+    device: str = "auto"  # cpu, cuda, cuda:1, mps, ...
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    compile: bool = False
+    strategy: Literal["ddp"] = "ddp"
+
+
+class HasRun(Protocol):
+    @property
+    def run(self) -> RunConfig: ...

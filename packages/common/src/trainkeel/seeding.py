@@ -1,0 +1,72 @@
+"""Randomness derived from the seed and the step, so that there is no generator or loader state to lose."""
+
+import hashlib
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed of its own for each sequence of parts, such as (seed, "dropout", step)."""
+    digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def seed_globals(*parts: int | str) -> None:
+    """Seed the global generators of Python, numpy and, if it has been imported, torch."""
+    seed = derive_seed(*parts)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global CPU generators for a block, such as a user's random augmentation, and put them back after."""
+    torch: Any = sys.modules.get("torch")
+    before = random.getstate(), np.random.get_state(), torch.get_rng_state() if torch else None
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if torch:
+        torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+        if torch:
+            torch.set_rng_state(before[2])
+
+
+def batch_at(step: int, batch_size: int, count: int, seed: int) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
+    """The examples of a step, counted from 1, in an endless row of shuffled epochs over `count` examples.
+
+    Returns:
+        Their indices, and for each a seed that depends on (seed, epoch, index) only; both [batch_size].
+    """
+    position, end = (step - 1) * batch_size, step * batch_size
+    indices, seeds = [], []
+    for epoch in range(position // count, (end - 1) // count + 1):
+        order = _shuffle(seed, epoch, count)[max(position - epoch * count, 0) : end - epoch * count]
+        indices.append(order)
+        seeds.append(_mix(order.astype(np.uint64) + np.uint64(derive_seed(seed, "example", epoch))))
+    return np.concatenate(indices), np.concatenate(seeds)
+
+
+@lru_cache(maxsize=4)
+def _shuffle(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
+    return np.random.default_rng(derive_seed(seed, "shuffle", epoch)).permutation(count)
+
+
+def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finaliser: neighbouring numbers give unrelated bits."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

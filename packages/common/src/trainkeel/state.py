@@ -1,0 +1,113 @@
+"""Nested state as a JSON file and a safetensors file. Nothing is pickled."""
+
+import json
+import math
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+from safetensors import safe_open
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """State that is the same on every rank: tensors, arrays and plain values, nested in any way."""
+
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+@runtime_checkable
+class FolderState(Protocol):
+    """State with files of its own: Orbax, shards, a replay buffer. Every rank is given the same folder."""
+
+    def save_to(self, folder: Path, /) -> None: ...
+
+    def load_from(self, folder: Path, /) -> None: ...
+
+
+Part = Stateful | FolderState | dict[str, Any]
+State = Mapping[str, Part]
+
+
+def write_tree(folder: Path, name: str, tree: Any) -> None:
+    """Write NAME.json and, if there are tensors, NAME.safetensors with their dotted paths as keys."""
+    tensors: dict[str, Any] = {}
+    outline, weights = folder / f"{name}.json", folder / f"{name}.safetensors"
+    outline.write_text(json.dumps(_encode(tree, (name,), tensors), allow_nan=False))
+    if tensors:
+        _write_tensors(weights, tensors)
+        shutil.copymode(outline, weights)  # safetensors makes its files private, whatever the umask.
+
+
+def read_tree(folder: Path, name: str) -> Any:
+    files: dict[str, Any] = {}
+
+    def tensor(key: str, framework: str) -> Any:
+        if framework not in files:
+            files[framework] = safe_open(folder / f"{name}.safetensors", framework)
+        return files[framework].get_tensor(key)
+
+    readers: dict[str, Callable[[Any], Any]] = {
+        "$dict": dict,
+        "$tuple": tuple,
+        "$float": float,
+        "$bytes": bytes.fromhex,
+        "$torch": lambda key: tensor(key, "pt").clone(),  # Off the mapped file, and aligned as it was when saved.
+        "$numpy": lambda key: tensor(key, "np").copy(),
+        "$scalar": lambda key: tensor(key, "np")[()],
+    }
+
+    def decode(node: dict[str, Any]) -> Any:
+        tag = next(iter(node), "")
+        return readers[tag](node[tag]) if tag in readers else node
+
+    return json.loads((folder / f"{name}.json").read_bytes(), object_hook=decode)
+
+
+def _encode(value: Any, path: tuple[Any, ...], tensors: dict[str, Any]) -> Any:
+    torch = sys.modules.get("torch")
+    is_torch = torch is not None and isinstance(value, torch.Tensor)
+    if is_torch or (hasattr(value, "__array__") and np.asarray(value).dtype.kind in "biuf"):
+        key = ".".join(map(str, path[1:]))
+        while key in tensors:  # {"a.b": x} and {"a": {"b": y}} have the same dotted path.
+            key += "'"
+        tensors[key] = value if is_torch else np.asarray(value, order="C")
+        return {"$torch" if is_torch else "$scalar" if isinstance(value, np.generic) else "$numpy": key}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": str(value)}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, bytes):
+        return {"$bytes": value.hex()}
+    if type(value) in (list, tuple):
+        items = [_encode(item, (*path, i), tensors) for i, item in enumerate(value)]
+        return items if isinstance(value, list) else {"$tuple": items}
+    if isinstance(value, Mapping):
+        values = {key: _encode(item, (*path, key), tensors) for key, item in value.items()}
+        if all(isinstance(key, str) and not key.startswith("$") for key in values):
+            return values
+        return {"$dict": [[_encode(key, (*path, key), tensors), item] for key, item in values.items()]}
+    where = ".".join(map(str, path))
+    raise TypeError(f"cannot save {where}: it is a {type(value).__name__}, not a tensor, an array or a plain value")
+
+
+def _write_tensors(path: Path, tensors: dict[str, Any]) -> None:
+    if all(isinstance(tensor, np.ndarray) for tensor in tensors.values()):
+        from safetensors.numpy import save_file as save_arrays
+
+        save_arrays(tensors, path)
+        return
+    from safetensors.torch import save_file
+
+    torch, seen = sys.modules["torch"], set()
+    for key, value in tensors.items():
+        tensor = (torch.tensor(value) if isinstance(value, np.ndarray) else value.detach().cpu()).contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        tensors[key] = tensor.clone() if storage in seen else tensor  # safetensors refuses tied weights.
+        seen.add(storage)
+    save_file(tensors, path)

@@ -1,0 +1,14 @@
+"""The core's torch parts: devices and ranks through accelerate, batches by step, updates and averages."""
+
+from trainkeel.errors import import_extra
+
+import_extra("torch", "common", "torch")
+
+from trainkeel.torch.batches import Batches  # noqa: E402
+from trainkeel.torch.ema import EMA, ema_update  # noqa: E402
+from trainkeel.torch.gradients import average_gradients, gradient_norms  # noqa: E402
+from trainkeel.torch.muon import Muon  # noqa: E402
+from trainkeel.torch.runtime import Runtime  # noqa: E402
+from trainkeel.torch.weights import load_matching  # noqa: E402
+
+__all__ = ["EMA", "Batches", "Muon", "Runtime", "average_gradients", "ema_update", "gradient_norms", "load_matching"]

@@ -1,0 +1,134 @@
+"""The batch of any step, whatever came before it and however many workers load it."""
+
+import itertools
+import signal
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, Dataset, default_collate, default_convert
+
+from trainkeel.errors import UserError
+from trainkeel.ranks import Ranks
+from trainkeel.seeding import batch_at, seeded
+
+Request = tuple[NDArray[np.int64], NDArray[np.uint64] | None]  # Indices, and a seed for each.
+
+
+class Batches:
+    """Shuffled batches of a map-style dataset; `batches.at(step)` is this rank's share of that step's.
+
+    While an example loads, the global generators are seeded from (seed, epoch, index), so random augmentations
+    repeat on resume. A dataset with `load_batch(indices, seeds)` is asked for whole batches instead.
+
+    Args:
+        batch_size: Over all ranks.
+        workers: Processes that load ahead; 0 loads in this one.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        workers: int = 0,
+        device: torch.device | str = "cpu",
+        ranks: Ranks | None = None,
+    ) -> None:
+        if len(dataset) == 0:
+            raise UserError("the dataset is empty")
+        self.dataset, self.batch_size, self.seed, self.workers = dataset, batch_size, seed, workers
+        self.device, self.ranks = torch.device(device), ranks or Ranks()
+        self._next_step: int | None = None
+        self._stream: Any = None
+
+    def at(self, step: int) -> Any:
+        """The batch of a step, from 1. Workers run ahead as long as steps follow each other."""
+        if step != self._next_step:
+            self.close()
+            self._stream = self._load(self._requests(step), self.workers)
+            self._closer = weakref.finalize(self, _close, weakref.ref(self._stream))  # Also at exit.
+        self._next_step = None  # Until it has worked: a stream that raised is spent.
+        batch = next(self._stream)
+        self._next_step = step + 1
+        return batch
+
+    def in_order(self) -> Iterator[Any]:
+        """One pass without shuffling. Ranks take batches in turn, so each example counts once."""
+        count, ranks = len(self.dataset), self.ranks
+        size = max(1, self.batch_size // ranks.size)
+        starts = range(ranks.rank * size, count, ranks.size * size)
+        requests = [(np.arange(start, min(start + size, count)), None) for start in starts]
+        return self._load(requests, min(self.workers, max(len(requests) - 1, 0)))
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._closer()
+        self._stream = self._next_step = None
+
+    def _requests(self, first: int) -> Iterator[Request]:
+        share, size, count, seed = self.ranks.share(self.batch_size), self.batch_size, len(self.dataset), self.seed
+        mine = slice(self.ranks.rank * share, (self.ranks.rank + 1) * share)
+        batches = (batch_at(step, size, count, seed) for step in itertools.count(first))
+        return ((indices[mine], seeds[mine]) for indices, seeds in batches)
+
+    def _load(self, requests: Iterable[Request], workers: int) -> Iterator[Any]:
+        return _stream(_Reader(self.dataset), requests, workers, self.device)
+
+
+def _close(stream: Any) -> None:
+    if (generator := stream()) is not None:
+        generator.close()
+
+
+def _stream(reader: "_Reader", requests: Iterable[Request], workers: int, device: torch.device) -> Iterator[Any]:
+    batches: Iterable[Any] = map(reader.__getitem__, requests)
+    if workers:
+        batches = DataLoader(
+            reader,
+            batch_size=None,
+            sampler=requests,
+            num_workers=workers,
+            pin_memory=device.type == "cuda",
+            worker_init_fn=_leave_signals_to_parent,
+            generator=torch.Generator(),  # Else starting it would draw from the global one.
+        )
+    iterator: Any = iter(batches)
+    try:
+        for batch in iterator:
+            if isinstance(batch, UserError):
+                raise batch
+            yield tree_map_only(torch.Tensor, lambda x: x.to(device, non_blocking=device.type == "cuda"), batch)
+    finally:
+        if workers:
+            iterator._shutdown_workers()
+
+
+class _Reader(Dataset[Any]):
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __getitem__(self, request: Request) -> Any:
+        indices, seeds = request
+        try:
+            if hasattr(self.dataset, "load_batch"):
+                return default_convert(self.dataset.load_batch(indices, seeds))
+            pairs = zip(indices.tolist(), (indices if seeds is None else seeds).tolist(), strict=True)
+            return default_collate([self._example(index, seed) for index, seed in pairs])
+        except UserError as error:
+            return error  # Raised in a worker, it would come back with a traceback in its message.
+
+    def _example(self, index: int, seed: int) -> Any:
+        with seeded(seed):
+            return self.dataset[index]
+
+
+def _leave_signals_to_parent(worker: int) -> None:
+    """Ctrl-C and schedulers signal the workers too, and the parent needs them to finish its step."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)

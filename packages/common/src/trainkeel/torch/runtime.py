@@ -1,0 +1,93 @@
+"""Where and with whom a process computes."""
+
+import atexit
+import dataclasses
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainkeel.errors import RunError, UserError
+from trainkeel.ranks import Ranks
+from trainkeel.run_config import RunConfig
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Runtime(Ranks):
+    """The device, the precision and, under `torchrun` or `accelerate launch`, the other ranks.
+
+    Attributes:
+        config: The given one, with each `auto` resolved.
+    """
+
+    def __init__(self, config: RunConfig | None = None) -> None:
+        config = config or RunConfig()
+        self.device = _device(config.device)
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            self.device, self._control = _join(cpu=self.device.type != "cuda")
+            self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        precision = config.precision
+        if precision == "auto":  # On a CPU without the instructions for it, bfloat16 is ten times slower.
+            fast = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+            precision = "bf16" if fast else "fp32"
+        name = self.device.type if self.size > 1 else str(self.device)
+        self.config = dataclasses.replace(config, device=name, precision=precision)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.precision == "bf16")
+
+    def compiled(self, function: F) -> F:
+        """The function, through `torch.compile` if `run.compile` is on."""
+        return cast(F, torch.compile(function)) if self.config.compile else function
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._control)
+        return values
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum over ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Rank 0's values, in place."""
+        if self.size > 1:
+            dist.broadcast(tensor, 0)
+        return tensor
+
+
+def _device(name: str) -> torch.device:
+    available = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if name == "auto":
+        forced = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+        return torch.device("cpu" if forced or available is None else available.type)
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise UserError(f"run.device={name} is not a device; use auto, cpu, cuda, cuda:1 or mps") from None
+    found = available and device.type == available.type and (device.index or 0) < torch.accelerator.device_count()
+    if device.type != "cpu" and not found:
+        raise UserError(f"run.device={name}: torch finds no such device here")
+    return device
+
+
+@cache
+def _join(cpu: bool) -> tuple[torch.device, Any]:
+    """This rank's device, and a group on the CPU for agreeing on things without waiting for a GPU."""
+    from accelerate import PartialState
+
+    state = PartialState(cpu=cpu)  # Without `cpu`, every rank of a CPU job believes that it is alone.
+    if state.num_processes != int(os.environ["WORLD_SIZE"]):
+        raise RunError(f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {state.num_processes} processes have joined")
+    atexit.register(state.destroy_process_group)
+    return torch.device("cpu") if cpu else state.device, None if cpu else dist.new_group(backend="gloo")

@@ -1,0 +1,153 @@
+"""The config keys of the two stages."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenizer_train.models.config import PriorConfig, TokenizerConfig
+from tokenizer_train.models.guidance import SamplingConfig
+from tokenizer_train.phases import parse_phases, parse_training_config_from_phases
+from trainkeel.config import at_least, fixed, require, within
+from trainkeel.run_config import RunConfig
+from trainkeel.vision.config import DataConfig
+
+
+def as_count(value: float, total: int) -> int:
+    """A length that is given as a count or, below 1, as a share of `total`."""
+    return round(value * total if value < 1 else value)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["adamw", "muon"] = fixed("adamw")  # muon: for the blocks' matrices, with AdamW for the rest.
+    lr: float = at_least(1e-3, 0)
+    schedule: Literal["linear", "constant"] = "linear"  # After the warm-up and the peak: down to end_lr, or flat.
+    warmup: float = at_least(0.02, 0)  # Updates of this optimizer or, below 1, a share of them.
+    peak: float = at_least(0.3, 0)  # Likewise, at the full rate.
+    end_lr: float = at_least(0.0, 0)
+    betas: tuple[float, float] = within((0.9, 0.99), 0, 0.999999)
+    weight_decay: float = at_least(0.0, 0)  # Never on vectors, norms or their affines.
+    decay_embeddings: bool = fixed(True)
+    clip: float = at_least(1.0, 0)  # Of the gradient's norm; 0 is none.
+    ema_half_life: float = at_least(0.0, 0)  # In updates; 0 keeps no average.
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    """The weight of each term; `phases` says when it is on."""
+
+    l1: float = at_least(1.0, 0)
+    l2: float = at_least(1.0, 0)
+    forgive_overshoot: bool = False  # No L1 or L2 error where the output passes a black or white target.
+    quantizer: float = at_least(1.0, 0)
+    perceptual: float = at_least(1.0, 0)
+    perceptual_network: str = "vgg"  # vgg (LPIPS), convnext or timm/NAME; vgg+OTHER takes both.
+    second_network: float = at_least(0.1, 0)  # OTHER's weight beside vgg.
+    gan: float = at_least(0.1, 0)
+    adaptive_gan: bool = False  # Scale it by the ratio of gradient norms at the decoder's last layer.
+    gan_start: float = at_least(0.0, 0)  # Steps without the GAN or, below 1, a share of them.
+    prior_prologue: float = at_least(3.0, 0)  # The prior's loss into the encoder: on prologue and separator,
+    prior_visual: float = at_least(3.0, 0)  # and on the visual tokens.
+
+
+@dataclass(frozen=True)
+class DiscriminatorConfig:
+    dim: int = fixed(64, minimum=1)
+    layers: int = fixed(3, minimum=1)  # Each halves the image.
+    loss: Literal["vanilla", "hinge"] = "vanilla"
+    generator_loss: Literal["vanilla", "hinge"] = "vanilla"
+    weight: float = at_least(1.0, 0)
+    lecam: float = at_least(0.001, 0)
+    r1: float = at_least(0.01, 0)
+    r1_every: int = at_least(25, 1)  # Steps.
+
+
+@dataclass(frozen=True)
+class RestartConfig:
+    every: int = at_least(0, 0)  # Updates; codes that none of them used move onto encoder outputs. 0 is never.
+    until: float = within(0.8, 0, 1)  # The share of training after which the codes are left to settle.
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    batch_size: int = at_least(128, 1)  # Also of tokenizing and sampling.
+    images: int = at_least(2000, 1)  # At most so many held-out images in each evaluation during training.
+    shown: int = at_least(8, 0)  # Images in a row of a logged picture.
+    samples: int = at_least(1000, 0)  # Drawn by `eval` of a prior; 0 leaves their scores out.
+    fit_images: int = at_least(60_000, 2)  # At most so many training images fit the baselines of `eval`.
+    features: str | None = None  # The network of the FID that `eval` adds: inception, timm/NAME or a hub id.
+    feature_weights: str | None = None  # A file with its weights, in place of a download.
+    reconstruction_reference: str | None = None  # What that FID compares with; null: the held-out images.
+    sample_reference: str | None = None  # Likewise. Published figures use another set for samples.
+    fid_in_training: bool = False  # Also log it, as eval/fid, at each evaluation.
+    perceptual: str | None = None  # A network, as for the loss, whose distance `eval` of a tokenizer adds.
+
+
+@dataclass(frozen=True)
+class TokensConfig:
+    # Of each training image. auto: flip (the centre and its mirror) if data.flip is on, else center.
+    crops: Literal["auto", "center", "flip", "random", "ten"] = fixed("auto")
+    file: str | None = None  # A token file to train on, in place of tokenizing data.source.
+    eval_file: str | None = None  # Held-out tokens beside it; null: data.eval_fraction of its rows.
+
+
+@dataclass(frozen=True)
+class StageConfig:
+    """The keys that both stages have."""
+
+    run: RunConfig = RunConfig()
+    data: DataConfig = DataConfig()
+    batch_size: int = at_least(32, 1)  # Over all ranks and accumulation steps.
+    accumulation: int = at_least(1, 1)
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule_steps: int | None = at_least(None, 1)  # What rates and phases are laid out for, if above run.steps.
+    label_dropout: float = within(0.1, 0, 1)  # The share of labels that become the null class.
+    visual_dropout: float = within(0.0, 0, 1)  # The share of rows whose visual tokens the prior does not see.
+    gradient_norms_every: int = at_least(0, 0)  # Steps between logs of each parameter's; 0 is never.
+    sampling: SamplingConfig = SamplingConfig()
+    eval: EvalConfig = EvalConfig()
+
+    @property
+    def planned_steps(self) -> int:
+        return max(self.run.steps, self.schedule_steps or 0)
+
+
+@dataclass(frozen=True)
+class TrainConfig(StageConfig):
+    """Stage 1: the tokenizer, with a discriminator and a companion prior where the phases ask for them."""
+
+    run: RunConfig = RunConfig(best_metric="eval/psnr")
+    model: TokenizerConfig = TokenizerConfig()
+    phases: str = "1000:DO_L2:1"  # Their total is run.steps, unless that is set: then they stretch to it.
+    loss: LossConfig = LossConfig()
+    restart: RestartConfig = RestartConfig()
+    discriminator: DiscriminatorConfig = DiscriminatorConfig()
+    discriminator_optimizer: OptimizerConfig = OptimizerConfig()
+    prior: PriorConfig = PriorConfig()
+    prior_optimizer: OptimizerConfig = OptimizerConfig()
+    # What run.init_from loads, of those that it holds.
+    init_parts: tuple[Literal["encoder", "decoder", "discriminator", "prior"], ...] = (
+        "encoder",
+        "decoder",
+        "discriminator",
+        "prior",
+    )
+    decoder_lr: float | None = at_least(None, 0)  # null: optimizer.lr, as for the encoder.
+
+    def __post_init__(self) -> None:
+        autoencoder, prior, _, gan, into_encoder = parse_training_config_from_phases(parse_phases(self.phases))
+        variant = self.model.variant
+        require(autoencoder or prior or gan, "phases", "no step has a loss")
+        require(
+            self.model.has_prologue or not into_encoder, "phases", f"DO_PRIOR_ENC needs a prologue; {variant} has none"
+        )
+        require(variant != "post" or not (autoencoder or gan), "phases", "post trains with the DO_PRIOR flags only")
+
+
+@dataclass(frozen=True)
+class PriorTrainConfig(StageConfig):
+    """Stage 2: a prior on the tokens of a frozen tokenizer. `data` starts as the tokenizer's."""
+
+    run: RunConfig = RunConfig(best_metric="eval/bits_per_token")
+    model: PriorConfig = PriorConfig()
+    tokens: TokensConfig = TokensConfig()
+    from_companion: bool = False  # Start from the prior that trained beside the tokenizer.

@@ -1,0 +1,146 @@
+"""`eval`: the scores of a trained model on its test images."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from tokenizer_train.config import LossConfig, PriorTrainConfig
+from tokenizer_train.configure import Overrides
+from tokenizer_train.datasets import Subset, stored_data, workers_for
+from tokenizer_train.evaluation.likelihood import baseline_bits, bit_scores, bits_by_step, with_other_prologues
+from tokenizer_train.evaluation.samples import pixel_features, real_features, score_samples, shrink
+from tokenizer_train.evaluation.tokens import encode_and_score
+from tokenizer_train.fidelity import Scorer
+from tokenizer_train.models.generator import ImageGenerator
+from tokenizer_train.models.tokenizer import Tokenizer
+from tokenizer_train.reconstruction import round_trips
+from tokenizer_train.sampling import balanced_labels, draw_images
+from tokenizer_train.stored import Stored, Weights
+from tokenizer_train.token_files import TokenSet
+from tokenizer_train.tokenizing import encode_rows
+from tokenizer_train.training.perceptual import PerceptualLoss
+from tokenizer_train.training.token_cache import file_tokens
+from trainkeel.errors import UserError
+from trainkeel.files import PathLike
+from trainkeel.vision import ImageSet
+
+
+def evaluate(
+    path: PathLike,
+    *,
+    data: object | None = None,
+    split: str = "test",
+    setting: str | None = None,
+    overrides: Overrides = (),
+    checkpoint: str | int = "best",
+    weights: Weights = "auto",
+) -> dict[str, Any]:
+    """Score a tokenizer, a prior, or a tokenizer and its companion prior.
+
+    Args:
+        data: Replaces `data.source`, as in `train`.
+        split: test (the source's own test set, else the held-out images), or validation.
+        setting: A sampling shorthand, as in `sample`.
+    """
+    if split not in ("test", "validation"):
+        raise UserError(f"split: expected test or validation, got {split!r}")
+    stored = Stored(path, checkpoint, weights, overrides)
+    stored.refuse_unnamed_code(["eval.features", "eval.reconstruction_reference", "eval.sample_reference"])
+    evaluation = _Evaluation(stored, data, split)
+    part = "tokenizer" if stored.info["stage"] == 1 else "prior"
+    results = {"step": stored.checkpoint.step, "weights": "ema" if stored.part_name(part) != part else "stored"}
+    if part == "tokenizer":
+        results |= evaluation.tokenizer(stored.tokenizer().to(evaluation.runtime.device))
+    if stored.has_prior:
+        results |= evaluation.prior(stored.generator(setting).to(evaluation.runtime.device))
+    return results
+
+
+class _Evaluation:
+    def __init__(self, stored: Stored, data: object | None, split: str) -> None:
+        self.config, self.runtime, config = stored.config, stored.runtime(), stored.config
+        self.from_file = isinstance(config, PriorTrainConfig) and config.tokens.file is not None
+        if not self.from_file or config.eval.samples:
+            opened = stored_data(stored, "prior" if stored.has_prior else "tokenizer", data)
+            self.train, self.test = opened.train, getattr(opened, split)
+            self.loading = config.eval.batch_size, workers_for(self.train, config.data.workers)
+            features = config.eval.features
+            self.scorer = (
+                Scorer(features, self.runtime, config.eval.feature_weights, config.eval.batch_size)
+                if features
+                else None
+            )
+
+    def tokenizer(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        images = Subset(self.test, None)
+        encoded = encode_and_score(tokenizer, images, self.runtime, *self.loading)
+        results = {"data": images.name, "images": len(images), **encoded.scores, **encoded.usage()}
+        if self.config.eval.perceptual:
+            results |= self._perceptual(tokenizer, images)
+        fakes = (pairs[:, 1] for pairs in round_trips(tokenizer, images, self.runtime, *self.loading))
+        return results | self._fid(
+            "reconstruction_fid", "reconstructions", fakes, self.config.eval.reconstruction_reference
+        )
+
+    def _perceptual(self, tokenizer: Tokenizer, images: Subset) -> dict[str, Any]:
+        network = str(self.config.eval.perceptual)
+        loss = PerceptualLoss(LossConfig(perceptual_network=network), tokenizer.shape).to(self.runtime.device)
+        trips = round_trips(tokenizer, images, self.runtime, *self.loading)
+        total = sum(float(loss(pairs[:, 1], pairs[:, 0])) * len(pairs) for pairs in trips)
+        return {"perceptual_distance": sum(self.runtime.gather(total)) / len(images), "perceptual_network": network}
+
+    def prior(self, generator: ImageGenerator) -> dict[str, Any]:
+        config, tokenizer, layout = self.config, generator.tokenizer, generator.tokenizer.layout
+        if isinstance(config, PriorTrainConfig) and self.from_file:
+            train, test = file_tokens(config, layout, generator.prior.num_classes)
+        else:
+            train, test = (
+                self._tokens(tokenizer, self.train, config.eval.fit_images),
+                self._tokens(tokenizer, self.test),
+            )
+
+        def bits(tokens: TokenSet) -> dict[str, float]:
+            found = bits_by_step(generator.prior, tokens, self.runtime, config.eval.batch_size, bool(generator.classes))
+            return bit_scores(found, layout)
+
+        results: dict[str, Any] = {"data": test.name, "images": len(test), **bits(test)}
+        if layout.prologue_length:
+            swapped = bits(with_other_prologues(test, layout))
+            results["visual_bits_with_another_prologue"] = swapped["visual_bits_per_image"]
+        fitted = Subset(train, config.eval.fit_images)
+        seen, asked = [part.load_batch(np.arange(len(part)))["tokens"] for part in (fitted, test)]
+        results |= baseline_bits(seen, asked, layout, None if tokenizer.config.variant == "1d" else tokenizer.grid[1])
+        return results | (self._samples(generator) if config.eval.samples else {})
+
+    def _tokens(self, tokenizer: Tokenizer, images: ImageSet, limit: int | None = None) -> TokenSet:
+        rows = encode_rows(tokenizer, images, "center", self.runtime, *self.loading, limit=limit)
+        return TokenSet(images.name, np.concatenate(list(rows)), tokenizer.layout.length)
+
+    def _samples(self, generator: ImageGenerator) -> dict[str, Any]:
+        config, runtime = self.config, self.runtime
+        labels = balanced_labels(generator, config.eval.samples)
+        drawn, small = draw_images(generator, labels, config.run.seed, config.eval.batch_size, runtime), []
+
+        def kept() -> Iterator[Tensor]:  # One pass serves both kinds of score.
+            for images in drawn:
+                small.append(shrink(images))
+                yield images
+
+        results = {"samples": len(labels), "sampling": dataclasses.asdict(generator.sampling)}
+        results |= self._fid("sample_fid", "samples", kept(), config.eval.sample_reference)
+        fake = pixel_features(itertools.chain(small, drawn), len(labels), runtime, "sampling")
+        train, test = (
+            real_features(Subset(x, config.eval.fit_images), runtime, *self.loading) for x in (self.train, self.test)
+        )
+        asked = labels.numpy() if generator.classes else None
+        return results | runtime.on_main(lambda: score_samples(train, test, (fake, asked)))
+
+    def _fid(self, key: str, name: str, batches: Iterator[Tensor], reference: str | None) -> dict[str, Any]:
+        if self.scorer is None:
+            return {}
+        real = self.scorer.of_source(reference or self.test, self.test.shape[1:])
+        return {key: self.scorer.compare(self.scorer.of_batches(name, batches), real)}

@@ -1,0 +1,1 @@
+"""The networks. Parameter names are those of the original Prologue checkpoints."""

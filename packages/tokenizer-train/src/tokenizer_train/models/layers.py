@@ -1,0 +1,159 @@
+"""The parts of a transformer block.
+
+Shapes: B batch, L length, D width, H heads, d head size, E the condition's size.
+A condition that the whole batch shares has B = 1.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tokenizer_train.models.config import TransformerConfig
+from tokenizer_train.models.rope import rotate
+
+
+class _Unit(torch.autograd.Function):
+    """x / ‖x‖. Its derivative written out takes a third of the passes over memory that autograd's does."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        inverse = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min_(1e-12).reciprocal_()
+        y: Tensor = x * inverse
+        ctx.save_for_backward(y, inverse)
+        return y
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        y, inverse = ctx.saved_tensors
+        return torch.addcmul(grad, y, (grad * y).sum(-1, keepdim=True), value=-1).mul_(inverse)
+
+
+def unit(x: Tensor) -> Tensor:
+    """x at unit length along its last axis, in float32."""
+    if torch.compiler.is_compiling() or not x.requires_grad:
+        return F.normalize(x.float(), dim=-1)
+    y: Tensor = _Unit.apply(x.float())
+    return y
+
+
+def full_precision(x: Tensor) -> torch.autocast:
+    """Turn mixed precision off on x's device."""
+    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
+
+
+class Norm(nn.Module):
+    """RMS norm, whose gain is learnt or comes from a condition. `gain` stands apart so that sampling calls it once."""
+
+    def __init__(self, dim: int, condition_dim: int | None = None) -> None:
+        super().__init__()
+        self.dim = dim
+        self.affine = nn.Linear(condition_dim, dim) if condition_dim else None
+        if self.affine is None:
+            self.weight = nn.Parameter(torch.zeros(dim))
+
+    def gain(self, c: Tensor | None = None) -> Tensor:
+        """What multiplies the unit vector: [D], or [B, 1, D] from c [B, 1, E]."""
+        offset = self.weight if self.affine is None else self.affine(c)
+        gain: Tensor = (1 + offset.float()) * self.dim**0.5
+        return gain
+
+    def forward(self, x: Tensor, c: Tensor | None = None) -> Tensor:
+        return unit(x) * self.gain(c)
+
+
+class Modulation(NamedTuple):
+    """All that a block takes from the condition."""
+
+    attention_gain: Tensor
+    attention_gate: Tensor | None
+    mlp_gain: Tensor
+    mlp_gate: Tensor | None
+
+
+@dataclass
+class LayerCache:
+    """Preallocated keys and values of one layer, [B, H, longest, d], of which `length` are filled."""
+
+    keys: Tensor
+    values: Tensor
+    length: int = 0
+
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        start, self.length = self.length, self.length + k.shape[2]
+        self.keys[:, :, start : self.length] = k
+        self.values[:, :, start : self.length] = v
+        return self.keys[:, :, : self.length], self.values[:, :, : self.length]
+
+
+def _scaled_linears(x: Tensor, gain: Tensor, *layers: tuple[Tensor, Tensor | None]) -> list[Tensor]:
+    """Each (weight, bias) applied to x·gain. A shared gain goes into the weights where they are smaller than x."""
+    if gain.numel() == x.shape[-1] and sum(weight.numel() for weight, _ in layers) < x.numel():
+        return [F.linear(x, weight * gain.flatten(), bias) for weight, bias in layers]
+    x = x * gain
+    return [F.linear(x, weight, bias) for weight, bias in layers]
+
+
+class Attention(nn.Module):
+    def __init__(self, config: TransformerConfig, bias: bool, causal: bool) -> None:
+        super().__init__()
+        self.heads, self.causal, self.dropout = config.heads, causal, config.attention_dropout
+        self.to_q = nn.Linear(config.dim, config.dim, bias=False)
+        self.to_kv = nn.Linear(config.dim, 2 * config.dim, bias=False)
+        self.q_norm, self.k_norm = Norm(config.head_dim), Norm(config.head_dim)
+        self.proj = nn.Linear(config.dim, config.dim, bias=bias)
+
+    def forward(self, x: Tensor, gain: Tensor, rotation: Tensor, cache: LayerCache | None) -> Tensor:
+        weights = self.to_q.weight, *self.to_kv.weight.chunk(2)
+        q, k, v = (y.unflatten(-1, (self.heads, -1)) for y in _scaled_linears(x, gain, *((w, None) for w in weights)))
+        q = rotate(self.q_norm(q), rotation).to(v.dtype).transpose(1, 2)  # [B, H, L, d]
+        k = rotate(self.k_norm(k), rotation).to(v.dtype).transpose(1, 2)
+        v = v.transpose(1, 2)
+        if cache is not None:
+            k, v = cache.extend(k, v)
+        # A cache takes a whole prefix first and single tokens after it, which may see every key.
+        causal = self.causal and q.shape[2] > 1
+        y = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout * self.training, is_causal=causal)
+        out: Tensor = self.proj(y.transpose(1, 2).flatten(2))
+        return out
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, config: TransformerConfig, bias: bool) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(config.dim, 2 * config.hidden_dim, bias=bias)
+        self.fc2 = nn.Linear(config.hidden_dim, config.dim, bias=bias)
+
+    def forward(self, x: Tensor, gain: Tensor) -> Tensor:
+        # Two products, not one that is split: the activation is much faster on contiguous halves.
+        biases = (None, None) if self.fc1.bias is None else self.fc1.bias.chunk(2)
+        a, g = _scaled_linears(x, gain, *zip(self.fc1.weight.chunk(2), biases, strict=True))
+        out: Tensor = self.fc2(a * F.gelu(g, approximate="tanh"))
+        return out
+
+
+class Block(nn.Module):
+    def __init__(self, config: TransformerConfig, condition_dim: int | None, bias: bool, causal: bool) -> None:
+        super().__init__()
+        self.dropout = config.dropout
+        self.adaln_1, self.adaln_mlp = Norm(config.dim, condition_dim), Norm(config.dim, condition_dim)
+        self.attn1, self.ffn = Attention(config, bias, causal), GatedMLP(config, bias)
+        if condition_dim:
+            self.gate1 = nn.Linear(condition_dim, config.dim, bias=bias)
+            self.gate_mlp = nn.Linear(condition_dim, config.dim, bias=bias)
+
+    def modulation(self, c: Tensor | None) -> Modulation:
+        gates = (None, None) if c is None else (self.gate1(c), self.gate_mlp(c))
+        return Modulation(self.adaln_1.gain(c), gates[0], self.adaln_mlp.gain(c), gates[1])
+
+    def forward(self, x: Tensor, m: Modulation, rotation: Tensor, cache: LayerCache | None = None) -> Tensor:
+        x = self._add(x, self.attn1(unit(x), m.attention_gain, rotation, cache), m.attention_gate)
+        return self._add(x, self.ffn(unit(x), m.mlp_gain), m.mlp_gate)
+
+    def _add(self, x: Tensor, branch: Tensor, gate: Tensor | None) -> Tensor:
+        if self.training and self.dropout:
+            branch = F.dropout(branch, self.dropout)
+        return x + branch if gate is None else x + branch * gate

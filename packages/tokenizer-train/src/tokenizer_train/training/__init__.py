@@ -1,0 +1,1 @@
+"""The two stages, as clients of the core's loop."""

@@ -1,0 +1,82 @@
+"""`train` and `train-prior`."""
+
+from pathlib import Path
+from typing import Any
+
+from tokenizer_train.config import PriorTrainConfig
+from tokenizer_train.configure import Overrides, Sources, prior_config, train_config, with_absolute_paths
+from tokenizer_train.stored import Stored
+from tokenizer_train.training.prior_stage import PriorStage
+from tokenizer_train.training.stage import Stage
+from tokenizer_train.training.tokenizer_stage import TokenizerStage
+from trainkeel.checkpoints import run_checkpoints
+from trainkeel.config import to_dict
+from trainkeel.errors import UserError
+from trainkeel.files import PathLike
+from trainkeel.loop import fit
+from trainkeel.run_config import HasRun
+from trainkeel.torch import Runtime
+from trainkeel.vision import open_data
+
+
+def train(
+    out: PathLike, *, preset: str | None = None, config: Sources = (), overrides: Overrides = (), data: object = None
+) -> dict[str, Any]:
+    """Train a tokenizer in the folder `out`, or continue the run there, and return its results.
+
+    Args:
+        config: One or more YAML files (ours or the original's), mappings or `TrainConfig`s; later ones win.
+        overrides: Such as `["run.steps=100"]` or `{"run.steps": 100}`.
+        data: Replaces `data.source`: an array, an (images, labels) pair or a dataset.
+    """
+    settings = with_absolute_paths(train_config(preset, config, overrides))
+    _refuse_other_stage(out, 1)
+    runtime = Runtime(settings.run)
+    stage = TokenizerStage(settings, open_data(settings.data, data), runtime, preset)
+    return _fit(stage, stage.config, out)
+
+
+def train_prior(
+    tokenizer: PathLike | None,
+    out: PathLike,
+    *,
+    preset: str | None = None,
+    config: Sources = (),
+    overrides: Overrides = (),
+    data: object = None,
+) -> dict[str, Any]:
+    """Train a prior in `out` on the tokens of the run or export `tokenizer`; the rest is as for `train`.
+
+    Args:
+        tokenizer: None, when a run continues, takes the copy that the run holds.
+        preset: By default the tokenizer's, if no `config` is given.
+    """
+    _refuse_other_stage(out, 2)
+    source, preset, settings = resolve_prior(tokenizer, out, preset, config, overrides)
+    asked = prior_config(preset, config, overrides).data  # Without what it inherits from the tokenizer.
+    keys = ["eval_source"] + ["source"] * (data is None)
+    source.refuse_unnamed_code([f"data.{key}" for key in keys if getattr(asked, key) != getattr(settings.data, key)])
+    stage = PriorStage(with_absolute_paths(settings), source, Runtime(settings.run), data, preset)
+    return _fit(stage, stage.config, out)
+
+
+def resolve_prior(
+    tokenizer: PathLike | None, out: PathLike | None, preset: str | None, config: Sources, overrides: Overrides
+) -> tuple[Stored, str | None, PriorTrainConfig]:
+    """The stored tokenizer, the preset and the config of a `train_prior` call."""
+    if tokenizer is None and not (out and run_checkpoints(Path(out)).all()):
+        raise UserError("--from is required: the run or export of a tokenizer")
+    source = Stored(tokenizer) if tokenizer is not None else Stored(str(out), "last")
+    preset = preset or (None if config else source.info["preset"])
+    return source, preset, prior_config(preset, config, overrides, to_dict(source.config.data))
+
+
+def _refuse_other_stage(out: PathLike, stage: int) -> None:
+    for checkpoint in run_checkpoints(Path(out)).all():
+        if checkpoint.about.get("info", {"stage": stage}).get("stage") != stage and not checkpoint.damage():
+            raise UserError(f"{out} holds another kind of run; each stage needs an --out of its own")
+
+
+def _fit(stage: Stage, config: HasRun, out: PathLike) -> dict[str, Any]:
+    results = fit(stage, config, out)
+    return results | ({"initialised_anew": stage.initialised_anew} if stage.initialised_anew else {})

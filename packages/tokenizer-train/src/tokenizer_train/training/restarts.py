@@ -1,0 +1,45 @@
+"""Bringing dead codes back into use."""
+
+import torch
+from torch import Tensor
+
+from tokenizer_train.config import RestartConfig
+from tokenizer_train.models.quantizer import Quantized, Quantizer
+from trainkeel.torch import Runtime
+
+
+class CodeRestarts:
+    """Counts how often each code is chosen, and now and then moves those with no use onto encoder outputs."""
+
+    def __init__(self, quantizer: Quantizer, config: RestartConfig, total: int, runtime: Runtime) -> None:
+        self.codes, self.config, self.total, self.runtime = quantizer.embedding.weight, config, total, runtime
+        self.counts = torch.zeros(len(self.codes), dtype=torch.long, device=self.codes.device)
+        self._new = torch.zeros_like(self.counts)
+
+    def observe(self, quantized: Quantized) -> None:
+        if self.config.every:
+            ids = quantized.ids.flatten()
+            self._new.index_add_(0, ids, torch.ones_like(ids))  # bincount would wait for the device.
+            self._latents = quantized.latents.detach().flatten(0, 1)
+
+    @torch.no_grad()
+    def after_update(self, count: int) -> dict[str, Tensor]:
+        if not self.config.every:
+            return {}
+        self.counts += self.runtime.sum(self._new)
+        self._new.zero_()
+        if count % self.config.every or count > self.config.until * self.total:
+            return {}
+        dead = self.counts == 0
+        picks = torch.randint(len(self._latents), (len(dead),), device=dead.device)
+        # Equal patches give equal latents, of which only one code could ever win; a little noise parts them.
+        fresh = self.runtime.broadcast(self._latents[picks] + 0.01 * torch.randn_like(self.codes))
+        self.codes.copy_(torch.where(dead[:, None], fresh, self.codes))
+        self.counts.zero_()
+        return {"tokenizer/restarted_codes": dead.sum()}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"counts": self.counts}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.counts.copy_(state["counts"])

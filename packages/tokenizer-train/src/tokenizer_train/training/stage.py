@@ -1,0 +1,71 @@
+"""What the trainers of both stages share."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tokenizer_train.config import StageConfig
+from tokenizer_train.training.updater import Updater
+from trainkeel.loop import Trainer
+from trainkeel.torch import Batches, Runtime, gradient_norms
+from trainkeel.vision import ImageData
+
+
+class Stage(Trainer):
+    batches: Batches | None = None
+
+    def __init__(self, config: StageConfig, runtime: Runtime) -> None:
+        self.ranks = self.runtime = runtime
+        self.chunk = runtime.share(config.batch_size, parts=config.accumulation) // config.accumulation
+        self.initialised_anew: dict[str, list[str]] = {}
+        self._common = config
+
+    def drop_labels(self, labels: Tensor, null: int) -> Tensor:
+        """Missing labels, and a random share of the others, as the null class."""
+        dropped = torch.rand(labels.shape, device=labels.device) < self._common.label_dropout
+        return labels.masked_fill(dropped | (labels < 0), null)
+
+    def hidden_rows(self, tokens: Tensor) -> Tensor | None:
+        share = self._common.visual_dropout
+        return torch.rand(len(tokens), device=tokens.device) < share if share else None
+
+    def update(self, updater: Updater[Any], count: int, step: int) -> dict[str, Any]:
+        every = self._common.gradient_norms_every
+        norms = gradient_norms(updater.model) if every and step % every == 0 else {}
+        return updater.update(count) | {f"gradient_norm/{updater.name}/{key}": norm for key, norm in norms.items()}
+
+    def close(self) -> None:
+        if self.batches:
+            self.batches.close()
+
+
+def mean_of(chunks: list[dict[str, Tensor]]) -> dict[str, Any]:
+    """The values of a step from those of its accumulation chunks."""
+    if len(chunks) == 1:
+        return dict(chunks[0])
+    return {name: torch.stack([chunk[name].detach() for chunk in chunks]).mean() for name in chunks[0]}
+
+
+def data_identity(data: ImageData) -> Mapping[str, str]:
+    """What a run's data must keep; the settings come first, so that a refusal names the one that changed."""
+    config = data.config
+    held_out = {"data.eval_fraction": str(config.eval_fraction) if config.eval_source is None else "unused"}
+    shape = {"data.image_size": str(data.train.shape[1:]), "data.channels": str(data.train.shape[0])}
+    scale = str([float(limit) for limit in data.train.intensity_range])
+    return held_out | {"data.source": data.fingerprint} | shape | {"data.intensity_range": scale}
+
+
+@contextmanager
+def evaluating(*models: nn.Module) -> Iterator[None]:
+    modes = [model.training for model in models]
+    for model in models:
+        model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for model, mode in zip(models, modes, strict=True):
+            model.train(mode)
