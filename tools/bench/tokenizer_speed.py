@@ -47,7 +47,9 @@ def _quantizer(ours: bool) -> Callable[[], object]:
     if ours:
         model: Any = tt.Quantizer(768, CODE_DIM, CODES)
     else:
-        use_peer("vector-quantize", "vector-quantize-pytorch==1.34.*", "einx", "frozendict", "torch-einops-utils")
+        use_peer(
+            "vector-quantize", "vector-quantize-pytorch==1.34.*", "einx", "loguru", "frozendict", "torch-einops-utils"
+        )
         from vector_quantize_pytorch import VectorQuantize
 
         model = VectorQuantize(768, CODES, CODE_DIM, use_cosine_sim=True, rotation_trick=False)

@@ -47,6 +47,8 @@ class LossConfig:
     gan_start: float = at_least(0.0, 0)  # Steps without the GAN or, below 1, a share of them.
     prior_prologue: float = at_least(3.0, 0)  # The prior's loss into the encoder: on prologue and separator,
     prior_visual: float = at_least(3.0, 0)  # and on the visual tokens.
+    # Rewards prologues that differ between images. No published run has it; short ones collapse without it.
+    prologue_diversity: float = at_least(0.0, 0)
 
 
 @dataclass(frozen=True)

@@ -29,12 +29,6 @@ def train_config(preset: str | None = None, config: Sources = (), overrides: Ove
     return load_config(TrainConfig, total, *layers, overrides=overrides)
 
 
-def tokenizer_config(preset: str | None, config: Sources, overrides: Overrides) -> TrainConfig:
-    """The tokenizer that the original's files of the prior's stage describe, beside the prior and its training."""
-    layers, _ = translate_layers(as_list(config), overrides, Translator.tokenizer_alone)
-    return load_config(TrainConfig, *PRESETS.layers(preset, "train"), *layers)
-
-
 def prior_config(
     preset: str | None = None, config: Sources = (), overrides: Overrides = (), data: Mapping[str, Any] | None = None
 ) -> PriorTrainConfig:
@@ -42,6 +36,21 @@ def prior_config(
     layers, overrides = translate_layers(as_list(config), overrides, Translator.prior_stage)
     preset_layers = PRESETS.layers(preset, "train-prior")
     return load_config(PriorTrainConfig, {"data": data or {}}, *preset_layers, *layers, overrides=overrides)
+
+
+def imported_configs(
+    preset: str | None, config: Sources, overrides: Overrides, with_prior: bool
+) -> tuple[TrainConfig, PriorTrainConfig | None]:
+    """The configs of trained networks. How they were trained does not matter, so none of that can be refused."""
+    layers, ours = translate_layers(as_list(config), overrides, Translator.trained_tokenizer)
+    # With a prior, overrides in our style are its. Any variant can have these phases.
+    layers = [*PRESETS.layers(preset, "train"), *layers, {"phases": "1:DO_PRIOR_AR:1"}]
+    first = load_config(TrainConfig, *layers, overrides=() if with_prior else ours)
+    if not with_prior:
+        return first, None
+    layers, ours = translate_layers(as_list(config), overrides, Translator.trained_prior)
+    layers = [{"data": first.data}, *PRESETS.layers(preset, "train-prior"), *layers]
+    return first, load_config(PriorTrainConfig, *layers, overrides=ours)
 
 
 def named_keys(overrides: Overrides) -> set[str]:

@@ -82,7 +82,8 @@ def _legend(runs: Sequence[RunRecord]) -> str:
 
 
 def _media(run: RunRecord, alone: bool) -> Iterable[str]:
-    for name, files in list_media(run.folder).items():
+    # Names without a group, such as samples, come before diagnostics such as entropy/prefix.
+    for name, files in sorted(list_media(run.folder).items(), key=lambda item: "/" in item[0]):
         *earlier, last = sorted(files)
         body, stride = _picture(files[last], name), max(1, -(-len(earlier) // EARLIER_PICTURES))
         if alone and earlier:

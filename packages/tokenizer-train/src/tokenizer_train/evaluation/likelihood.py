@@ -52,7 +52,7 @@ def baseline_bits(train: np.ndarray, test: np.ndarray, layout: TokenLayout, colu
     """Bits per token of `test` [m, L] under per-position counts from `train` [n, L].
 
     The bigram is the better of two: given the token before, and on a grid of `columns` given the token above.
-    Where there is none above, it is given the one before.
+    A token that has no such neighbour is scored by its unigram.
     """
     z, contexts = layout.prologue_length, max(layout.prologue_codes, layout.visual_codes)
     bits = {"unigram": 0.0, "before": 0.0, "above": 0.0}
@@ -60,7 +60,7 @@ def baseline_bits(train: np.ndarray, test: np.ndarray, layout: TokenLayout, colu
         size = layout.prologue_codes if position < z else layout.visual_codes
         seen, asked = train[:, position], test[:, position]
         unigram = (np.bincount(seen, minlength=size)[asked] + ADDED_COUNT) / (len(seen) + ADDED_COUNT * size)
-        above = position - columns if columns and position - columns >= z else position - 1
+        above = position - columns if columns and position - columns >= z else -1
         for name, context in {"unigram": -1, "before": position - 1, "above": above}.items():
             p = unigram
             if context >= 0:

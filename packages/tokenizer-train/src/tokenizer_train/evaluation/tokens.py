@@ -12,7 +12,6 @@ from tokenizer_train.entropy import (
     compute_posterior_entropy_from_logits,
     conditional_entropy,
 )
-from tokenizer_train.models.layers import unit
 from tokenizer_train.models.layout import TokenLayout
 from tokenizer_train.models.tokenizer import Encoding, Tokenizer
 from tokenizer_train.plots import bar_figure
@@ -52,7 +51,7 @@ class Encoded:
             found[f"{name}codebook_usage"] = used / len(totals)
             found[f"{name}codebook_perplexity"] = 2 ** float(compute_aggregated_entropy_from_counts(totals[None], 2.0))
             if used < max(COLLAPSED * possible, min(2, possible)):
-                advice = "" if name else "; restart.every=100 brings dead codes back"
+                advice = "; restart.every brings dead codes back"
                 log.warning(
                     "the %scodebook has collapsed: %d of %d codes are in use%s",
                     name.replace("_", " "),
@@ -106,5 +105,5 @@ def _posterior_bits(tokenizer: Tokenizer, encoding: Encoding, images: int = 8) -
     books = [(tokenizer.quantizer, encoding.visual)]
     if encoding.prologue is not None:
         books.insert(0, (tokenizer.semantic_quantizer, encoding.prologue))
-    logits = (found.latents[:images] @ unit(book.embedding.weight).T / (book.temperature or 1) for book, found in books)
+    logits = (book.logits(found.latents[:images]) for book, found in books)
     return torch.cat([compute_posterior_entropy_from_logits(x, 2.0).mean(0) for x in logits]).cpu().numpy()

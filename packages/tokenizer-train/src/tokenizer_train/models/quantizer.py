@@ -1,5 +1,6 @@
 """Vector quantization on the unit sphere. Shapes: B batch, L tokens, z code size, K codes."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -56,12 +57,23 @@ class Quantizer(nn.Module):
     def lookup(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, unit(self.embedding.weight))
 
+    def logits(self, latents: Tensor) -> Tensor:
+        """Similarities over the temperature, [B, L, K]."""
+        with full_precision(latents):
+            return latents @ unit(self.embedding.weight).T / (self.temperature or 1)
+
+    def information(self, latents: Tensor) -> Tensor:
+        """What a softly chosen code tells about which of the batch's images it came from, in nats per position."""
+        log_p = self.logits(latents).log_softmax(-1)
+        log_mean = log_p.logsumexp(0) - math.log(len(log_p))
+        return (log_p.exp() * (log_p - log_mean)).sum(-1).mean()
+
     def forward(self, x: Tensor) -> Quantized:
         with full_precision(x):
             u, codes = unit(self.proj_in(x.float())), unit(self.embedding.weight)
             ids = nearest_codes(u.flatten(0, 1), codes).view(u.shape[:2])
             if self.temperature is not None:
-                p = (u @ codes.T / self.temperature).softmax(-1)
+                p = self.logits(u).softmax(-1)
                 one_hot = torch.zeros_like(p).scatter_(-1, ids[..., None], 1.0) + (p - p.detach())
                 return Quantized(one_hot @ codes, ids, u, u.new_zeros(()), one_hot)
             e = F.embedding(ids, codes)

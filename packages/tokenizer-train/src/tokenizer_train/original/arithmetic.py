@@ -23,7 +23,7 @@ OPERATORS: dict[type, Callable[..., Any]] = {
 }
 
 
-def calculate(expression: object) -> float:
+def calculate(expression: object) -> int | float:
     text = str(expression).strip()
     try:
         if len(text) > MAX_LENGTH:

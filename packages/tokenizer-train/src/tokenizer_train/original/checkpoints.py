@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from tokenizer_train.config import StageConfig
-from tokenizer_train.configure import Overrides, Sources, prior_config, tokenizer_config, train_config
+from tokenizer_train.configure import Overrides, Sources, imported_configs
 from tokenizer_train.models.config import PriorConfig, TokenizerConfig
 from tokenizer_train.models.layout import TokenLayout
 from tokenizer_train.models.prior import Prior
@@ -150,8 +150,7 @@ def import_original(
         raise UserError(
             f"{prior or tokenizer} holds no config and is not named like a release: pass --config or --preset"
         )
-    stage1 = (train_config if prior is None else tokenizer_config)(preset, config, overrides)
-    stage2 = None if prior is None else prior_config(preset, config, overrides, to_dict(stage1.data))
+    stage1, stage2 = imported_configs(preset, config, overrides, with_prior=prior is not None)
     if isinstance(size := stage1.data.image_size, str) or isinstance(stage1.data.channels, str):
         raise UserError("data.image_size and data.channels must be set to import a tokenizer")
     shape = (stage1.data.channels, *((size, size) if isinstance(size, int) else size))

@@ -119,12 +119,6 @@ class Translator:
             values |= self._transformer("SemanticEncoder", f"{ours}prologue_encoder.", "hw", "l")
         return values
 
-    def tokenizer_alone(self) -> Values:
-        """The keys of a `TrainConfig` that shape the tokenizer."""
-        return self.tokenizer("model.") | self._renamed(
-            {"image_size": "data.image_size", "num_channels": "data.channels"}
-        )
-
     def prior(self, ours: str = "") -> Values:
         """The keys of a `PriorConfig`."""
         self._only("ARModel.conditional_injection", "llamagen", "dit")
@@ -146,17 +140,27 @@ class Translator:
             values[f"{ours}.decay_embeddings"] = not exempt
         return values
 
+    def _data_and_sampling(self) -> Values:
+        values = self._renamed(keys.BOTH_STAGES)
+        if self.get("semantic_cfg_schedule") or self.get("visual_cfg_schedule"):
+            values["sampling.prologue_guidance"] = self.get("cfg", 1)
+            values |= {"sampling.prologue_power": self.get("cfg_power", 1), "sampling.schedule": "constant"}
+            values |= self._renamed(keys.TWO_SPANS)
+        return values
+
+    def trained_tokenizer(self) -> Values:
+        """The keys of a `TrainConfig` that still matter after training."""
+        return self._data_and_sampling() | self.tokenizer("model.") | self.prior("prior.")
+
+    def trained_prior(self) -> Values:
+        """Likewise, of a `PriorTrainConfig`."""
+        return self._data_and_sampling() | self.prior("model.")
+
     def _either_stage(self, reference: str) -> Values:
         self._only("resume_train", False)
         self._only("eval_crop_type", "center")
         self._only("semantic_drop", 0)
-        values = self._renamed(keys.BOTH_STAGES)
-        if self.get("semantic_cfg_schedule") or self.get("visual_cfg_schedule"):
-            both = {
-                "sampling.prologue_guidance": self.get("cfg", 1),
-                "sampling.prologue_power": self.get("cfg_power", 1),
-            }
-            values |= both | {"sampling.schedule": "constant"} | self._renamed(keys.TWO_SPANS)
+        values = self._data_and_sampling()
         if (precision := self.get("precision")) is not None:
             values["run.precision"] = "bf16" if precision in ("bf16", "fp16") else "fp32"
         if phases := self.get("phases"):

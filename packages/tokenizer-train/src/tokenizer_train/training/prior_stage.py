@@ -46,12 +46,11 @@ class PriorStage(Stage):
         self.prior = Prior(config.model, tokenizer.layout, len(self.classes)).to(runtime.device)
         self._nats = runtime.compiled(self.prior.nats)
         self.updater = Updater("prior", self.prior, config.optimizer, config.planned_steps)
+        self.check_sampling(tokenizer)
         self.monitor = Monitor(config, runtime, validation)
         self.state = {"tokenizer": tokenizer, **self.updater.state}
         self.info = describe(2, tokenizer, source.classes("tokenizer"), self.prior, self.classes, preset)
         self.metric_modes = self.monitor.modes(tokenizer=False, prior=True)
-        if config.sampling.prologue_guidance is not None and not tokenizer.layout.prologue_length:
-            raise UserError("sampling.prologue_guidance is set, but the tokenizer of --from has no prologue")
 
     def _open_images(self, source: Stored, data: object) -> ImageSet:
         if self.config.tokens.eval_file is not None:

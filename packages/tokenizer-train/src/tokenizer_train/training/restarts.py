@@ -11,10 +11,12 @@ from trainkeel.torch import Runtime
 class CodeRestarts:
     """Counts how often each code is chosen, and now and then moves those with no use onto encoder outputs."""
 
-    def __init__(self, quantizer: Quantizer, config: RestartConfig, total: int, runtime: Runtime) -> None:
+    def __init__(self, name: str, quantizer: Quantizer, config: RestartConfig, total: int, runtime: Runtime) -> None:
+        self.name = name
         self.codes, self.config, self.total, self.runtime = quantizer.embedding.weight, config, total, runtime
         self.counts = torch.zeros(len(self.codes), dtype=torch.long, device=self.codes.device)
         self._new = torch.zeros_like(self.counts)
+        self._latents: Tensor | None = None  # Of this step, if it trained these codes.
 
     def observe(self, quantized: Quantized) -> None:
         if self.config.every:
@@ -24,19 +26,20 @@ class CodeRestarts:
 
     @torch.no_grad()
     def after_update(self, count: int) -> dict[str, Tensor]:
-        if not self.config.every:
+        latents, self._latents = self._latents, None
+        if latents is None:
             return {}
         self.counts += self.runtime.sum(self._new)
         self._new.zero_()
         if count % self.config.every or count > self.config.until * self.total:
             return {}
         dead = self.counts == 0
-        picks = torch.randint(len(self._latents), (len(dead),), device=dead.device)
+        picks = torch.randint(len(latents), (len(dead),), device=dead.device)
         # Equal patches give equal latents, of which only one code could ever win; a little noise parts them.
-        fresh = self.runtime.broadcast(self._latents[picks] + 0.01 * torch.randn_like(self.codes))
+        fresh = self.runtime.broadcast(latents[picks] + 0.01 * torch.randn_like(self.codes))
         self.codes.copy_(torch.where(dead[:, None], fresh, self.codes))
         self.counts.zero_()
-        return {"tokenizer/restarted_codes": dead.sum()}
+        return {f"tokenizer/restarted_{self.name}": dead.sum()}
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"counts": self.counts}

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from tokenizer_train.config import StageConfig
+from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.training.updater import Updater
+from trainkeel.errors import UserError
 from trainkeel.loop import Trainer
 from trainkeel.torch import Batches, Runtime, gradient_norms
 from trainkeel.vision import ImageData
@@ -22,6 +24,13 @@ class Stage(Trainer):
         self.chunk = runtime.share(config.batch_size, parts=config.accumulation) // config.accumulation
         self.initialised_anew: dict[str, list[str]] = {}
         self._common = config
+
+    def check_sampling(self, tokenizer: Tokenizer) -> None:
+        """Now, and not at the first evaluation."""
+        if self._common.sampling.prologue_guidance is not None and not tokenizer.config.has_prologue:
+            raise UserError(
+                f"sampling.prologue_guidance is set, but a {tokenizer.config.variant} tokenizer has no prologue"
+            )
 
     def drop_labels(self, labels: Tensor, null: int) -> Tensor:
         """Missing labels, and a random share of the others, as the null class."""

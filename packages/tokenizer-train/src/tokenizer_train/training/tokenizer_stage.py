@@ -84,16 +84,21 @@ class TokenizerStage(Stage):
             self.perceptual = PerceptualLoss(config.loss, tokenizer.shape).to(device)
         self.updaters = {updater.name: updater for updater in updaters}
         self._quantize, self._render = runtime.compiled(tokenizer.quantize), runtime.compiled(tokenizer.render)
-        self.restarts = CodeRestarts(tokenizer.quantizer, config.restart, totals["tokenizer"], runtime)
+        books = {"codes": tokenizer.quantizer}
+        books |= {"prologue_codes": tokenizer.semantic_quantizer} if config.model.has_prologue else {}
+        self.restarts = {
+            name: CodeRestarts(name, book, config.restart, totals["tokenizer"], runtime) for name, book in books.items()
+        }
         self.carried = _Carried(runtime, self.chunk, config.accumulation)
 
         loading: dict[str, Any] = {"workers": data.config.workers, "device": device, "ranks": runtime}
         self.batches: Batches = Batches(data.train, config.batch_size, seed=config.run.seed, **loading)
         self._batch: tuple[int, dict[str, Tensor]] = (0, {})
+        self.check_sampling(tokenizer)
         self.monitor = Monitor(config, runtime, data.validation)
 
         self.state = {name: part for updater in updaters for name, part in updater.state.items()}
-        self.state = {**self.state, "code_counts": self.restarts, "carried": self.carried}
+        self.state = {**self.state, **self.restarts, "carried": self.carried}
         self.info = describe(1, tokenizer, self.classes, self.prior if with_prior else None, self.classes, preset)
         self.identity = data_identity(data)
         self.metric_modes = self.monitor.modes(tokenizer=True, prior=with_prior)
@@ -138,8 +143,8 @@ class TokenizerStage(Stage):
             if moves(entry, target):
                 count = self.plan.count(moves, step)
                 values |= self.update(self.updaters[name], count, step)
-                if name == "tokenizer" and target.DO_AE:
-                    values |= self.restarts.after_update(count)
+                for restarts in self.restarts.values() if name == "tokenizer" else ():
+                    values |= restarts.after_update(count)
         if step == self.plan.steps or self.plan.at(step + 1)[0] == 0:
             self.carried.clear()
         return values
@@ -204,13 +209,17 @@ class TokenizerStage(Stage):
                 balance = adaptive_weight(loss, fooling, last) if weights.adaptive_gan and loss.requires_grad else 1.0
                 loss = loss + term("gan", weights.gan * balance, fooling)
             loss = loss + term("quantizer", weights.quantizer, encoding.visual.loss)
-            self.restarts.observe(encoding.visual)
+            self.restarts["codes"].observe(encoding.visual)
         if target.DO_PRIOR_ENC:
             assert encoding.prologue is not None
+            self.restarts["prologue_codes"].observe(encoding.prologue)
             nats = self._nats(tokens, labels, encoding.prologue.one_hot, self.hidden_rows(tokens))
             shares, split = nats.mean(0) / nats.shape[1], nats.shape[1] - self.tokenizer.layout.visual_length
             loss = loss + term("prior_prologue", weights.prior_prologue, shares[:split].sum())
             loss = loss + term("prior_visual", weights.prior_visual, shares[split:].sum())
+            if weights.prologue_diversity:
+                information = self.tokenizer.semantic_quantizer.information(encoding.prologue.latents)
+                loss = loss + term("prologue_diversity", weights.prologue_diversity, -information)
         return loss
 
     def evaluate(self, step: int) -> Mapping[str, Any]:

@@ -1,0 +1,54 @@
+"""What a newcomer meets first."""
+
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tests.processes import ROOT, python, run
+
+PACKAGES = {path.parent.name: path for path in sorted(ROOT.glob("packages/*/src/*/__main__.py"))}
+
+
+@pytest.mark.parametrize("module", PACKAGES)
+def test_help_imports_no_framework(module):
+    done = run(python("-X", "importtime", "-m", module, "--help"))
+    assert "commands:" in done.stdout
+    assert not re.search(r"\| +(torch|jax|numpy|matplotlib|tensorboard)$", done.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize("module", PACKAGES)
+def test_every_public_name_imports_and_hides_no_module(module):
+    package = __import__(module)
+    assert all(getattr(package, name) is not None for name in package.__all__)
+    assert not {path.stem for path in PACKAGES[module].parent.iterdir()} & set(package.__all__)
+
+
+def test_the_core_needs_neither_torch_nor_jax():
+    needs = tomllib.loads((ROOT / "packages" / "common" / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert not re.search("torch|jax|accelerate", " ".join(needs))
+    script = (
+        "import sys; sys.modules.update(torch=None, jax=None); from trainkeel import *; from trainkeel.vision import *"
+    )
+    done = run(python("-c", f"{script}; print(len(open_images('sample'))); import trainkeel.torch"), status=1)
+    assert done.stdout == "4000\n" and "pip install './packages/common[torch]'" in done.stderr
+
+
+def test_packages_pin_the_core_to_their_own_version():
+    projects = [tomllib.loads(path.read_text())["project"] for path in ROOT.glob("packages/*/pyproject.toml")]
+    pins = [need for project in projects for need in project["dependencies"] if need.startswith("trainkeel-common")]
+    (version,) = {project["version"] for project in projects}
+    assert len(pins) == len(projects) - 1 and all(pin.endswith(f"=={version}") for pin in pins)
+
+
+def test_the_demo_prints_its_report_last(tmp_path):
+    done = run(python(ROOT / "tools" / "demo.py", "--preset", "tiny", "--out", tmp_path))
+    page = Path(done.stdout.splitlines()[-1]).read_text()
+    assert all(f'alt="{name}' in page for name in ("loss/l2", "reconstructions", "samples"))
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("packages/*/README.md")]:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page}: {target}"
