@@ -12,6 +12,7 @@ from trainkeel import write_report
 RUNS = [
     ("tokenizer", "tokenizer_train", "train"),
     ("prior", "tokenizer_train", "train-prior --from {out}/tokenizer"),
+    ("posterior", "mdn_jax", "train"),
 ]
 
 

@@ -12,10 +12,13 @@ SPEED = {
     "prefix-entropy": "tokenizer_speed",
     "quantizer": "tokenizer_speed",
     "guided-sampling": "tokenizer_speed",
+    "mdn-vs-sbi": "mdn_speed",
 }
 QUALITY = {
     "tokenizer-cpu": "tokenizer_quality",
     "prologue-vs-2d": "tokenizer_quality",
+    "mdn-tasks": "mdn_quality",
+    "mdn-slcp-peers": "mdn_quality",
 }
 
 

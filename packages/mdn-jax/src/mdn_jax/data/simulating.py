@@ -1,0 +1,110 @@
+"""Running a task: into memory, or with `simulate` into a folder."""
+
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from mdn_jax.config import DataConfig
+from mdn_jax.configure import Overrides, Sources, train_config
+from mdn_jax.data import folders
+from mdn_jax.data.builtin_tasks import task_maker
+from mdn_jax.data.simulations import Simulations, checked
+from mdn_jax.data.tasks import Task
+from mdn_jax.data.workers import Source, check_sendable, run_chunks
+from mdn_jax.supports import parse_supports
+from trainkeel.errors import UserError
+from trainkeel.files import PathLike, check_output, to_json, write_json
+from trainkeel.progress import Progress
+
+log = logging.getLogger(__name__)
+
+
+def _chunks(count: int, size: int) -> list[range]:
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def draw_simulations(task: Task, n: int, *, seed: int = 0, chunk: int = DataConfig.chunk) -> Simulations:
+    """The first n rows of a task, in this process: the same that `simulate` writes with this seed and chunk."""
+    chunks = []
+    with Progress("simulating", n, unit="rows") as progress:
+        for rows, outcomes in run_chunks(task, seed, chunk, _chunks(n, chunk)):
+            chunks.append(folders.pack(rows, outcomes, task.summary))
+            progress.update(rows.stop)
+    theta, x, numbers = folders.join(chunks, "the task")
+    about: dict[str, Any] = {"names": task.parameters, "support": task.support, "columns": task.observations}
+    return checked(theta, x, **about, summary=task.summary, origin="the task", row_numbers=numbers)
+
+
+def simulate(
+    out: PathLike,
+    *,
+    preset: str | None = None,
+    config: Sources = (),
+    overrides: Overrides = (),
+    task: Task | None = None,
+    workers: int = 0,
+    shard: str = "0/1",
+) -> dict[str, Any]:
+    """Write `data.simulations` rows of `data.task` to the folder `out`. Chunks that are there already are kept.
+
+    Args:
+        task: Replaces `data.task`.
+        workers: Processes to simulate in; one that dies costs one row. With 0, this process simulates.
+        shard: `i/n` does every n-th chunk, starting with number i from 0: for the jobs of an array.
+    """
+    settings, folder = train_config(preset, config, overrides), check_output(out, folder=True)
+    data, seed, (index, shards) = settings.data, settings.run.seed, _parse_shard(shard)
+    if workers < 0:
+        raise UserError(f"--workers must be at least 0, got {workers}")
+    if task is None and data.task is None:
+        raise UserError("simulate needs data.task: a built-in task or module:factory")
+    source: Source = task or task_maker(str(data.task), data.task_kwargs)
+    check_sendable(source, workers)
+    built = source if isinstance(source, Task) else source()
+    about = {"task": None if task else data.task, "task_kwargs": data.task_kwargs, "seed": seed, "chunk": data.chunk}
+    about |= {"simulations": data.simulations, **_describe(built, seed, data.chunk)}
+    folders.claim(folder, json.loads(to_json(about)))
+    have = folders.finished_chunks(folder)
+    todo = [r for r in _chunks(data.simulations, data.chunk)[index::shards] if len(have.get(r.start, ())) < len(r)]
+    done = 0
+    with Progress("simulating", sum(map(len, todo)), unit="rows") as progress:
+        for rows, outcomes in run_chunks(source if workers else built, seed, data.chunk, todo, workers):
+            if not done and len(rows) >= 20 and all(outcome.error for outcome in outcomes):
+                # Saved, they would count as done once the bug is fixed.
+                raise UserError(f"every simulation in rows {rows.start} to {rows[-1]} failed: {outcomes[0].error}")
+            folders.write_chunk(folder, rows, folders.pack(rows, outcomes, built.summary))
+            if rows.start in have:
+                folders.chunk_path(folder, have[rows.start]).unlink(missing_ok=True)
+            done += len(rows)
+            progress.update(done)
+    return {"folder": folder, "new": done, **_conclude(folder)}
+
+
+def _describe(task: Task, seed: int, chunk: int) -> dict[str, Any]:
+    d = len(task.run(seed, 0, chunk, [0], simulate=False)[0].theta)
+    names = list(task.parameters) or [f"theta_{j}" for j in range(d)]
+    if len(names) != d:
+        raise UserError(f"the task names {len(names)} parameters, but its prior returns {d}")
+    supports = [support.plain() for support in parse_supports(task.support, names)]
+    return {"parameters": names, "support": supports, "observations": list(task.observations), "summary": task.summary}
+
+
+def _conclude(folder: Path) -> dict[str, int]:
+    chunks = folders.read_chunks(folder, observations=False)
+    failed, succeeded = folders.failures(chunks), sum(len(chunk["rows"]) for chunk in chunks)
+    if failed:
+        write_json(folder / "failures.json", {"version": folders.VERSION, "failures": failed})
+        log.warning(
+            "%d simulations failed; their parameters and errors are in %s", len(failed), folder / "failures.json"
+        )
+    missing = folders.read_description(folder)["simulations"] - succeeded - len(failed)
+    return {"succeeded": succeeded, "failed": len(failed), "missing": missing}
+
+
+def _parse_shard(shard: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", shard.strip())
+    if not found or int(found[1]) >= int(found[2]):
+        raise UserError(f"--shard {shard}: expected i/n with i from 0 to n − 1, such as 0/4")
+    return int(found[1]), int(found[2])

@@ -1,0 +1,151 @@
+"""A prior with a simulator, and how their rows are drawn."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mdn_jax.rows import Rows, stack_rows, take, values_of
+from mdn_jax.supports import Supports
+from trainkeel.errors import UserError
+from trainkeel.seeding import derive_seed, seeded
+
+
+class Outcome(NamedTuple):
+    """Of one row. If the simulator failed, x is None and `error` says why."""
+
+    theta: NDArray[np.float64]
+    x: Any
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    """A model to infer. One row at a time: `prior(rng)` → θ [d] and `simulator(rng, θ)` → x.
+
+    x is [p], or [n, p] or `Rows` with any n. `rng` is a numpy Generator that depends on the seed and the row only;
+    the global generators of numpy and Python are seeded as well.
+
+    Attributes:
+        support: Per parameter, in order or by name: (low, high), or real, positive, unit or count.
+        summary: For x with rows: set, sequence or flat.
+        batched: `prior(rng, n)` → [n, d] and `simulator(rng, θ [n, d])` → [n, ...], seeded by chunk.
+        backend: With jax, `rng` is a key, and functions of one row are vmapped and compiled.
+        log_prior: θ [n, d] → [n], which `eval` reports beside the posterior's log density.
+        reference: (rng, x, n) → [n, d] draws from the exact posterior, for C2ST.
+    """
+
+    prior: Callable[..., Any]
+    simulator: Callable[..., Any]
+    parameters: Sequence[str] = ()
+    support: Supports = None
+    observations: Sequence[str] = ()
+    summary: Literal["set", "sequence", "flat"] | None = None
+    batched: bool = False
+    backend: Literal["numpy", "jax"] = "numpy"
+    log_prior: Callable[[Any], Any] | None = field(default=None, repr=False)
+    reference: Callable[[np.random.Generator, Any, int], Any] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.backend not in ("numpy", "jax"):
+            raise UserError(f"a task's backend is numpy or jax, not {self.backend!r}")
+
+    def __getstate__(self) -> Mapping[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_compiled"}
+
+    def run(self, seed: int, start: int, size: int, rows: Sequence[int], simulate: bool = True) -> list[Outcome]:
+        """The given `rows` of the chunk of `size` rows at `start`. Without `simulate`, only their parameters."""
+        with contextlib.redirect_stdout(sys.stderr):  # Standard output is for a command's result.
+            if self.batched:
+                thetas = self._theta(seed, "chunk", start, size)
+                if len(thetas) != size:
+                    raise UserError(f"a batched prior must return [n, d]; for n = {size} it gave {thetas.shape}")
+                # Whole chunks, so that a row does not depend on how many were asked for.
+                if simulate and (whole := self._outcome(thetas, seed, "chunk", start)).error is None:
+                    return _unstack(thetas, whole.x, [row - start for row in rows])
+                return [
+                    self.run_alone(thetas[row - start], seed, row) if simulate else _pending(thetas[row - start])
+                    for row in rows
+                ]
+            if self.backend == "jax" and simulate:
+                thetas, xs = self._compiled(derive_seed(seed, "row") % 2**31, np.arange(start, start + size))
+                return _unstack(np.asarray(thetas, float).reshape(size, -1), _to_numpy(xs), [r - start for r in rows])
+            singles = [self._theta(seed, "row", row)[0] for row in rows]
+            return [self.run_alone(t, seed, r) if simulate else _pending(t) for t, r in zip(singles, rows, strict=True)]
+
+    def run_alone(self, theta: NDArray[np.float64], seed: int, row: int) -> Outcome:
+        if not self.batched:
+            return self._outcome(theta, seed, "row", row)
+        found = self._outcome(theta[None], seed, "row", row)
+        return Outcome(theta, None, found.error) if found.error else _unstack(theta[None], found.x, [0])[0]
+
+    def _theta(self, seed: int, unit: str, index: int, *size: int) -> NDArray[np.float64]:
+        """[rows, d]."""
+        try:
+            theta = np.asarray(self._call(self.prior, derive_seed(seed, "prior", unit, index), *size), float)
+        except Exception as error:
+            call = "prior(rng, n)" if size else "prior(rng)"
+            raise UserError(f"the task's {call} failed: {type(error).__name__}: {error}") from error
+        return theta.reshape(len(theta) if size and theta.ndim else 1, -1)
+
+    def _outcome(self, theta: NDArray[np.float64], seed: int, unit: str, index: int) -> Outcome:
+        try:
+            x = self._call(self.simulator, derive_seed(seed, "simulator", unit, index), theta.copy())
+            return Outcome(theta, None, "the simulator returned None") if x is None else Outcome(theta, _to_numpy(x))
+        except (Exception, SystemExit) as error:
+            return Outcome(theta, None, f"{type(error).__name__}: {error}"[:500])
+
+    def _call(self, function: Callable[..., Any], seed: int, *args: Any) -> Any:
+        if self.backend == "jax":
+            import jax
+
+            return function(jax.random.fold_in(jax.random.key(seed % 2**31), seed >> 32), *args)
+        with seeded(seed):
+            return function(np.random.default_rng(seed), *args)
+
+    @cached_property
+    def _compiled(self) -> Callable[[int, Any], Any]:
+        import jax
+
+        def one(seed: Any, row: Any) -> tuple[Any, Any]:
+            first, second = jax.random.split(jax.random.fold_in(jax.random.key(seed), row))
+            theta = self.prior(first)
+            return theta, self.simulator(second, theta)
+
+        return jax.jit(jax.vmap(one, (None, 0)))
+
+
+def _pending(theta: NDArray[np.float64]) -> Outcome:
+    return Outcome(theta, None, "not simulated")
+
+
+def _to_numpy(x: Any) -> Any:
+    if isinstance(x, Rows):
+        return Rows(*(None if part is None else np.array(part, float) for part in x))
+    return np.array(x, float)
+
+
+def _unstack(thetas: NDArray[np.float64], xs: Any, rows: Sequence[int]) -> list[Outcome]:
+    if (shape := values_of(xs).shape)[:1] != (len(thetas),):
+        raise UserError(f"a batched simulator must return one x per θ; for {len(thetas)} it gave shape {shape}")
+    if isinstance(xs, Rows):
+        xs = Rows(xs.values, *(None if part is None else np.broadcast_to(part, shape[:2]) for part in xs[1:]))
+    return [Outcome(thetas[row], take(xs, row)) for row in rows]
+
+
+def stack_observations(xs: Sequence[Any], summary: str | None) -> Any:
+    """One array [N, ...], or `Rows` where there are masks, times or different lengths."""
+    if summary in ("set", "sequence"):  # Then a plain vector is rows of one number.
+        xs = [x if isinstance(x, Rows) else Rows(x) for x in xs]
+        xs = [x._replace(values=x.values[:, None]) if x.values.ndim == 1 else x for x in xs]
+    shapes = sorted({values_of(x).shape for x in xs})
+    if len(shapes) == 1 and not any(isinstance(x, Rows) for x in xs):
+        return np.stack(xs).reshape(len(xs), *(shapes[0] or (1,)))
+    if any(len(shape) != 2 or shape[1] != shapes[0][-1] for shape in shapes):
+        raise UserError(f"the simulator returned shapes {shapes[0]} and {shapes[-1]}; only n in [n, p] may vary")
+    return stack_rows(xs)

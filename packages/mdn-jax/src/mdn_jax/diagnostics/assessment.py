@@ -1,0 +1,138 @@
+"""All calibration checks of one posterior, and what they mean in words."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+
+from mdn_jax.compiling import compiled
+from mdn_jax.diagnostics.statistics import central_coverage, sbc_ranks, spread_ranks, tarp
+from mdn_jax.posterior import Posterior
+from mdn_jax.rows import values_of
+from trainkeel.errors import UserError
+
+ALPHA = 0.01  # The chance, at most, that an exact posterior is called miscalibrated.
+LEVELS = (0.5, 0.8, 0.9, 0.95)
+POINTS = 2**15  # Draws per call, which bounds the memory.
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """Each of `marginal`, `joint` and `tarp` is uniform on (0, 1) for a calibrated posterior."""
+
+    names: tuple[str, ...]
+    marginal: NDArray[Any]  # [B, d]: the rank of θ* among the draws.
+    joint: NDArray[Any] | None  # [B]: the share of draws with a higher density than θ*; None without a density.
+    tarp: NDArray[Any]  # [B]
+    log_density: NDArray[Any] | None  # [B]
+    gain: NDArray[Any]  # [B, d]: the marginal log density of θ* given its own x, less that given another.
+    contraction: NDArray[Any]  # [d]: 1 − the posterior's mean variance over the prior's.
+
+    @property
+    def findings(self) -> list[str]:
+        """Such as "overconfident in beta"; none if every test passes."""
+        level, found = ALPHA / (3 * len(self.names) + 2), []
+        covered = central_coverage(self.marginal, 0.9)[0]
+        for name, u, share in zip(self.names, self.marginal.T, covered, strict=True):
+            # Under uniformity u and |2u − 1| both have mean 1/2 and variance 1/12.
+            shift, spread = ((values.mean() - 0.5) * np.sqrt(12 * len(u)) for values in (u, np.abs(2 * u - 1)))
+            if max(abs(shift), abs(spread)) > stats.norm.isf(level / 2):
+                width = "overconfident" if spread > 0 else "underconfident"
+                fault = width if abs(spread) > abs(shift) else f"biased {'low' if shift > 0 else 'high'}"
+                found.append(f"{fault} in {name} (its 90% intervals cover {share:.0%})")
+            elif _uniformity(u) < level:
+                found.append(f"miscalibrated in {name} (its ranks are not uniform)")
+        if not found and self.joint is not None and _uniformity(self.joint) < level:
+            width = "overconfident" if self.joint.mean() > 0.5 else "underconfident"
+            found.append(f"{width} jointly (its 90% regions cover {np.mean(self.joint <= 0.9):.0%})")
+        if not found and _uniformity(self.tarp) < level:
+            found.append("miscalibrated jointly (TARP)")
+        return found
+
+    @property
+    def verdict(self) -> str:
+        gain = np.clip(np.nan_to_num(self.gain), -10, 10)
+        unlearnt = gain.mean(0) <= np.maximum(2 * gain.std(0) / np.sqrt(len(gain)), 0.005)
+        parts = self.findings or [f"calibrated, as far as {len(gain):,} simulations can tell"]
+        if unlearnt.any():  # A model that ignores x passes every test of calibration.
+            parts.append(f"x tells it next to nothing about {', '.join(np.array(self.names)[unlearnt])}")
+        return "; ".join(parts)
+
+    def to_dict(self) -> dict[str, Any]:
+        covered, d = central_coverage(self.marginal, LEVELS), len(self.names)
+        parameters = {
+            name: {
+                "sbc_p_value": min(1.0, d * _uniformity(self.marginal[:, j])),  # Corrected for d tests.
+                "coverage": dict(zip(map(str, LEVELS), covered[:, j].tolist(), strict=True)),
+                "contraction": float(self.contraction[j]),
+            }
+            for j, name in enumerate(self.names)
+        }
+        joint = self.joint
+        return {
+            "verdict": self.verdict,
+            "calibrated": not self.findings,
+            "simulations": len(self.marginal),
+            "log_density": None if self.log_density is None else float(self.log_density.mean()),
+            "contraction": float(self.contraction.mean()),
+            "coverage_90": float(central_coverage(self.marginal, 0.9).mean()),
+            "joint_coverage": None if joint is None else {str(a): float(np.mean(joint <= a)) for a in LEVELS},
+            "joint_p_value": None if joint is None else _uniformity(joint),
+            "tarp_p_value": _uniformity(self.tarp),
+            "parameters": parameters,
+        }
+
+
+def _uniformity(u: NDArray[Any]) -> float:
+    return float(stats.kstest(u, "uniform").pvalue)
+
+
+@partial(compiled, static=(1,))
+def _measure(posterior: Posterior, draws: int, seed: Any, theta: Any, other: Any, x: Any) -> dict[str, Any]:
+    samples = posterior.sample(jax.random.key(seed), x, draws)
+    own, foreign = posterior.marginal_log_prob(jax.numpy.stack([theta, other]), x)
+    found = {"samples": samples, "own": own, "foreign": foreign}
+    if posterior.spec.architecture.has_log_prob:
+        points = jax.numpy.concatenate([theta[:, None], samples], 1)
+        found["log_prob"] = posterior.log_prob(points, x.take((slice(None), None)))
+    return found
+
+
+def assess(posterior: Posterior, theta: Any, x: Any, *, draws: int = 500, seed: int = 0) -> Assessment:
+    """Judge a posterior on pairs θ* [B, d] and x [B, ...] from prior and simulator that it has not seen."""
+    theta, count = np.asarray(theta, np.float64), len(values_of(x))
+    if theta.shape != (count, len(posterior.names)) or count < 2:
+        raise UserError(f"expected theta [{count}, {len(posterior.names)}] with at least 2 rows, got {theta.shape}")
+    if count * draws * theta.shape[1] > 2 * 10**8:
+        raise UserError(
+            f"{count:,} simulations with {draws:,} draws each are too many; lower eval.simulations or draws"
+        )
+    x = posterior.accept(x)  # Checked once, and not in every chunk.
+
+    size, others = min(max(POINTS // draws, 1), count), np.roll(theta, 1, 0)
+    chunks = np.arange(-(-count // size) * size).reshape(-1, size) % count
+    seeds = np.random.default_rng([seed, 2]).integers(2**31, size=len(chunks))
+    parts = [
+        _measure(posterior, draws, seeds[i], theta[rows], others[rows], x.take(rows)) for i, rows in enumerate(chunks)
+    ]
+    found = jax.tree.map(lambda *arrays: np.concatenate(arrays)[:count], *parts)
+    samples, joint, log_prob = found["samples"], None, found.get("log_prob")
+    if log_prob is not None:
+        ranked = -np.nan_to_num(log_prob[..., None], nan=-np.inf)
+        joint = spread_ranks(sbc_ranks(ranked[:, 0], ranked[:, 1:], seed=seed + 1), draws, seed + 1)[:, 0]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        contraction = 1 - samples.var(1, dtype=np.float64, ddof=1).mean(0) / theta.var(0, ddof=1)
+        gain = found["own"] - np.roll(found["foreign"], -1, 0)
+    return Assessment(
+        names=posterior.names,
+        marginal=spread_ranks(sbc_ranks(theta, samples, seed=seed), draws, seed),
+        joint=joint,
+        tarp=spread_ranks(np.rint(tarp(theta, samples, seed=seed + 2) * draws), draws, seed + 2),
+        log_density=None if log_prob is None else log_prob[:, 0],
+        gain=gain,
+        contraction=contraction,
+    )

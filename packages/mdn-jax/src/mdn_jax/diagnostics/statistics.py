@@ -1,0 +1,73 @@
+"""The statistics alone, for draws from any method. θ* is [B, d] and the draws are [B, n, d]."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainkeel.errors import UserError
+
+
+def _pairs(theta: Any, samples: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+    theta, samples = np.asarray(theta), np.asarray(samples)
+    if samples.ndim != 3 or theta.shape != samples.shape[::2]:
+        raise UserError(f"expected theta [B, d] and samples [B, n, d], got {theta.shape} and {samples.shape}")
+    if not (np.isfinite(theta).all() and np.isfinite(samples).all()):
+        raise UserError("theta and samples must be finite")
+    return theta, samples
+
+
+def sbc_ranks(theta: Any, samples: Any, *, seed: int = 0) -> NDArray[np.int64]:
+    """Draws below θ*, with ties broken at random: [B, d], uniform on 0...n if calibrated (Talts et al., 2018)."""
+    theta, samples = _pairs(theta, samples)
+    below, ties = (samples < theta[:, None]).sum(1), (samples == theta[:, None]).sum(1)
+    return np.asarray(below + np.random.default_rng(seed).integers(ties + 1))
+
+
+def coverage(theta: Any, samples: Any, levels: Any = (0.5, 0.9, 0.95), *, seed: int = 0) -> NDArray[np.float64]:
+    """The share of θ* inside the central interval of each level, [levels, d]. Below the level is overconfident."""
+    return central_coverage(spread_ranks(sbc_ranks(theta, samples, seed=seed), np.shape(samples)[1], seed), levels)
+
+
+def spread_ranks(ranks: NDArray[Any], n: int, seed: int) -> NDArray[np.float64]:
+    """Ranks among n draws as numbers that are exactly uniform on (0, 1) if the ranks are uniform."""
+    return np.asarray((ranks + np.random.default_rng([seed, 1]).random(ranks.shape)) / (n + 1))
+
+
+def central_coverage(u: NDArray[Any], levels: Any) -> NDArray[np.float64]:
+    return np.asarray((2 * np.abs(u - 0.5) <= np.reshape(levels, (-1, 1, 1))).mean(1))
+
+
+def tarp(theta: Any, samples: Any, references: Any = None, *, seed: int = 0) -> NDArray[np.float64]:
+    """The share of draws nearer to a reference point than θ* is: [B], uniform if calibrated (Lemos et al., 2023).
+
+    Args:
+        references: [B, d], in θ's units; by default uniform on the box that θ* and the draws span. All three are
+            scaled by that box, so the result does not depend on the parameters' units.
+    """
+    theta, samples = _pairs(theta, samples)
+    low = np.minimum(theta.min(0), samples.min((0, 1))).astype(np.float64)
+    size = np.maximum(theta.max(0), samples.max((0, 1))) - low
+    size, rng = np.where(size > 0, size, 1), np.random.default_rng(seed)
+    references = low + size * rng.random(theta.shape) if references is None else np.asarray(references, np.float64)
+    if references.shape != theta.shape:
+        raise UserError(f"references must have theta's shape {theta.shape}, got {references.shape}")
+    true = np.square((theta - references) / size).sum(-1)[:, None]
+    drawn = np.square((samples - references[:, None]) / size).sum(-1)
+    return np.asarray(((drawn < true).sum(1) + rng.integers((drawn == true).sum(1) + 1)) / samples.shape[1])
+
+
+def c2st(a: Any, b: Any, *, seed: int = 0) -> float:
+    """The 5-fold accuracy of an MLP that tells two samples [n, d] apart; 0.5 if it cannot (Lueckmann et al., 2021)."""
+    from sklearn.model_selection import StratifiedKFold, cross_val_score
+    from sklearn.neural_network import MLPClassifier
+
+    a, b = (np.asarray(sample, np.float64).reshape(len(sample), -1) for sample in (a, b))
+    if a.shape[1] != b.shape[1] or (n := min(len(a), len(b))) < 10:
+        raise UserError(f"c2st needs two samples of one width and at least 10 rows, got {a.shape} and {b.shape}")
+    rng, std = np.random.default_rng(seed), a.std(0)
+    both = np.concatenate([rng.permutation(sample)[:n] for sample in (a, b)])  # Else always guessing one would win.
+    both = (both - a.mean(0)) / np.where(std > 0, std, 1)
+    classifier = MLPClassifier((10 * a.shape[1],) * 2, max_iter=10_000, random_state=seed % 2**32)
+    folds = StratifiedKFold(5, shuffle=True, random_state=seed % 2**32)
+    return float(cross_val_score(classifier, both, np.repeat([0, 1], n), cv=folds).mean())

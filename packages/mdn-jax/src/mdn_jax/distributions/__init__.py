@@ -1,0 +1,1 @@
+"""The densities that networks emit, on transformed parameters. Nothing here has weights."""

@@ -1,0 +1,95 @@
+"""A mixture of full-covariance Gaussians: the `joint` model, and the g of the mixture copula."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from mdn_jax.distributions.marginals import Marginals
+from mdn_jax.distributions.special import HALF_LOG_2PI, log_normal_mass
+
+UNROLLED = 5  # Up to this size, substitution by hand beats one LAPACK call per matrix.
+
+
+def invert_lower(matrices: Array) -> Array:
+    """Invert lower-triangular matrices [..., d, d, K]."""
+    d = matrices.shape[-2]
+    identity = jnp.eye(d, dtype=matrices.dtype)
+    if d > UNROLLED:
+        stacked = jnp.moveaxis(matrices, -1, -3)
+        return jnp.moveaxis(solve_triangular(stacked, jnp.broadcast_to(identity, stacked.shape), lower=True), -3, -1)
+    rows: list[Array] = []
+    for i in range(d):
+        known = sum(matrices[..., i, j, None, :] * row for j, row in enumerate(rows))
+        rows.append((identity[i, :, None] - known) / matrices[..., i, i, None, :])
+    return jnp.stack(rows, -3)
+
+
+class GaussianMixture(struct.PyTreeNode):
+    """Components come last, so that arithmetic is vectorised over them. Under `jit`, an unused field costs nothing."""
+
+    log_weights: Array  # [..., K], normalised.
+    means: Array  # [..., d, K]
+    factor: Array  # [..., d, d, K]: lower-triangular L with Σ = L Lᵀ, for sampling.
+    whitener: Array  # [..., d, d, K]: L⁻¹, for densities.
+    log_det: Array  # [..., K]: of the whitener.
+
+    @classmethod
+    def from_factor(cls, logits: Array, means: Array, factor: Array) -> Self:
+        log_det = -jnp.log(jnp.diagonal(factor, axis1=-3, axis2=-2)).sum(-1)
+        return cls(jax.nn.log_softmax(logits), means, factor, invert_lower(factor), log_det)
+
+    def affine(self, shift: Array, factor: Array, whitener: Array) -> Self:
+        """The mixture of shift + factor · y, for one lower-triangular [d, d] matrix and its inverse."""
+        return self.replace(
+            means=shift[..., None] + jnp.einsum("ij,...jk->...ik", factor, self.means, precision="highest"),
+            factor=jnp.einsum("ij,...jlk->...ilk", factor, self.factor, precision="highest"),
+            whitener=jnp.einsum("...ijk,jl->...ilk", self.whitener, whitener, precision="highest"),
+            log_det=self.log_det + jnp.log(jnp.diagonal(whitener)).sum(),
+        )
+
+    @property
+    def marginals(self) -> Marginals:
+        scales = jnp.sqrt(jnp.square(self.factor).sum(-2))
+        log_weights = jnp.broadcast_to(self.log_weights[..., None, :], scales.shape)
+        return Marginals(("gaussian",) * scales.shape[-2], log_weights, self.means, scales)
+
+    def log_prob(self, y: Array) -> Array:
+        return jax.nn.logsumexp(self._log_components(self._whiten(y)), -1)
+
+    def log_prob_between(self, y: Array, j: int, low: Array) -> Array:
+        """The log density of the other coordinates, with coordinate j integrated from `low` [...] up to y[..., j]."""
+        z, column = self._whiten(y), self.whitener[..., :, j, :]
+        root_precision = jnp.sqrt(jnp.square(column).sum(-2))  # Of y_j given the others.
+        direction = column / root_precision[..., None, :]
+        high = (z * direction).sum(-2)
+        others = self._log_components(z - high[..., None, :] * direction) + HALF_LOG_2PI - jnp.log(root_precision)
+        mass = log_normal_mass(high - (y[..., j] - low)[..., None] * root_precision, high)
+        return jax.nn.logsumexp(others + mass, -1)
+
+    def sample(self, key: Array, n: int) -> Array:
+        """[n, d] draws from one mixture, which has no leading axes."""
+        pick, noise = jax.random.split(key)
+        edges = jnp.cumsum(jnp.exp(self.log_weights))
+        u = jax.random.uniform(pick, (n,), edges.dtype) * edges[-1]
+        k = jnp.searchsorted(edges[:-1], u, side="right", method="compare_all")
+        z = jax.random.normal(noise, (n, 1, len(self.means)), edges.dtype)
+        return self.means.T[k] + (jnp.moveaxis(self.factor, -1, 0)[k] * z).sum(-1)
+
+    def sample_straight_through(self, key: Array, n: int, temperature: float = 0.5) -> Array:
+        """[n, ..., d] draws whose choice of component has the gradient of a Gumbel-softmax."""
+        pick, noise = jax.random.split(key)
+        logits = self.log_weights + jax.random.gumbel(pick, (n, *self.log_weights.shape))
+        soft = jax.nn.softmax(logits / temperature)
+        choice = soft + jax.lax.stop_gradient(jax.nn.one_hot(logits.argmax(-1), logits.shape[-1]) - soft)
+        z = jax.random.normal(noise, (n, *self.means.shape[:-1]))
+        return (choice[..., None, :] * (self.means + (self.factor * z[..., None, :, None]).sum(-2))).sum(-1)
+
+    def _whiten(self, y: Array) -> Array:
+        return (self.whitener * (y[..., None] - self.means)[..., None, :, :]).sum(-2)
+
+    def _log_components(self, z: Array) -> Array:
+        return self.log_weights + self.log_det - 0.5 * jnp.square(z).sum(-2) - z.shape[-2] * HALF_LOG_2PI

@@ -1,0 +1,30 @@
+"""Trees of arrays in Orbax folders, read without regard to the devices that wrote them."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from trainkeel.errors import UserError
+
+
+def write_tree(folder: Path, tree: Any) -> None:
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        checkpointer.save(folder.absolute(), tree)
+
+
+def read_tree(folder: Path) -> Any:
+    """Every leaf as a numpy array."""
+    if not folder.is_dir():
+        raise FileNotFoundError(f"there is no checkpoint folder {folder}")
+    if not (folder / "_METADATA").is_file():
+        raise UserError(f"{folder} is not an Orbax checkpoint: it has no _METADATA file")
+    try:
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            outline = checkpointer.metadata(folder.absolute()).item_metadata.tree
+            as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), outline)
+            return checkpointer.restore(folder.absolute(), restore_args=as_numpy)
+    except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them.
+        raise UserError(f"{folder} is damaged: {str(error).strip().partition(chr(10))[0][:200]}") from error

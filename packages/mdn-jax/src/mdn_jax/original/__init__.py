@@ -1,0 +1,1 @@
+"""The original project's checkpoints and run folders."""

@@ -1,0 +1,104 @@
+"""The original's savers and loaders, in its layouts."""
+
+import logging
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from mdn_jax.orbax_trees import read_tree, write_tree
+from trainkeel.files import PathLike, temporary_beside
+
+log = logging.getLogger(__name__)
+SHARED, GENERATOR = "ckpt_multi_mdn/multi_mdn_0", "gen/ckpt_gen/gen_0"
+Loaded = tuple[nn.Module, dict[str, Any]]
+
+
+def save_MDN(ckpt_dir: PathLike, dim: int, params: Any) -> None:
+    """Write the tree to `<ckpt_dir>/ckpt_<dim>`. An earlier checkpoint stays until the new one is whole."""
+    _save(Path(ckpt_dir, f"ckpt_{dim}"), params)
+
+
+def save_multiMDN(path: PathLike, params: Any) -> None:
+    """Write `{"params": params}` to `<path>/ckpt_multi_mdn/multi_mdn_0`."""
+    _save(Path(path, SHARED), {"params": params})
+
+
+def save_gen(path: PathLike, params: Any) -> None:
+    """Write the tree to `<path>/gen/ckpt_gen/gen_0`."""
+    _save(Path(path, GENERATOR), params)
+
+
+def load_MDN(
+    ckpt_dir: PathLike,
+    model_def: Callable[..., nn.Module],
+    rng_key: Any,
+    hidden_dims: Sequence[int],
+    K: int,
+    x_dim: int,
+) -> Loaded:
+    """Build `model_def(hidden_dims=, K=)` and return it with the variables in the checkpoint folder `ckpt_dir`."""
+    return _load(Path(ckpt_dir), model_def(hidden_dims=hidden_dims, K=K), rng_key, x_dim)
+
+
+def load_gen(
+    ckpt_dir: PathLike,
+    model_def: Callable[..., nn.Module],
+    rng_key: Any,
+    emb_dim: int,
+    hidden_dims: Sequence[int],
+    z_dim: int,
+    x_dim: int,
+    out_dim: int,
+) -> Loaded:
+    """As `load_MDN`, for an implicit copula `model_def(emb_dim=, hidden_dims=, out_dim=)` that is called on (z, x)."""
+    model = model_def(emb_dim=emb_dim, hidden_dims=hidden_dims, out_dim=out_dim)
+    return _load(Path(ckpt_dir), model, rng_key, z_dim, x_dim)
+
+
+def read_params(folder: Path) -> dict[str, Any]:
+    """The layers in a checkpoint, without its outer `params` levels."""
+    tree = read_tree(folder)
+    while isinstance(tree, Mapping) and list(tree) == ["params"]:
+        tree = tree["params"]
+    return dict(tree)
+
+
+def _save(target: Path, tree: Any) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = temporary_beside(target)
+    new, old = scratch / "new", _previous(target)
+    try:
+        write_tree(new, tree)
+        if target.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            target.rename(old)
+        new.rename(target)
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    log.info("saved %s", target)
+
+
+def _previous(target: Path) -> Path:
+    """Where a checkpoint waits between the two renames of a swap."""
+    return target.with_name(f".previous-{target.name}")
+
+
+def _load(folder: Path, model: nn.Module, key: Any, *widths: int) -> Loaded:
+    if not folder.exists() and _previous(folder).exists():
+        folder = _previous(folder)
+    saved = flatten_dict(read_params(folder), sep="/")
+    inputs = [jnp.zeros((1, width)) for width in widths]
+    wanted = flatten_dict(jax.eval_shape(model.init, key, *inputs)["params"], sep="/")
+    for name in sorted(wanted.keys() | saved.keys()):
+        there, here = (tree[name].shape if name in tree else "absent" for tree in (saved, wanted))
+        if there != here:
+            raise ValueError(f"{name} is {there} in {folder}, but {here} in the model")
+    arrays = {name: jnp.asarray(saved[name], leaf.dtype) for name, leaf in wanted.items()}
+    return model, {"params": unflatten_dict(arrays, sep="/")}

@@ -1,0 +1,1 @@
+"""Fitting a posterior on the core's loop."""

@@ -1,0 +1,116 @@
+"""`fit`, for arrays in memory, and `train`, for a run folder."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import flax.linen as nn
+
+from mdn_jax.config import TrainConfig
+from mdn_jax.configure import Overrides, Sources, train_config
+from mdn_jax.data.builtin_tasks import get_task
+from mdn_jax.data.simulating import draw_simulations
+from mdn_jax.data.simulations import Simulations, checked
+from mdn_jax.data.sources import read_source
+from mdn_jax.data.tasks import Task
+from mdn_jax.posterior import Posterior
+from mdn_jax.supports import Supports
+from mdn_jax.training.problem import build_problem
+from mdn_jax.training.trainer import PosteriorTrainer
+from trainkeel import loop
+from trainkeel.errors import UserError
+from trainkeel.files import PathLike, check_output, read_json
+
+log = logging.getLogger(__name__)
+
+
+def fit(
+    theta: Any,
+    x: Any,
+    *,
+    support: Supports = None,
+    model: Literal["auto", "joint", "copula"] | None = None,
+    summary: Literal["set", "sequence", "flat"] | nn.Module | None = None,
+    names: Sequence[str] = (),
+    columns: Sequence[str] = (),
+    seed: int | None = None,
+    preset: str | None = None,
+    overrides: Overrides = (),
+) -> Posterior:
+    """Learn q(θ | x) from simulations θ [N, d] and x [N, p]. Nothing is written.
+
+    Args:
+        x: Or [N, n, p] or `Rows`, which needs `summary`. Rows with NaN or inf are dropped and counted.
+        support: Per parameter, in order or by name: (low, high) with ±inf allowed, or real, positive, unit or count.
+        model: By default `joint`, and `copula` if there is a count.
+        summary: How to read x with rows, or a Flax module from a batch of scaled observations to [B, features].
+        names: Of the parameters. With `columns`, those of x, they default to a data frame's.
+        seed: By default 0.
+        overrides: Any key of `train`, such as `{"run.steps": 300}`.
+    """
+    module = summary if isinstance(summary, nn.Module) else None
+    chosen = {"model.kind": model, "model.summary": None if module else summary, "run.seed": seed}
+    config = train_config(preset, {key: value for key, value in chosen.items() if value is not None}, overrides)
+    names, columns = (
+        given if len(given) else list(getattr(a, "columns", ())) for given, a in ((names, theta), (columns, x))
+    )
+    data = checked(theta, x, names=names, support=config.data.support if support is None else support, columns=columns)
+    trainer = PosteriorTrainer(build_problem(data, config.model, config.data.eval_fraction, module), config)
+    if loop.fit(trainer, trainer.config)["status"] == "interrupted":
+        raise KeyboardInterrupt  # Without a folder there is nothing to continue, and half a fit must not pass for one.
+    return trainer.posterior
+
+
+def train(
+    out: PathLike,
+    *,
+    preset: str | None = None,
+    config: Sources = (),
+    overrides: Overrides = (),
+    task: Task | None = None,
+    summary: nn.Module | None = None,
+) -> dict[str, Any]:
+    """Train in the folder `out`, or continue the run there. Returns its results, with the diagnostics' `verdict`.
+
+    Args:
+        config: One or more YAML files, mappings or `TrainConfig`s; later ones win.
+        overrides: Such as `["run.steps=100"]` or `{"run.steps": 100}`.
+        task: Replaces `data.task`.
+        summary: Replaces `model.summary`.
+    """
+    from mdn_jax.evaluation import DIAGNOSTICS, Monitor
+
+    settings, out = _settle_data(train_config(preset, config, overrides), task), check_output(out, folder=True)
+    if task is None and settings.data.task:
+        task = get_task(settings.data.task, **settings.data.task_kwargs)
+    data = _simulations(settings, task)
+    problem = build_problem(data, settings.model, settings.data.eval_fraction, summary)
+    trainer = PosteriorTrainer(problem, settings, Monitor(settings, problem, task))
+    trainer.identity = {"data": data.fingerprint(), "data.eval_fraction": str(len(problem.validation))}
+    trainer.identity |= {"data.support": str(trainer.info["supports"])}
+    results = loop.fit(trainer, trainer.config, out)
+    if "signal" not in results and (out / DIAGNOSTICS).exists():
+        results["verdict"] = read_json(out / DIAGNOSTICS)["verdict"]
+    return results
+
+
+def _settle_data(config: TrainConfig, task: Task | None) -> TrainConfig:
+    """With one origin of simulations, and with paths that later commands find from any folder."""
+    data = dataclasses.replace(config.data, task=None) if task else config.data
+    if sum(origin is not None for origin in (task, data.task, data.source)) != 1:
+        raise UserError("set one of data.task (two_moons, module:factory, ...) and data.source (a table or a folder)")
+    paths: dict[str, Any] = {key: getattr(data, key) for key in ("source", "eval_source") if getattr(data, key)}
+    paths = {key: str(Path(path).expanduser().absolute()) for key, path in paths.items()}
+    return dataclasses.replace(config, data=dataclasses.replace(data, **paths))
+
+
+def _simulations(config: TrainConfig, task: Task | None) -> Simulations:
+    data = config.data
+    if task is None:
+        return read_source(str(data.source), data)
+    for key in ("parameters", "observations", "ignore", "support", "group"):
+        if getattr(data, key):
+            raise UserError(f"data.{key} describes a data.source; a task declares its own names and supports")
+    return draw_simulations(task, data.simulations, seed=config.run.seed, chunk=data.chunk)

@@ -1,0 +1,176 @@
+"""The state and the step that the core's loop drives."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from mdn_jax.config import TrainConfig
+from mdn_jax.devices import find_devices
+from mdn_jax.networks import Weights
+from mdn_jax.posterior import Posterior
+from mdn_jax.stored import describe, load_model, same_model
+from mdn_jax.training.problem import Batch, Problem
+from mdn_jax.training.stages import Course, Name, Timetable
+from mdn_jax.training.updates import Learner, Updater
+from trainkeel.errors import RunError, UserError
+from trainkeel.loop import Trainer
+from trainkeel.seeding import batch_at, derive_seed
+
+log = logging.getLogger(__name__)
+Evaluation = Callable[[Posterior, Path | None], Mapping[str, Any]]
+OFF = -1e4  # The logit of a component that is switched off.
+
+
+class Learners:
+    """The arrays that only training needs, as an Orbax checkpoint: each learner, and the base that it works on."""
+
+    def __init__(self, template: Callable[[], Learner]) -> None:
+        self.template = template
+        self.current: tuple[Learner, Weights]
+        self.waiting: tuple[Learner, Weights] | None = None  # The first trial, during the second.
+
+    def save_to(self, folder: Path) -> None:
+        from mdn_jax.orbax_trees import write_tree
+
+        pairs = {"current": self.current} | ({"waiting": self.waiting} if self.waiting else {})
+        tree = {name: {"leaves": jax.tree.leaves(learner), "base": base} for name, (learner, base) in pairs.items()}
+        write_tree(folder / "orbax", jax.device_get(tree))
+
+    def load_from(self, folder: Path) -> None:
+        from mdn_jax.orbax_trees import read_tree
+
+        structure, saved = jax.tree.structure(self.template()), read_tree(folder / "orbax")
+        pairs = {name: (jax.tree.unflatten(structure, part["leaves"]), part["base"]) for name, part in saved.items()}
+        self.current, self.waiting = pairs["current"], pairs.get("waiting")
+
+
+class PosteriorTrainer(Trainer):
+    """`model` always holds the posterior that has validated best, so the last checkpoint is also the best."""
+
+    def __init__(self, problem: Problem, config: TrainConfig, evaluation: Evaluation | None = None) -> None:
+        self.problem, self.evaluation = problem, evaluation
+        optimizer = config.optimizer
+        if optimizer.weight_decay is None:
+            optimizer = dataclasses.replace(optimizer, weight_decay=problem.weight_decay)
+        self.config = config = dataclasses.replace(config, model=problem.networks.config, optimizer=optimizer)
+        mesh = Mesh(np.array(find_devices(config.run.device)), ("batch",))
+        self.everywhere, n = NamedSharding(mesh, PartitionSpec()), len(problem.train)
+        self.batch_sizes = {}
+        for part, key in (("first", "batch_size"), ("copula", "copula_batch_size")):
+            if (size := getattr(config.optimizer, key) or config.optimizer.batch_size) % mesh.size:
+                fits = " or ".join(str(k * mesh.size) for k in (size // mesh.size, size // mesh.size + 1) if k)
+                raise UserError(f"optimizer.{key}={size} does not divide over {mesh.size} devices; use {fits}")
+            self.batch_sizes[part] = min(size, -(-n // mesh.size) * mesh.size)
+        updates = config.optimizer.updates or min(max(round(n / self.batch_sizes["first"]), 10), 500)
+        self.timetable = Timetable(config, problem.networks.has_copula, updates)
+        batches = NamedSharding(mesh, PartitionSpec("batch"))
+        self.updaters = {part: Updater(problem, part, config.optimizer, batches) for part in ("first", "copula")}
+        self.course, self.learners = Course(self.timetable.first_stage()), Learners(self._template)
+        self.model: dict[str, Any] = {"weights": {}}
+        self.raw: dict[str, Any] = {"weights": {}}
+        # In this order: the learners' structure depends on the stage.
+        self.state = {"course": self.course, "model": self.model, "raw": self.raw, "learners": self.learners}
+        self.info = describe(problem.spec)
+        self._scaled: tuple[Batch, Batch] | None = None
+        self._folder: Path | None = None
+
+    @property
+    def posterior(self) -> Posterior:
+        return Posterior(self.problem.spec, jax.device_put(self.model["weights"], self.everywhere.mesh.devices[0]))
+
+    @property
+    def part(self) -> str:
+        copula = self.course.stage == "copula" or (self.course.stage == "done" and self.problem.networks.has_copula)
+        return "copula" if copula else "first"
+
+    def initialise(self) -> None:
+        if (source := self.config.run.init_from) is None:
+            self.model["weights"] = self.problem.fit_scalings()
+            self._begin(self.course.stage, 0)
+            return
+        other = load_model(source, summary=self.problem.networks.module)
+        if not same_model(other.spec, self.problem.spec):
+            raise UserError(f"run.init_from={source} has other parameters, observations or model keys than this run")
+        weights = self.model["weights"] = jax.device_get(other.weights)
+        self.learners.current = self.updaters["first"].start(weights["first"]), weights["base"]
+
+    def prepare(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._data = jax.device_put(self._batches(), self.everywhere)
+
+    def step(self, step: int) -> Mapping[str, Any]:
+        course, part, seed = self.course, self.part, self.config.run.seed
+        learner, base = self.learners.current
+        # Counted within the stage, so that both trials see the same batches.
+        age, updates, size = step - course.began, self.timetable.updates, self.batch_sizes[part]
+        rows, seeds = batch_at(age, updates * size, len(self.problem.train), derive_seed(seed, part))
+        plan = self.timetable.rates(course, step) | {"rows": rows.reshape(updates, -1).astype(np.int32)}
+        plan["seed"] = seeds[::size].astype(np.uint32)
+        frozen = {"base": base} | ({"first": self.model["weights"]["first"]} if part == "copula" else {})
+        learner, frozen = jax.device_put((learner, frozen), self.everywhere)
+        learner, found = self.updaters[part].advance(learner, frozen, *self._data, plan)
+        self.learners.current = learner, frozen["base"]
+        loss, held_out, skipped = found.tolist()  # The step's one wait for the device: patience needs the number.
+        if not math.isfinite(loss + held_out):
+            raise RunError(f"the loss is not finite at step {step}; try a lower optimizer.lr")
+        if course.record(held_out):
+            self.model["weights"] = self.model["weights"] | {part: learner.average, "base": frozen["base"]}
+            self.raw["weights"] = self.raw["weights"] | {part: learner.params}
+        if (stage := self.timetable.next_stage(course, step)) != course.stage:
+            self._begin(stage, step)
+        name = "copula" if part == "copula" else "joint" if self.config.model.kind == "joint" else "marginals"
+        values = {f"{name}/loss": loss, f"{name}/validation_loss": held_out, "lr": float(plan["lr"][-1])}
+        return values | ({"skipped_updates": skipped} if skipped else {})
+
+    def evaluate(self, step: int) -> Mapping[str, Any]:
+        return self.evaluation(self.posterior, self._folder) if self.evaluation else {}
+
+    def done(self) -> bool:
+        return self.course.stage == "done"
+
+    def _begin(self, stage: Name, step: int) -> None:
+        course, learners, previous = self.course, self.learners, self.course.stage
+        if stage == "done":
+            course.stage = stage
+        elif stage == "main" and previous == "residual":
+            if learners.waiting and course.plain_best < course.stage_best:
+                learners.current, course.stage_best = learners.waiting, course.plain_best
+            chosen = "uses" if learners.current is not learners.waiting else "does without"
+            log.info("validation has chosen: the model %s the linear residual", chosen)
+            course.stage, course.stale, learners.waiting = stage, 0, None
+        else:
+            if stage == "residual":
+                learners.waiting, course.plain_best = learners.current, course.stage_best
+            course.enter(stage, step)
+            learners.current = self._new_learner(stage)
+
+    def _new_learner(self, stage: Name) -> tuple[Learner, Weights]:
+        weights, updater, train = self.model["weights"], self.updaters[self.part], self._batches()[0]
+        params = weights.get("copula") if stage == "copula" else None  # From run.init_from.
+        params = params or updater.initial_params(derive_seed(self.config.run.seed, self.part), train.x)
+        if stage == "copula":
+            return updater.start(params), weights["base"]
+        if stage != "single":
+            return updater.start(params), self.problem.base(
+                train, stage != "plain" and self.config.model.residual is not False
+            )
+        params["means"]["bias"] = np.zeros_like(params["means"]["bias"])
+        offsets = np.where(np.arange(self.config.model.components or 1) == 0, 0, OFF).astype(np.float32)
+        return updater.start(params), weights["base"] | {"logit_offsets": offsets}
+
+    def _template(self) -> Learner:
+        updater = self.updaters[self.part]
+        params = self.model["weights"].get(self.part) or updater.initial_params(0, self._batches()[0].x)
+        return updater.start(params)
+
+    def _batches(self) -> tuple[Batch, Batch]:
+        if self._scaled is None:
+            self._scaled = self.problem.scaled({key: self.model["weights"][key] for key in ("x", "theta")})
+        return self._scaled

@@ -1,0 +1,143 @@
+"""The compiled work of one step: a scan of minibatches, and then the validation loss."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.sharding import NamedSharding
+
+from mdn_jax.compiling import compiled
+from mdn_jax.config import OptimizerConfig
+from mdn_jax.distributions.copula import energy_score, log_copula_density, uniform_scores
+from mdn_jax.networks import Weights
+from mdn_jax.rows import Rows
+from mdn_jax.training.problem import Batch, Problem
+from trainkeel.errors import UserError
+
+VALIDATION_BATCH = 1000
+
+
+class Learner(NamedTuple):
+    params: Any
+    average: Any
+    optimizer: Any
+
+
+def build_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
+    """With a rate of 1: each update is scaled by its own, so the schedule is no state."""
+
+    def kernels(params: Any) -> Any:
+        return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
+
+    def axes(params: Any) -> Any:
+        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(), params)
+
+    def label(path: Any, leaf: Array) -> str:
+        inner = path[0].key.startswith("Dense_") and path[0].key != "Dense_0" and leaf.ndim == 2
+        return "muon" if inner and config.name == "muon" else "adam"
+
+    muon = optax.chain(
+        optax.contrib.scale_by_muon(weight_dimension_numbers=axes),
+        # To the size of Adam's updates, so that one rate serves both (Liu et al., 2025).
+        optax.stateless_with_tree_map(lambda update, _: 0.2 * max(update.shape) ** 0.5 * update),
+    )
+    return optax.chain(
+        optax.clip_by_global_norm(config.clip),
+        optax.partition(
+            {"muon": muon, "adam": optax.scale_by_adam(b2=0.99)}, lambda p: jax.tree.map_with_path(label, p)
+        ),
+        optax.add_decayed_weights(config.weight_decay or 0, kernels),
+    )
+
+
+def shorten(x: Rows, key: Array, least: int, ordered: bool) -> Rows:
+    """Keep a random number of each observation's rows: the earliest if they are ordered, else any."""
+    size_key, order_key = jax.random.split(key)
+    most = x.mask.sum(-1)
+    u, low = jax.random.uniform(size_key, (2, len(most))), jnp.minimum(least, most)
+    # Half on a log scale, since the posterior changes fastest at few rows; a few keep all, the likeliest use.
+    n = jnp.where(u[0] < 0.5, low * ((most + 1) / low) ** u[1], low + (most + 1 - low) * u[1])
+    n = jnp.where(u[0] > 0.85, most, jnp.floor(n))
+    priority = jnp.where(x.mask, x.times if ordered else jax.random.uniform(order_key, x.mask.shape), jnp.inf)
+    mask = x.mask & (priority.argsort(-1).argsort(-1) < n[:, None])
+    return Rows(jnp.where(mask[..., None], x.values, 0), mask, jnp.where(mask, x.times, 0))
+
+
+class Updater:
+    """Trains one `part` of the weights, `first` or `copula`, while the others stay as they are."""
+
+    def __init__(self, problem: Problem, part: str, config: OptimizerConfig, batches: NamedSharding) -> None:
+        self.problem, self.part, self.config, self.batches = problem, part, config, batches
+        self.optimizer = build_optimizer(config)
+        self._init_optimizer = compiled(self.optimizer.init)
+        self.advance, self._init = compiled(self._advance), compiled(self.problem.networks.network(part).init)
+
+    def start(self, params: Any) -> Learner:
+        return Learner(params, params, jax.device_get(self._init_optimizer(params)))
+
+    def initial_params(self, seed: int, x: Any) -> Any:
+        """At first the mixture is close to its base: a standard normal, whose components are spread a little."""
+        x = jax.tree.map(lambda a: a[:1], x)
+        variables = jax.device_get(self._init(jax.random.key(seed % 2**31, impl="rbg"), x))
+        if others := set(variables) - {"params"}:
+            raise UserError(f"the summary network has {min(others)} variables; only params are supported")
+        params = variables["params"]
+        K = self.problem.networks.network(self.part).components
+        means = np.random.default_rng(seed).normal(0, 0.5, (len(params["means"]["bias"]) // K, K))
+        params["means"]["bias"] = (means - means.mean(1, keepdims=True)).astype(np.float32).ravel()
+        return params
+
+    def losses(self, weights: Weights, batch: Batch, key: Array) -> Array:
+        """[B]. Under the likelihood, −log q(θ | x) in the user's units."""
+        networks, x, keys = self.problem.networks, batch.x, jax.random.split(key, 3)
+        if self.problem.shorten:
+            x = shorten(x, keys[0], networks.config.min_rows or 1, networks.config.summary != "set")
+        if self.part == "first":
+            return jnp.asarray(-networks.first_log_prob(weights, x, batch.t) - batch.log_jacobian)
+        marginals, g, copula = networks.marginals(weights, x), networks.copula(weights, x), networks.config.copula
+        scores = uniform_scores(marginals, batch.t, keys[1])
+        if copula.loss == "energy":
+            return energy_score(g, scores, keys[2], copula.draws)
+        return jnp.asarray(-log_copula_density(g, scores) - marginals.log_prob(batch.t).sum(-1) - batch.log_jacobian)
+
+    def _advance(
+        self, learner: Learner, frozen: Weights, train: Batch, validation: Batch, plan: dict[str, Array]
+    ) -> tuple[Learner, Array]:
+        """`plan` has an entry per update: its `rows` [batch], `lr`, `ema` and `seed`. Also returns both losses."""
+
+        def update(learner: Learner, entry: dict[str, Array]) -> tuple[Learner, Array]:
+            batch = jax.tree.map(lambda a: a[entry["rows"]], train)
+            if self.batches.num_devices > 1:
+                batch = jax.lax.with_sharding_constraint(batch, self.batches)
+
+            def mean_loss(params: Any) -> Array:
+                return self.losses(frozen | {self.part: params}, batch, jax.random.key(entry["seed"])).mean()
+
+            loss, gradient = jax.value_and_grad(mean_loss)(learner.params)
+            # One overflowing row must not end a run: its update keeps only the momentum, and is counted.
+            finite = jnp.isfinite(loss + optax.tree.norm(gradient))
+            gradient = jax.tree.map(lambda leaf: jnp.where(finite, leaf, 0), gradient)
+            direction, optimizer = self.optimizer.update(gradient, learner.optimizer, learner.params)
+            params = jax.tree.map(lambda p, d: p - entry["lr"] * d, learner.params, direction)
+            average = optax.incremental_update(params, learner.average, 1 - entry["ema"])
+            return Learner(params, average, optimizer), jnp.where(finite, loss, jnp.nan)
+
+        learner, losses = jax.lax.scan(update, learner, plan)
+        held_out = self._validation_loss(frozen | {self.part: learner.average}, validation)
+        return learner, jnp.stack([jnp.nanmean(losses), held_out, jnp.isnan(losses).sum()])
+
+    def _validation_loss(self, weights: Weights, validation: Batch) -> Array:
+        """With the same noise every time, so that steps can be compared."""
+        n = len(validation.t)
+        chunks = -(-n // VALIDATION_BATCH)
+        if chunks == 1:
+            return self.losses(weights, validation, jax.random.key(0)).mean()
+
+        def chunk(rows: Array) -> Array:
+            return self.losses(weights, jax.tree.map(lambda a: a[rows], validation), jax.random.key(rows[0]))
+
+        rows = np.arange(chunks * -(-n // chunks)).reshape(chunks, -1) % n
+        return jnp.asarray(jax.lax.map(chunk, rows).ravel()[:n].mean())

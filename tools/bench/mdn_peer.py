@@ -1,0 +1,45 @@
+"""sbi, as the peer of mdn-jax."""
+
+import contextlib
+import importlib
+import sys
+import tempfile
+from typing import Any
+
+import numpy as np
+
+from mdn_jax import Simulations
+from tools.bench.harness import use_peer
+
+VERSION = "0.28.0"
+
+
+def train_sbi(data: Simulations, estimator: str, seed: int) -> Any:
+    """NPE with its defaults; returns the posterior. The prior is the box of the supports, or else unbounded."""
+    import torch
+
+    use_peer("sbi", f"sbi=={VERSION}", "nflows==0.14", "skorch", "tabulate", "zuko")
+    inference, utils = (importlib.import_module(f"sbi.{name}") for name in ("inference", "utils"))
+    torch.manual_seed(seed)
+    low, high = torch.tensor([support[:2] for support in data.supports], dtype=torch.float32).T
+    prior = utils.BoxUniform(low, high) if low.isfinite().all() and high.isfinite().all() else None
+    # It prints to standard output, and writes logs into the current folder.
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.redirect_stdout(sys.stderr):
+        trainer = inference.NPE(prior, density_estimator=estimator, show_progress_bars=False)
+        trainer.append_simulations(tensor(data.theta), tensor(data.x)).train()
+        return trainer.build_posterior()
+
+
+def tensor(array: Any) -> Any:
+    import torch
+
+    return torch.tensor(np.asarray(array), dtype=torch.float32)
+
+
+def sbi_log_density(posterior: Any, data: Simulations) -> float:
+    """The estimator's own, without the correction for mass that leaks out of the prior."""
+    return float(posterior.posterior_estimator.log_prob(tensor(data.theta)[None], tensor(data.x)).detach().mean())
+
+
+def sbi_sample(posterior: Any, x: Any, n: int) -> Any:
+    return posterior.sample((n,), x=tensor(x), show_progress_bars=False).numpy()
