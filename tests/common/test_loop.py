@@ -185,3 +185,10 @@ def test_batches_are_a_row_of_shuffled_epochs(batch_size):
     assert (np.sort(epochs) == np.arange(10)).all() and len(np.unique(epochs, axis=0)) == len(epochs)
     assert len(np.unique(seeds)) == len(seeds)
     np.testing.assert_equal(batch_at(1, len(indices), 10, 3), (indices, seeds))
+
+
+def test_a_signal_ends_a_long_preparation_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(toys.Regression, "prepare", lambda self, folder: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path)
+    assert saved_step(tmp_path) == 0

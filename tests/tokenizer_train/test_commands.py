@@ -9,7 +9,7 @@ import torch
 import tokenizer_train as tt
 from tokenizer_train.token_files import TokenSet, row_dtype
 from trainkeel import open_checkpoint
-from trainkeel.vision import open_images, psnr
+from trainkeel.vision import DataConfig, open_images, psnr
 
 SHORT = ["--preset", "tiny", "run.steps=3", "eval.shown=2"]
 
@@ -220,3 +220,43 @@ def test_printed_configs_are_taken_back(runs, tmp_path, command):
         saved = runs / name / "config.yaml"
         assert command(verb, *words, "--config", saved, "--print-config") == saved.read_text()
         assert "device: cpu" in saved.read_text() or torch.accelerator.is_available()
+
+
+def test_a_run_inside_its_data_folder_does_not_train_on_its_own_pictures(photos, command):
+    words = ["train", *SHORT, "--out", photos / "runs" / "t", f"data.source={photos}"]
+    command(*words)
+    assert command(*words, "run.steps=4")["step"] == 4
+
+
+def test_other_images_are_scored_whole_and_unlabelled_ones_get_the_null_class(runs, photos, tmp_path, command):
+    flat, model = photos / "cats", tt.load_model(runs / "2d-prior")
+    images = torch.from_numpy(
+        open_images(flat, DataConfig(image_size=28, channels=1)).load_batch(np.arange(6))["images"]
+    )
+    bits = model.prior.loss(model.tokenizer.encode(images), None).item() / np.log(2)
+    for key in ("source", "eval_source"):
+        scores = command("eval", runs / "2d-prior", f"data.{key}={flat}", "eval.samples=0")
+        assert (scores["images"], scores["bits_per_token"]) == (6, pytest.approx(bits, rel=1e-4))
+
+
+def test_another_source_does_not_inherit_the_held_out_set(photos, tmp_path, command):
+    command("train", *SHORT, "--out", tmp_path / "t", "data.eval_source=sample:test")
+    assert command("eval", tmp_path / "t", f"data.source={photos}")["images"] == 12
+    assert "eval_source: null" in command(
+        "train-prior", "--from", tmp_path / "t", f"data.source={photos}", "--print-config"
+    )
+
+
+def test_what_would_be_ignored_or_destroyed_is_refused(runs, tmp_path, refused):
+    out, images, export = tmp_path / "x.npz", tmp_path / "images.npz", tt.export(runs / "prologue", tmp_path / "e")
+    np.savez(images, np.zeros((2, 28, 28), np.uint8))
+    for verb in ("tokenize", "reconstruct"):
+        assert "is an input" in refused(verb, runs / "2d", "--source", images, "--out", images)
+    assert "run.seed cannot change" in refused("sample", runs / "2d-prior", "--out", out, "run.seed=7")
+    assert "one or the other" in refused("sample", export, "--out", out, "--setting", "nt:1", "sampling.temperature=2")
+    assert "data.crop=random" in refused("tokenize", runs / "2d", "--crops", "random", "--out", out)
+    assert "only ema weights" in refused("eval", export, "--weights", "raw")
+    assert "only step 60" in refused("eval", export, "--checkpoint", 999)
+    assert "without tokens.file" in refused("eval", runs / "2d-prior", f"tokens.eval_file={out}")
+    tt.tokenize(runs / "prologue", out, source=images, weights="raw")
+    assert "other weights" in refused("eval", runs / "prologue-prior", f"tokens.file={out}")

@@ -187,3 +187,22 @@ def test_a_prior_trains_on_its_token_files(tmp_path, refused):
         "train-prior", "--from", tmp_path / "t", "--out", tmp_path / "q", f"tokens.file={tmp_path / 'short.npz'}"
     )
     assert "rows of 197 tokens" in line and "crops of 20" in line and not (tmp_path / "q").exists()
+
+
+def test_overrides_win_over_later_files_and_variables_count_without_their_sections():
+    mine = {"batch_size": 16, "optimizer.lr": 0.5, "run.seed": 1}
+    config = tt.train_config(config=[CONFIG, mine], overrides=["batch_size=8", "lr_enc=1e-4", "codebook_size=99"])
+    assert (config.batch_size, config.optimizer.lr, config.model.codebook_size, config.run.seed) == (8, 1e-4, 99, 1)
+    model = tt.train_config("2d", {"z_dim": 8}, ["ae_no_label=False", "drop=0.2"]).model
+    assert (model.code_dim, model.condition, model.decoder.dropout) == (8, "label", 0.2)
+
+
+def test_its_raw_tokenizer_imports_and_its_prior_fine_tunes(tmp_path):
+    r = Recording("prologue")
+    tt.import_original(r.folder / "tokenizer", tmp_path / "t", config=CONFIG, overrides=["ema_reconstruction=False"])
+    raw = tt.load_original_tokenizer(r.folder / "tokenizer", r.config, ema=False)
+    torch.testing.assert_close(tt.load_model(tmp_path / "t", weights="raw").state_dict(), raw.state_dict())
+    changes = [*SMALL, "crop_type=center", "run.steps=1", "lr_ar=0", f"resume_ckpt_path={r.folder / 'prior'}"]
+    tt.train_prior(tmp_path / "t", tmp_path / "p", config=[CONFIG, STAGE_2], overrides=changes)
+    loaded = tt.load_original_prior(r.folder / "prior", r.config, ema=True)
+    torch.testing.assert_close(tt.load_model(tmp_path / "p").prior.semantic_emb.weight, loaded.semantic_emb.weight)

@@ -7,7 +7,7 @@ import torch
 import tokenizer_train as tt
 from tests.processes import kill_during_saves, outcome, python, run
 from tokenizer_train.training.tokenizer_stage import TokenizerStage
-from trainkeel import UserError, open_checkpoint, read_metrics
+from trainkeel import RunError, UserError, open_checkpoint, read_metrics
 from trainkeel.torch import Runtime
 from trainkeel.vision import open_data
 
@@ -67,7 +67,7 @@ def test_three_ranks_train_tokenize_and_score_as_one(tmp_path):
     assert outcome(tmp_path / "three")[0] == [pytest.approx(row, rel=1e-3) for row in outcome(tmp_path / "one")[0]]
     go(3, "train-prior", "--from", tmp_path / "one", "--out", tmp_path / "prior", "run.steps=2", "eval.batch_size=300")
     tt.tokenize(tmp_path / "one", tmp_path / "one.npz")
-    cached = np.load(tmp_path / "prior" / "tokens" / "train" / "rows.npy")
+    cached = np.load(tmp_path / "prior" / "cache" / "train" / "rows.npy")
     assert (cached == np.load(tmp_path / "one.npz")["data"]).mean() > 0.999
 
 
@@ -175,9 +175,11 @@ def test_a_prior_keeps_its_tokenizer(runs, tmp_path, refused):
     assert "another kind of run" in refused("train-prior", "--from", runs / "2d", "--out", runs / "2d")
     tt.train(tmp_path / "t", preset="tiny", overrides=["run.steps=2", *QUICK])
     tt.train_prior(tmp_path / "t", tmp_path / "p", overrides=["run.steps=2", *QUICK])
-    assert "--from is not what this run" in refused("train-prior", "--from", runs / "2d", "--out", tmp_path / "p")
+    assert "use the run's own copy) is not what" in refused(
+        "train-prior", "--from", runs / "2d", "--out", tmp_path / "p"
+    )
     shutil.rmtree(tmp_path / "t")
-    (tmp_path / "p" / "tokens" / "train" / "rows.npy").write_bytes(b"damaged")
+    (tmp_path / "p" / "cache" / "train" / "rows.npy").write_bytes(b"damaged")
     assert tt.train_prior(None, tmp_path / "p", overrides=["run.steps=4", *QUICK])["step"] == 4
 
 
@@ -210,3 +212,34 @@ def test_ema_and_raw_weights_can_be_chosen(runs):
     for weights, part in {"auto": "tokenizer_ema", "raw": "tokenizer"}.items():
         torch.testing.assert_close(tt.load_model(runs / "prologue", weights=weights).state_dict(), saved.read(part))
     assert not torch.equal(*(saved.read(part)["dec.out.weight"] for part in ("tokenizer", "tokenizer_ema")))
+
+
+def test_a_frozen_encoder_stays_without_dropout_after_an_evaluation():
+    trainer = stage("model.variant=post", "phases=2:DO_PRIOR_ENC,DO_PRIOR_AR:1,1", "optimizer.ema_half_life=0", *QUICK)
+    trainer.evaluate(1)
+    assert trainer.tokenizer.semantic_enc.training and not trainer.tokenizer.enc.training
+
+
+def test_an_extended_run_returns_to_no_earlier_phase(tmp_path):
+    settings = ["phases=2:DO_L2:1 4:DO_L1:1", "run.log_every=1", *QUICK]
+    for steps in (6, 18, 20):
+        tt.train(tmp_path, preset="tiny", overrides=[*settings, f"run.steps={steps}"])
+    assert [row["step"] for row in read_metrics(tmp_path) if "loss/l2" in row] == [1, 2]
+
+
+def test_a_change_that_needs_state_is_refused_and_an_idle_one_is_not_recorded(runs, refused, command):
+    words, before = ["train", "--preset", "tiny", "--out", runs / "2d"], (runs / "2d" / "config.yaml").read_text()
+    assert "optimizer.ema_half_life needs tokenizer_ema" in refused(*words, "optimizer.ema_half_life=5")
+    assert "data.eval_source" in refused(*words, "data.eval_source=sample:test")
+    assert command(*words, "optimizer.lr=0.5")["step"] == 40 and (runs / "2d" / "config.yaml").read_text() == before
+
+
+def test_a_last_update_that_ruins_the_weights_is_not_saved(tmp_path):
+    with pytest.raises(RunError, match="eval/psnr is nan"):
+        tt.train(tmp_path, config=tt.train_config("tiny"), overrides=["optimizer.lr=1e38", "run.steps=1", *QUICK])
+    assert not list((tmp_path / "checkpoints").iterdir())
+
+
+def test_phases_that_leave_a_network_random_are_warned_of(caplog):
+    stage("phases=2:DO_GAN_G:1")
+    assert "the prologue stays random" in caplog.text and "the discriminator stays random" in caplog.text

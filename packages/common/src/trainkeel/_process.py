@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Self
 
 from trainkeel.errors import UserError
 
@@ -33,22 +34,25 @@ def lock_folder(folder: Path) -> Iterator[None]:
             _held.discard(path)
 
 
-@contextmanager
-def catch_signals() -> Iterator[list[int]]:
-    """Collect SIGINT and SIGTERM in a list instead of dying. A second Ctrl-C interrupts at once."""
-    received: list[int] = []
+class Signals:
+    """A context in which SIGINT and SIGTERM are noted in `received`. A second Ctrl-C interrupts at once."""
 
-    def note(number: int, frame: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        if not received:  # Not through logging, whose lock the interrupted code may hold.
-            os.write(2, b"\nstopping after this step, with a checkpoint\n")
-        received.append(number)
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        self.patient = True
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
+    def __enter__(self) -> Self:
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        self._previous = {number: signal.signal(number, self._note) for number in numbers}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._previous.items():
             signal.signal(number, handler)
+
+    def _note(self, number: int, frame: object) -> None:
+        if not self.patient or (number == signal.SIGINT and number in self.received):
+            raise KeyboardInterrupt
+        if not self.received:  # Not through logging, whose lock the interrupted code may hold.
+            os.write(2, b"\nstopping after this step, with a checkpoint\n")
+        self.received.append(number)

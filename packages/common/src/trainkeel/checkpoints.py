@@ -195,6 +195,8 @@ def open_checkpoint(path: PathLike, which: str | int = "best") -> Checkpoint:
         raise UserError(f"{path} is not a run folder, a checkpoint or an export")
     if damage := Checkpoint(path).damage():
         raise UserError(f"{path} is damaged: {damage}")
+    if which not in ("best", "last") and str(which) != str(Checkpoint(path).step):
+        raise UserError(f"{path} holds only step {Checkpoint(path).step}, not {which}")
     return Checkpoint(path)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import re
 import types
 import typing
@@ -46,14 +47,14 @@ def fixed(default: T, minimum: float = -math.inf) -> T:
 
 
 def load_config(
-    schema: type[T], *sources: PathLike | Mapping[str, Any], overrides: Sequence[str] | Mapping[str, Any] = ()
+    schema: type[T], *sources: PathLike | Mapping[str, Any] | T, overrides: Sequence[str] | Mapping[str, Any] = ()
 ) -> T:
-    """Fill the dataclass `schema` from YAML files or mappings, and then from `key.sub=value` overrides.
+    """Fill the dataclass `schema` from YAML files, mappings or instances, and then from `key.sub=value` overrides.
 
     Later sources win. The field's type decides how a value is read, so `name=007` stays text.
     `${other.key}` and `${oc.env:NAME}` are resolved last.
     """
-    layers = [(_literal(s), "") if isinstance(s, Mapping) else (read_yaml(s), f"{s}: ") for s in sources]
+    layers = [(read_yaml(s), f"{s}: ") if isinstance(s, str | os.PathLike) else (_literal(s), "") for s in sources]
     if isinstance(overrides, Mapping):
         layers.append((_literal(overrides), ""))
     else:

@@ -7,7 +7,7 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -53,13 +53,15 @@ def atomic_file(path: PathLike) -> Iterator[IO[bytes]]:
         temporary.unlink(missing_ok=True)
 
 
-def check_output(path: PathLike, *suffixes: str, folder: bool = False) -> Path:
+def check_output(path: PathLike, *suffixes: str, folder: bool = False, inputs: Iterable[object] = ()) -> Path:
     """Refuse, before any work is done, a place where the file (or folder) cannot be written."""
     path = Path(path)
     if suffixes and path.suffix.lower() not in suffixes:
         raise UserError(f"{path}: the name must end in {' or '.join(suffixes)}")
     if path.exists() and path.is_dir() != folder:
         raise UserError(f"{path} is a {'file' if folder else 'folder'}; expected a {'folder' if folder else 'file'}")
+    if path.exists() and any(isinstance(x, str | Path) and Path(x).exists() and path.samefile(x) for x in inputs):
+        raise UserError(f"{path} is an input; writing there would destroy it")
     parent = next(parent for parent in (path.absolute() / "_").parents if parent.exists())
     if not parent.is_dir() and parent != path.absolute():
         raise UserError(f"{path} cannot be written: {parent} is a file")

@@ -44,7 +44,7 @@ class Trainer(ABC):
         """Called before a new run's folder is made, and not when a run continues: the place for `run.init_from`."""
 
     def prepare(self, folder: Path | None) -> None:  # noqa: B027
-        """Called with the state restored and the folder locked: the place to fill a cache in it."""
+        """Called with the state restored and the folder locked: the place to fill its `cache` folder."""
 
     def done(self) -> bool:
         """Whether the state says that training is over, before `run.steps`."""
@@ -66,14 +66,14 @@ class _Window:
         self._unread.append((step, {k: v.detach() if hasattr(v, "detach") else v for k, v in values.items()}))
 
     def read(self) -> None:
-        """Wait for the device, average over ranks, and stop at a loss that is not finite."""
+        """Wait for the device, average over ranks, and stop at a loss or a gradient that is not finite."""
         unread, self._unread = [(step, scalars(values)) for step, values in self._unread], []
         for of_ranks in zip(*self.ranks.gather(unread), strict=True):
             step, rows = of_ranks[0][0], [row for _, row in of_ranks]
             for name in dict.fromkeys(name for row in rows for name in row):
                 value = _mean([row[name] for row in rows if name in row])
-                if "loss" in name and not math.isfinite(value):
-                    raise RunError(f"{name} is {value} at step {step}; nothing since was saved. Try a lower rate")
+                if ("loss" in name or "gradient_norm" in name) and not math.isfinite(value):
+                    raise _diverged(name, value, step)
                 self.values.setdefault(name, []).append(value)
 
     def take_means(self) -> dict[str, float]:
@@ -86,6 +86,10 @@ class _Window:
 
     def load_state_dict(self, state: dict[str, list[float]]) -> None:
         self.values = state
+
+
+def _diverged(name: str, value: float, step: int) -> RunError:
+    return RunError(f"{name} is {value} at step {step}; nothing since was saved. Try a lower rate")
 
 
 def _mean(values: list[float]) -> float:
@@ -109,7 +113,8 @@ def fit(trainer: Trainer, config: HasRun, out: PathLike | None = None) -> dict[s
         with run:
             step = run.restore(state)
             if step < config.run.steps and not trainer.done():
-                trainer.prepare(run.folder)
+                with run.interruptible():
+                    trainer.prepare(run.folder)
                 step = _train(trainer, run, state, window, step)
             finished = step >= config.run.steps or trainer.done()
             return ranks.on_main(lambda: _conclude(run, step, finished))
@@ -136,6 +141,8 @@ def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int
             if evaluate or (stop and run.signal is None):
                 values = trainer.evaluate(step)
                 run.log(step, values, history=evaluate)
+                if run.ranking and math.isnan(value := run.metrics.get(run.ranking[0], 0)):
+                    raise _diverged(run.ranking[0], value, step)
                 if found := scalars(values):
                     log.info("step %d: %s", step, ", ".join(f"{name} {value:.4g}" for name, value in found.items()))
             if last or stop or _due(step, config.save_every) or (evaluate and run.is_best()):

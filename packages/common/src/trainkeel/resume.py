@@ -14,7 +14,9 @@ log = logging.getLogger(__name__)
 Settings = dict[str, list[dict[str, Any]]]
 
 
-def check_changes(checkpoint: Checkpoint, config: Any, identity: Mapping[str, str], processes: int) -> None:
+def check_changes(
+    checkpoint: Checkpoint, config: Any, identity: Mapping[str, str], state: State, processes: int
+) -> None:
     """Refuse a change of a fixed key or of the data, and report every other."""
     about, advice = checkpoint.about, "to start a new run, choose another --out"
     old, new = flatten(about.get("config", {})), flatten(to_dict(config))
@@ -26,8 +28,13 @@ def check_changes(checkpoint: Checkpoint, config: Any, identity: Mapping[str, st
     for key, fingerprint in identity.items():
         if about.get("identity", {}).get(key, fingerprint) != fingerprint:
             raise UserError(f"{key} is not what this run was trained on; {advice}")
+    if changed and (missing := [name for name in state if name not in checkpoint]):
+        needs = f"needs {missing[0]}, which this run has not kept"
+        raise UserError(f"changing {', '.join(changed)} {needs}; start a new run from it with run.init_from")
     for key in changed:
-        log.warning("%s changes from %s to %s", key, old[key], new[key])
+        idle = checkpoint.step >= config.run.steps or key == "run.init_from"
+        effect = f", to no effect: the run is already at step {checkpoint.step}" if idle else ""
+        log.warning("%s changes from %s to %s%s", key, old[key], new[key], effect)
     if about["processes"] != processes:
         log.warning(
             "the number of processes changes from %d to %d: the resume is not exact", about["processes"], processes

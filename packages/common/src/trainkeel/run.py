@@ -2,11 +2,11 @@
 
 import logging
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, Self
 
-from trainkeel._process import LOCK, catch_signals, lock_folder
+from trainkeel._process import LOCK, Signals, lock_folder
 from trainkeel.checkpoints import Checkpoints, Ranking, score
 from trainkeel.config import to_dict, to_yaml
 from trainkeel.errors import UserError, suggestion
@@ -19,7 +19,7 @@ from trainkeel.seeding import seed_globals
 from trainkeel.state import State
 
 log = logging.getLogger(__name__)
-CONTENTS = ("config.yaml", METRICS, "results.json", "report.html", "manifest.json", "checkpoints", "media")
+CONTENTS = ("config.yaml", METRICS, "results.json", "report.html", "manifest.json", "checkpoints", "media", "cache")
 
 
 class Run:
@@ -60,7 +60,7 @@ class Run:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             self.ranks.on_main(lambda: self._claim(stack))
-            self._signals = stack.enter_context(catch_signals())
+            self._signals = stack.enter_context(Signals())
             self._stack, self._began = stack.pop_all(), time.monotonic()
         return self
 
@@ -82,12 +82,12 @@ class Run:
         if self.checkpoints is None:
             return 0
         if checkpoint := self.checkpoints.latest():
-            check_changes(checkpoint, self.config, self._identity, self.ranks.size)
+            check_changes(checkpoint, self.config, self._identity, state, self.ranks.size)
         self._step = self.checkpoints.restore(state, checkpoint)
         if checkpoint:
             apply_new_settings(state, checkpoint.about.get("optimizers", {}), self._settings)
             self.metrics = checkpoint.about["metrics"]
-            log.info("continuing %s from step %d", self.folder, self._step)
+            log.info("%s is at step %d", self.folder, self._step)
         self.ranks.on_main(self._open_logs)
         return self._step
 
@@ -96,8 +96,9 @@ class Run:
         clear_temporaries(self.folder)
         (self.folder / "checkpoints").mkdir(exist_ok=True)
         (self.folder / "results.json").unlink(missing_ok=True)
-        with atomic_file(self.folder / "config.yaml") as file:
-            file.write(to_yaml(self.config).encode())
+        if self._step < self.config.run.steps or not (self.folder / "config.yaml").exists():  # Else it never trains.
+            with atomic_file(self.folder / "config.yaml") as file:
+                file.write(to_yaml(self.config).encode())
         self._logger = self._stack.enter_context(MetricLogger(self.folder, self._step))
 
     def seed(self, step: int) -> None:
@@ -131,9 +132,18 @@ class Run:
         """Whether a signal came or `run.max_minutes` have passed; the same answer on every rank."""
         minutes = self.config.run.max_minutes
         late = minutes is not None and time.monotonic() - self._began >= 60 * minutes
-        reason = max(self.ranks.gather(self._signals[0] if self._signals else int(late)))
+        reason = max(self.ranks.gather(next(iter(self._signals.received), int(late))))
         self.signal = reason if reason > 1 else None
         return reason > 0
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """For long work that leaves nothing to save: a signal raises KeyboardInterrupt at once."""
+        self._signals.patient = False
+        try:
+            yield
+        finally:
+            self._signals.patient = True
 
     def save(self, step: int, state: State) -> None:
         """Write a checkpoint. Call it last in a step, so that it covers the step's logs."""

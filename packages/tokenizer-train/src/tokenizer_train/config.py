@@ -11,11 +11,6 @@ from trainkeel.run_config import RunConfig
 from trainkeel.vision.config import DataConfig
 
 
-def as_count(value: float, total: int) -> int:
-    """A length that is given as a count or, below 1, as a share of `total`."""
-    return round(value * total if value < 1 else value)
-
-
 @dataclass(frozen=True)
 class OptimizerConfig:
     name: Literal["adamw", "muon"] = fixed("adamw")  # muon: for the blocks' matrices, with AdamW for the rest.
@@ -153,3 +148,6 @@ class PriorTrainConfig(StageConfig):
     model: PriorConfig = PriorConfig()
     tokens: TokensConfig = TokensConfig()
     from_companion: bool = False  # Start from the prior that trained beside the tokenizer.
+
+    def __post_init__(self) -> None:
+        require(not (self.from_companion and self.run.init_from), "from_companion", "run.init_from is set as well")

@@ -53,6 +53,11 @@ def imported_configs(
     return first, load_config(PriorTrainConfig, *layers, overrides=ours)
 
 
+def inherited_data(data: Mapping[str, Any], new_source: bool) -> dict[str, Any]:
+    """A stored run's `data` keys; without those that belong to its source, if another takes its place."""
+    return {**data, "eval_source": None, "source_kwargs": {}} if new_source else dict(data)
+
+
 def named_keys(overrides: Overrides) -> set[str]:
     return {
         item.partition("=")[0].strip() for item in (flatten(overrides) if isinstance(overrides, Mapping) else overrides)
@@ -70,10 +75,12 @@ def with_absolute_paths(config: C) -> C:
 
     def absolute(section: Any, *keys: str) -> Any:
         paths = {key: getattr(section, key) for key in keys}
-        local = {key: path for key, path in paths.items() if path and _is_local(path)}
-        return dataclasses.replace(section, **{key: os.path.abspath(path) for key, path in local.items()})  # noqa: PTH100
+        paths = {key: os.path.expanduser(path) for key, path in paths.items() if path}  # noqa: PTH111
+        local = {key: os.path.abspath(path) for key, path in paths.items() if _is_local(path)}  # noqa: PTH100
+        return dataclasses.replace(section, **local)
 
     changes = {
+        "run": absolute(config.run, "init_from"),
         "data": absolute(config.data, "source", "eval_source"),
         "eval": absolute(config.eval, "feature_weights", "reconstruction_reference", "sample_reference"),
     }
@@ -84,6 +91,6 @@ def with_absolute_paths(config: C) -> C:
 
 def _is_local(source: str) -> bool:
     """A path, also one into a zip or with a pattern; not the name of a data set or a factory."""
-    if source.partition(":")[0] in ("sample", "fashion-mnist") or source.startswith("~"):
+    if source.partition(":")[0] in ("sample", "fashion-mnist"):
         return False
     return Path(source).exists() or "/" in source or source.endswith(".tar")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from trainkeel.errors import UserError
 from trainkeel.progress import Progress
 from trainkeel.torch import Runtime
 from trainkeel.vision import ImageData, ImageSet, open_data, open_images
+from trainkeel.vision.sources import PYTHON_OBJECT
 
 SPLITS = ("train", "validation", "test")
 
@@ -33,8 +35,16 @@ class Subset:
 
 def stored_data(stored: Stored, part: str, data: object | None = None) -> ImageData:
     """The splits of a model's data, or of other data, with labels numbered as its `part` knows them."""
-    stored.refuse_unnamed_code(["data.eval_source"] + ["data.source"] * (data is None))
-    opened = open_data(stored.config.data, data)
+    config = stored.config.data
+    if data is not None and config.source != PYTHON_OBJECT and "data.eval_source" not in stored.named:
+        config = replace(config, eval_source=None)
+    stored.refuse_unnamed_code(["data.eval_source"] * bool(config.eval_source) + ["data.source"] * (data is None))
+    opened = open_data(config, data)
+    trained_on = opened.fingerprint == stored.checkpoint.about.get("identity", {}).get("data.source")
+    other = data is not None or "data.source" in stored.changed
+    if other and not trained_on and config.eval_source is None and opened.test is opened.validation:
+        # The model has seen none of it, so all of it is for testing.
+        opened = replace(opened, test=open_images(config.source if data is None else data, config))
     for images in {id(images): images for images in (opened.train, opened.validation, opened.test)}.values():
         fit_to_model(images, stored, part)
     return opened
@@ -60,12 +70,12 @@ def fit_to_model(images: ImageSet, stored: Stored, part: str) -> ImageSet:
         sizes = ["×".join(map(str, shape)) for shape in (images.shape, about["shape"])]
         raise UserError(f"data.channels and data.image_size give images of {sizes[0]}; the tokenizer takes {sizes[1]}")
     known = stored.classes(part)
-    if images.labels is not None and (part == "prior" or about["config"]["condition"] == "label"):
+    if part == "prior" or about["config"]["condition"] == "label":
         numbers = match_classes(images.classes, known)
         if known and None in numbers:
             unknown = images.classes[numbers.index(None)]
             raise UserError(f"{images.name} has the class {unknown!r}, which the {part} was not trained on")
-        images.labels = np.array(numbers)[images.labels] if known else None
+        images.labels = np.array(numbers)[images.labels] if known and images.labels is not None else None
         images.classes = known
     return images
 

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trainkeel.errors import UserError, suggestion
 
@@ -88,16 +88,33 @@ def get_phase(
     return index, entry, _active(phase.targets[entry], global_step >= gan_start), position
 
 
-class Plan:
-    """Phases stretched to `steps`. Batch numbers and update counts are derived from it, so they are not state.
+def as_count(value: float, total: int) -> int:
+    """A length that is given as a count or, below 1, as a share of `total`."""
+    return round(value * total if value < 1 else value)
 
-    Steps count from 1, and the GAN flags are off in the first `gan_start`.
+
+class Plan:
+    """Phases stretched to `steps`. Batch numbers and update counts are derived from it.
+
+    Steps count from 1, and the GAN flags are off in the first `gan_start` (below 1: that share of them).
     """
 
-    def __init__(self, phases: Sequence[Phase], steps: int, gan_start: int = 0) -> None:
+    def __init__(self, phases: Sequence[Phase], steps: int, gan_start: float = 0) -> None:
         total = sum(phase.num_steps for phase in phases)
-        self.phases, self.steps, self.gan_start = phases, steps, gan_start
+        self.phases, self.steps, self.gan_start, self.done = phases, steps, as_count(gan_start, steps), 0
+        self._asked = repr((list(phases), float(gan_start)))
         self.ends = [end * steps // total for end in accumulate(phase.num_steps for phase in phases)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"done": self.done, "ends": self.ends, "gan_start": self.gan_start, "of": self._asked}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """When a run is extended, the boundaries that it has passed stay, so that it returns to no earlier phase."""
+        self.done = done = saved["done"]
+        if saved["of"] == self._asked:
+            passed = [end for end in saved["ends"][:-1] if end <= done]
+            self.ends = passed + [max(end, done) for end in self.ends[len(passed) :]]
+            self.gan_start = saved["gan_start"] if saved["gan_start"] < done else self.gan_start
 
     def at(self, step: int) -> tuple[int, Target]:
         """The step's target, after its index in the cycle: target 0 draws a batch, and the others reuse it."""

@@ -13,7 +13,7 @@ from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.sampling import check_image_file, write_images
 from tokenizer_train.stored import Stored, Weights
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike
+from trainkeel.files import PathLike, check_output
 from trainkeel.torch import Batches, Runtime
 from trainkeel.vision import psnr, to_pixels
 
@@ -60,8 +60,9 @@ def reconstruct(
     """
     if n is not None and n < 1:
         raise UserError(f"--n must be at least 1, got {n}")
-    stored = Stored(path, checkpoint, weights, overrides)
-    out = check_image_file(out, 0, ())
+    stored = Stored(path, checkpoint, weights, overrides, ["data."])
+    inputs = source, stored.config.data.source, stored.config.data.eval_source
+    out = None if out is None else check_output(out, ".npz", ".png", inputs=inputs)
     whole, runtime = stored_images(stored, "tokenizer", source, split, default="test"), stored.runtime()
     picture = out is not None and out.suffix.lower() == ".png"
     images = Subset(whole, n or (PICTURED if picture else None))

@@ -90,7 +90,7 @@ def sample(
     """
     if not 1 <= n <= MAX_SAMPLES or variations < 1:
         raise UserError(f"--n must be from 1 to {MAX_SAMPLES:,} and --variations at least 1, got {n} and {variations}")
-    stored = Stored(path, checkpoint, weights, overrides)
+    stored = Stored(path, checkpoint, weights, overrides, ["sampling."])
     runtime, config = stored.runtime(), stored.config
     generator = stored.generator(setting).to(runtime.device)
     out, groups = check_image_file(out, n, generator.tokenizer.shape), -(-n // variations)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tokenizer_train.config import PriorTrainConfig, TrainConfig
-from tokenizer_train.configure import Overrides, named_keys
+from tokenizer_train.configure import Overrides, inherited_data, named_keys, with_absolute_paths
 from tokenizer_train.models.config import PriorConfig, TokenizerConfig
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.prior import Prior
@@ -25,8 +25,9 @@ from trainkeel.torch import Runtime
 PACKAGE = "tokenizer-train"
 Weights = Literal["auto", "ema", "raw"]
 M = TypeVar("M", bound=nn.Module)
-# What a command on a trained model may override; any other key would do nothing.
-READING_KEYS = ("data.", "eval.", "sampling.", "tokens.", "run.device", "run.precision", "run.seed")
+# What the commands on a trained model may override; any other key would do nothing.
+MACHINE_KEYS = ("eval.batch_size", "run.device", "run.precision")
+EVAL_KEYS = ("data.", "eval.", "sampling.", "tokens.file", "tokens.eval_file", "run.seed")
 
 
 def describe(
@@ -54,35 +55,46 @@ class Stored:
     """A verified checkpoint or export of this package, with its config as changed by `overrides`.
 
     Attributes:
-        changed: The keys whose values the overrides changed.
+        named, changed: The keys that the overrides name, and those whose values they changed.
     """
 
     def __init__(
-        self, path: PathLike, checkpoint: str | int = "best", weights: Weights = "auto", overrides: Overrides = ()
+        self,
+        path: PathLike,
+        checkpoint: str | int = "best",
+        weights: Weights = "auto",
+        overrides: Overrides = (),
+        allowed: Sequence[str] = (),
     ) -> None:
-        self.path, self.weights = Path(path), weights
+        self.path, self.weights = Path(path).expanduser(), weights
         if (self.path / "model.safetensors").exists():
             raise UserError(f"{path} looks like a checkpoint of the original; convert it with `{PACKAGE} import`")
-        self.checkpoint = open_checkpoint(path, checkpoint)
+        self.checkpoint = open_checkpoint(self.path, checkpoint)
         self.info = self.checkpoint.about.get("info", {})
         if self.info.get("package") != PACKAGE:
             raise UserError(f"{path} was not made by {PACKAGE}")
-        if weights == "ema" and not any(part.endswith("_ema") for part in self.checkpoint.about["parts"]):
-            raise UserError(f"{path} has no EMA weights of their own; leave out --weights")
         if weights not in ("auto", "ema", "raw"):
             raise UserError(f"weights: expected auto, ema or raw, got {weights!r}")
+        if weights not in ("auto", self.weights_used):
+            raise UserError(f"{path} holds only {self.weights_used} weights; leave out --weights")
         schema: Any = TrainConfig if self.info["stage"] == 1 else PriorTrainConfig
         # What the training machine resolved does not bind this one.
-        layers = (
-            self.checkpoint.about["config"],
-            {"run.device": "auto", "run.precision": "auto", "data.workers": "auto"},
-        )
-        self.config: TrainConfig | PriorTrainConfig = load_config(schema, *layers, overrides=overrides)
-        before, after = flatten(to_dict(load_config(schema, *layers))), flatten(to_dict(self.config))
-        self.changed = {key for key in after if before.get(key) != after[key]}
-        if idle := sorted(key for key in self.changed if not key.startswith(READING_KEYS)):
-            raise UserError(f"{idle[0]} cannot change in a trained model; only {', '.join(READING_KEYS)} can")
-        self._named = named_keys(overrides)
+        machine = {"run.device": "auto", "run.precision": "auto", "data.workers": "auto"}
+        saved, self.named = self.checkpoint.about["config"], named_keys(overrides)
+        before, config = (load_config(schema, saved, machine, overrides=given) for given in ((), overrides))
+        old, new = flatten(to_dict(before)), flatten(to_dict(config))
+        self.changed, allowed = {key for key in new if old.get(key) != new[key]}, (*allowed, *MACHINE_KEYS)
+        if idle := sorted(key for key in self.changed if not key.startswith(allowed)):
+            raise UserError(f"{idle[0]} cannot change in this command; only {', '.join(allowed)} can")
+        saved = saved | {"data": inherited_data(saved["data"], "data.source" in self.changed)}
+        config = load_config(schema, saved, machine, overrides=overrides)
+        self.config: TrainConfig | PriorTrainConfig = with_absolute_paths(config)
+
+    @property
+    def weights_used(self) -> str:
+        """ema or raw, for the network that its stage trained."""
+        part = "tokenizer" if self.info["stage"] == 1 else "prior"
+        return "ema" if self.part_name(part) != part else str(self.info.get("weights", "raw"))
 
     @property
     def has_prior(self) -> bool:
@@ -101,7 +113,7 @@ class Stored:
         values = flatten(to_dict(self.config))
         for key in keys:
             name = values[key]
-            if name and is_factory(name) and name.partition(":")[0] != "sample" and key not in self._named:
+            if name and is_factory(name) and name.partition(":")[0] != "sample" and key not in self.named:
                 raise UserError(f"{self.path} names the code {name}; to let it run, add {key}={name}")
 
     def part_name(self, part: str) -> str:
@@ -119,6 +131,9 @@ class Stored:
     def generator(self, setting: str | None = None) -> ImageGenerator:
         if not self.has_prior:
             raise UserError(f"{self.path} holds a tokenizer but no prior; make one with train-prior --from {self.path}")
+        replaced = {key for key in self.changed if key.startswith("sampling.") and not key.endswith(("top_k", "top_p"))}
+        if setting and replaced:
+            raise UserError(f"--setting {setting} would replace {min(replaced)}; give one or the other")
         tokenizer, config = self.tokenizer(), load_config(PriorConfig, self.info["prior"]["config"])
         with torch.random.fork_rng(devices=[]):
             prior = self._loaded(Prior(config, tokenizer.layout, len(self.classes("prior"))), "prior")
@@ -153,4 +168,6 @@ def export(path: PathLike, out: PathLike, *, checkpoint: str | int = "best", wei
     state = {part: stored.read(part) for part in ("tokenizer", "prior") if part in stored.info}
     config = dataclasses.replace(stored.config, run=dataclasses.replace(stored.config.run, init_from=None))
     about = {key: stored.checkpoint.about.get(key, {}) for key in ("step", "metrics", "identity")}
-    return write_export(out, state, config=to_dict(config), info=stored.info, **about)
+    return write_export(
+        out, state, config=to_dict(config), info=stored.info | {"weights": stored.weights_used}, **about
+    )

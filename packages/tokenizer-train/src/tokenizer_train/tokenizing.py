@@ -86,9 +86,15 @@ def tokenize(
         split: train, validation, test or all. The default is all of a `source`, else train.
         crops: center, flip (the centre and its mirror), ten, or random (one, as `data.crop` and `data.flip` say).
     """
-    out, stored = check_output(out, ".npz"), Stored(path, checkpoint, weights, overrides)
-    if crops == "random" and (split or ("train" if source is None else "all")) != "train":
-        raise UserError("crops=random takes the training split's augmentation: add --split train")
+    stored = Stored(path, checkpoint, weights, overrides, ["data."])
+    out = check_output(out, ".npz", inputs=(source, stored.config.data.source, stored.config.data.eval_source))
+    whole = source is not None or "data.source" in stored.changed
+    if crops == "random" and (
+        stored.config.data.crop != "random" or (split or ("all" if whole else "train")) != "train"
+    ):
+        raise UserError(
+            "--crops random is the training split's augmentation; it needs data.crop=random and --split train"
+        )
     images, runtime = stored_images(stored, "tokenizer", source, split, default="train"), stored.runtime()
     tokenizer = stored.tokenizer().to(runtime.device)
     workers = workers_for(images, stored.config.data.workers)

@@ -62,7 +62,7 @@ def walk(root: Path) -> dict[str, int]:
                             sizes[prefix + entry.name] = 0  # If it is an image, reading it will name it.
                         elif entry.is_file():
                             sizes[prefix + entry.name] = entry.stat().st_size
-                    elif (inode := _inode(Path(entry))) not in above:
+                    elif (inode := _inode(Path(entry))) not in above and not _is_run(Path(entry)):
                         pending.append((f"{prefix}{entry.name}/", above | {inode}))
         except OSError as error:
             raise UserError(f"{error.filename or root / prefix}: {error.strerror}") from error
@@ -93,6 +93,11 @@ def is_image(name: str, folder: object) -> bool:
 def log_skipped(names: list[str], source: str) -> None:
     if names:
         logger.info("%s: skipped %d other file(s), such as %s", source, len(names), names[0])
+
+
+def _is_run(folder: Path) -> bool:
+    """A run that is written into its own data folder must not train on its pictures."""
+    return (folder / ".lock").exists() and (folder / "checkpoints").is_dir()
 
 
 def _inode(path: Path) -> tuple[int, int]:

@@ -19,11 +19,11 @@ from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.reconstruction import round_trips
 from tokenizer_train.sampling import balanced_labels, draw_images
-from tokenizer_train.stored import Stored, Weights
+from tokenizer_train.stored import EVAL_KEYS, Stored, Weights
 from tokenizer_train.token_files import TokenSet
 from tokenizer_train.tokenizing import encode_rows
 from tokenizer_train.training.perceptual import PerceptualLoss
-from tokenizer_train.training.token_cache import file_tokens
+from tokenizer_train.training.token_cache import file_tokens, open_token_files
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
 from trainkeel.vision import ImageSet
@@ -48,12 +48,11 @@ def evaluate(
     """
     if split not in ("test", "validation"):
         raise UserError(f"split: expected test or validation, got {split!r}")
-    stored = Stored(path, checkpoint, weights, overrides)
+    stored = Stored(path, checkpoint, weights, overrides, EVAL_KEYS)
     stored.refuse_unnamed_code(["eval.features", "eval.reconstruction_reference", "eval.sample_reference"])
     evaluation = _Evaluation(stored, data, split)
-    part = "tokenizer" if stored.info["stage"] == 1 else "prior"
-    results = {"step": stored.checkpoint.step, "weights": "ema" if stored.part_name(part) != part else "stored"}
-    if part == "tokenizer":
+    results: dict[str, Any] = {"step": stored.checkpoint.step, "weights": stored.weights_used}
+    if stored.info["stage"] == 1:
         results |= evaluation.tokenizer(stored.tokenizer().to(evaluation.runtime.device))
     if stored.has_prior:
         results |= evaluation.prior(stored.generator(setting).to(evaluation.runtime.device))
@@ -63,9 +62,19 @@ def evaluate(
 class _Evaluation:
     def __init__(self, stored: Stored, data: object | None, split: str) -> None:
         self.config, self.runtime, config = stored.config, stored.runtime(), stored.config
-        self.from_file = isinstance(config, PriorTrainConfig) and config.tokens.file is not None
-        if not self.from_file or config.eval.samples:
-            opened = stored_data(stored, "prior" if stored.has_prior else "tokenizer", data)
+        # Tokens come from the files that the prior trained on, unless the caller names images.
+        named_images = data is not None or bool(stored.changed & {"data.source", "data.eval_source"})
+        self.files = []
+        if isinstance(config, PriorTrainConfig) and (
+            not named_images or stored.named & {"tokens.file", "tokens.eval_file"}
+        ):
+            self.files = open_token_files(config.tokens, stored.tokenizer(), stored.classes("prior"))
+        if not self.files or config.eval.samples:
+            try:
+                opened = stored_data(stored, "prior" if stored.has_prior else "tokenizer", data)
+            except UserError as error:
+                advice = "; set data.source to the images of tokens.file, or eval.samples=0" if self.files else ""
+                raise UserError(f"{error}{advice}") from error
             self.train, self.test = opened.train, getattr(opened, split)
             self.loading = config.eval.batch_size, workers_for(self.train, config.data.workers)
             features = config.eval.features
@@ -95,8 +104,8 @@ class _Evaluation:
 
     def prior(self, generator: ImageGenerator) -> dict[str, Any]:
         config, tokenizer, layout = self.config, generator.tokenizer, generator.tokenizer.layout
-        if isinstance(config, PriorTrainConfig) and self.from_file:
-            train, test = file_tokens(config, layout, generator.prior.num_classes)
+        if self.files:
+            train, test = file_tokens(self.files, config.data.eval_fraction, generator.prior)
         else:
             train, test = (
                 self._tokens(tokenizer, self.train, config.eval.fit_images),

@@ -29,15 +29,22 @@ CLASSES_SHOWN = 10
 class Monitor:
     """Evaluates on the validation `images`, which are None when a prior trains on a token file."""
 
-    def __init__(self, config: StageConfig, runtime: Runtime, images: ImageSet | None) -> None:
+    def __init__(
+        self,
+        config: StageConfig,
+        runtime: Runtime,
+        images: ImageSet | None,
+        shape: tuple[int, int, int],
+        reference: str | None,
+    ) -> None:
         self.config, self.runtime, self.images = config, runtime, images
         self.loading = config.eval.batch_size, workers_for(images, config.data.workers) if images else 0
         self.scorer: Scorer | None = None
-        self._reference: Any = None
         if config.eval.fid_in_training:
-            if config.eval.features is None or not (config.eval.sample_reference or images):
+            if config.eval.features is None or not (reference or images):
                 raise UserError("eval.fid_in_training needs eval.features and, with tokens.file, eval.sample_reference")
             self.scorer = Scorer(config.eval.features, runtime, config.eval.feature_weights, config.eval.batch_size)
+            self._reference = self.scorer.of_source(reference or images, shape[1:])  # A bad one is named now.
 
     def modes(self, tokenizer: bool, prior: bool) -> dict[str, Literal["min", "max"]]:
         modes: dict[str, Literal["min", "max"]] = {"eval/fid": "min"} if self.scorer else {}
@@ -53,7 +60,7 @@ class Monitor:
         encoded = encode_and_score(tokenizer, images, self.runtime, *self.loading)
         values: dict[str, Any] = {f"eval/{name}": x for name, x in (encoded.scores | encoded.usage()).items()}
         trips = round_trips(tokenizer, images, self.runtime, *self.loading)
-        values |= self._fid("reconstructions", (pairs[:, 1] for pairs in trips), tokenizer)
+        values |= self._fid("reconstructions", (pairs[:, 1] for pairs in trips))
         if shown and self.runtime.is_main:
             pairs = next(round_trips(tokenizer, Subset(self.images, 2 * shown), self.runtime, 2 * shown, 0))
             columns = min(shown, len(pairs))
@@ -66,7 +73,7 @@ class Monitor:
     def prior(self, generator: ImageGenerator, tokens: TokenSet) -> dict[str, Any]:
         labels, config = balanced_labels(generator, self.config.eval.samples), self.config
         samples = draw_images(generator, labels, config.run.seed, config.eval.batch_size, self.runtime)
-        return self._prior(generator, tokens) | self._fid("samples", samples, generator.tokenizer)
+        return self._prior(generator, tokens) | self._fid("samples", samples)
 
     def _prior(self, generator: ImageGenerator, tokens: TokenSet) -> dict[str, Any]:
         config, prior, shown = self.config, generator.prior, self.config.eval.shown
@@ -86,12 +93,7 @@ class Monitor:
             values["entropy/prior"] = Image(figure)
         return values
 
-    def _fid(self, name: str, batches: Iterator[Tensor], tokenizer: Tokenizer) -> dict[str, float]:
+    def _fid(self, name: str, batches: Iterator[Tensor]) -> dict[str, float]:
         if self.scorer is None:
             return {}
-        if self._reference is None:
-            named = (
-                self.config.eval.sample_reference if name == "samples" else self.config.eval.reconstruction_reference
-            )
-            self._reference = self.scorer.of_source(named or self.images, tokenizer.shape[1:])
         return {"eval/fid": self.scorer.distance(self.scorer.of_batches(name, batches), self._reference)}

@@ -11,13 +11,13 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from tokenizer_train.config import StageConfig
-from tokenizer_train.configure import Overrides, Sources, imported_configs
+from tokenizer_train.configure import Overrides, Sources, as_list, imported_configs
 from tokenizer_train.models.config import PriorConfig, TokenizerConfig
 from tokenizer_train.models.layout import TokenLayout
 from tokenizer_train.models.prior import Prior
 from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.original.releases import fetch, released_preset
-from tokenizer_train.original.translate import Translator
+from tokenizer_train.original.translate import Translator, translate_layers
 from tokenizer_train.stored import Weights, describe
 from trainkeel.checkpoints import write_export
 from trainkeel.config import load_config, to_dict
@@ -86,10 +86,10 @@ def _numbered(count: int) -> tuple[str, ...]:
 
 
 def original_parts(path: PathLike) -> tuple[dict[str, dict[str, Tensor]], dict[str, tuple[str, ...]]]:
-    """The networks of a tokenizer's folder under our part names, and the classes of each."""
+    """The networks of a folder, EMA where there is one, under our part names, and the classes of each."""
     folder = _Folder(path)
     parts = {kind: folder.read(kind, None) for kind in folder.files if kind in ("discriminator", "prior")}
-    parts["tokenizer"] = folder.tokenizer(None)
+    parts |= {"tokenizer": folder.tokenizer(None)} if "encoder" in folder.files else {}
     return parts, {name: _numbered(_count_classes(weights)) for name, weights in parts.items()}
 
 
@@ -127,6 +127,17 @@ def load_original_prior(folder: PathLike, config: Mapping[Any, Any], *, ema: boo
     return _loaded(Prior(prior, TokenLayout.of(tokenizer, shape), _count_classes(weights)), weights, files)
 
 
+def _weights_in_use(config: Sources, overrides: Overrides) -> dict[str, Any]:
+    used: dict[str, Any] = {}
+
+    def note(translator: Translator) -> dict[str, Any]:
+        used.update({key: translator.get(key) for key in ("ema_reconstruction", "ema_sampling") if key not in used})
+        return {}
+
+    translate_layers(as_list(config), overrides, note)
+    return used
+
+
 def import_original(
     tokenizer: PathLike,
     out: PathLike,
@@ -143,7 +154,8 @@ def import_original(
     Args:
         prior: Without it, the export keeps the companion prior that the tokenizer's folder may hold.
         preset, config, overrides: The folders hold no config. A released folder's name implies its preset.
-        weights, prior_weights: `auto` is as published: the tokenizer's EMA (but OneStage's raw weights), raw priors.
+        weights, prior_weights: `auto` is as published: the tokenizer's EMA (but OneStage's raw weights), raw priors;
+            or as `ema_reconstruction` and `ema_sampling` say.
     """
     check_output(out, folder=True)
     if preset is None and not config and (preset := released_preset(prior or tokenizer)) is None:
@@ -156,17 +168,22 @@ def import_original(
     shape = (stage1.data.channels, *((size, size) if isinstance(size, int) else size))
 
     files = _Folder(fetch(tokenizer))
-    ema = {"ema": True, "raw": False, "auto": False if preset == "prologue-onestage" else None}[weights]
-    state = {"tokenizer": files.tokenizer(ema)}
+    used = _weights_in_use(config, overrides)
+    published = False if preset == "prologue-onestage" or used.get("ema_reconstruction") is False else None
+    ema = {"ema": True, "raw": False, "auto": published}[weights]
+    prior_ema = prior_weights == "ema" or (prior_weights == "auto" and bool(used.get("ema_sampling")))
+    tokenizer_ema = files.has_ema("encoder") if ema is None else ema
+    state = {"tokenizer": files.tokenizer(tokenizer_ema)}
     classes = _numbered(_count_classes(state["tokenizer"]))
     model = _loaded(Tokenizer(stage1.model, shape, len(classes)), state["tokenizer"], files)
     files, companion = files if prior is None else _Folder(fetch(prior)), None
     if prior is not None or "prior" in files.files:
-        state["prior"] = files.read("prior", prior_weights == "ema")
+        state["prior"] = files.read("prior", prior_ema)
         built = Prior(stage2.model if stage2 else stage1.prior, model.layout, _count_classes(state["prior"]))
         companion = _loaded(built, state["prior"], files)
     prior_classes = _numbered(companion.num_classes if companion else 0)
     info = describe(2 if stage2 else 1, model, classes or prior_classes, companion, prior_classes, preset)
+    info["weights"] = "ema" if (prior_ema if stage2 else tokenizer_ema) else "raw"
     saved: StageConfig = stage2 or stage1
     saved = dataclasses.replace(saved, data=dataclasses.replace(saved.data, intensity_range=(0.0, 255.0)))
     return write_export(out, state, step=0, config=to_dict(saved), info=info)

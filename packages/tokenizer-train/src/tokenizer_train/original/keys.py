@@ -99,6 +99,29 @@ TRANSFORMER = {
     "attn_drop": "attention_dropout",
 }
 PRIOR = {"use_eos": "separator", "ARModel.tied_embedding": "tied_embedding", "ARModel.cond_dim": "condition_dim"}
+# The top-level variable that the original's sections refer to; it counts where a file lacks the section.
+_SHARED_VARIABLES = {key: key for key in ("norm_layer", "ffn_type", "abs_pos", "rope", "use_label")}
+_AUTOENCODER = {
+    "dim": "dim",
+    "rope_axes_dim": "rope_axes_dim",
+    "drop": "drop",
+    "emb_dropout": "emb_drop",
+    "attn_drop": "attn_drop",
+}
+_SECTION_VARIABLES = {
+    "Encoder": {**_SHARED_VARIABLES, **_AUTOENCODER, "cond_dim": "cond_emb_dim"},
+    "Decoder": {**_SHARED_VARIABLES, **_AUTOENCODER},
+    "SemanticEncoder": {**_AUTOENCODER, "dim": "semantic_dim"},
+    "Quantizer": {"codebook_size": "codebook_size", "z_dim": "z_dim"},
+    "ARModel": {
+        **_SHARED_VARIABLES,
+        "cond_dim": "cond_emb_dim",
+        "drop": "ar_drop",
+        "emb_dropout": "ar_emb_drop",
+        "attn_drop": "ar_attn_drop",
+    },
+}
+VARIABLES = {f"{section}.{key}": name for section, names in _SECTION_VARIABLES.items() for key, name in names.items()}
 SPELLINGS = {
     "loss.perceptual_network": {"both": "vgg+convnext"},
     "discriminator.loss": {"non-saturating": "vanilla"},

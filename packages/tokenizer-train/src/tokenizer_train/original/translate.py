@@ -42,14 +42,21 @@ def translate_layers(
                 raise UserError(f"unknown key {key} of the original's config")
             log.warning("%s is not a key of the original that is known here; it has no effect", key)
     translated = translate(Translator(config))
-    kept = [
-        translated if index == min(found) else layer
-        for index, layer in enumerate(layers)
-        if index == min(found) or index not in found
-    ]
+    kept = [layer for index, layer in enumerate(layers) if index not in found]
+    kept.insert(min(found), translated)
+    if theirs and kept[-1] is not translated:  # An override must also win over the later layers in our style.
+        plain, named = (_attempt(translate, merge(*parts)) for parts in ((list(found.values()), {}), ([], theirs)))
+        kept.append({key: x for key, x in translated.items() if key in named or plain.get(key, x) != x})
     if isinstance(overrides, Mapping):
         return kept, {key: value for key, value in pairs if key not in theirs}
     return kept, [item for item, (key, _) in zip(overrides, pairs, strict=True) if key not in theirs]
+
+
+def _attempt(translate: "Callable[[Translator], Values]", config: DictConfig) -> Values:
+    try:
+        return translate(Translator(config))
+    except UserError:
+        return {}
 
 
 def _as_original(layer: Any) -> Mapping[str, Any] | None:
@@ -58,7 +65,13 @@ def _as_original(layer: Any) -> Mapping[str, Any] | None:
     values: Any = OmegaConf.to_container(layer) if isinstance(layer, DictConfig) else layer
     values = values if isinstance(values, Mapping) else read_yaml(layer)
     names = {str(key).partition(".")[0] for key in values}
-    return values if names & (keys.TOP_LEVEL - SHARED) and not names & OURS else None
+    theirs, ours = sorted(names & (keys.TOP_LEVEL - SHARED)), sorted(names & OURS)
+    if len(theirs) > len(ours) > 0:
+        origin = "" if isinstance(layer, Mapping) else f"{layer}: "
+        raise UserError(
+            f"{origin}{ours[0]} is not a key of the original; give it as an override or in a file of its own"
+        )
+    return values if theirs and not ours else None
 
 
 class Translator:
@@ -73,6 +86,8 @@ class Translator:
             value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_list(value) else value
         except OmegaConfBaseException as error:
             raise UserError(f"{key}: {str(error).splitlines()[0]}") from error
+        if value is None and key in keys.VARIABLES:
+            return self.get(keys.VARIABLES[key], default)
         return default if value is None else value
 
     def _renamed(self, table: Mapping[str, str], theirs: str = "", ours: str = "") -> Values:
@@ -109,7 +124,7 @@ class Translator:
         values = self._renamed(keys.TOKENIZER, ours=ours)
         if self.get("Prologue") is not None or self.get("Encoder.context_type"):
             values[f"{ours}variant"] = variant
-        if (labelled := self.get("Encoder.use_label")) is not None:
+        if (labelled := self.get("Encoder.use_label", None if self.get("ae_no_label") is None else True)) is not None:
             self._only("Decoder.use_label", labelled)
             values[f"{ours}condition"] = "none" if not labelled else "constant" if self.get("ae_no_label") else "label"
         values |= self._transformer("Encoder", f"{ours}encoder.", "hw", "l" if variant in ("1d", "prologue") else None)
@@ -196,7 +211,9 @@ class Translator:
         values |= self._renamed(keys.TOKENIZER_STAGE | {"crop_type": "data.crop"})
         parts = {"enc": "encoder", "dec": "decoder", "gan": "discriminator", "ar": "prior"}
         if wanted := [part for flag, part in parts.items() if self.get(f"resume_{flag}")]:
-            values |= {"init_parts": wanted, "run.init_from": self.get("resume_ckpt_path") or None}
+            if not self.get("resume_ckpt_path"):
+                raise UserError(f"resume_ckpt_path is empty, so the {wanted[0]} has nowhere to be loaded from")
+            values |= {"init_parts": wanted, "run.init_from": self.get("resume_ckpt_path")}
         return values
 
     def prior_stage(self) -> Values:
@@ -207,6 +224,9 @@ class Translator:
         values |= self._renamed({"continuous_training": "from_companion"})
         if crop := self.get("crop_type"):
             values["tokens.crops"] = crop.removesuffix("_crop")
+            values |= {"data.crop": "random"} if crop == "random" else {}
+        if path := self.get("resume_ckpt_path"):
+            values |= {"run.init_from": path, "from_companion": False}
         if folder := self.get("pretoken_dir"):
             for key, split, kind in (
                 ("file", "train", values.get("tokens.crops", "ten")),

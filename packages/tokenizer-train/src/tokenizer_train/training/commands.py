@@ -4,7 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from tokenizer_train.config import PriorTrainConfig
-from tokenizer_train.configure import Overrides, Sources, prior_config, train_config, with_absolute_paths
+from tokenizer_train.configure import (
+    Overrides,
+    Sources,
+    inherited_data,
+    prior_config,
+    train_config,
+    with_absolute_paths,
+)
 from tokenizer_train.stored import Stored
 from tokenizer_train.training.prior_stage import PriorStage
 from tokenizer_train.training.stage import Stage
@@ -17,6 +24,7 @@ from trainkeel.loop import fit
 from trainkeel.run_config import HasRun
 from trainkeel.torch import Runtime
 from trainkeel.vision import open_data
+from trainkeel.vision.sources import PYTHON_OBJECT
 
 
 def train(
@@ -52,7 +60,7 @@ def train_prior(
         preset: By default the tokenizer's, if no `config` is given.
     """
     _refuse_other_stage(out, 2)
-    source, preset, settings = resolve_prior(tokenizer, out, preset, config, overrides)
+    source, preset, settings = resolve_prior(tokenizer, out, preset, config, overrides, data is not None)
     asked = prior_config(preset, config, overrides).data  # Without what it inherits from the tokenizer.
     keys = ["eval_source"] + ["source"] * (data is None)
     source.refuse_unnamed_code([f"data.{key}" for key in keys if getattr(asked, key) != getattr(settings.data, key)])
@@ -61,14 +69,22 @@ def train_prior(
 
 
 def resolve_prior(
-    tokenizer: PathLike | None, out: PathLike | None, preset: str | None, config: Sources, overrides: Overrides
+    tokenizer: PathLike | None,
+    out: PathLike | None,
+    preset: str | None,
+    config: Sources,
+    overrides: Overrides,
+    own_data: bool = False,
 ) -> tuple[Stored, str | None, PriorTrainConfig]:
     """The stored tokenizer, the preset and the config of a `train_prior` call."""
     if tokenizer is None and not (out and run_checkpoints(Path(out)).all()):
         raise UserError("--from is required: the run or export of a tokenizer")
     source = Stored(tokenizer) if tokenizer is not None else Stored(str(out), "last")
     preset = preset or (None if config else source.info["preset"])
-    return source, preset, prior_config(preset, config, overrides, to_dict(source.config.data))
+    known = to_dict(source.config.data)
+    asked = with_absolute_paths(prior_config(preset, config, overrides, known)).data.source
+    new_source = known["source"] != (PYTHON_OBJECT if own_data else asked)
+    return source, preset, prior_config(preset, config, overrides, inherited_data(known, new_source))
 
 
 def _refuse_other_stage(out: PathLike, stage: int) -> None:

@@ -11,12 +11,13 @@ from tokenizer_train.datasets import fit_to_model, workers_for
 from tokenizer_train.evaluation.monitor import Monitor
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.prior import Prior
+from tokenizer_train.original.checkpoints import is_original, original_parts
 from tokenizer_train.stored import Stored, describe, fingerprint
-from tokenizer_train.token_files import TokenFile, TokenSet
+from tokenizer_train.token_files import TokenSet
 from tokenizer_train.tokenizing import encode_rows
 from tokenizer_train.training.finetune import start_from
 from tokenizer_train.training.stage import Stage, data_identity, evaluating, mean_of
-from tokenizer_train.training.token_cache import cached_rows, file_tokens
+from tokenizer_train.training.token_cache import cached_rows, file_tokens, open_token_files
 from tokenizer_train.training.updater import Updater
 from trainkeel.errors import UserError
 from trainkeel.seeding import seed_globals
@@ -34,12 +35,18 @@ class PriorStage(Stage):
         self.config = dataclasses.replace(config, run=runtime.config)
         self.tokenizer = tokenizer = source.tokenizer().requires_grad_(False).to(runtime.device)
         self._source_path = source.path
-        self.identity = {"the tokenizer of --from": fingerprint(tokenizer)}
-        validation = None
-        if config.tokens.file is None:
-            validation = self._open_images(source, data)
+        self.identity = {"the tokenizer of --from (leave that out to use the run's own copy)": fingerprint(tokenizer)}
+        self._files, validation = open_token_files(config.tokens, tokenizer), None
+        if self._files:
+            self.classes = tuple(self._files[0].about.get("classes", source.classes("tokenizer")))
+            held_out = self._files[1].fingerprint if self._files[1:] else str(config.data.eval_fraction)
+            self.identity = {
+                **self.identity,
+                "tokens.file": self._files[0].fingerprint,
+                "the held-out tokens": held_out,
+            }
         else:
-            self._open_files(source)
+            validation = self._open_images(source, data)
         config = self.config
 
         seed_globals(config.run.seed, "init")
@@ -47,56 +54,50 @@ class PriorStage(Stage):
         self._nats = runtime.compiled(self.prior.nats)
         self.updater = Updater("prior", self.prior, config.optimizer, config.planned_steps)
         self.check_sampling(tokenizer)
-        self.monitor = Monitor(config, runtime, validation)
+        self.monitor = Monitor(config, runtime, validation, tokenizer.shape, config.eval.sample_reference)
         self.state = {"tokenizer": tokenizer, **self.updater.state}
         self.info = describe(2, tokenizer, source.classes("tokenizer"), self.prior, self.classes, preset)
         self.metric_modes = self.monitor.modes(tokenizer=False, prior=True)
 
     def _open_images(self, source: Stored, data: object) -> ImageSet:
-        if self.config.tokens.eval_file is not None:
-            raise UserError("tokens.eval_file is set without tokens.file")
         self.data = opened = open_data(self.config.data, data)
         for images in (opened.train, opened.validation):
             fit_to_model(images, source, "tokenizer")
         tokens = self.config.tokens
         if tokens.crops == "auto":
             tokens = dataclasses.replace(tokens, crops="flip" if opened.config.flip else "center")
+        if tokens.crops == "random" and opened.config.crop != "random":
+            raise UserError("tokens.crops=random is the training images' augmentation; it needs data.crop=random")
         self.config = dataclasses.replace(self.config, data=opened.config, tokens=tokens)
         self.classes, self.identity = opened.train.classes, {**self.identity, **data_identity(opened)}
+        opened.validation.classes = self.classes  # Without labels of its own, it gets their null class.
         return opened.validation
 
-    def _open_files(self, source: Stored) -> None:
-        layout, tokens = self.tokenizer.layout, self.config.tokens
-        files = [TokenFile(path, layout.length) for path in (tokens.file, tokens.eval_file) if path is not None]
-        self.classes = tuple(files[0].about.get("classes", source.classes("tokenizer")))
-        for file in files:
-            if file.about.get("tokenizer") not in (None, fingerprint(self.tokenizer)):
-                raise UserError(f"{file.path} was made by other weights than the tokenizer of --from")
-            if tuple(file.about.get("classes", self.classes)) != self.classes:
-                raise UserError(f"{file.path} has other classes than {files[0].path}")
-        held_out = files[1].fingerprint if tokens.eval_file else str(self.config.data.eval_fraction)
-        self.identity = {**self.identity, "tokens.file": files[0].fingerprint, "the held-out tokens": held_out}
-        self._files = files
-
     def initialise(self) -> None:
-        for file in self._files if self.config.tokens.file else ():
+        for file in self._files:
             for _ in file.checked_chunks(self.tokenizer.layout, len(self.classes)):
                 pass  # So that a bad row is named before the run folder is made.
-        if self.config.run.init_from is not None or self.config.from_companion:
-            stored = Stored(self.config.run.init_from or self._source_path)
-            if not stored.has_prior:
-                raise UserError(f"{stored.path} holds no prior for run.init_from or from_companion to start from")
-            if fingerprint(stored.tokenizer()) != fingerprint(self.tokenizer):
-                log.warning("%s has another tokenizer than --from, so its ids may mean other things", stored.path)
-            self.initialised_anew["prior"] = start_from(
-                self.prior, self.classes, "prior", stored.path, stored.read("prior"), stored.classes("prior")
-            )
-            self.updater.restart_average()
+        path = self._source_path if self.config.from_companion else self.config.run.init_from
+        if path is None:
+            return
+        if is_original(path):
+            parts, classes = original_parts(path)
+        else:
+            stored = Stored(path)
+            parts = {"prior": stored.read("prior")} if stored.has_prior else {}
+            classes = {name: stored.classes(name) for name in parts}
+            if parts and fingerprint(stored.tokenizer()) != fingerprint(self.tokenizer):
+                log.warning("%s has another tokenizer than --from, so its ids may mean other things", path)
+        if "prior" not in parts:
+            raise UserError(f"{path} holds no prior for run.init_from or from_companion to start from")
+        anew = start_from(self.prior, self.classes, "prior", path, parts["prior"], classes["prior"])
+        self.initialised_anew["prior"] = anew
+        self.updater.restart_average()
 
     def prepare(self, folder: Path | None) -> None:
-        config, cache = self.config, folder and folder / "tokens"
-        if config.tokens.file is not None:
-            train, self.held_out = file_tokens(config, self.tokenizer.layout, len(self.classes), cache, self.runtime)
+        config, cache = self.config, folder and folder / "cache"
+        if self._files:
+            train, self.held_out = file_tokens(self._files, config.data.eval_fraction, self.prior, cache, self.runtime)
         else:
             train = self._tokens(self.data.train, config.tokens.crops, cache and cache / "train")
             # Few, and without a fingerprint of their own, so made afresh.

@@ -1,9 +1,12 @@
 """What the trainers of both stages share."""
 
+import hashlib
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,7 +16,9 @@ from tokenizer_train.training.updater import Updater
 from trainkeel.errors import UserError
 from trainkeel.loop import Trainer
 from trainkeel.torch import Batches, Runtime, gradient_norms
-from trainkeel.vision import ImageData
+from trainkeel.vision import ImageData, to_pixels
+
+log = logging.getLogger(__name__)
 
 
 class Stage(Trainer):
@@ -27,6 +32,8 @@ class Stage(Trainer):
 
     def check_sampling(self, tokenizer: Tokenizer) -> None:
         """Now, and not at the first evaluation."""
+        if self._common.label_dropout == 0 and self._common.sampling.guidance not in (0, 1):
+            log.warning("label_dropout=0 leaves the null class untrained, and sampling.guidance needs it")
         if self._common.sampling.prologue_guidance is not None and not tokenizer.config.has_prologue:
             raise UserError(
                 f"sampling.prologue_guidance is set, but a {tokenizer.config.variant} tokenizer has no prologue"
@@ -61,20 +68,24 @@ def mean_of(chunks: list[dict[str, Tensor]]) -> dict[str, Any]:
 def data_identity(data: ImageData) -> Mapping[str, str]:
     """What a run's data must keep; the settings come first, so that a refusal names the one that changed."""
     config = data.config
-    held_out = {"data.eval_fraction": str(config.eval_fraction) if config.eval_source is None else "unused"}
+    held_out = {"data.eval_fraction": str(config.eval_fraction), "data.eval_source": ""}
+    if config.eval_source is not None:  # Scores on another set could not be ranked with those so far.
+        ends = data.validation.load_batch(np.array([0, len(data.validation) - 1]))["images"]
+        digest = hashlib.sha256(to_pixels(ends).tobytes()).hexdigest()[:16]
+        held_out = {"data.eval_source": f"{len(data.validation)}-{digest}"}
     shape = {"data.image_size": str(data.train.shape[1:]), "data.channels": str(data.train.shape[0])}
     scale = str([float(limit) for limit in data.train.intensity_range])
-    return held_out | {"data.source": data.fingerprint} | shape | {"data.intensity_range": scale}
+    return shape | held_out | {"data.source": data.fingerprint, "data.intensity_range": scale}
 
 
 @contextmanager
 def evaluating(*models: nn.Module) -> Iterator[None]:
-    modes = [model.training for model in models]
+    modes = {module: module.training for model in models for module in model.modules()}  # Frozen parts differ.
     for model in models:
         model.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        for model, mode in zip(models, modes, strict=True):
-            model.train(mode)
+        for module, mode in modes.items():
+            module.training = mode

@@ -1,15 +1,19 @@
 """The tokens that a prior trains on: made once, kept in the run folder, and mapped into memory."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from tokenizer_train.config import PriorTrainConfig
-from tokenizer_train.models.layout import TokenLayout
+from tokenizer_train.config import TokensConfig
+from tokenizer_train.models.prior import Prior
+from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.npz import write_rows
+from tokenizer_train.stored import fingerprint
 from tokenizer_train.token_files import TokenFile, TokenSet
+from trainkeel.errors import UserError
 from trainkeel.files import clear_temporaries
 from trainkeel.ranks import Ranks
 from trainkeel.sealed import find_damage, write_sealed
@@ -37,26 +41,40 @@ def cached_rows(
     return folder / "rows.npy"
 
 
+def open_token_files(
+    tokens: TokensConfig, tokenizer: Tokenizer, classes: Sequence[str] | None = None
+) -> list[TokenFile]:
+    """`tokens.file` and `tokens.eval_file`, if set, once they are known to fit the tokenizer and the same classes."""
+    if tokens.file is None and tokens.eval_file is not None:
+        raise UserError("tokens.eval_file is set without tokens.file")
+    files = [TokenFile(path, tokenizer.layout.length) for path in (tokens.file, tokens.eval_file) if path is not None]
+    for file in (file for file in files if file.about):
+        if file.about["tokenizer"] != fingerprint(tokenizer):
+            raise UserError(f"{file.path} was made by other weights than this tokenizer's")
+        classes = file.about["classes"] if classes is None else classes
+        if file.about["classes"] != list(classes):
+            raise UserError(f"{file.path} has other classes than the tokens that the prior trains on")
+    return files
+
+
 def file_tokens(
-    config: PriorTrainConfig,
-    layout: TokenLayout,
-    num_classes: int,
+    files: Sequence[TokenFile],
+    fraction: float,
+    prior: Prior,
     folder: Path | None = None,
     ranks: Ranks | None = None,
 ) -> tuple[TokenSet, TokenSet]:
-    """The training and the held-out rows of `tokens.file` and `tokens.eval_file`."""
+    """The training and the held-out rows: of two files, or of one, of which `fraction` is held out."""
+    layout = prior.layout
 
-    def load(path: str, name: str) -> TokenSet:
-        file, cache = TokenFile(path, layout.length), folder and folder / name
-        rows = cached_rows(
-            cache, file.fingerprint, file.count, lambda: file.checked_chunks(layout, num_classes), ranks or Ranks()
-        )
-        return TokenSet(Path(path).name, rows, layout.length)
+    def load(file: TokenFile, name: str) -> TokenSet:
+        make = partial(file.checked_chunks, layout, prior.num_classes)
+        rows = cached_rows(folder and folder / name, file.fingerprint, file.count, make, ranks or Ranks())
+        return TokenSet(Path(file.path).name, rows, layout.length)
 
-    train = load(str(config.tokens.file), "train")
-    if config.tokens.eval_file is not None:
-        return train, load(config.tokens.eval_file, "validation")
-    count, fraction = len(train), config.data.eval_fraction
+    train, count = load(files[0], "train"), files[0].count
+    if len(files) > 1:
+        return train, load(files[1], "validation")
     if fraction == 0 or count == 1:
         return train, TokenSet("train", train.source, layout.length)
     order, held = np.random.default_rng(0).permutation(count), min(max(round(fraction * count), 1), count - 1)

@@ -1,6 +1,7 @@
 """Stage 1: the tokenizer, its discriminator and its companion prior, in the order that the phases give."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenizer_train.config import TrainConfig, as_count
+from tokenizer_train.config import TrainConfig
 from tokenizer_train.evaluation.monitor import Monitor
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.prior import Prior
@@ -28,6 +29,7 @@ from trainkeel.state import read_tree, write_tree
 from trainkeel.torch import Batches, Runtime
 from trainkeel.vision import ImageData
 
+log = logging.getLogger(__name__)
 MOVES: dict[str, Callable[[int, Target], bool]] = {
     "tokenizer": lambda _, t: t.DO_L1 or t.DO_L2 or t.DO_LPIPS or t.DO_GAN_G or t.DO_PRIOR_ENC,
     "discriminator": lambda _, t: t.DO_GAN_D,
@@ -54,14 +56,28 @@ class _Carried:
             self.chunks = [{key: x.to(self.runtime.device) for key, x in chunk.items()} for chunk in saved]
 
 
+def _warn_of_idle_networks(config: TrainConfig, plan: Plan) -> None:
+    flags = {flag for phase in plan.phases for target in phase.targets for flag, on in target._asdict().items() if on}
+    needs = {
+        "DO_PRIOR_ENC": config.model.has_prologue,
+        "DO_PRIOR_AR": "DO_PRIOR_ENC" in flags,
+        "DO_GAN_D": "DO_GAN_G" in flags,
+    }
+    networks = {"DO_PRIOR_ENC": "prologue", "DO_PRIOR_AR": "companion prior", "DO_GAN_D": "discriminator"}
+    for flag in (flag for flag, needed in needs.items() if needed and flag not in flags):
+        if config.run.init_from is None:
+            log.warning("phases has no %s, so the %s stays random", flag, networks[flag])
+
+
 class TokenizerStage(Stage):
     def __init__(self, config: TrainConfig, data: ImageData, runtime: Runtime, preset: str | None = None) -> None:
         super().__init__(config, runtime)
         self.config = config = dataclasses.replace(config, run=runtime.config, data=data.config)
         self.classes, device, phases = data.classes, runtime.device, parse_phases(config.phases)
         _, with_prior, with_perceptual, with_gan, _ = parse_training_config_from_phases(phases)
-        self.plan = Plan(phases, config.planned_steps, as_count(config.loss.gan_start, config.planned_steps))
+        self.plan = Plan(phases, config.planned_steps, config.loss.gan_start)
         totals = {name: self.plan.count(moves, self.plan.steps) for name, moves in MOVES.items()}
+        _warn_of_idle_networks(config, self.plan)
 
         seed_globals(config.run.seed, "init")  # Without the rank: all start from the same weights.
         self.tokenizer = tokenizer = Tokenizer(config.model, data.train.shape, len(self.classes)).to(device)
@@ -95,10 +111,10 @@ class TokenizerStage(Stage):
         self.batches: Batches = Batches(data.train, config.batch_size, seed=config.run.seed, **loading)
         self._batch: tuple[int, dict[str, Tensor]] = (0, {})
         self.check_sampling(tokenizer)
-        self.monitor = Monitor(config, runtime, data.validation)
+        self.monitor = Monitor(config, runtime, data.validation, tokenizer.shape, config.eval.reconstruction_reference)
 
         self.state = {name: part for updater in updaters for name, part in updater.state.items()}
-        self.state = {**self.state, **self.restarts, "carried": self.carried}
+        self.state = {**self.state, **self.restarts, "carried": self.carried, "plan": self.plan}
         self.info = describe(1, tokenizer, self.classes, self.prior if with_prior else None, self.classes, preset)
         self.identity = data_identity(data)
         self.metric_modes = self.monitor.modes(tokenizer=True, prior=with_prior)
@@ -115,6 +131,8 @@ class TokenizerStage(Stage):
             stored = Stored(path)
             parts = {name: stored.read(name) for name in self.updaters if name in stored.checkpoint}
             classes = {name: stored.classes(name) for name in parts if name in stored.info}
+        if "tokenizer" not in parts:
+            raise UserError(f"run.init_from={path} holds no tokenizer")
         parts = {name: weights for name, weights in parts.items() if name in wanted | {"tokenizer"}}
         halves = parts.pop("tokenizer").items()
         if weights := {key: x for key, x in halves if ("decoder" if key.startswith("dec.") else "encoder") in wanted}:
@@ -130,8 +148,15 @@ class TokenizerStage(Stage):
                 if key in self.tokenizer.state_dict() and not key.startswith("semantic_"):
                     raise UserError(f"run.init_from={path} has no fitting {key}, which the variant post keeps frozen")
 
+    def prepare(self, folder: Path | None) -> None:
+        for name, updater in self.updaters.items():  # Now that the plan knows how far the run has come.
+            updater.total = self.plan.count(MOVES[name], self.plan.steps)
+        for restarts in self.restarts.values():
+            restarts.total = self.updaters["tokenizer"].total
+
     def step(self, step: int) -> Mapping[str, Any]:
         entry, target = self.plan.at(step)
+        self.plan.done = step
         number = self.plan.count(lambda entry, _: entry == 0, step)
         if self._batch[0] != number:
             self._batch = number, self.batches.at(number)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
-from tokenizer_train.config import OptimizerConfig, as_count
+from tokenizer_train.config import OptimizerConfig
+from tokenizer_train.phases import as_count
 from trainkeel.state import Part
 from trainkeel.torch import EMA, Muon, average_gradients
 
