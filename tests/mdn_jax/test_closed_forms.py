@@ -48,17 +48,17 @@ def test_the_copula_learns_dependence_on_a_count_that_is_narrower_than_poisson()
 
 def test_the_energy_score_learns_a_correlation():
     rng = np.random.default_rng(2)
-    theta, x = rng.multivariate_normal([0, 0], [[1, -0.8], [-0.8, 1]], 2000), rng.normal(size=2000)
+    theta, x = rng.multivariate_normal([0, 0], [[1, -0.8], [-0.8, 1]], N), rng.normal(size=N)
     copula = {"loss": "energy", "draws": 8, "components": 1, "hidden": []}
-    settings = {"model.hidden": [], "model.components": 1, "model.copula": copula, "optimizer.lr": 0.03}
+    settings = {"model.hidden": [], "model.components": 1, "model.copula": copula, "data.eval_fraction": 0.25}
     draws = small_fit(theta, x, settings, model="copula").sample(jax.random.key(0), [0.0], 4000)
     assert np.corrcoef(draws.T)[0, 1] == pytest.approx(-0.8, abs=0.08)
 
 
 def test_one_set_model_serves_every_number_of_trials(caplog):
     data = mdn_jax.draw_simulations(mdn_jax.get_task("gaussian_set", rows=12), N)
-    posterior = small_fit(data.theta, data.x, summary="set")
-    x, u = data.x[:100], stats.norm.cdf([0, 1])[:, None, None]
+    posterior = small_fit(data.theta, data.x.values, {"run.steps": 25}, summary="set")
+    x, u = data.x.values[:100], stats.norm.cdf([0, 1])[:, None, None]
     for n in (1, 4, 12):
         mask = np.arange(12) < n
         median, upper = posterior.quantile(u, Rows(np.where(mask[:, None], x, np.nan), mask))[..., 0]
@@ -71,9 +71,10 @@ def test_one_set_model_serves_every_number_of_trials(caplog):
 
 
 def test_a_sequence_model_finds_the_ar1_posterior_at_irregular_times():
-    data = mdn_jax.draw_simulations(mdn_jax.get_task("ar1", rows=16, observed=0.75), N)
-    x = data.x._replace(times=np.broadcast_to(2.46e6 + np.arange(16) / 100, (N, 16)))
-    posterior = small_fit(data.theta[TRAIN], Rows(*(a[TRAIN] for a in x)), summary="sequence", support=[(-1, 1)])
+    data = mdn_jax.draw_simulations(mdn_jax.get_task("ar1", rows=16, observed=0.75), 5 * N)
+    x = data.x._replace(times=np.broadcast_to(2.46e6 + np.arange(16) / 100, (5 * N, 16)))
+    train, settings = Rows(*(a[TRAIN] for a in x)), {"run.steps": 10, "optimizer.updates": 120, "model.residual": False}
+    posterior = small_fit(data.theta[TRAIN], train, settings, summary="sequence", support=[(-1, 1)])
     grid, exact = np.linspace(-0.999, 0.999, 400), []
     for (rho,), values, mask in zip(data.theta[:300], x.values, x.mask, strict=False):
         seen, gaps, r = values[mask, 0], np.diff(np.flatnonzero(mask)), np.append(grid, rho)[:, None]

@@ -130,7 +130,7 @@ print(fitted.log_prob(table[:, :2], table[:, 2:]).mean())
     assert done.returncode == 0, done.stderr
     table = np.loadtxt(run.parent / "table.csv", delimiter=";", skiprows=1)
     assert float(done.stdout) == pytest.approx(
-        mdn_jax.load_model(run).log_prob(table[:, :2], table[:, 2:]).mean(), abs=0.01
+        mdn_jax.load_model(run).log_prob(table[:, :2], table[:, 2:]).mean().item(), abs=0.01
     )
 
 

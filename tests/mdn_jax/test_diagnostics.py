@@ -56,6 +56,6 @@ def test_a_trained_posterior_passes_and_fails_on_other_data(awkward):
     posterior, theta, x = awkward
     results = diagnostics.assess(posterior, theta, x, draws=100).to_dict()
     assert results["calibrated"] and results["coverage_90"] == pytest.approx(0.9, abs=0.03)
-    assert results["log_density"] == pytest.approx(posterior.log_prob(theta, x).mean(), abs=1e-3)
+    assert results["log_density"] == pytest.approx(posterior.log_prob(theta, x).mean().item(), abs=1e-3)
     noisier = theta + np.random.default_rng(0).normal(size=theta.shape) * [0, 0.3]
     assert diagnostics.assess(posterior, noisier, x, draws=100).verdict.startswith("overconfident in level")

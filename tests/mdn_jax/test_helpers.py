@@ -75,7 +75,7 @@ def test_a_failed_save_keeps_the_old_checkpoint_and_a_wrong_size_is_one_error(tm
     with pytest.raises((ValueError, TypeError)):
         mdn_jax.save_MDN(tmp_path, 0, {"params": object()})
     assert_same(mdn_jax.load_MDN(tmp_path / "ckpt_0", Mdn, KEY, [4], 2, 3)[1], variables)
-    with pytest.raises(ValueError, match=r"Dense_0/kernel is \(3, 4\) in .*, but \(7, 4\)"):
+    with pytest.raises(ValueError, match=r"Dense_1/kernel is \(3, 4\) in .*, but \(7, 4\)"):
         mdn_jax.load_MDN(tmp_path / "ckpt_0", Mdn, KEY, [4], 2, 7)
     with pytest.raises(FileNotFoundError):
         mdn_jax.load_MDN(tmp_path / "ckpt_9", Mdn, KEY, [4], 2, 3)

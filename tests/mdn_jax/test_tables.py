@@ -21,6 +21,8 @@ SAVED = {
     "title and blank rows": f"Run 7, May 2024\n,,\n{CLEAN}\n,,\n".replace("\n1.25", "\n\n1.25").encode(),
     "pandas index": ",a,größe,y\n0,0.5,1234.5,-3\n1,1.25,2,0.004\n".encode(),
     "r row names": '"a" "größe" "y"\n"1" 0.5 1234.5 -3\n"2" 1.25 2 0.004\n'.encode(),
+    "remarks": "a,größe,note,y\n0.5,1234.5,good run,-3\n1.25,2,,0.004\n".encode(),
+    "total": "id,a,größe,y\nA,0.5,1234.5,-3\nB,1.25,2,0.004\nTotal,1.75,1236.5,-2.996\n".encode(),
     "savetxt": ("# " + CLEAN).encode(),
     "excel hint and trailing delimiters": ("sep=;\n" + CLEAN.replace(",", ";").replace("\n", ";\n")).encode(),
 }
@@ -51,7 +53,6 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name):
         ("a,y,z\n1,2,3\n3,4\n", "row 3: 2 cells"),
         ("a,y,y\n1,2,3\n", "2 columns named y"),
         ("aa,y\n1,2\n", "no column a"),
-        ("a,y,note\n1,2,good\n", "column note holds no numbers"),
         ("a,y\n", "no rows"),
         ("", "no rows"),
         (b"PK\x03\x04\0\0", "not a text table"),

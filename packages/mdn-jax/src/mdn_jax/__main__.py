@@ -1,5 +1,6 @@
 """The `mdn-jax` command. Each verb is one Python call."""
 
+import io
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
@@ -92,6 +93,8 @@ def _command_line() -> CommandLine:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The summary holds names in any script.
     return _command_line().main(argv)
 
 

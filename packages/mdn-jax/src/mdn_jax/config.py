@@ -72,7 +72,7 @@ class OptimizerConfig:
     copula_lr: float | None = at_least(None, 0)  # By default lr.
     schedule: Literal["cosine", "constant"] = "cosine"  # Over each stage's share of run.steps.
     warmup: int = at_least(100, 0)  # Updates.
-    weight_decay: float | None = at_least(None, 0)  # By default it grows with the number of parameters per row.
+    weight_decay: float | None = at_least(None, 0)  # By default it grows with the dimensions, and falls with rows.
     clip: float = at_least(2.0, 1e-6)  # The gradient's norm.
     ema: float = within(0.99, 0, 0.99999)  # The moving average of the weights is what is validated and kept.
     batch_size: int = at_least(200, 1)  # Global; at most the training rows.

@@ -59,7 +59,8 @@ def infer(
     config = reading_config(saved, overrides, ("data.decimal", "data.group", "data.time", "run.device"))
     with jax.default_device(find_devices(config.run.device)[0]):
         posterior = read_posterior(found, weights, allow_code, summary)
-        layout, x, labels = posterior.spec.layout, observations, []
+        layout, x = posterior.spec.layout, observations
+        labels: list[str] = []
         if is_file:
             x, labels = read_observations(Path(x), layout, config.data, "data.group" in named_keys(overrides))
         x = _as_batch(x, layout)

@@ -23,7 +23,7 @@ class Link:
 
     def contains(self, theta: Array) -> Array:
         inside = (self.support.low <= theta) & (theta <= self.support.high) & jnp.isfinite(theta)
-        return inside & (theta == jnp.floor(theta)) if self.support.count else inside
+        return inside & (theta == jnp.floor(theta)) if self.support.discrete else inside
 
     def forward(self, theta: Array) -> tuple[Array, Array]:
         """t and log dt/dθ, finite for any finite θ."""

@@ -163,7 +163,7 @@ def _marginal_log_prob(posterior: Posterior, theta: Array, x: Any) -> Array:
 
 @compiled
 def _cdf(posterior: Posterior, theta: Array, x: Any) -> Array:
-    (low, high), counts = posterior._bounds(), np.array([support.count for support in posterior.supports])
+    (low, high), counts = posterior._bounds(), np.array([support.discrete for support in posterior.supports])
     within = posterior._density(x).marginals.cdf(posterior._forward(theta)[0])
     return jnp.where(jnp.where(counts, theta < low, theta <= low), 0, jnp.where(theta >= high, 1, within))
 

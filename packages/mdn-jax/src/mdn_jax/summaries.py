@@ -33,9 +33,9 @@ class SetSummary(nn.Module):
 
 
 class SequenceSummary(nn.Module):
-    """Dilated causal convolutions over the rows that count, each with its time and the gap before it.
+    """Gated, dilated causal convolutions over the rows that count, each with its time and the gap before it.
 
-    The summary is their mean, the first row, the last state and log n.
+    The summary is their mean and log n. Single states would let the trunk recognise training series, and overfit.
     """
 
     width: int
@@ -48,10 +48,12 @@ class SequenceSummary(nn.Module):
         mask, times = (jnp.take_along_axis(part, order, -1) for part in (x.mask, x.times))
         values = jnp.take_along_axis(x.values, order[..., None], -2)
         gaps = jnp.where(mask, jnp.diff(times, axis=-1, prepend=times[..., :1]), 0)
-        h = inputs = jnp.concatenate([values, jnp.stack([times, jnp.arcsinh(gaps * self.length), mask], -1)], -1)
+        is_last = jnp.arange(1, mask.shape[-1] + 1) == mask.sum(-1, keepdims=True)
+        h = jnp.concatenate([values, jnp.stack([times, jnp.arcsinh(gaps * self.length), is_last], -1)], -1)
         for layer, dilation in enumerate(self.dilations):
             earlier = jnp.pad(h, [*[(0, 0)] * (h.ndim - 2), (dilation, 0), (0, 0)])[..., : h.shape[-2], :]
-            update = nn.silu(dense(self.width)(jnp.concatenate([h, earlier], -1)))
+            # Gated, so that one layer can multiply a value by an earlier one, as an autocovariance does.
+            value, gate = jnp.split(dense(2 * self.width)(jnp.concatenate([h, earlier], -1)), 2, -1)
+            update = value * jnp.tanh(gate)
             h = h + update if layer else update
-        last = jnp.take_along_axis(h, jnp.maximum(mask.sum(-1) - 1, 0)[..., None, None], -2)[..., 0, :]
-        return jnp.concatenate([masked_mean(h, mask), inputs[..., 0, :], last, _log_count(mask)], -1)
+        return jnp.concatenate([masked_mean(h, mask), _log_count(mask)], -1)

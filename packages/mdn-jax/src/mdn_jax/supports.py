@@ -10,25 +10,27 @@ from trainkeel.errors import UserError, suggestion
 class Support(NamedTuple):
     low: float = -math.inf
     high: float = math.inf
-    count: bool = False
+    discrete: bool = False  # A count: 0, 1, 2, ...
 
     def plain(self) -> str | list[float | None]:
         """As JSON or YAML, which `parse_supports` takes back."""
-        return "count" if self.count else [bound if math.isfinite(bound) else None for bound in (self.low, self.high)]
+        return (
+            "count" if self.discrete else [bound if math.isfinite(bound) else None for bound in (self.low, self.high)]
+        )
 
     def family(self, native: bool) -> str:
         """The kind of mixture that models it: Gaussian after a log or a probit, or the support's own."""
-        if self.count:
+        if self.discrete:
             return "negative_binomial" if native else "floored_lognormal"
         if native and math.isfinite(self.low):
             return "beta" if math.isfinite(self.high) else "gamma"
         return "gaussian"
 
     def __str__(self) -> str:
-        return "0, 1, 2, ..." if self.count else f"[{self.low:g}, {self.high:g}]"
+        return "0, 1, 2, ..." if self.discrete else f"[{self.low:g}, {self.high:g}]"
 
 
-NAMED = {"real": Support(), "positive": Support(0), "unit": Support(0, 1), "count": Support(0, count=True)}
+NAMED = {"real": Support(), "positive": Support(0), "unit": Support(0, 1), "count": Support(0, discrete=True)}
 Supports = Sequence[Any] | Mapping[str, Any] | None
 
 

@@ -41,6 +41,7 @@ def read_observations(path: Path, layout: "Layout", data: DataConfig, grouped: b
         where = f"{path}, row {table.lines[row]}, column {table.title(columns[column])}"
         raise UserError(f"{where}: an observation cannot have a missing or infinite value")
     unused = [j for j in range(len(table.header)) if j not in (*columns, *taken)]
+    x: Any
     if has_rows:
         groups = group_rows(table, data.group) if data.group and table.has(data.group) else None
         x, labels = (

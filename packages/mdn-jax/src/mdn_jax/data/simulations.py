@@ -129,7 +129,7 @@ def _check_supports(
             low, high = (
                 pick(bound, float(np.float32(bound))) for pick, bound in ((min, support.low), (max, support.high))
             )
-        outside = (column < low) | (column > high) | (support.count & (column != np.floor(column)))
+        outside = (column < low) | (column > high) | (support.discrete & (column != np.floor(column)))
         if outside.any():
             row = int(outside.argmax())
             where = f"{origin}, row {numbers[row]}, column {name}"

@@ -54,13 +54,12 @@ def _from_table(path: Path, data: DataConfig) -> Simulations:
             raise UserError(f"data.observations: the column {table.title(min(both))} has another role already")
     else:
         observed = other_columns(table, taken | {table.find(name, "data.ignore") for name in data.ignore})
+        if text := [j for j in observed if table.is_text(j)]:
+            log.warning("%s: left out, for holding no numbers: %s", path, ", ".join(map(table.title, text)))
+        observed = [j for j in observed if j not in text]
         for j in observed:
-            if table.is_text(j) or not table.header[j]:
-                problem, advice = (
-                    "holds no numbers" if table.header[j] else "has no name",
-                    "data.observations or data.ignore",
-                )
-                raise UserError(f"{path}: column {table.title(j)} {problem}; choose the columns with {advice}")
+            if not table.header[j]:
+                raise UserError(f"{path}: column {table.title(j)} has no name; name it, or set data.observations")
             table.find(table.header[j], "data.source")  # Refuses a name that stands twice.
     if not observed:
         raise UserError(f"{path} has no column besides the parameters to be the observation")

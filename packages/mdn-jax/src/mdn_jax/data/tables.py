@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 DELIMITERS = "\t;,| "
 LOOKAHEAD = 60  # Rows among which the header must be.
 INDEX = re.compile(r"|unnamed: 0|index|idx|id|row|#|x|\.\.\.1|no\.?|nr\.?", re.IGNORECASE)
+TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
 Line = tuple[int, list[str]]  # Its number in the file, and its cells.
 
 
@@ -61,7 +62,7 @@ class Table:
         return not self.header[j] or (len(set(cells)) == len(cells) and not any(re.search("[.,]", c) for c in cells))
 
     def is_text(self, j: int) -> bool:
-        return not any(map(is_number, self.columns[j][:LOOKAHEAD]))
+        return not any(map(is_number, self.columns[j]))
 
     def numbers(self, indices: Sequence[int]) -> NDArray[np.float64]:
         """[rows, len(indices)], with NaN where a cell is empty or says that it is missing."""
@@ -113,6 +114,8 @@ def read_table(path: PathLike, expected: Sequence[str] = (), decimal: Decimal | 
         header[0] = header[0].removeprefix("# ").strip()  # As numpy.savetxt writes it.
         rows = [row for row in rows if row[1][0].strip() != header[0] or [clean(c) for c in row[1]] != header]
     rows = [row for row in rows if not row[1][0].startswith("#") or _is_data(row[1])]
+    if len(rows) > 1 and TOTAL.fullmatch(clean(rows[-1][1][0])):
+        log.warning("%s: left out row %d, which looks like a total", path, rows.pop()[0])
     if not rows:
         raise UserError(f"{path} holds no rows of numbers")
     if start:

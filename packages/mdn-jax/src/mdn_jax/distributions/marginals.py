@@ -14,6 +14,7 @@ from mdn_jax.distributions.roots import least_integer, newton
 from mdn_jax.distributions.special import HALF_LOG_2PI, Tails, normal_score
 
 MAX_SCORE = 11.0  # Tails are kept down to 1e-30.
+LEVELS = MAX_SCORE * np.sinh(np.linspace(-3, 3, 48)) / np.sinh(3)  # Normal scores, close together where draws are.
 
 
 class _Mixtures(NamedTuple):
@@ -42,6 +43,26 @@ class _Mixtures(NamedTuple):
         density = jnp.exp(self.log_weights + self.family.log_prob(self.a, self.b, t[..., None])).sum(-1)
         return score, density * stretch * jnp.exp(0.5 * score**2 + HALF_LOG_2PI)
 
+    def bracket(self, score: Array) -> tuple[Array, Array, Array]:
+        """A first guess of v, and two ends. A mixture's quantile lies between those of its components."""
+        assert isinstance(self.family, Continuous)
+        guesses = self.family.guess(self.a, self.b, score[..., None])
+        low, high = self.family.limits or (guesses.min(-1), guesses.max(-1))
+        start = (jnp.exp(self.log_weights) * guesses).sum(-1)
+        return start, jnp.asarray(low, start.dtype), jnp.asarray(high, start.dtype)
+
+    def look_up(self, score: Array) -> tuple[Array, Array, Array]:
+        """The same for many scores [n, d] of one observation, from a table of its CDF: it saves most Newton steps."""
+        assert isinstance(self.family, Continuous)
+        knots = self.family.guess(self.a, self.b, jnp.asarray(LEVELS)[:, None, None]).swapaxes(1, 2)
+        knots = jnp.sort(knots.reshape(-1, score.shape[1]), 0)
+        if limits := self.family.limits:
+            knots = jnp.clip(knots, *limits).at[0].set(limits[0]).at[-1].set(limits[1])
+        table = self.score(self.family.link(knots)[0])
+        above = jnp.clip(jax.vmap(jnp.searchsorted, 1, 1)(table, score), 1, len(knots) - 1)
+        low, high, first, last = (jnp.take_along_axis(a, i, 0) for a in (knots, table) for i in (above - 1, above))
+        return low + (high - low) * (score - first) / jnp.maximum(last - first, 1e-6), low, high
+
     def invert(self, score: Array) -> Array:
         family, score = self.family, jnp.clip(score, -MAX_SCORE, MAX_SCORE)
         log_weights, a, b, target = jax.lax.stop_gradient((self.log_weights, self.a, self.b, score))
@@ -50,11 +71,8 @@ class _Mixtures(NamedTuple):
             high = jnp.minimum(jnp.ceil(family.ceiling(a, b, target[..., None]).max(-1)), LARGEST_COUNT)
             return least_integer(lambda t: frozen.score(t) >= target, high)
         assert isinstance(family, Continuous)
-        # A mixture's quantile lies between the least and the greatest of its components'.
-        guesses = family.guess(a, b, target[..., None])
-        low, high = (guesses.min(-1), guesses.max(-1)) if family.limits is None else map(jnp.asarray, family.limits)
-        start = (jnp.exp(log_weights) * guesses).sum(-1)
-        v = newton(frozen.score_and_slope, target, start, low.astype(start.dtype), high.astype(start.dtype))
+        many = a.ndim == target.ndim == 2 and len(target) >= 2 * len(LEVELS) * a.shape[-1]
+        v = newton(frozen.score_and_slope, target, *(frozen.look_up(target) if many else frozen.bracket(target)))
         # The implicit function theorem: a Newton step carries the derivative, and only that is kept of it.
         value, slope = self.score_and_slope(v)
         step = (score - value) / jax.lax.stop_gradient(jnp.maximum(slope, 1e-6))

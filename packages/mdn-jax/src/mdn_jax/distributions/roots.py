@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 TOLERANCE = 2e-4  # In normal scores. One more Newton step follows, which squares it.
@@ -20,7 +21,7 @@ def newton(curve: Curve, target: Array, start: Array, low: Array, high: Array) -
         error = value - target
         low, high = jnp.where(error < 0, v, low), jnp.where(error < 0, high, v)
         proposal = v - error / slope
-        unsolved = (jnp.abs(error) > TOLERANCE) & (high - low > 2 * jnp.finfo(v.dtype).eps * jnp.abs(v))
+        unsolved = (jnp.abs(error) > TOLERANCE) & (high - low > 2 * np.finfo(v.dtype).eps * jnp.abs(v))
         trusted = (low <= proposal) & (proposal <= high) & (jnp.abs(proposal - v) < 0.5 * before_last)
         moved = jnp.where(active, jnp.where(trusted, proposal, jnp.where(unsolved, (low + high) / 2, v)), v)
         return count + 1, moved, low, high, jnp.abs(moved - v), last, active & unsolved

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy import special
 
@@ -83,7 +84,7 @@ def _continued_fraction(a: Array, b: Array, t: Array) -> Array:
         for term in (even, odd):
             c, d = away(1 + term / c), 1 / away(1 + term * d)
             value = jnp.where(active, value * c * d, value)
-        return m + 1, c, d, value, active & (jnp.abs(c * d - 1) > 4 * jnp.finfo(t.dtype).eps)
+        return m + 1, c, d, value, active & (jnp.abs(c * d - 1) > 4 * np.finfo(t.dtype).eps)
 
     d = 1 / away(1 - (a + b) * t / (a + 1))
     start: tuple[Array, ...] = jnp.ones((), t.dtype), jnp.ones_like(d), d, d, jnp.ones(d.shape, bool)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,7 +44,8 @@ class Problem:
     @property
     def weight_decay(self) -> float:
         """Sharp posteriors in few dimensions need little, and many dimensions overfit without much."""
-        return round(min(0.5, 0.012 * len(self.spec.names) ** 2 * (9000 / len(self.train)) ** 0.5), 4)
+        d, size = len(self.spec.names), math.prod(self.spec.layout.shape)
+        return round(min(0.5, 0.012 * d * max(d, size / 2) * (9000 / len(self.train)) ** 0.5), 4)
 
     def fit_scalings(self) -> Weights:
         linked = np.asarray(compiled(self.spec.links.forward)(self._theta(self.train))[0], np.float64)
@@ -97,7 +99,7 @@ class Problem:
         return theta
 
 
-def _latent(t: NDArray[Any], family: str) -> NDArray[np.float64]:
+def _latent(t: NDArray[Any], family: str) -> Any:
     """Where a family's heads place their components; see `Family.from_head`."""
     t = t.astype(np.float64)
     if family == "gaussian":
@@ -135,12 +137,12 @@ def _check_parameters(data: Simulations) -> None:
         if len(column) > 1 and np.ptp(column) <= 1e-5 * np.abs(column).max():
             advice = "leave it out" if np.ptp(column) == 0 else "float32 cannot resolve that, so subtract an offset"
             raise UserError(f"the parameter {name} hardly varies (it is about {column[0]:.9g}); {advice}")
-        if not support.count and (column == np.floor(column)).all() and np.ptp(column) < min(1000, len(column) / 2):
+        if not support.discrete and (column == np.floor(column)).all() and np.ptp(column) < min(1000, len(column) / 2):
             log.warning("%s holds whole numbers only; if it is a count, declare its support as count", name)
 
 
 def _resolve(model: ModelConfig, data: Simulations) -> ModelConfig:
-    counts = [name for name, support in zip(data.names, data.supports, strict=True) if support.count]
+    counts = [name for name, support in zip(data.names, data.supports, strict=True) if support.discrete]
     if model.kind == "joint" and counts:
         raise UserError(f"the joint model takes continuous parameters only, and {counts[0]} is a count; use copula")
     if model.kind == "auto":

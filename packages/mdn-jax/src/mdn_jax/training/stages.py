@@ -77,7 +77,7 @@ class Timetable:
             return "copula"
         return "done" if stalled else stage
 
-    def rates(self, course: Course, step: int) -> dict[str, NDArray[np.float32]]:
+    def rates(self, course: Course, step: int) -> dict[str, NDArray[Any]]:
         """The `lr` and `ema` of each update in a step."""
         optimizer, copula = self.config.optimizer, course.stage == "copula"
         count = (step - 1 - course.began) * self.updates + np.arange(self.updates)

@@ -25,6 +25,8 @@ from trainkeel.seeding import batch_at, derive_seed
 
 log = logging.getLogger(__name__)
 Evaluation = Callable[[Posterior, Path | None], Mapping[str, Any]]
+# In nats. Short trials are noisy, and where they are close the residual ends better: its units are finer.
+CLEAR_LEAD = 0.15
 OFF = -1e4  # The logit of a component that is switched off.
 
 
@@ -140,7 +142,7 @@ class PosteriorTrainer(Trainer):
         if stage == "done":
             course.stage = stage
         elif stage == "main" and previous == "residual":
-            if learners.waiting and course.plain_best < course.stage_best:
+            if learners.waiting and course.plain_best < course.stage_best - CLEAR_LEAD:
                 learners.current, course.stage_best = learners.waiting, course.plain_best
             chosen = "uses" if learners.current is not learners.waiting else "does without"
             log.info("validation has chosen: the model %s the linear residual", chosen)
