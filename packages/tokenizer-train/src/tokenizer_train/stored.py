@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -44,9 +44,9 @@ def describe(
     return info | ({"prior": {"config": to_dict(prior.config), "classes": list(prior_classes)}} if prior else {})
 
 
-def fingerprint(model: nn.Module) -> str:
+def fingerprint(model: nn.Module | Mapping[str, torch.Tensor]) -> str:
     digest = hashlib.sha256()
-    for tensor in model.state_dict().values():
+    for _, tensor in sorted((model.state_dict() if isinstance(model, nn.Module) else model).items()):
         digest.update(tensor.detach().cpu().contiguous().numpy().tobytes())
     return digest.hexdigest()[:32]
 

@@ -45,7 +45,7 @@ def translate_layers(
     kept = [layer for index, layer in enumerate(layers) if index not in found]
     kept.insert(min(found), translated)
     if theirs and kept[-1] is not translated:  # An override must also win over the later layers in our style.
-        plain, named = (_attempt(translate, merge(*parts)) for parts in ((list(found.values()), {}), ([], theirs)))
+        plain, named = _attempt(translate, merge(list(found.values()), {})), _attempt(translate, merge([], theirs))
         kept.append({key: x for key, x in translated.items() if key in named or plain.get(key, x) != x})
     if isinstance(overrides, Mapping):
         return kept, {key: value for key, value in pairs if key not in theirs}

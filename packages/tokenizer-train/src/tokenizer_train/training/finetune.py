@@ -1,16 +1,31 @@
 """`run.init_from`: starting from the weights of another run or an export."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
 from tokenizer_train.datasets import match_classes
+from tokenizer_train.original.checkpoints import is_original, original_parts
+from tokenizer_train.stored import Stored
 from trainkeel.errors import UserError
+from trainkeel.files import PathLike
 from trainkeel.torch import load_matching
 
 log = logging.getLogger(__name__)
 CLASS_AXES = {"bos_emb.weight": 0, "cond_proj.0.weight": 1}
+
+
+def read_networks(
+    path: PathLike, names: Iterable[str]
+) -> tuple[dict[str, dict[str, Tensor]], dict[str, tuple[str, ...]]]:
+    """Those of the named networks that a run, an export or one of the original's folders holds, and their classes."""
+    if is_original(path):
+        parts, classes = original_parts(path)
+        return {name: parts[name] for name in names if name in parts}, classes
+    stored = Stored(path)
+    parts = {name: stored.read(name) for name in names if name in stored.checkpoint}
+    return parts, {name: stored.classes(name) for name in parts if name in stored.info}
 
 
 def start_from(

@@ -11,11 +11,10 @@ from tokenizer_train.datasets import fit_to_model, workers_for
 from tokenizer_train.evaluation.monitor import Monitor
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.prior import Prior
-from tokenizer_train.original.checkpoints import is_original, original_parts
 from tokenizer_train.stored import Stored, describe, fingerprint
 from tokenizer_train.token_files import TokenSet
 from tokenizer_train.tokenizing import encode_rows
-from tokenizer_train.training.finetune import start_from
+from tokenizer_train.training.finetune import read_networks, start_from
 from tokenizer_train.training.stage import Stage, data_identity, evaluating, mean_of
 from tokenizer_train.training.token_cache import cached_rows, file_tokens, open_token_files
 from tokenizer_train.training.updater import Updater
@@ -80,16 +79,11 @@ class PriorStage(Stage):
         path = self._source_path if self.config.from_companion else self.config.run.init_from
         if path is None:
             return
-        if is_original(path):
-            parts, classes = original_parts(path)
-        else:
-            stored = Stored(path)
-            parts = {"prior": stored.read("prior")} if stored.has_prior else {}
-            classes = {name: stored.classes(name) for name in parts}
-            if parts and fingerprint(stored.tokenizer()) != fingerprint(self.tokenizer):
-                log.warning("%s has another tokenizer than --from, so its ids may mean other things", path)
+        parts, classes = read_networks(path, ["prior", "tokenizer"])
         if "prior" not in parts:
             raise UserError(f"{path} holds no prior for run.init_from or from_companion to start from")
+        if "tokenizer" in parts and fingerprint(parts["tokenizer"]) != fingerprint(self.tokenizer):
+            log.warning("%s has another tokenizer than --from, so its ids may mean other things", path)
         anew = start_from(self.prior, self.classes, "prior", path, parts["prior"], classes["prior"])
         self.initialised_anew["prior"] = anew
         self.updater.restart_average()

@@ -14,10 +14,9 @@ from tokenizer_train.evaluation.monitor import Monitor
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.prior import Prior
 from tokenizer_train.models.tokenizer import Tokenizer
-from tokenizer_train.original.checkpoints import is_original, original_parts
 from tokenizer_train.phases import Plan, Target, parse_phases, parse_training_config_from_phases
-from tokenizer_train.stored import Stored, describe
-from tokenizer_train.training.finetune import start_from
+from tokenizer_train.stored import describe
+from tokenizer_train.training.finetune import read_networks, start_from
 from tokenizer_train.training.gan import Adversary, adaptive_weight
 from tokenizer_train.training.perceptual import PerceptualLoss
 from tokenizer_train.training.restarts import CodeRestarts
@@ -125,12 +124,7 @@ class TokenizerStage(Stage):
             raise UserError("model.variant=post adds a prologue to a trained 2d tokenizer: set run.init_from to one")
         if path is None:
             return
-        if is_original(path):
-            parts, classes = original_parts(path)
-        else:
-            stored = Stored(path)
-            parts = {name: stored.read(name) for name in self.updaters if name in stored.checkpoint}
-            classes = {name: stored.classes(name) for name in parts if name in stored.info}
+        parts, classes = read_networks(path, self.updaters)
         if "tokenizer" not in parts:
             raise UserError(f"run.init_from={path} holds no tokenizer")
         parts = {name: weights for name, weights in parts.items() if name in wanted | {"tokenizer"}}
