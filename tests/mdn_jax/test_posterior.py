@@ -27,6 +27,24 @@ def test_a_nan_or_a_wrong_width_is_refused_at_once(awkward):
         posterior.sample(KEY, x[0, :3], 10)
 
 
+def test_named_columns_are_matched_in_any_order(awkward):
+    posterior, theta, x = awkward
+    named = dict(reversed(list(zip(posterior.spec.layout.names, x.T, strict=True))))
+    np.testing.assert_array_equal(posterior.log_prob(theta, named), posterior.log_prob(theta, x))
+    with pytest.raises(ValueError, match="no column count"):
+        posterior.log_prob(theta, {"seen": x[:, 0]})
+
+
+def test_a_run_can_start_from_another_model(awkward, tmp_path):
+    posterior, theta, x = awkward
+    settings = {"run.init_from": str(posterior.save(tmp_path / "model")), "run.steps": 1, "optimizer.lr": 0}
+    about = {"names": posterior.names, "columns": posterior.spec.layout.names}
+    again = small_fit(theta, x, settings, support=posterior.supports, **about)
+    np.testing.assert_allclose(again.log_prob(theta, x), posterior.log_prob(theta, x), atol=1e-3)
+    with pytest.raises(ValueError, match="other parameters"):
+        small_fit(theta, x, settings, **about)
+
+
 def test_a_column_that_was_constant_may_vary_later(awkward, caplog):
     posterior, theta, x = awkward
     assert posterior.weights["x"]["scaling"]["scale"][2] == 1

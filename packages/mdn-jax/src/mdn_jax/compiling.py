@@ -1,5 +1,6 @@
 """`jax.jit` with a shorter wait on a CPU, where compiling these small networks takes longer than running them."""
 
+import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -9,7 +10,7 @@ import jax
 # They halve the time to compile, and the code is no slower. They go to each call: JAX's global config is the user's.
 QUICK: dict[str, Any] = {
     "xla_cpu_use_fusion_emitters": False,
-    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_cpu_parallel_codegen_split_count": os.cpu_count() or 1,
     "xla_backend_optimization_level": 1,
 }
 

@@ -28,9 +28,6 @@ class DataConfig:
     eval_fraction: float = within(0.1, 0.001, 0.9)  # Held out to choose the weights; at most 10,000 rows.
     eval_source: str | None = None  # Simulations for the diagnostics, in place of fresh or held-out ones.
 
-    def __post_init__(self) -> None:
-        require(self.time is None or self.group is not None, "time", "needs data.group")
-
     @property
     def mark(self) -> Literal[".", ","] | None:
         return None if self.decimal == "auto" else "." if self.decimal == "point" else ","

@@ -76,7 +76,8 @@ def evaluate(
         allow_code: Import the simulator or the summary network that the model names.
     """
     folder, found = plots and check_output(plots, folder=True), open_model(path, checkpoint)
-    config = reading_config(found.about.get("config", {}), overrides, ("data.", "eval.", "run.seed", "run.device"))
+    saved = found.about.get("config", {})
+    config = reading_config(saved, overrides, ("data.", "eval.", "run.seed", "run.device"))
     named, data = named_keys(overrides), config.data
     with jax.default_device(find_devices(config.run.device if "run.device" in named else "auto")[0]):
         posterior = read_posterior(found, weights, allow_code, summary)
@@ -90,6 +91,8 @@ def evaluate(
             pairs, origin = draw_simulations(task, n, seed=seed, chunk=data.chunk), "fresh simulations"
         elif source:
             pairs, origin = _read_held_out(source, config, posterior, found.about.get("identity", {}))
+            if origin != HELD_OUT and Path(source).absolute() == Path(saved.get("data", {}).get("source") or ""):
+                log.warning("%s has changed since training, so rows that were trained on may be judged too", source)
         else:
             raise UserError(f"{path} names no simulations to be judged on; set data.task or data.source")
         _check_names(pairs, posterior.names, posterior.spec.layout.names)

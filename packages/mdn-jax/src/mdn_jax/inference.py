@@ -63,7 +63,7 @@ def infer(
         labels: list[str] = []
         if is_file:
             x, labels = read_observations(Path(x), layout, config.data, "data.group" in named_keys(overrides))
-        x = _as_batch(x, layout)
+        x = _as_batch(layout.in_order(x), layout)
         count = len(values_of(x))
         if not 0 < count * draws * len(posterior.names) <= MAX_VALUES:
             raise UserError(f"--draws {draws} for {count} observations: the limit is from 1 to {MAX_VALUES:,} values")

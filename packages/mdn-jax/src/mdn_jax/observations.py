@@ -52,11 +52,21 @@ class Layout:
     def batch_shape(self, x: Any) -> tuple[int, ...]:
         return tuple(values_of(x).shape[: -len(self.shape)])
 
+    def in_order(self, x: Any) -> Any:
+        """A data frame or a mapping as an array, with its columns matched by name."""
+        if not (self.names and hasattr(x, "keys")):
+            return x
+        keys = {str(key): key for key in x.keys()}  # noqa: SIM118
+        if missing := [name for name in self.names if name not in keys]:
+            raise UserError(f"the observation has no column {missing[0]}; the model takes {', '.join(self.names[:12])}")
+        return (jnp if is_traced(x) else np).stack([x[keys[name]] for name in self.names], -1)
+
     def check_shape(self, x: Any) -> None:
         self.accept(x, {"origin": np.zeros(self.width), "time_origin": 0}, check=False)
 
     def accept(self, x: Any, stats: dict[str, Any], check: bool = True) -> Any:
         """Check x, fill in mask and times, and subtract the origin: in float64 unless traced, as dates need."""
+        x = self.in_order(x)
         xp: Any = jnp if is_traced(x, stats) else np
         dtype = np.float64 if xp is np else float
         values = xp.asarray(values_of(x), dtype)

@@ -42,6 +42,8 @@ def _from_folder(folder: Path, data: DataConfig) -> Simulations:
 
 
 def _from_table(path: Path, data: DataConfig) -> Simulations:
+    if data.time and not data.group:
+        raise UserError("data.time needs data.group, the column that tells the simulations apart")
     structure = {key: name for key, name in (("data.group", data.group), ("data.time", data.time)) if name}
     table = read_table(path, [*data.parameters, *data.observations, *structure.values()], data.mark)
     if not data.parameters:

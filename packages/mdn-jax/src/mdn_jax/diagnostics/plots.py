@@ -77,7 +77,7 @@ def plot_ranks(assessment: Assessment) -> Figure:
     for j, name in enumerate(assessment.names[:d]):
         axes = figure.add_subplot(rows, columns, j + 1)
         axes.axhspan(*band, color=GREY, zorder=0)
-        axes.hist(assessment.marginal[:, j], bins, (0, 1), color=BLUE, alpha=0.7, rwidth=0.9)
+        axes.hist(assessment.marginal[:, j], bins, range=(0, 1), color=BLUE, alpha=0.7, rwidth=0.9)
         axes.set_xlim(0, 1)
         axes.set_xlabel(name, parse_math=False)
         _tidy(axes)
