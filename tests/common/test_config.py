@@ -151,6 +151,10 @@ def test_files_as_people_save_them(file, encoding, newline):
     assert load_config(Config, file(text, encoding)) == Config(Model(dim=16), name="café")
 
 
+def test_a_file_copied_from_a_web_page(file):
+    assert load_config(Config, file("model:\n\xa0\xa0dim:\xa016\nname: a\xa0b")) == Config(Model(dim=16), name="a\xa0b")
+
+
 words = st.text(st.characters(categories=["L", "N", "P", "S", "Zs"]), max_size=12) | st.sampled_from(
     ["null", "None", "no", "~", "1e5", "007", "${name}", "\\${name}", "a\\", "???", "[a]"]
 )

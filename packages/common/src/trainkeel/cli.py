@@ -1,6 +1,7 @@
 """The command line that every package shares. Handlers import what they need themselves, so `--help` is quick."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -81,6 +82,8 @@ class CommandLine:
 
     def main(self, argv: Sequence[str] | None = None) -> int:
         """Run one command and return its exit status."""
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot spell is no failure.
         is_main = os.environ.get("RANK", "0") == "0"
         for name in ("trainkeel", self.program.replace("-", "_")):
             logger = logging.getLogger(name)

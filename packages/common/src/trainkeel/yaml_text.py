@@ -49,7 +49,11 @@ def guess(value: Any) -> Any:
 
 def read_yaml(path: PathLike) -> dict[str, Any]:
     """The mapping in a file, with every scalar as `Text`."""
-    values = parse_value(read_text(path, MAX_BYTES), str(path))
+    # Text copied from a web page has no-break spaces in its indents and after its colons.
+    text = re.sub(
+        r"(?m)^[ \xa0]*([\w.-]+:[ \xa0]+)?", lambda start: start[0].replace("\xa0", " "), read_text(path, MAX_BYTES)
+    )
+    values = parse_value(text, str(path))
     if not isinstance(values, dict) and values != "":
         raise UserError(f"{path}: expected lines of `key: value`")
     return values or {}
