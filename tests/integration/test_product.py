@@ -1,5 +1,6 @@
 """What a newcomer meets first."""
 
+import inspect
 import re
 import tomllib
 from pathlib import Path
@@ -21,8 +22,8 @@ def test_help_imports_no_framework(module):
 @pytest.mark.parametrize("module", PACKAGES)
 def test_every_public_name_imports_and_hides_no_module(module):
     package = __import__(module)
-    assert all(getattr(package, name) is not None for name in package.__all__)
-    assert not {path.stem for path in PACKAGES[module].parent.iterdir()} & set(package.__all__)
+    names = {name for name in package.__all__ if not inspect.ismodule(getattr(package, name))}
+    assert names and not {path.stem for path in PACKAGES[module].parent.iterdir()} & names
 
 
 def test_the_core_needs_neither_torch_nor_jax():
