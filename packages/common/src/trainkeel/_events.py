@@ -1,6 +1,7 @@
 """A TensorBoard event file, written without torch or TensorFlow, that can be cut back to a step."""
 
 import io
+import math
 import struct
 import time
 from pathlib import Path
@@ -17,17 +18,17 @@ HEADER, FOOTER = 12, 4  # A record is its length, a checksum, the event, and ano
 
 
 class EventFile:
-    def __init__(self, folder: Path, step: int) -> None:
-        """Open the folder's one file, keeping its events up to `step`: viewers ignore the marker that should."""
+    def __init__(self, folder: Path, step: int | None) -> None:
+        """Open the folder's one file, keeping its events up to `step` (None: all). Viewers ignore purge markers."""
         folder.mkdir(parents=True, exist_ok=True)
         self.file = (folder / "events.out.tfevents.trainkeel").open("a+b")
-        keep = self._length_up_to(step) if step else 0
+        keep = 0 if step == 0 else self._length_up_to(math.inf if step is None else step)
         self.file.truncate(keep)
         self._records = RecordWriter(self.file)
         if not keep:
             self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
 
-    def _length_up_to(self, step: int) -> int:
+    def _length_up_to(self, step: float) -> int:
         size, length = self.file.seek(0, io.SEEK_END), self.file.seek(0)
         while len(header := self.file.read(HEADER)) == HEADER:
             count = struct.unpack_from("<Q", header)[0]
@@ -40,7 +41,22 @@ class EventFile:
         return length
 
     def write(self, step: int, values: dict[str, float | Image | Video | Histogram]) -> None:
-        summary = Summary(value=[_summary(name, value) for name, value in values.items()])
+        self._append(step, Summary(value=[_summary(name, value) for name, value in values.items()]))
+
+    def write_text(self, step: int, name: str, markdown: str) -> None:
+        from tensorboard.plugins.text.summary_v2 import text_pb
+
+        self._append(step, text_pb(name, markdown))
+
+    def write_hparams(self, step: int, values: dict[str, bool | float | str]) -> None:
+        from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+        self._append(step, hparams_pb(values))
+
+    def close(self) -> None:
+        self.file.close()
+
+    def _append(self, step: int, summary: Summary) -> None:
         self._records.write(Event(wall_time=time.time(), step=step, summary=summary).SerializeToString())
 
 

@@ -1,0 +1,1 @@
+"""Small tools for a training loop, under the names of the original project."""
