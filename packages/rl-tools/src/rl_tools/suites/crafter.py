@@ -1,0 +1,53 @@
+"""Crafter, an open-world survival game with 22 achievements."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import NDArray
+
+from rl_tools.suites._base import Frame, Observation, SuiteEnv, check_count, check_name, image_space
+from trainkeel.errors import import_extra
+
+TILES = 9  # Along each side of the picture.
+
+
+def make(
+    task: str = "reward", action_repeat: int = 1, size: int = 64, render_mode: str | None = None
+) -> gym.Env[Observation, Any]:
+    """`reward` or `noreward`. In `info`, `achievement_<name>` is 1 once the episode has unlocked it."""
+    check_name("Crafter task", task, ("reward", "noreward"))
+    check_count("size", size, least=TILES)
+    crafter = import_extra("crafter", "rl-tools", "crafter")
+    env = crafter.Env(size=size, reward=task == "reward", seed=0)
+    # Crafter picks a creature to remove from a set, whose order follows memory addresses. Sorted, episodes repeat.
+    balance = env._balance_chunk
+    env._balance_chunk = lambda chunk, objects: balance(chunk, sorted(objects, key=lambda item: tuple(item.pos)))
+    return _Crafter(env, crafter.constants.achievements, action_repeat, size, render_mode)
+
+
+class _Crafter(SuiteEnv):
+    def __init__(
+        self, env: Any, achievements: list[str], action_repeat: int, size: int, render_mode: str | None
+    ) -> None:
+        super().__init__(action_repeat, render_mode, (f"achievement_{name}" for name in achievements))
+        self._env, self._achievements = env, achievements
+        self.observation_space, self.action_space = image_space(size), gym.spaces.Discrete(env.action_space.n)
+        self._set_frame_rate(5)
+
+    def _start(self, seed: int) -> None:
+        self._env._seed, self._env._episode = seed, 0  # The world is drawn from these two.
+        self._image = self._env.reset()
+
+    def _advance(self, action: Any) -> Frame:
+        self._image, reward, done, info = self._env.step(int(action))
+        dead = info["discount"] == 0
+        unlocked = tuple(info["achievements"][name] > 0 for name in self._achievements)
+        return Frame(reward, dead, done and not dead, unlocked)
+
+    def _observe(self) -> Observation:
+        return {"image": self._draw()}
+
+    def _draw(self) -> NDArray[np.uint8]:
+        # Not drawn again: the noise of the night would use up the world's random numbers.
+        return np.array(self._image, order="C")
