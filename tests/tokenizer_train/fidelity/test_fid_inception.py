@@ -26,7 +26,7 @@ class Touch:
 
 
 def inception(weights=None):
-    return FeatureNetwork("inception", torch.device("cpu"), weights, package="tokenizer-train")
+    return FeatureNetwork("inception", torch.device("cpu"), weights)
 
 
 @pytest.fixture(autouse=True)

@@ -20,7 +20,7 @@ VIT = TINY | {"image_size": 8, "patch_size": 4}
 
 
 def load(features, weights=None):
-    return FeatureNetwork(features, torch.device("cpu"), weights, package="tokenizer-train")
+    return FeatureNetwork(features, torch.device("cpu"), weights)
 
 
 def save(model, folder):

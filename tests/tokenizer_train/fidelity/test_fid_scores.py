@@ -9,9 +9,9 @@ from scipy.special import softmax
 from scipy.stats import entropy
 
 from tokenizer_train import fid
-from tokenizer_train.fidelity import extraction
-from tokenizer_train.fidelity.scores import inception_score, precision_recall
 from trainkeel import UserError
+from trainkeel.vision.fidelity import extraction
+from trainkeel.vision.fidelity.scores import inception_score, precision_recall
 
 CPU = torch.device("cpu")
 

@@ -3,9 +3,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from tokenizer_train import fid, npz
+from tokenizer_train import fid
 from trainkeel import UserError
-from trainkeel.vision import DataConfig, open_images
+from trainkeel.vision import DataConfig, npz, open_images
 
 
 def numbers(scores):

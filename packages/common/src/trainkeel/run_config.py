@@ -27,3 +27,8 @@ class RunConfig:
 class HasRun(Protocol):
     @property
     def run(self) -> RunConfig: ...
+
+
+def as_count(value: float, total: int) -> int:
+    """A length that is given as a count or, below 1, as a share of `total`."""
+    return round(value * total if value < 1 else value)

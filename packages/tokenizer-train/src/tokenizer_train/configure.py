@@ -1,7 +1,5 @@
 """From a preset, files and overrides to the config of a stage."""
 
-import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,14 +7,20 @@ from typing import Any, TypeVar
 from tokenizer_train.config import PriorTrainConfig, StageConfig, TrainConfig
 from tokenizer_train.original.translate import Translator, translate_layers
 from tokenizer_train.phases import parse_phases
-from trainkeel.config import flatten, load_config
+from trainkeel.config import load_config
 from trainkeel.files import PathLike
 from trainkeel.presets import Presets
+from trainkeel.vision.keys import Overrides, absolute_paths
 
 PRESETS = Presets(Path(__file__).with_name("presets"))
 Source = PathLike | Mapping[str, Any] | StageConfig
 Sources = Source | Sequence[Source]
-Overrides = Sequence[str] | Mapping[str, Any]
+PATH_KEYS = {
+    "run": ["init_from"],
+    "data": ["source", "eval_source"],
+    "eval": ["feature_weights", "reconstruction_reference", "sample_reference"],
+    "tokens": ["file", "eval_file"],
+}
 C = TypeVar("C", bound=StageConfig)
 
 
@@ -53,17 +57,6 @@ def imported_configs(
     return first, load_config(PriorTrainConfig, *layers, overrides=ours)
 
 
-def inherited_data(data: Mapping[str, Any], new_source: bool) -> dict[str, Any]:
-    """A stored run's `data` keys; without those that belong to its source, if another takes its place."""
-    return {**data, "eval_source": None, "source_kwargs": {}} if new_source else dict(data)
-
-
-def named_keys(overrides: Overrides) -> set[str]:
-    return {
-        item.partition("=")[0].strip() for item in (flatten(overrides) if isinstance(overrides, Mapping) else overrides)
-    }
-
-
 def as_list(config: Sources) -> list[Any]:
     """Each source on its own. `a.yaml,b.yaml` is two files, as in the original's scripts."""
     sources = [config] if isinstance(config, str) or not isinstance(config, Sequence) else config
@@ -71,26 +64,4 @@ def as_list(config: Sources) -> list[Any]:
 
 
 def with_absolute_paths(config: C) -> C:
-    """So that later commands find a run's data from any folder."""
-
-    def absolute(section: Any, *keys: str) -> Any:
-        paths = {key: getattr(section, key) for key in keys}
-        paths = {key: os.path.expanduser(path) for key, path in paths.items() if path}  # noqa: PTH111
-        local = {key: os.path.abspath(path) for key, path in paths.items() if _is_local(path)}  # noqa: PTH100
-        return dataclasses.replace(section, **local)
-
-    changes = {
-        "run": absolute(config.run, "init_from"),
-        "data": absolute(config.data, "source", "eval_source"),
-        "eval": absolute(config.eval, "feature_weights", "reconstruction_reference", "sample_reference"),
-    }
-    if isinstance(config, PriorTrainConfig):
-        changes["tokens"] = absolute(config.tokens, "file", "eval_file")
-    return dataclasses.replace(config, **changes)
-
-
-def _is_local(source: str) -> bool:
-    """A path, also one into a zip or with a pattern; not the name of a data set or a factory."""
-    if source.partition(":")[0] in ("sample", "fashion-mnist"):
-        return False
-    return Path(source).exists() or "/" in source or source.endswith(".tar")
+    return absolute_paths(config, PATH_KEYS)

@@ -1,50 +1,17 @@
-"""The images that commands on a trained model read, and passes over them."""
+"""The images that commands on a trained model read."""
 
-import os
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
 
 from tokenizer_train.stored import Stored
 from trainkeel.errors import UserError
-from trainkeel.progress import Progress
-from trainkeel.torch import Runtime
-from trainkeel.vision import ImageData, ImageSet, open_data, open_images
-from trainkeel.vision.sources import PYTHON_OBJECT
-
-SPLITS = ("train", "validation", "test")
-
-
-class Subset:
-    """At most `limit` examples, evenly spread: a folder is sorted by class, so its first ones would not do."""
-
-    def __init__(self, dataset: Any, limit: int | None) -> None:
-        self.dataset, self.name, total = dataset, dataset.name, len(dataset)
-        count = total if limit is None else min(limit, total)
-        self.indices = np.arange(count) * total // max(count, 1)
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def load_batch(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> dict[str, np.ndarray]:
-        return dict(self.dataset.load_batch(self.indices[indices], seeds))
+from trainkeel.vision import ImageData, ImageSet
 
 
 def stored_data(stored: Stored, part: str, data: object | None = None) -> ImageData:
     """The splits of a model's data, or of other data, with labels numbered as its `part` knows them."""
-    config = stored.config.data
-    if data is not None and config.source != PYTHON_OBJECT and "data.eval_source" not in stored.named:
-        config = replace(config, eval_source=None)
-    stored.refuse_unnamed_code(["data.eval_source"] * bool(config.eval_source) + ["data.source"] * (data is None))
-    opened = open_data(config, data)
-    trained_on = opened.fingerprint == stored.checkpoint.about.get("identity", {}).get("data.source")
-    other = data is not None or "data.source" in stored.changed
-    if other and not trained_on and config.eval_source is None and opened.test is opened.validation:
-        # The model has seen none of it, so all of it is for testing.
-        opened = replace(opened, test=open_images(config.source if data is None else data, config))
+    opened = stored.open_splits(data)
     for images in {id(images): images for images in (opened.train, opened.validation, opened.test)}.values():
         fit_to_model(images, stored, part)
     return opened
@@ -52,15 +19,7 @@ def stored_data(stored: Stored, part: str, data: object | None = None) -> ImageD
 
 def stored_images(stored: Stored, part: str, source: object | None, split: str | None, default: str) -> ImageSet:
     """All of a source that the caller names, else one split of the model's data."""
-    if split is not None and split not in (*SPLITS, "all"):
-        raise UserError(f"split: expected {', '.join(SPLITS)} or all, got {split!r}")
-    split = split or ("all" if source is not None or "data.source" in stored.changed else default)
-    if split != "all":
-        images: ImageSet = getattr(stored_data(stored, part, source), split)
-        return images
-    stored.refuse_unnamed_code(["data.source"] * (source is None))
-    whole = open_images(stored.config.data.source if source is None else source, stored.config.data)
-    return fit_to_model(whole, stored, part)
+    return fit_to_model(stored.open_split(source, split, default), stored, part)
 
 
 def fit_to_model(images: ImageSet, stored: Stored, part: str) -> ImageSet:
@@ -85,22 +44,3 @@ def match_classes(classes: Sequence[str], known: Sequence[str]) -> list[int | No
     numbers = {name: number for number, name in enumerate(known)}
     unnamed = list(known) == [str(number) for number in range(len(classes))] and numbers.keys().isdisjoint(classes)
     return list(range(len(classes))) if unnamed else [numbers.get(name) for name in classes]
-
-
-def workers_for(images: ImageSet, configured: int | str) -> int:
-    if isinstance(configured, int):
-        return configured
-    return 0 if images.in_memory else min(8, os.cpu_count() or 1)
-
-
-def in_turns(batches: Iterator[Tensor], count: int, runtime: Runtime, title: str | None = None) -> Iterator[np.ndarray]:
-    """The `count` rows, one for each image, that the ranks compute in turns: in order, and on every rank."""
-    done = 0
-    with Progress(title or "", count, unit="images", show=runtime.is_main and title is not None) as progress:
-        while done < count:
-            mine = next(batches, None)
-            for part in runtime.gather(None if mine is None else mine.cpu().numpy()):
-                if part is not None:
-                    done += len(part)
-                    yield part
-            progress.update(done)

@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from trainkeel.errors import UserError, suggestion
+from trainkeel.run_config import as_count
 
 
 class Target(NamedTuple):
@@ -86,11 +87,6 @@ def get_phase(
     position = (global_step - start) % sum(phase.internal_steps)
     entry = bisect_right(list(accumulate(phase.internal_steps)), position)
     return index, entry, _active(phase.targets[entry], global_step >= gan_start), position
-
-
-def as_count(value: float, total: int) -> int:
-    """A length that is given as a count or, below 1, as a share of `total`."""
-    return round(value * total if value < 1 else value)
 
 
 class Plan:

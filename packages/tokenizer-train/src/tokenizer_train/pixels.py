@@ -1,8 +1,9 @@
 """Images as patches, and between their value ranges."""
 
-import torch
 from einops import rearrange
 from torch import Tensor
+
+from trainkeel.vision.features import to_uint8
 
 
 def _grid(size: tuple[int, int], patch_size: int) -> tuple[int, int]:
@@ -36,5 +37,5 @@ def img_denormalize(x: Tensor) -> Tensor:
 
 
 def img_norm_to_uint8(x: Tensor) -> Tensor:
-    """[−1, 1] to the nearest of 0..255; in float32, since bfloat16 cannot tell all 256 levels apart."""
-    return (127.5 * x.float() + 128).clamp(0, 255).to(torch.uint8)
+    """[−1, 1] to the nearest of 0..255."""
+    return to_uint8(x)

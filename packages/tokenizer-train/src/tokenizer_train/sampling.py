@@ -1,27 +1,22 @@
 """New images from a prior."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenizer_train.configure import Overrides
-from tokenizer_train.datasets import in_turns
 from tokenizer_train.models.generator import ImageGenerator
-from tokenizer_train.npz import write_npz
-from tokenizer_train.stored import Stored, Weights
+from tokenizer_train.stored import Stored
 from trainkeel.errors import UserError, suggestion
-from trainkeel.files import PathLike, atomic_file, check_output
-from trainkeel.media import Image
+from trainkeel.files import PathLike
 from trainkeel.seeding import derive_seed
-from trainkeel.torch import Runtime
-from trainkeel.vision import image_grid, to_pixels
-
-MAX_GRID_VALUES = 2**27
-MAX_SAMPLES = 10**8
+from trainkeel.torch import Runtime, in_turns
+from trainkeel.vision import to_pixels
+from trainkeel.vision.keys import Overrides
+from trainkeel.vision.output import MAX_SAMPLES, check_image_file, write_images
+from trainkeel.vision.trained import Weights
 
 
 def balanced_labels(generator: ImageGenerator, count: int) -> Tensor:
@@ -48,24 +43,6 @@ def draw_images(
         with runtime.autocast():
             images = generator.sample(labels[rows], generator=noise, prefix=None if prefix is None else prefix[rows])
         yield images
-
-
-def check_image_file(out: PathLike | None, count: int, shape: Sequence[int]) -> Path | None:
-    path = None if out is None else check_output(out, ".npz", ".png")
-    if path and path.suffix.lower() == ".png" and count * int(np.prod(shape)) > MAX_GRID_VALUES:
-        raise UserError(f"{path}: {count} images are too many for one picture; write an .npz, or lower --n")
-    return path
-
-
-def write_images(
-    out: Path, images: Iterable[np.ndarray], count: int, columns: int, limits: Sequence[float], **others: Any
-) -> None:
-    """Chunks of images [B, C, H, W] in [−1, 1] as a .png grid, or as `arr_0` [n, H, W, C] of an .npz."""
-    if out.suffix.lower() == ".npz":
-        write_npz(out, "arr_0", count, (to_pixels(chunk, limits) for chunk in images), others)
-        return
-    with atomic_file(out) as file:
-        file.write(Image(image_grid(np.concatenate(list(images)), columns)).data)
 
 
 def sample(

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 
 from tokenizer_train.models.layout import TokenLayout
-from tokenizer_train.npz import open_rows, readable, write_npz
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
+from trainkeel.vision.npz import open_rows, readable, write_npz
 
 FORMAT, VERSION = "tokenizer-train-tokens", 1
 

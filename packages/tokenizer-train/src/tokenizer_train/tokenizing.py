@@ -7,16 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenizer_train.configure import Overrides
-from tokenizer_train.datasets import Subset, in_turns, stored_images, workers_for
+from tokenizer_train.datasets import stored_images
 from tokenizer_train.models.tokenizer import Tokenizer
-from tokenizer_train.stored import Stored, Weights, fingerprint
+from tokenizer_train.stored import Stored
 from tokenizer_train.token_files import row_dtype, write_tokens
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, check_output
 from trainkeel.seeding import batch_at
-from trainkeel.torch import Batches, Runtime
-from trainkeel.vision import ImageSet
+from trainkeel.torch import Batches, Runtime, fingerprint, in_turns
+from trainkeel.vision import ImageSet, Subset, workers_for
+from trainkeel.vision.keys import Overrides
+from trainkeel.vision.trained import Weights
 
 CROPS = {"center": 1, "flip": 2, "random": 1, "ten": 10}
 

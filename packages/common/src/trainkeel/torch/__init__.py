@@ -8,7 +8,23 @@ from trainkeel.torch.batches import Batches  # noqa: E402
 from trainkeel.torch.ema import EMA, ema_update  # noqa: E402
 from trainkeel.torch.gradients import average_gradients, gradient_norms  # noqa: E402
 from trainkeel.torch.muon import Muon  # noqa: E402
+from trainkeel.torch.passes import evaluating, in_turns, mean_of  # noqa: E402
 from trainkeel.torch.runtime import Runtime  # noqa: E402
-from trainkeel.torch.weights import load_matching  # noqa: E402
+from trainkeel.torch.updater import Updater  # noqa: E402
+from trainkeel.torch.weights import fingerprint, load_matching  # noqa: E402
 
-__all__ = ["EMA", "Batches", "Muon", "Runtime", "average_gradients", "ema_update", "gradient_norms", "load_matching"]
+__all__ = [
+    "EMA",
+    "Batches",
+    "Muon",
+    "Runtime",
+    "Updater",
+    "average_gradients",
+    "ema_update",
+    "evaluating",
+    "fingerprint",
+    "gradient_norms",
+    "in_turns",
+    "load_matching",
+    "mean_of",
+]

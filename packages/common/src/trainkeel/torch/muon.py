@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Muon(torch.optim.Optimizer):
-    """For weight matrices. Updates have AdamW's size (Liu et al., 2025), so both can share a rate.
+    """For weight matrices and kernels. Updates have AdamW's size (Liu et al., 2025), so both can share a rate.
 
     The rule is `torch.optim.Muon`'s with `match_rms_adamw`. That one goes matrix by matrix and always in bfloat16,
     which most CPUs emulate; this one takes all matrices of a shape at once, in float32 on a CPU.
@@ -28,10 +28,11 @@ class Muon(torch.optim.Optimizer):
             for shape, params in by_shape.items():
                 grads, momenta = [p.grad for p in params], [self.state[p]["momentum"] for p in params]
                 torch._foreach_lerp_(momenta, grads, 1 - group["momentum"])
-                update = _orthogonalise(torch.stack(grads).lerp_(torch.stack(momenta), group["momentum"]))
+                update = _orthogonalise(torch.stack(grads).lerp_(torch.stack(momenta), group["momentum"]).flatten(2))
+                rate = group["lr"] * 0.2 * max(update.shape[1:]) ** 0.5
                 if group["weight_decay"]:
                     torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
-                torch._foreach_add_(params, update.unbind(), alpha=-group["lr"] * 0.2 * max(shape) ** 0.5)
+                torch._foreach_add_(params, update.view(-1, *shape).unbind(), alpha=-rate)
 
 
 def _orthogonalise(matrices: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
-"""Starting from another model's weights."""
+"""Starting from another model's weights, and telling weights apart."""
 
+import hashlib
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
 
@@ -15,3 +17,10 @@ def load_matching(model: nn.Module, weights: Mapping[str, Tensor]) -> tuple[list
     fitting = {name: x for name, x in weights.items() if name in own and own[name].shape == x.shape}
     model.load_state_dict(fitting, strict=False)
     return [name for name in own if name not in fitting], [name for name in weights if name not in own]
+
+
+def fingerprint(model: nn.Module | Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for _, tensor in sorted((model.state_dict() if isinstance(model, nn.Module) else model).items()):
+        digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()[:32]

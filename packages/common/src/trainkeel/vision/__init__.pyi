@@ -5,12 +5,14 @@ from .display import image_grid, to_pixels
 from .frechet import Moments, frechet_distance
 from .image_set import ImageSet
 from .similarity import psnr, ssim
+from .subsets import Subset, workers_for
 
 __all__ = [
     "DataConfig",
     "ImageData",
     "ImageSet",
     "Moments",
+    "Subset",
     "frechet_distance",
     "image_grid",
     "open_data",
@@ -19,4 +21,5 @@ __all__ = [
     "read_image",
     "ssim",
     "to_pixels",
+    "workers_for",
 ]

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from trainkeel.vision.config import DataConfig
+from trainkeel.vision.display import to_pixels
 from trainkeel.vision.image_set import ImageSet
 from trainkeel.vision.labels import relabel
 from trainkeel.vision.recipe import resolve
@@ -16,6 +18,7 @@ from trainkeel.vision.sources import PYTHON_OBJECT, open_store
 from trainkeel.vision.store import Store, usable_cores
 
 DEFAULTS = DataConfig()
+Reader = Callable[[Path], Store | None]  # None for a path that is not of its kind.
 
 
 @dataclass(frozen=True)
@@ -28,18 +31,19 @@ class ImageData:
     fingerprint: str  # Changes with the training images and their labels, but not with their place.
 
 
-def open_data(config: DataConfig, source: object | None = None) -> ImageData:
+def open_data(config: DataConfig, source: object | None = None, reader: Reader | None = None) -> ImageData:
     """Open and check the images that `config` names. Nothing is written.
 
     Args:
         config: The `data.` section.
         source: Replaces `config.source`: a path, an array, an (images, labels) pair, or a map-style dataset of
             images or (image, label) pairs, where an image is a PIL image, an array or a tensor.
+        reader: Is asked first about each path, for a package's own kinds of file.
     """
     if source is not None:
         config = replace(config, source=os.fspath(source) if isinstance(source, str | os.PathLike) else PYTHON_OBJECT)
-    store = _open(config.source if source is None else source, "data.source", config)
-    held_store = None if config.eval_source is None else _open(config.eval_source, "data.eval_source", config)
+    store = _open(config.source if source is None else source, "data.source", config, reader)
+    held_store = None if config.eval_source is None else _open(config.eval_source, "data.eval_source", config, reader)
     held = _held_out(store, config.eval_fraction if held_store is None else 0)
     rows, survey = np.flatnonzero(~held), store.survey()
     recipe = resolve(config, store, survey, rows)
@@ -63,7 +67,9 @@ def open_data(config: DataConfig, source: object | None = None) -> ImageData:
     return ImageData(train, validation, test, config, train.classes, _fingerprint(store, rows))
 
 
-def open_images(source: object, config: DataConfig = DEFAULTS, classes: Sequence[str] | None = None) -> ImageSet:
+def open_images(
+    source: object, config: DataConfig = DEFAULTS, classes: Sequence[str] | None = None, reader: Reader | None = None
+) -> ImageSet:
     """All images of a source, in its own order and without augmentation.
 
     Args:
@@ -71,10 +77,12 @@ def open_images(source: object, config: DataConfig = DEFAULTS, classes: Sequence
         config: The size, channels, intensity range and crop; usually a run's `ImageData.config`.
         classes: Labels become ids of these classes, by name. None keeps the source's own; empty drops the labels.
     """
-    return _whole(_open(source, "source", config), config, classes)
+    return _whole(_open(source, "source", config, reader), config, classes)
 
 
-def _open(source: object, key: str, config: DataConfig) -> Store:
+def _open(source: object, key: str, config: DataConfig, reader: Reader | None) -> Store:
+    if reader and isinstance(source, str | os.PathLike) and (store := reader(Path(source).expanduser())) is not None:
+        return store
     kwargs = config.source_kwargs if isinstance(source, str) and source == config.source else {}
     return open_store(source, key, None if config.channels == "auto" else config.channels, kwargs)
 
@@ -110,3 +118,16 @@ def _fingerprint(store: Store, rows: np.ndarray) -> str:
     if store.labels is not None:
         digest.update(store.labels.ids[rows].astype("<i8").tobytes() + json.dumps(store.labels.classes).encode())
     return digest.hexdigest()[:32]
+
+
+def data_identity(data: ImageData) -> Mapping[str, str]:
+    """What a run's data must keep; the settings come first, so that a refusal names the one that changed."""
+    config = data.config
+    held_out = {"data.eval_fraction": str(config.eval_fraction), "data.eval_source": ""}
+    if config.eval_source is not None:  # Scores on another set could not be ranked with those so far.
+        ends = data.validation.load_batch(np.array([0, len(data.validation) - 1]))["images"]
+        digest = hashlib.sha256(to_pixels(ends).tobytes()).hexdigest()[:16]
+        held_out = {"data.eval_source": f"{len(data.validation)}-{digest}"}
+    shape = {"data.image_size": str(data.train.shape[1:]), "data.channels": str(data.train.shape[0])}
+    scale = str([float(limit) for limit in data.train.intensity_range])
+    return shape | held_out | {"data.source": data.fingerprint, "data.intensity_range": scale}

@@ -34,19 +34,16 @@ class FeatureNetwork:
         features: inception, timm/NAME, a hub id or folder for transformers, or the caller's own: a module or a
             `module:factory` that maps float [B, 3, H, W] in [-1, 1] to features [B, D] or to (features, logits).
         weights: A state dict, in place of the download or of the module's own weights.
-        package: The folder in `packages/` whose `fid` extra brings the libraries.
 
     Attributes:
         name: What to call the network beside a score.
         fingerprint: Equal for networks with equal weights.
     """
 
-    def __init__(
-        self, features: str | nn.Module, device: torch.device, weights: PathLike | None = None, *, package: str
-    ) -> None:
+    def __init__(self, features: str | nn.Module, device: torch.device, weights: PathLike | None = None) -> None:
         self.name, self.device = network_name(features), device
         with torch.random.fork_rng(devices=[]):  # Building a network must not move a training run's generator.
-            module, self._run = _build(features, weights, partial(import_extra, package=package, extra="fid"))
+            module, self._run = _build(features, weights, partial(import_extra, package="common", extra="fid"))
         self.fingerprint = _fingerprint(module)
         module.to(device).eval()
 
@@ -221,3 +218,8 @@ def _fitting(weights: PathLike, network: str) -> Iterator[None]:
 
 def _cause(error: Exception) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def to_uint8(x: Tensor) -> Tensor:
+    """[−1, 1] to the nearest of 0..255; in float32, since bfloat16 cannot tell all 256 levels apart."""
+    return (127.5 * x.float() + 128).clamp(0, 255).to(torch.uint8)

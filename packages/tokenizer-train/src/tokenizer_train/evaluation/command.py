@@ -9,24 +9,26 @@ import numpy as np
 from torch import Tensor
 
 from tokenizer_train.config import LossConfig, PriorTrainConfig
-from tokenizer_train.configure import Overrides
-from tokenizer_train.datasets import Subset, stored_data, workers_for
+from tokenizer_train.datasets import stored_data
 from tokenizer_train.evaluation.likelihood import baseline_bits, bit_scores, bits_by_step, with_other_prologues
-from tokenizer_train.evaluation.samples import pixel_features, real_features, score_samples, shrink
+from tokenizer_train.evaluation.samples import score_samples
 from tokenizer_train.evaluation.tokens import encode_and_score
 from tokenizer_train.fidelity import Scorer
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.reconstruction import round_trips
 from tokenizer_train.sampling import balanced_labels, draw_images
-from tokenizer_train.stored import EVAL_KEYS, Stored, Weights
+from tokenizer_train.stored import EVAL_KEYS, Stored
 from tokenizer_train.token_files import TokenSet
 from tokenizer_train.tokenizing import encode_rows
 from tokenizer_train.training.perceptual import PerceptualLoss
 from tokenizer_train.training.token_cache import file_tokens, open_token_files
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
-from trainkeel.vision import ImageSet
+from trainkeel.vision import ImageSet, Subset, workers_for
+from trainkeel.vision.keys import Overrides
+from trainkeel.vision.pixel_scores import pixel_features, real_features, shrink
+from trainkeel.vision.trained import Weights
 
 
 def evaluate(

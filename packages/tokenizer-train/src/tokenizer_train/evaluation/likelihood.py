@@ -5,11 +5,11 @@ import math
 import numpy as np
 import torch
 
-from tokenizer_train.datasets import Subset
 from tokenizer_train.models.layout import TokenLayout
 from tokenizer_train.models.prior import Prior
 from tokenizer_train.token_files import TokenSet
 from trainkeel.torch import Batches, Runtime
+from trainkeel.vision import Subset
 
 ADDED_COUNT = 0.1  # To each id of a position's unigram.
 UNIGRAM_COUNTS = 30  # The weight of the unigram in each of a bigram's rows.

@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from tokenizer_train.config import StageConfig
-from tokenizer_train.datasets import Subset, workers_for
 from tokenizer_train.evaluation.likelihood import bit_scores, bits_by_step
 from tokenizer_train.evaluation.tokens import encode_and_score
 from tokenizer_train.fidelity import Scorer
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.plots import bar_figure
-from tokenizer_train.reconstruction import pairs_in_rows, round_trips
+from tokenizer_train.reconstruction import round_trips
 from tokenizer_train.sampling import balanced_labels, draw_images
 from tokenizer_train.token_files import TokenSet
 from trainkeel.errors import UserError
 from trainkeel.media import Image
 from trainkeel.torch import Runtime
-from trainkeel.vision import ImageSet, image_grid
+from trainkeel.vision import ImageSet, Subset, image_grid, workers_for
+from trainkeel.vision.output import pairs_in_rows
 
 CLASSES_SHOWN = 10
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tokenizer_train.datasets import Subset
 from tokenizer_train.entropy import (
     compute_aggregated_entropy_from_counts,
     compute_posterior_entropy_from_logits,
@@ -17,7 +16,7 @@ from tokenizer_train.models.tokenizer import Encoding, Tokenizer
 from tokenizer_train.plots import bar_figure
 from trainkeel.media import Image
 from trainkeel.torch import Batches, Runtime
-from trainkeel.vision import psnr, ssim
+from trainkeel.vision import Subset, psnr, ssim
 
 log = logging.getLogger(__name__)
 COLLAPSED = 0.1  # Of the codes that so many tokens could have used.

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from tokenizer_train.fidelity.comparison import compare
-from tokenizer_train.fidelity.scorer import Scorer, stored_side
-from tokenizer_train.fidelity.side import write_statistics
-from tokenizer_train.fidelity.sources import open_pair
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, check_output
 from trainkeel.run_config import RunConfig
 from trainkeel.torch import Runtime
 from trainkeel.vision.features import INCEPTION, network_name
+from trainkeel.vision.fidelity.comparison import compare
+from trainkeel.vision.fidelity.scorer import Scorer, stored_side
+from trainkeel.vision.fidelity.side import write_statistics
+from trainkeel.vision.fidelity.sources import open_pair
 
 
 def fid(

@@ -11,18 +11,20 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from tokenizer_train.config import StageConfig
-from tokenizer_train.configure import Overrides, Sources, as_list, imported_configs
+from tokenizer_train.configure import Sources, as_list, imported_configs
 from tokenizer_train.models.config import PriorConfig, TokenizerConfig
 from tokenizer_train.models.layout import TokenLayout
 from tokenizer_train.models.prior import Prior
 from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.original.releases import fetch, released_preset
 from tokenizer_train.original.translate import Translator, translate_layers
-from tokenizer_train.stored import Weights, describe
+from tokenizer_train.stored import describe
 from trainkeel.checkpoints import write_export
 from trainkeel.config import load_config, to_dict
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, check_output
+from trainkeel.vision.keys import Overrides
+from trainkeel.vision.trained import Weights
 
 KINDS = {"enc": "encoder", "dec": "decoder", "discriminator": "discriminator", "ar_model": "prior"}
 NOT_WEIGHTS = ("pos_select_mask", "uncond_ar_labels", "logit_mask", "codebook_size_per_pos")

@@ -4,14 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenizer_train.config import PriorTrainConfig
-from tokenizer_train.configure import (
-    Overrides,
-    Sources,
-    inherited_data,
-    prior_config,
-    train_config,
-    with_absolute_paths,
-)
+from tokenizer_train.configure import Sources, prior_config, train_config, with_absolute_paths
 from tokenizer_train.stored import Stored
 from tokenizer_train.training.prior_stage import PriorStage
 from tokenizer_train.training.stage import Stage
@@ -24,6 +17,7 @@ from trainkeel.loop import fit
 from trainkeel.run_config import HasRun
 from trainkeel.torch import Runtime
 from trainkeel.vision import open_data
+from trainkeel.vision.keys import Overrides, inherited_data
 from trainkeel.vision.sources import PYTHON_OBJECT
 
 
@@ -38,7 +32,7 @@ def train(
         data: Replaces `data.source`: an array, an (images, labels) pair or a dataset.
     """
     settings = with_absolute_paths(train_config(preset, config, overrides))
-    _refuse_other_stage(out, 1)
+    Stored.refuse_other_stage(out, 1)
     runtime = Runtime(settings.run)
     stage = TokenizerStage(settings, open_data(settings.data, data), runtime, preset)
     return _fit(stage, stage.config, out)
@@ -59,7 +53,7 @@ def train_prior(
         tokenizer: None, when a run continues, takes the copy that the run holds.
         preset: By default the tokenizer's, if no `config` is given.
     """
-    _refuse_other_stage(out, 2)
+    Stored.refuse_other_stage(out, 2)
     source, preset, settings = resolve_prior(tokenizer, out, preset, config, overrides, data is not None)
     asked = prior_config(preset, config, overrides).data  # Without what it inherits from the tokenizer.
     keys = ["eval_source"] + ["source"] * (data is None)
@@ -85,12 +79,6 @@ def resolve_prior(
     asked = with_absolute_paths(prior_config(preset, config, overrides, known)).data.source
     new_source = known["source"] != (PYTHON_OBJECT if own_data else asked)
     return source, preset, prior_config(preset, config, overrides, inherited_data(known, new_source))
-
-
-def _refuse_other_stage(out: PathLike, stage: int) -> None:
-    for checkpoint in run_checkpoints(Path(out)).all():
-        if checkpoint.about.get("info", {"stage": stage}).get("stage") != stage and not checkpoint.damage():
-            raise UserError(f"{out} holds another kind of run; each stage needs an --out of its own")
 
 
 def _fit(stage: Stage, config: HasRun, out: PathLike) -> dict[str, Any]:

@@ -7,21 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from tokenizer_train.config import PriorTrainConfig
-from tokenizer_train.datasets import fit_to_model, workers_for
+from tokenizer_train.datasets import fit_to_model
 from tokenizer_train.evaluation.monitor import Monitor
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.prior import Prior
-from tokenizer_train.stored import Stored, describe, fingerprint
+from tokenizer_train.stored import Stored, describe
 from tokenizer_train.token_files import TokenSet
 from tokenizer_train.tokenizing import encode_rows
 from tokenizer_train.training.finetune import read_networks, start_from
-from tokenizer_train.training.stage import Stage, data_identity, evaluating, mean_of
-from tokenizer_train.training.token_cache import cached_rows, file_tokens, open_token_files
+from tokenizer_train.training.stage import Stage
+from tokenizer_train.training.token_cache import file_tokens, open_token_files
 from tokenizer_train.training.updater import Updater
 from trainkeel.errors import UserError
 from trainkeel.seeding import seed_globals
-from trainkeel.torch import Batches, Runtime
-from trainkeel.vision import ImageSet, open_data
+from trainkeel.torch import Batches, Runtime, evaluating, fingerprint, mean_of
+from trainkeel.vision import ImageSet, open_data, workers_for
+from trainkeel.vision.data import data_identity
+from trainkeel.vision.row_cache import cached_rows
 
 log = logging.getLogger(__name__)
 

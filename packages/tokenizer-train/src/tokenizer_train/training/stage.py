@@ -1,14 +1,10 @@
 """What the trainers of both stages share."""
 
-import hashlib
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tokenizer_train.config import StageConfig
 from tokenizer_train.models.tokenizer import Tokenizer
@@ -16,7 +12,6 @@ from tokenizer_train.training.updater import Updater
 from trainkeel.errors import UserError
 from trainkeel.loop import Trainer
 from trainkeel.torch import Batches, Runtime, gradient_norms
-from trainkeel.vision import ImageData, to_pixels
 
 log = logging.getLogger(__name__)
 
@@ -56,36 +51,3 @@ class Stage(Trainer):
     def close(self) -> None:
         if self.batches:
             self.batches.close()
-
-
-def mean_of(chunks: list[dict[str, Tensor]]) -> dict[str, Any]:
-    """The values of a step from those of its accumulation chunks."""
-    if len(chunks) == 1:
-        return dict(chunks[0])
-    return {name: torch.stack([chunk[name].detach() for chunk in chunks]).mean() for name in chunks[0]}
-
-
-def data_identity(data: ImageData) -> Mapping[str, str]:
-    """What a run's data must keep; the settings come first, so that a refusal names the one that changed."""
-    config = data.config
-    held_out = {"data.eval_fraction": str(config.eval_fraction), "data.eval_source": ""}
-    if config.eval_source is not None:  # Scores on another set could not be ranked with those so far.
-        ends = data.validation.load_batch(np.array([0, len(data.validation) - 1]))["images"]
-        digest = hashlib.sha256(to_pixels(ends).tobytes()).hexdigest()[:16]
-        held_out = {"data.eval_source": f"{len(data.validation)}-{digest}"}
-    shape = {"data.image_size": str(data.train.shape[1:]), "data.channels": str(data.train.shape[0])}
-    scale = str([float(limit) for limit in data.train.intensity_range])
-    return shape | held_out | {"data.source": data.fingerprint, "data.intensity_range": scale}
-
-
-@contextmanager
-def evaluating(*models: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for model in models for module in model.modules()}  # Frozen parts differ.
-    for model in models:
-        model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode

@@ -1,7 +1,6 @@
 """The tokens that a prior trains on: made once, kept in the run folder, and mapped into memory."""
 
-import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -10,35 +9,11 @@ import numpy as np
 from tokenizer_train.config import TokensConfig
 from tokenizer_train.models.prior import Prior
 from tokenizer_train.models.tokenizer import Tokenizer
-from tokenizer_train.npz import write_rows
-from tokenizer_train.stored import fingerprint
 from tokenizer_train.token_files import TokenFile, TokenSet
 from trainkeel.errors import UserError
-from trainkeel.files import clear_temporaries
 from trainkeel.ranks import Ranks
-from trainkeel.sealed import find_damage, write_sealed
-
-
-def cached_rows(
-    folder: Path | None, key: object, count: int, make: Callable[[], Iterator[np.ndarray]], ranks: Ranks
-) -> np.ndarray | Path:
-    """The rows that `make` gives, as a .npy file in `folder`, which is reused while it verifies and has this key."""
-    if folder is None:
-        return np.concatenate(list(make()))
-    text = json.dumps(key)
-
-    def usable() -> bool:
-        clear_temporaries(folder.parent)
-        return find_damage(folder) is None and (folder / "key.json").read_text() == text
-
-    def fill(new: Path, rows: Iterator[np.ndarray]) -> None:
-        (new / "key.json").write_text(text)
-        with (new / "rows.npy").open("wb") as file:
-            write_rows(file, count, rows)
-
-    if not ranks.on_main(usable):
-        ranks.stream_to_main(make(), lambda rows: write_sealed(folder, "token-cache", lambda new: fill(new, rows)))
-    return folder / "rows.npy"
+from trainkeel.torch import fingerprint
+from trainkeel.vision.row_cache import cached_rows
 
 
 def open_token_files(

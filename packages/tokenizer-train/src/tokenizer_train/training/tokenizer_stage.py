@@ -20,13 +20,14 @@ from tokenizer_train.training.finetune import read_networks, start_from
 from tokenizer_train.training.gan import Adversary, adaptive_weight
 from tokenizer_train.training.perceptual import PerceptualLoss
 from tokenizer_train.training.restarts import CodeRestarts
-from tokenizer_train.training.stage import Stage, data_identity, evaluating, mean_of
+from tokenizer_train.training.stage import Stage
 from tokenizer_train.training.updater import Updater
 from trainkeel.errors import UserError
 from trainkeel.seeding import seed_globals
 from trainkeel.state import read_tree, write_tree
-from trainkeel.torch import Batches, Runtime
+from trainkeel.torch import Batches, Runtime, evaluating, mean_of
 from trainkeel.vision import ImageData
+from trainkeel.vision.data import data_identity
 
 log = logging.getLogger(__name__)
 MOVES: dict[str, Callable[[int, Target], bool]] = {

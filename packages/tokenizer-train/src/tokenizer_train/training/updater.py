@@ -1,17 +1,16 @@
 """A network's optimizers, rate schedule and average."""
 
-from collections.abc import Mapping
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from tokenizer_train.config import OptimizerConfig
-from tokenizer_train.phases import as_count
-from trainkeel.state import Part
-from trainkeel.torch import EMA, Muon, average_gradients
+from trainkeel.run_config import as_count
+from trainkeel.torch import Muon
+from trainkeel.torch import Updater as BaseUpdater
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -39,7 +38,7 @@ def get_linear_schedule_with_warmup_peak(
     return LambdaLR(optimizer, partial(rate_factor, **lengths, end=end_lr / base_lr if base_lr else 0.0), last_epoch)
 
 
-class Updater(Generic[M]):
+class Updater(BaseUpdater[M]):
     """Turns a model's gradients into an update. The rate is a function of the update's number, so it is not state.
 
     Args:
@@ -51,8 +50,8 @@ class Updater(Generic[M]):
     def __init__(
         self, name: str, model: M, config: OptimizerConfig, total: int, decoder_lr: float | None = None
     ) -> None:
-        self.name, self.model, self.config, self.total = name, model, config, total
-        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        super().__init__(name, model, config.ema_half_life)
+        self.config, self.total = config, total
         self.decoder_lr = config.lr if decoder_lr is None else decoder_lr
         groups: dict[str, dict[tuple[bool, bool], dict[str, Any]]] = {"adamw": {}, "muon": {}}
         for key, p in model.named_parameters():
@@ -64,45 +63,19 @@ class Updater(Generic[M]):
                 groups[kind].setdefault((decays, decoder), new)["params"].append(p)
         fused = self.parameters[0].device.type in ("cpu", "cuda")
         adamw = torch.optim.AdamW(groups["adamw"].values(), 0.0, config.betas, fused=fused)
-        self.optimizers: dict[str, torch.optim.Optimizer] = {"adamw": adamw}
+        self.optimizers["adamw"] = adamw
         if groups["muon"]:
             self.optimizers["muon"] = Muon(groups["muon"].values(), 0.0)
-        self.ema = EMA(model, config.ema_half_life) if config.ema_half_life else None
-
-    @property
-    def best(self) -> M:
-        """The weights to evaluate."""
-        return self.ema.average if self.ema else self.model
-
-    @property
-    def state(self) -> Mapping[str, Part]:
-        optimizers = {f"{self.name}_{kind}": optimizer for kind, optimizer in self.optimizers.items()}
-        return {self.name: self.model, **optimizers, **({f"{self.name}_ema": self.ema.average} if self.ema else {})}
-
-    def restart_average(self) -> None:
-        if self.ema:
-            self.ema.average.load_state_dict(self.model.state_dict())
-
-    def backward(self, loss: Tensor) -> None:
-        """Gradients for this model alone: the others that the loss passes through stay frozen."""
-        loss.backward(inputs=self.parameters)
 
     def update(self, count: int) -> dict[str, Tensor | float]:
         """Do update number `count`, from 1."""
-        config, moved = self.config, [p for p in self.parameters if p.grad is not None]
+        config = self.config
         warmup, peak = as_count(config.warmup, self.total), as_count(config.peak, self.total)
         end = 1.0 if config.schedule == "constant" else config.end_lr / config.lr if config.lr else 0.0
         # The ramp counts this update and the decay does not, so that neither the first nor the last has a rate of 0.
         factor = rate_factor(count if count <= warmup else count - 1, warmup, peak, self.total, end)
         for group in (group for optimizer in self.optimizers.values() for group in optimizer.param_groups):
             group["lr"] = factor * (self.decoder_lr if group["decoder"] else config.lr)
-        average_gradients(moved)
-        norm = nn.utils.get_total_norm([p.grad for p in moved if p.grad is not None], foreach=not moved[0].is_mps)
-        if config.clip:
-            nn.utils.clip_grads_with_norm_(moved, config.clip, norm, foreach=not moved[0].is_mps)
-        for optimizer in self.optimizers.values():
-            optimizer.step()
-            optimizer.zero_grad()
-        if self.ema:
-            self.ema.update(count)
+        norm = self.gather_gradients()
+        self.apply(count, norm, config.clip)
         return {f"{self.name}/lr": config.lr * factor, f"{self.name}/gradient_norm": norm}

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tokenizer_train.npz import readable
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, atomic_file
 from trainkeel.vision.features import INCEPTION, INCEPTION_FEATURES
+from trainkeel.vision.npz import readable
 
 FORMAT_VERSION = 1
 

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenizer_train.fidelity.side import Side, read_statistics
-from tokenizer_train.npz import open_rows, readable
-from tokenizer_train.pixels import img_norm_to_uint8
 from trainkeel.errors import UserError
 from trainkeel.ranks import Ranks
 from trainkeel.torch import Batches
 from trainkeel.vision import DataConfig, ImageSet, open_images
+from trainkeel.vision.features import to_uint8
+from trainkeel.vision.fidelity.side import Side, read_statistics
+from trainkeel.vision.npz import open_rows, readable
 
 Size = tuple[int, int]  # Height, width.
 
@@ -88,7 +88,7 @@ def _of_set(images: ImageSet) -> Source:
     def batches(batch_size: int, ranks: Ranks) -> Iterator[Tensor]:
         workers = 0 if images.in_memory else min(8, os.cpu_count() or 1)
         for batch in Batches(images, batch_size * ranks.size, workers=workers, ranks=ranks).in_order():
-            yield img_norm_to_uint8(batch["images"])
+            yield to_uint8(batch["images"])
 
     return Source(images.name, (images.shape[1], images.shape[2]), len(images), batches)
 
@@ -137,4 +137,4 @@ def _regrouped(chunks: Iterator[np.ndarray], count: int) -> Iterator[np.ndarray]
 def _cropped(rows: np.ndarray, size: Size | None) -> Tensor:
     if size in (None, rows.shape[1:3]):
         return torch.from_numpy(rows).permute(0, 3, 1, 2).contiguous()
-    return img_norm_to_uint8(torch.from_numpy(_open_images(rows, size).load_batch(np.arange(len(rows)))["images"]))
+    return to_uint8(torch.from_numpy(_open_images(rows, size).load_batch(np.arange(len(rows)))["images"]))

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from tokenizer_train.fidelity.scores import NEIGHBOURS, precision_recall
-from tokenizer_train.fidelity.side import Side
 from trainkeel.errors import UserError
 from trainkeel.vision import frechet_distance
+from trainkeel.vision.fidelity.scores import NEIGHBOURS, precision_recall
+from trainkeel.vision.fidelity.side import Side
 
 log = logging.getLogger(__name__)
 

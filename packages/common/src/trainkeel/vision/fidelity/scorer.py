@@ -7,15 +7,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tokenizer_train.fidelity import comparison
-from tokenizer_train.fidelity.extraction import extract
-from tokenizer_train.fidelity.side import Side
-from tokenizer_train.fidelity.sources import Size, Source, open_source, require_pictures
-from tokenizer_train.pixels import img_norm_to_uint8
 from trainkeel.errors import RunError, UserError
 from trainkeel.files import PathLike
 from trainkeel.torch import Runtime
-from trainkeel.vision.features import FeatureNetwork
+from trainkeel.vision.features import FeatureNetwork, to_uint8
+from trainkeel.vision.fidelity import comparison
+from trainkeel.vision.fidelity.extraction import extract
+from trainkeel.vision.fidelity.side import Side
+from trainkeel.vision.fidelity.sources import Size, Source, open_source, require_pictures
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +23,7 @@ class Scorer:
     """Every rank must call `of_source` and `of_batches`, and gets the same side. The other methods are local.
 
     Args:
-        features, weights: As in `fid`.
+        features, weights: As for `FeatureNetwork`.
         batch_size: The most images that go through the network at once, on each rank.
     """
 
@@ -34,10 +33,10 @@ class Scorer:
         if batch_size < 1:
             raise UserError(f"batch_size={batch_size}: must be at least 1")
         self.runtime, self.batch_size = runtime, batch_size
-        self.network = FeatureNetwork(features, runtime.device, weights, package="tokenizer-train")
+        self.network = FeatureNetwork(features, runtime.device, weights)
 
     def of_source(self, source: object, image_size: int | Size | None = None) -> Side:
-        """Anything that `fid` takes, centre-cropped to a side or (height, width). An `ImageSet` keeps its size."""
+        """Images or cached statistics, centre-cropped to a side or (height, width). An `ImageSet` keeps its size."""
         opened = source if isinstance(source, Source) else open_source(source, self.network.name, image_size)
         if (stored := opened.statistics) is not None:
             stored.require_network(self.network.name, self.network.fingerprint)
@@ -55,7 +54,7 @@ class Scorer:
         return extract(self.network, name, self._pixels(name, batches), self.runtime)
 
     def compare(self, samples: Side, reference: Side) -> dict[str, Any]:
-        """All scores, as `fid` returns them."""
+        """All scores, with the names and counts of both sides."""
         return comparison.compare(samples, reference, self.runtime.device)
 
     def distance(self, samples: Side, reference: Side) -> float:
@@ -70,7 +69,7 @@ class Scorer:
             if not images.isfinite().all():  # Rounding would turn them into valid pixels.
                 raise RunError(f"{name}: some images hold NaN or infinity, so they have no FID")
             if len(images):
-                yield from img_norm_to_uint8(images.detach()).split(self.batch_size)
+                yield from to_uint8(images.detach()).split(self.batch_size)
 
 
 def stored_side(source: Source) -> Side:

@@ -1,0 +1,45 @@
+"""Passes over data that leave a model as it was, and their results across chunks and ranks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainkeel.progress import Progress
+from trainkeel.torch.runtime import Runtime
+
+
+@contextmanager
+def evaluating(*models: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for model in models for module in model.modules()}  # Frozen parts differ.
+    for model in models:
+        model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def mean_of(chunks: list[dict[str, Tensor]]) -> dict[str, Any]:
+    """The values of a step from those of its accumulation chunks."""
+    if len(chunks) == 1:
+        return dict(chunks[0])
+    return {name: torch.stack([chunk[name].detach() for chunk in chunks]).mean() for name in chunks[0]}
+
+
+def in_turns(batches: Iterator[Tensor], count: int, runtime: Runtime, title: str | None = None) -> Iterator[np.ndarray]:
+    """The `count` rows, one for each image, that the ranks compute in turns: in order, and on every rank."""
+    done = 0
+    with Progress(title or "", count, unit="images", show=runtime.is_main and title is not None) as progress:
+        while done < count:
+            mine = next(batches, None)
+            for part in runtime.gather(None if mine is None else mine.cpu().numpy()):
+                if part is not None:
+                    done += len(part)
+                    yield part
+            progress.update(done)

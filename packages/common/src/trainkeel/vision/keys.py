@@ -1,0 +1,45 @@
+"""Config keys that name data, as one stage hands them to the next."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trainkeel.config import flatten
+
+Overrides = Sequence[str] | Mapping[str, Any]
+T = TypeVar("T")
+
+
+def inherited_data(data: Mapping[str, Any], new_source: bool) -> dict[str, Any]:
+    """A stored run's `data` keys; without those that belong to its source, if another takes its place."""
+    return {**data, "eval_source": None, "source_kwargs": {}} if new_source else dict(data)
+
+
+def named_keys(overrides: Overrides) -> set[str]:
+    return {
+        item.partition("=")[0].strip() for item in (flatten(overrides) if isinstance(overrides, Mapping) else overrides)
+    }
+
+
+def absolute_paths(config: T, keys: Mapping[str, Sequence[str]]) -> T:
+    """Make the paths at these keys of these sections absolute, so that later commands find them from any folder."""
+
+    def absolute(section: Any, names: Sequence[str]) -> Any:
+        paths = {name: getattr(section, name) for name in names}
+        paths = {name: os.path.expanduser(path) for name, path in paths.items() if path}  # noqa: PTH111
+        local = {name: os.path.abspath(path) for name, path in paths.items() if _is_local(path)}  # noqa: PTH100
+        return dataclasses.replace(section, **local)
+
+    whole: Any = config
+    changes = {name: absolute(getattr(whole, name), keys[name]) for name in keys if hasattr(whole, name)}
+    replaced: T = dataclasses.replace(whole, **changes)
+    return replaced
+
+
+def _is_local(source: str) -> bool:
+    """A path, also one into a zip or with a pattern; not the name of a data set or a factory."""
+    if source.partition(":")[0] in ("sample", "fashion-mnist"):
+        return False
+    return Path(source).exists() or "/" in source or source.endswith(".tar")
