@@ -1,0 +1,1 @@
+"""The diffusion of the latents: SDEs, training objectives, samplers and likelihoods."""

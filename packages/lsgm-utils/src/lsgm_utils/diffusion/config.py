@@ -1,0 +1,56 @@
+"""The config keys of the diffusion and its solvers."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from trainkeel.config import at_least, require, within
+
+SDEType = Literal["vpsde", "sub_vpsde", "geometric_sde", "vesde"]
+Mode = Literal[
+    "ll_uniform", "ll_iw", "drop_sigma2t_uniform", "drop_sigma2t_iw", "drop_all_uniform", "drop_all_iw", "rescale_iw"
+]
+QMode = Literal["reweight_p_samples", "ll_uniform", "ll_iw"]
+Solver = Literal["dopri5", "rk4", "heun2", "midpoint", "euler"]
+
+
+@dataclass(frozen=True)
+class SDEConfig:
+    sde_type: SDEType = "vpsde"
+    beta_start: float = 0.1  # Of vpsde and sub_vpsde,
+    beta_end: float = 20.0
+    sigma2_min: float = 3e-5  # and of the other two.
+    # auto: 0.999, or for vesde the largest squared distance between latents.
+    sigma2_max: float | Literal["auto"] = "auto"
+    sigma2_0: float | Literal["auto"] = "auto"  # auto: 0 for vpsde and sub_vpsde, else sigma2_min.
+
+
+@dataclass(frozen=True)
+class SolverConfig:
+    tol: float = within(1e-5, 1e-12, 1)  # Relative and absolute, of dopri5.
+    ode_eps: float = within(1e-5, 0, 0.5)  # The time at which the ODE starts or ends.
+    steps: int | None = within(None, 1, 100_000)  # Of the other solvers. null: 50, or 1000 for ancestral.
+    max_evaluations: int = at_least(10_000, 1)  # dopri5 stops with an error after so many.
+
+    def ode_options(self) -> dict[str, Any]:
+        options = {"tol": self.tol, "ode_eps": self.ode_eps, "max_evaluations": self.max_evaluations}
+        return options | ({"steps": self.steps} if self.steps else {})
+
+
+@dataclass(frozen=True)
+class SamplingConfig(SolverConfig):
+    tol: float = within(1e-3, 1e-12, 1)
+    solver: Solver | Literal["ancestral"] = "dopri5"
+    temperature: float = at_least(1.0, 0)  # Scales all noise.
+    variance: Literal["beta", "posterior"] = "beta"  # Of an ancestral step.
+    batch_statistics: bool = False  # BatchNorm in the decoder uses those of each batch of samples.
+
+
+@dataclass(frozen=True)
+class LikelihoodConfig(SolverConfig):
+    solver: Solver = "dopri5"
+    trace: Literal["hutchinson", "exact"] = "hutchinson"
+    probes: int = within(1, 1, 1024)  # Two or more also give the trace's standard error.
+    draws: int = within(5, 1, 100_000)  # K: draws from each image's posterior.
+
+    def __post_init__(self) -> None:
+        require(self.trace == "hutchinson" or self.probes == 1, "probes", "the exact trace uses none")

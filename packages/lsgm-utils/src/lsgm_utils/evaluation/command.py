@@ -1,0 +1,128 @@
+"""`eval`: the scores of a trained model on its test data."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from lsgm_utils.config import PriorTrainConfig, StageConfig
+from lsgm_utils.encoding import Reader
+from lsgm_utils.evaluation.likelihood import likelihood_scores
+from lsgm_utils.latents import LatentSet, open_latents, require_latent_shape, split_latents
+from lsgm_utils.models.building import Networks
+from lsgm_utils.models.lsgm import LSGM
+from lsgm_utils.sampling import draw_samples
+from lsgm_utils.stored import Stored, require_shape
+from trainkeel.errors import UserError
+from trainkeel.files import PathLike
+from trainkeel.torch import Runtime, in_turns
+from trainkeel.vision import ImageSet, Subset, workers_for
+from trainkeel.vision.fidelity import Scorer
+from trainkeel.vision.keys import Overrides
+from trainkeel.vision.pixel_scores import pixel_features, principal_distance, real_features, shrink
+from trainkeel.vision.trained import Weights
+
+EVAL_KEYS = ("data.", "eval.", "likelihood.", "sampling.", "latents.", "run.seed")
+LATENT_FEATURES = 3072  # Larger latents are pooled down to so many numbers before their covariance is taken.
+
+
+def evaluate(
+    path: PathLike,
+    *,
+    data: object | None = None,
+    split: str = "test",
+    overrides: Overrides = (),
+    checkpoint: str | int = "best",
+    weights: Weights = "auto",
+    allow_code: bool = False,
+    networks: Networks = None,
+) -> dict[str, Any]:
+    """Score a model's likelihood and its samples.
+
+    Args:
+        data: Replaces `data.source`, as in `train`; for a prior on an array, the latents to score.
+        split: test (the source's own test set, else the held-out examples), or validation.
+    """
+    if split not in ("test", "validation"):
+        raise UserError(f"split: expected test or validation, got {split!r}")
+    stored = Stored(path, checkpoint, weights, overrides, EVAL_KEYS)
+    stored.refuse_unnamed_code(["eval.features", "eval.sample_reference"])
+    config, runtime = stored.config, stored.runtime()
+    model = stored.model(allow_code, networks).to(runtime.device)
+    train: ImageSet | LatentSet
+    test: ImageSet | LatentSet
+    if model.vae is None:
+        train, test = _latents(stored, data)
+        workers, samples = 0, _latent_samples(model, config, runtime, train, test)
+    else:
+        opened = stored.open_splits(data)
+        train, test = require_shape(opened.train, model.vae), getattr(opened, split)
+        assert isinstance(test, ImageSet)
+        workers, samples = workers_for(test, config.data.workers), _image_samples(model, config, runtime, train, test)
+    reader = Reader(Subset(test, config.eval.test_images), runtime, config.eval.batch_size, workers, config.run.seed)
+    results = {"step": stored.checkpoint.step, "weights": stored.weights_used, "data": test.name, "images": len(reader)}
+    results |= likelihood_scores(model, reader, config.likelihood, "likelihood")
+    results.pop("kl_per_channel", None)
+    return results | samples
+
+
+def _latents(stored: Stored, data: object | None) -> tuple[LatentSet, LatentSet]:
+    config, shape = stored.config, tuple(stored.info["prior"]["shape"])
+    assert isinstance(config, PriorTrainConfig)
+    if idle := sorted(stored.changed & {"data.source", "data.eval_source", "eval.features", "eval.sample_reference"}):
+        raise UserError(f"{idle[0]}: this prior was trained on an array; name other latents as latents.eval_source")
+    if data is None and not stored.changed & {"latents.source", "latents.eval_source"}:
+        return split_latents(config.latents.source, config.latents.eval_source, config.data.eval_fraction)
+    key = "eval_source" if "latents.eval_source" in stored.changed else "source"
+    whole = open_latents(getattr(config.latents, key) if data is None else data, f"latents.{key}")
+    return require_latent_shape(whole, shape), whole
+
+
+def _about_samples(model: LSGM, config: StageConfig) -> dict[str, Any]:
+    settings = dataclasses.asdict(config.sampling)
+    used = settings if model.prior else {key: settings[key] for key in ("temperature", "batch_statistics")}
+    return {"samples": config.eval.samples, "sampling": used}
+
+
+def _latent_samples(model: LSGM, config: StageConfig, runtime: Runtime, *real: LatentSet) -> dict[str, Any]:
+    if not (count := config.eval.samples):
+        return {}
+
+    def features(batches: Iterator[Tensor], rows: int, title: str | None = None) -> np.ndarray:
+        flat = (z.flatten(1).cpu() for z in batches)
+        pooled = (F.adaptive_avg_pool1d(z, min(z.shape[1], LATENT_FEATURES)) for z in flat)
+        return np.concatenate(list(in_turns(pooled, rows, runtime, title)))
+
+    readers = [Reader(Subset(latents, config.eval.fit_images), runtime, config.eval.batch_size) for latents in real]
+    train, test = (features((z for z, _, _ in reader.batches(None)), len(reader)) for reader in readers)
+    fake = features(draw_samples(model, count, config.run.seed, config.eval.batch_size, runtime), count, "sampling")
+    return _about_samples(model, config) | runtime.on_main(lambda: principal_distance(train, test, fake, "the latents"))
+
+
+def _image_samples(
+    model: LSGM, config: StageConfig, runtime: Runtime, train: ImageSet, test: ImageSet
+) -> dict[str, Any]:
+    settings, results = config.eval, _about_samples(model, config)
+    if settings.sample_reference and not settings.features:
+        raise UserError("eval.sample_reference is for FID; also set eval.features, such as inception")
+    if not settings.samples:
+        return {}
+    drawn, small = draw_samples(model, settings.samples, config.run.seed, settings.batch_size, runtime), []
+
+    def kept() -> Iterator[Tensor]:  # One pass serves both scores.
+        for images in drawn:
+            small.append(shrink(images))
+            yield images
+
+    if settings.features:
+        scorer = Scorer(settings.features, runtime, settings.feature_weights, settings.batch_size)
+        reference = scorer.of_source(settings.sample_reference or test, test.shape[1:])
+        results["sample_fid"] = scorer.compare(scorer.of_batches("samples", kept()), reference)
+    fake = pixel_features(itertools.chain(small, drawn), settings.samples, runtime, "sampling")
+    loading = runtime, settings.batch_size, workers_for(train, config.data.workers)
+    (fitted, _), (real, _) = (real_features(Subset(images, settings.fit_images), *loading) for images in (train, test))
+    return results | runtime.on_main(lambda: principal_distance(fitted, real, fake))

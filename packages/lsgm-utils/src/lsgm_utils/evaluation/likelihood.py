@@ -1,0 +1,85 @@
+"""A model's bound, or the density of its latents, over a set of examples."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lsgm_utils.diffusion.config import LikelihoodConfig
+from lsgm_utils.encoding import Reader, posterior_draws
+from lsgm_utils.models.lsgm import LSGM
+from lsgm_utils.models.vae import VAE
+from trainkeel.torch import in_turns
+
+
+def likelihood_scores(
+    model: LSGM, reader: Reader, config: LikelihoodConfig, title: str | None = None
+) -> dict[str, Any]:
+    """Means over the examples, in nats. Only a VAE has a bound; any other prior gets `latent_nll`."""
+    if isinstance(model.vae, VAE):
+        return _bound_scores(model, model.vae, reader, config, title)
+    prior = model.prior
+    assert prior is not None
+
+    def rows() -> Iterator[Tensor]:
+        for z, generator in posterior_draws(model.vae, reader):
+            found = prior.nll(z, config, prior.probes(len(z), config, generator))
+            yield torch.stack([found.nll, *_solver_columns(found.nll, found.standard_error, found.nfe)], 1)
+
+    nll, errors, nfe = _table(rows(), reader, title).T
+    scores = {"latent_nll": nll.mean(), "latent_nll_standard_error": _standard_error(nll)}
+    return _plain(scores | {"latent_dimensions": math.prod(prior.shape)} | _solver_scores(errors, nfe, config))
+
+
+def _bound_scores(model: LSGM, vae: VAE, reader: Reader, config: LikelihoodConfig, title: str | None) -> dict[str, Any]:
+    def rows() -> Iterator[Tensor]:
+        for images, thresholds, generator in reader.batches(vae):
+            bound = model.bound(images, config, generator, thresholds)
+            terms = [bound.importance_weighted, bound.reconstruction.mean(0), bound.kl.mean(0)]
+            terms += _solver_columns(terms[0], bound.trace_error, bound.nfe)
+            yield torch.cat([torch.stack(terms, 1), bound.group_kl, bound.channel_kl.expand(len(images), -1)], 1)
+
+    table, groups, dimensions = _table(rows(), reader, title), len(vae.latent_shapes), math.prod(vae.shape)
+    (estimate, reconstruction, kl, errors, nfe), carried = table[:, :5].T, table[:, 5:].mean(0)
+    nelbo = reconstruction + kl
+    kinds = {"bin": "probability of binarised pixels", "normal": "density of values in [-1, 1], so it can be negative"}
+    scores = {
+        "nelbo": nelbo.mean(),
+        "nelbo_standard_error": _standard_error(nelbo),
+        "nll_estimate": estimate.mean(),
+        "draws": config.draws,
+        "bits_per_dim": nelbo.mean() / (dimensions * math.log(2)),
+        "dimensions": dimensions,
+        "likelihood": kinds.get(vae.config.decoder_dist, f"probability of {vae.config.num_x_bits}-bit values"),
+        "reconstruction": reconstruction.mean(),
+        "kl": kl.mean(),
+        "kl_per_group": carried[:groups],
+        "kl_per_channel": carried[groups:],
+    }
+    return _plain(scores | ({} if model.prior is None else _solver_scores(errors, nfe, config)))
+
+
+def _solver_columns(like: Tensor, error: Tensor | None, nfe: float) -> list[Tensor]:
+    return [torch.full_like(like, math.nan) if error is None else error, torch.full_like(like, nfe)]
+
+
+def _solver_scores(errors: np.ndarray, nfe: np.ndarray, config: LikelihoodConfig) -> dict[str, Any]:
+    # The examples' probes are independent, so their errors add in squares.
+    error = None if np.isnan(errors).any() else np.sqrt(np.square(errors).sum()) / len(errors)
+    probes = {"probes": config.probes} if config.trace == "hutchinson" else {}
+    return {"trace": config.trace, **probes, "trace_standard_error": error, "nfe": nfe.mean()}
+
+
+def _table(rows: Iterator[Tensor], reader: Reader, title: str | None) -> np.ndarray:
+    return np.concatenate(list(in_turns(rows, len(reader), reader.runtime, title))).astype(np.float64)
+
+
+def _standard_error(values: np.ndarray) -> float | None:
+    return float(values.std(ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else None
+
+
+def _plain(scores: dict[str, Any]) -> dict[str, Any]:
+    return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in scores.items()}

@@ -1,0 +1,85 @@
+"""The scores and pictures that a run logs."""
+
+import dataclasses
+import logging
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from lsgm_utils.config import StageConfig
+from lsgm_utils.diffusion.ode import SolverError
+from lsgm_utils.encoding import Reader
+from lsgm_utils.evaluation.likelihood import likelihood_scores
+from lsgm_utils.evaluation.plots import kl_figure, scatter_figure
+from lsgm_utils.latents import LatentSet
+from lsgm_utils.models.lsgm import LSGM
+from lsgm_utils.models.vae import VAE
+from lsgm_utils.pixels import fixed_thresholds
+from trainkeel.media import Image
+from trainkeel.seeding import derive_seed
+from trainkeel.torch import Runtime, evaluating
+from trainkeel.vision import ImageSet, Subset, image_grid, workers_for
+from trainkeel.vision.output import pairs_in_rows
+
+log = logging.getLogger(__name__)
+POINTS = 1000
+
+
+class Monitor:
+    """Every evaluation uses the same noise, so that two checkpoints differ by their weights alone."""
+
+    def __init__(self, config: StageConfig, runtime: Runtime, examples: ImageSet | LatentSet, model: LSGM) -> None:
+        self.config, self.runtime, self.examples, self.model = config, runtime, examples, model
+        self.names = (
+            ("nelbo", "bits_per_dim", "reconstruction", "kl") if isinstance(model.vae, VAE) else ("latent_nll",)
+        )
+        self.modes: dict[str, Literal["min", "max"]] = {f"eval/{name}": "min" for name in self.names}
+
+    def evaluate(self) -> dict[str, Any]:
+        config, examples, vae = self.config, self.examples, self.model.vae
+        workers = workers_for(examples, config.data.workers) if isinstance(examples, ImageSet) else 0
+        reader = Reader(
+            Subset(examples, config.eval.images), self.runtime, config.eval.batch_size, workers, config.run.seed
+        )
+        with evaluating(self.model):
+            quick = dataclasses.replace(config.likelihood, tol=config.eval.tol, draws=1)
+            try:
+                scores = likelihood_scores(self.model, reader, quick)
+            except SolverError as error:  # A young prior may be too rough; that is no reason to lose the run.
+                log.warning("no likelihood at this step: %s", error)
+                scores = {}
+            values = {f"eval/{name}": scores[name] for name in (*self.names, "nfe") if name in scores}
+            if not (config.eval.shown and self.runtime.is_main):
+                return values
+            if isinstance(vae, VAE) and scores:
+                figure = kl_figure(scores["kl_per_group"], scores["kl_per_channel"], vae.modelled_groups)
+                values["kl/per group"] = Image(figure)
+            return values | self._reconstructions() | self._samples()
+
+    def _reconstructions(self) -> dict[str, Image]:
+        if (vae := self.model.vae) is None:
+            return {}
+        shown = Subset(self.examples, 2 * self.config.eval.shown)
+        images = torch.from_numpy(shown.load_batch(np.arange(len(shown)))["images"]).to(self.runtime.device)
+        thresholds = fixed_thresholds(shown.indices.tolist(), vae.shape).to(images) if vae.pixels.binarise else None
+        pairs = torch.stack([images, self.model.reconstruct(images, thresholds)], 1).cpu().numpy()
+        columns = min(self.config.eval.shown, len(pairs))
+        return {"reconstructions": Image(image_grid(pairs_in_rows(pairs, columns), columns))}
+
+    def _samples(self) -> dict[str, Image]:
+        shown, generator = (
+            self.config.eval.shown,
+            torch.Generator().manual_seed(derive_seed(self.config.run.seed, "shown")),
+        )
+        real = Subset(self.examples, POINTS if self.model.vae is None and self.examples.shape[1:] == () else 4 * shown)
+        try:
+            count = len(real) if self.model.vae is None else 4 * shown
+            samples = self.model.sample(count, self.config.sampling, generator).cpu().numpy()
+        except SolverError as error:
+            log.warning("no samples at this step: %s", error)
+            return {}
+        if self.model.vae is not None:
+            return {"samples": Image(image_grid(samples, shown))}
+        latents = real.load_batch(np.arange(count))["latents"]
+        return {"samples": Image(scatter_figure(latents.reshape(count, -1), samples.reshape(count, -1)))}

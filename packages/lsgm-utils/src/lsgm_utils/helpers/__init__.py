@@ -1,0 +1,1 @@
+"""The original's helpers for its own training scripts."""

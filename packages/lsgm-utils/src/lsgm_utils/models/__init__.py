@@ -1,0 +1,1 @@
+"""The networks: VAE backbones, score networks and the model that joins them."""

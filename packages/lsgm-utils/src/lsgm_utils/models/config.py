@@ -1,0 +1,94 @@
+"""The config keys of the networks. Those of NVAE and NCSN++ have the original's names."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from trainkeel.config import require, within
+from trainkeel.errors import suggestion
+from trainkeel.factories import is_factory
+
+OWN_OBJECT = "<python object>"  # What a saved config names in place of a caller's own network.
+Decoder = Literal["bin", "normal", "dl", "dml"]
+Arch = Literal["res_mbconv", "res_bnswish", "res_bnswish2", "res_mbconv_attn", "res_mbconv_attn_half"]
+MAX_WIDTH = 2**14
+MAX_DEPTH = 64
+
+
+def _require_known(key: str, name: str, known: tuple[str, ...], kwargs: dict[str, Any]) -> None:
+    own = name == OWN_OBJECT or is_factory(name)
+    require(own or name in known, key, f"expected {', '.join(known)} or module:factory; {suggestion(name, known)}")
+    require(own or not kwargs, "kwargs", f"only a module:factory takes them, and {key} is {name}")
+
+
+@dataclass(frozen=True)
+class LightConfig:
+    channels: tuple[int, ...] = within((), 1, MAX_WIDTH)  # Of convolutions that each halve the image.
+    hidden: tuple[int, ...] = within((512, 512), 1, MAX_WIDTH)  # Of the dense layers after them.
+    latents: int = within(32, 1, MAX_WIDTH)
+
+
+@dataclass(frozen=True)
+class NVAEConfig:
+    arch_instance: Arch = "res_mbconv"
+    use_se: bool = True
+    num_channels_enc: int = within(32, 1, MAX_WIDTH)
+    num_channels_dec: int = within(32, 1, MAX_WIDTH)
+    channel_mult: tuple[int, ...] = within((1, 2), 1, MAX_DEPTH)  # The width after 0, 1, ... halvings.
+    num_preprocess_blocks: int = within(1, 0, 12)  # Each halves the image; as many double it at the end.
+    num_preprocess_cells: int = within(2, 1, MAX_DEPTH)
+    num_postprocess_cells: int = within(2, 1, MAX_DEPTH)
+    num_latent_scales: int = within(1, 1, 12)
+    num_groups_per_scale: int = within(2, 1, MAX_DEPTH)
+    num_latent_per_group: int = within(20, 1, MAX_WIDTH)
+    num_cell_per_cond_enc: int = within(1, 0, MAX_DEPTH)
+    num_cell_per_cond_dec: int = within(1, 0, MAX_DEPTH)
+    num_nf: int = within(0, 0, MAX_DEPTH)
+    progressive_input_vae: Literal["none", "input_skip"] = "none"
+
+    @property
+    def halvings(self) -> int:
+        return self.num_preprocess_blocks + self.num_latent_scales - 1
+
+    def __post_init__(self) -> None:
+        needed = f"the blocks and scales halve the image {self.halvings} times, so it needs {self.halvings + 1} entries"
+        require(len(self.channel_mult) > self.halvings, "channel_mult", needed)
+        narrowest = self.num_channels_enc * min(self.channel_mult[1 : self.halvings + 1], default=4)
+        require(narrowest >= 4, "num_channels_enc", "a cell that halves the image needs at least 4 channels")
+
+
+@dataclass(frozen=True)
+class VAEConfig:
+    backbone: str = "light"  # light, nvae, or a module:factory that returns (encoder, decoder).
+    kwargs: dict[str, Any] = field(default_factory=dict)  # For that factory.
+    # auto: bin, which binarises the data, for grey pictures; dml for colour; normal for scientific images.
+    decoder_dist: Decoder | Literal["auto"] = "auto"
+    num_x_bits: int = within(8, 1, 8)  # Of the data under dl and dml.
+    padding: int = within(0, 0, 1024)  # A black border around each image, which is not scored.
+    log_sig_q_scale: float = within(5.0, 0.01, 30)  # The limit of the posterior's ln σ.
+    light: LightConfig = LightConfig()
+    nvae: NVAEConfig = NVAEConfig()
+
+    def __post_init__(self) -> None:
+        _require_known("backbone", self.backbone, ("light", "nvae"), self.kwargs)
+
+
+@dataclass(frozen=True)
+class PriorConfig:
+    arch: str = "mlp"  # mlp, ncsnpp, or a module:factory that returns a network of (z, t).
+    kwargs: dict[str, Any] = field(default_factory=dict)  # For that factory.
+    num_channels: int = within(256, 4, MAX_WIDTH)
+    num_blocks: int = within(3, 1, MAX_DEPTH)  # Of the MLP, or at each level of NCSN++.
+    channel_mult: tuple[int, ...] = within((1, 1), 1, MAX_DEPTH)  # The width at each level of NCSN++.
+    fir: bool = False  # It resamples with the filter [1, 3, 3, 1].
+    dropout: float = within(0.0, 0, 0.99)
+    embedding_type: Literal["positional", "fourier"] = "positional"
+    embedding_dim: int = within(32, 2, MAX_WIDTH)
+    embedding_scale: float = within(100.0, 0, 1e6)
+    mixed_prediction: bool = True
+    mixing_logit_init: float = 0.0
+
+    def __post_init__(self) -> None:
+        _require_known("arch", self.arch, ("mlp", "ncsnpp"), self.kwargs)
+        require(1 <= len(self.channel_mult) <= 12, "channel_mult", "expected 1 to 12 levels")
+        even = self.embedding_type == "positional" or self.embedding_dim % 2 == 0
+        require(even, "embedding_dim", "a Fourier embedding needs an even one")

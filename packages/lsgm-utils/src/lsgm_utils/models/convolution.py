@@ -1,0 +1,53 @@
+"""NVAE's convolution, with weight normalisation (Salimans and Kingma, 2016) and an optional mask."""
+
+import torch
+from torch import Tensor, nn
+
+
+class NormalisedConv(nn.Conv2d):
+    """Its kernel is exp(log_weight_norm) · weight / ‖weight‖ for each output channel.
+
+    Args:
+        mask: Of the taps that exist; it multiplies the weight before the norm is taken.
+        gain: Scales the initial kernel.
+    """
+
+    mask: Tensor | None
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        size: int,
+        stride: int = 1,
+        *,
+        groups: int = 1,
+        bias: bool = True,
+        mask: Tensor | None = None,
+        gain: float = 1.0,
+    ) -> None:
+        super().__init__(inputs, outputs, size, stride, size // 2, groups=groups, bias=bias)
+        self.register_buffer("mask", mask, persistent=False)
+        self.log_weight_norm = nn.Parameter(torch.log(gain * _norm(self._masked().detach()) + 1e-5))
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def _masked(self) -> Tensor:
+        return self.weight if self.mask is None else self.weight * self.mask
+
+    def kernel(self) -> Tensor:
+        weight = self._masked()
+        return weight * (self.log_weight_norm.exp() / (_norm(weight) + 1e-5))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self.kernel(), self.bias)
+
+
+def _norm(weight: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(weight, dim=(1, 2, 3), keepdim=True)
+    return norm
+
+
+def plain_conv(inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1) -> nn.Conv2d:
+    """For a place before BatchNorm, which would undo a gain or a bias."""
+    return nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)

@@ -1,0 +1,124 @@
+"""A trained model: an autoencoder and the prior on its latents."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lsgm_utils.bounds import cross_entropy_normal, kl_per_group_vada
+from lsgm_utils.diffusion.config import LikelihoodConfig, SamplingConfig
+from lsgm_utils.diffusion.sde import SDE
+from lsgm_utils.models.autoencoder import Autoencoder
+from lsgm_utils.models.normalisation import batch_statistics
+from lsgm_utils.models.prior import ScorePrior, normal_noise
+from lsgm_utils.models.vae import VAE
+from trainkeel.errors import UserError
+
+
+class Bound(NamedTuple):
+    """The terms of the bound in nats, for K draws from the posteriors of B images."""
+
+    reconstruction: Tensor  # [K, B]
+    kl: Tensor  # [K, B], against the model's prior.
+    group_kl: Tensor  # [B, G], against N(0, 1): what each group carries.
+    channel_kl: Tensor  # [channels of all groups], likewise, as a mean over the batch.
+    trace_error: Tensor | None  # [B], the standard error that the probes leave in an image's NELBO, if it is known.
+    nfe: float  # Evaluations of the prior for each solve.
+
+    @property
+    def nelbo(self) -> Tensor:
+        """[B]: in expectation an upper bound on −log p(x)."""
+        return (self.reconstruction + self.kl).mean(0)
+
+    @property
+    def importance_weighted(self) -> Tensor:
+        """[B]: −log of the mean importance weight (Burda et al., 2016). Noise in the trace biases it low."""
+        return -(-self.reconstruction - self.kl).logsumexp(0) + math.log(len(self.kl))
+
+
+class LSGM(nn.Module):
+    """Images are [B, C, H, W] in [−1, 1], without padding.
+
+    Attributes:
+        vae: A `VAE`, an outside `Autoencoder`, or None for a prior that was trained on an array.
+        prior: The mixed ε̂(z, t), or None after stage 1, where all latents are N(0, 1).
+        sampling, likelihood: The settings that the methods use unless they are given others.
+    """
+
+    def __init__(
+        self,
+        vae: VAE | Autoencoder | None,
+        prior: ScorePrior | None = None,
+        sampling: SamplingConfig | None = None,
+        likelihood: LikelihoodConfig | None = None,
+    ) -> None:
+        super().__init__()
+        self.vae, self.prior = vae, prior
+        self.sampling, self.likelihood = sampling or SamplingConfig(), likelihood or LikelihoodConfig()
+
+    @property
+    def sde(self) -> SDE | None:
+        return None if self.prior is None else self.prior.sde
+
+    @torch.no_grad()
+    def sample(self, n: int, config: SamplingConfig | None = None, generator: torch.Generator | None = None) -> Tensor:
+        """The decoder's means for `n` draws from the prior; without a decoder, the latents."""
+        config, vae = config or self.sampling, self.vae
+        latents = [] if self.prior is None else [self.prior.sample(n, config, generator).z]
+        if not isinstance(vae, VAE):
+            return latents[0] if vae is None else vae.decode(latents[0]).clamp(-1, 1)
+        latents = list(latents[0].chunk(vae.modelled_groups, 1)) if latents else []
+        for shape in vae.latent_shapes[len(latents) :]:
+            latents.append(config.temperature * normal_noise((n, *shape), next(vae.parameters()), generator))
+        with batch_statistics(vae, config.batch_statistics):
+            return vae.pixels.crop(vae.decode(latents).mean()).clamp(-1, 1)
+
+    @torch.no_grad()
+    def reconstruct(self, images: Tensor, thresholds: Tensor | None = None) -> Tensor:
+        """The decoder's means at the middle of each posterior. `thresholds` are as for `Pixels.prepare`."""
+        if (vae := self.vae) is None:
+            raise UserError("this prior was trained on an array of latents, so it has no autoencoder")
+        if isinstance(vae, Autoencoder):
+            return vae.decode(vae.moments(images)[0]).clamp(-1, 1)
+        middle = [images.new_zeros(len(images), *shape) for shape in vae.latent_shapes]
+        return vae.pixels.crop(vae(vae.pixels.prepare(images, thresholds), middle).output.mean()).clamp(-1, 1)
+
+    @torch.no_grad()
+    def bound(
+        self,
+        images: Tensor,
+        config: LikelihoodConfig | None = None,
+        generator: torch.Generator | None = None,
+        thresholds: Tensor | None = None,
+    ) -> Bound:
+        """The NELBO and its terms, with the prior's density from the probability-flow ODE."""
+        config, vae, prior = config or self.likelihood, self.vae, self.prior
+        if not isinstance(vae, VAE):
+            raise UserError("only a VAE's decoder has a likelihood; for the latents' own, use prior.nll")
+        x = vae.pixels.prepare(images, thresholds)
+        features = vae.bottom_up(x)
+        # All draws for an image share their probes. Noise that they have in common does not bias the K-draw estimate.
+        probes = None if prior is None else prior.probes(len(x), config, generator)
+        reconstruction, kl, groups, channels, solves = [], [], [], [], []
+        for _ in range(config.draws):
+            noise = [normal_noise((len(x), *shape), x, generator) for shape in vae.latent_shapes]
+            output, log_q, latents = vae.top_down(features, noise)
+            by_group, _, by_channel = kl_per_group_vada(log_q, cross_entropy_normal(latents)[1], reduction="sum")
+            reconstruction.append(vae.reconstruction_nats(output, x))
+            groups.append(torch.stack(by_group, 1))
+            channels.append(torch.cat(by_channel))
+            kl.append(groups[-1].sum(1))
+            if prior is not None:
+                z = torch.cat(latents[: vae.modelled_groups], 1)
+                solves.append(prior.nll(z, config, probes))
+                kl[-1] = kl[-1] + solves[-1].nll - cross_entropy_normal([z])[0]
+        errors = [solve.standard_error for solve in solves if solve.standard_error is not None]
+        return Bound(
+            torch.stack(reconstruction),
+            torch.stack(kl),
+            torch.stack(groups).mean(0),
+            torch.stack(channels).mean(0),
+            torch.stack(errors).mean(0) if errors else None,
+            sum(solve.nfe for solve in solves) / config.draws,
+        )

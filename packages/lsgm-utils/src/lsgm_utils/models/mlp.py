@@ -1,0 +1,50 @@
+"""A score network for small latents of any shape."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lsgm_utils.diffusion.sde import SDE
+from lsgm_utils.models.config import PriorConfig
+from lsgm_utils.models.embeddings import init_temb_fun
+
+
+class Block(nn.Module):
+    """A residual layer whose hidden units the time scales and shifts."""
+
+    def __init__(self, width: int, time: int, dropout: float) -> None:
+        super().__init__()
+        self.into, self.film, self.out = nn.Linear(width, width), nn.Linear(time, 2 * width), nn.Linear(width, width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        scale, shift = self.film(time).chunk(2, 1)
+        h: Tensor = self.out(self.dropout(F.silu(shift.addcmul(self.into(F.silu(x)), 1 + scale))))
+        return x + h
+
+
+class ScoreMLP(nn.Module):
+    """From z [B, ...] with `size` elements each, and t [B], to a tensor like z.
+
+    It is preconditioned as in Karras et al. (2022): input and target have unit variance at every t. So it starts as
+    the exact score of N(0, 1), and can be narrower than the latents.
+    """
+
+    def __init__(self, config: PriorConfig, sde: SDE, size: int) -> None:
+        super().__init__()
+        self.sde, width, time = sde, config.num_channels, 2 * config.embedding_dim
+        embedding = init_temb_fun(config.embedding_type, config.embedding_scale, config.embedding_dim)
+        self.time = nn.Sequential(embedding, nn.Linear(config.embedding_dim, time), nn.SiLU())
+        self.stem, self.head = nn.Linear(size, width), nn.Linear(width, size)
+        self.blocks = nn.ModuleList(Block(width, time, config.dropout) for _ in range(config.num_blocks))
+        for parameter in self.head.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, z: Tensor, t: Tensor) -> Tensor:
+        m, var = self.sde.mean_coeff(t)[:, None], self.sde.var(t)[:, None]
+        scale = (var + (1 - self.sde.sigma2_0) * m.square()).rsqrt()
+        x = scale * z.flatten(1)
+        h, time = self.stem(x), self.time(t)
+        for block in self.blocks:
+            h = block(h, time)
+        output: Tensor = scale * (var.sqrt() * x + m * self.head(F.silu(h)))
+        return output.view(z.shape)

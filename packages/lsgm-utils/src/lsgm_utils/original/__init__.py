@@ -1,0 +1,1 @@
+"""The original's checkpoints, arguments and data files."""

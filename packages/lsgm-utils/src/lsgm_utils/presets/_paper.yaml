@@ -1,0 +1,33 @@
+# Steps are the paper's epochs × training images / batch size, and warm-ups are its epochs as a share.
+train:
+  run: &run {log_every: 100, eval_every: 5000, save_every: 5000}
+  data: {eval_fraction: 0.01}
+  optimizer:
+    name: adamax
+    lr: 1e-2
+    end_lr: 1e-4
+    warmup: 0.025
+    eps: 1e-3
+    weight_decay: 3e-4
+    spectral_penalty: 0.01
+    gain_penalty: 0.01
+  kl: {min_coeff: 1e-4, max_coeff: 0.7, ramp: 1}
+  eval: &eval {batch_size: 64, images: 256}
+  model: {backbone: nvae, nvae: {num_latent_per_group: 20}}
+train-prior:
+  run: *run
+  # A rate of 0.9999 halves an update's share in 6,931 more.
+  optimizer: {schedule: constant, eps: 1e-4, weight_decay: 3e-4, ema_half_life: 6931}
+  vae_optimizer: {lr: 1e-4, end_lr: 1e-5, eps: 1e-3, weight_decay: 3e-4, spectral_penalty: 0.01, gain_penalty: 0.01}
+  model:
+    arch: ncsnpp
+    num_channels: 256
+    num_blocks: 8
+    dropout: 0.2
+    embedding_dim: 128
+    embedding_scale: 1000
+    mixing_logit_init: -6
+  objective: {drop_inactive_var: true}
+  kl: {min_coeff: 0.7, ramp: 0.1}
+  sampling: {tol: 1e-5}
+  eval: *eval

@@ -1,0 +1,56 @@
+"""Images through a model's autoencoder and back."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lsgm_utils.encoding import Reader
+from lsgm_utils.models.building import Networks
+from lsgm_utils.stored import Stored, require_shape
+from trainkeel.errors import UserError
+from trainkeel.files import PathLike
+from trainkeel.vision import Subset, workers_for
+from trainkeel.vision.keys import Overrides
+from trainkeel.vision.round_trips import check_request, write_round_trips
+from trainkeel.vision.trained import Weights
+
+
+def reconstruct(
+    path: PathLike,
+    out: PathLike | None = None,
+    *,
+    source: object | None = None,
+    split: str | None = None,
+    n: int | None = None,
+    overrides: Overrides = (),
+    checkpoint: str | int = "best",
+    weights: Weights = "auto",
+    allow_code: bool = False,
+    networks: Networks = None,
+) -> dict[str, Any]:
+    """Decode the middle of each image's posterior into `out`; without it, return the results as `images`.
+
+    Args:
+        out: A .png with each image above its reconstruction, or an .npz (`arr_0`, and the images' `names`).
+        source: By default the model's own data.
+        split: train, validation, test or all. The default is all of a `source`, else test.
+        n: At most so many, evenly spread; by default 32 for a picture and otherwise all.
+    """
+    stored = Stored(path, checkpoint, weights, overrides, ["data."])
+    if "vae" not in stored.info:
+        raise UserError(f"{path} is a prior on an array of latents, so it has no autoencoder")
+    config, runtime = stored.config, stored.runtime()
+    out = check_request(out, n, [source, config.data.source, config.data.eval_source])
+    model = stored.model(allow_code, networks).to(runtime.device)
+    whole = require_shape(stored.open_split(source, split, default="test"), model.vae)
+
+    def trips(images: Subset) -> Iterator[Tensor]:
+        reader = Reader(images, runtime, config.eval.batch_size, workers_for(whole, config.data.workers))
+        for x, thresholds, _ in reader.batches(model.vae):
+            with runtime.autocast():
+                fake = model.reconstruct(x, thresholds)
+            yield torch.stack([x, fake], 1)
+
+    return write_round_trips(whole, n, out, runtime, trips)

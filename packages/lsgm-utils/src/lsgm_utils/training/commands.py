@@ -1,0 +1,78 @@
+"""`train` and `train-prior`."""
+
+from pathlib import Path
+from typing import Any
+
+from lsgm_utils.configure import PATH_KEYS, Sources, train_config
+from lsgm_utils.models.building import Networks, own_network
+from lsgm_utils.stored import Stored, read_data
+from lsgm_utils.training.origin import open_origin, resolve_request
+from lsgm_utils.training.prior_stage import PriorStage
+from lsgm_utils.training.vae_stage import VAEStage
+from trainkeel.checkpoints import run_checkpoints
+from trainkeel.errors import UserError
+from trainkeel.files import PathLike
+from trainkeel.loop import fit
+from trainkeel.torch import Runtime
+from trainkeel.vision import open_data
+from trainkeel.vision.keys import Overrides, absolute_paths
+
+
+def train(
+    out: PathLike,
+    *,
+    preset: str | None = None,
+    config: Sources = (),
+    overrides: Overrides = (),
+    data: object = None,
+    networks: Networks = None,
+) -> dict[str, Any]:
+    """Train a VAE in the folder `out`, or continue the run there, and return its results.
+
+    Args:
+        config: One or more YAML files, mappings or `TrainConfig`s; later ones win.
+        overrides: Such as `["run.steps=100"]` or `{"run.steps": 100}`.
+        data: Replaces `data.source`: an array or a dataset.
+        networks: `{"vae": (encoder, decoder)}` replaces `model.backbone`. They are trained in place.
+    """
+    settings = absolute_paths(train_config(preset, config, overrides), PATH_KEYS)
+    if own_network(networks, "prior") is not None:
+        raise UserError("networks: a prior is trained by train_prior")
+    Stored.refuse_other_stage(out, 1)
+    runtime, own = Runtime(settings.run), own_network(networks, "vae")
+    return _fit(VAEStage(settings, open_data(settings.data, data, read_data), runtime, own, preset), out)
+
+
+def train_prior(
+    source: object,
+    out: PathLike,
+    *,
+    preset: str | None = None,
+    config: Sources = (),
+    overrides: Overrides = (),
+    data: object = None,
+    networks: Networks = None,
+    allow_code: bool = False,
+) -> dict[str, Any]:
+    """Train a score-based prior in `out`; the rest is as for `train`.
+
+    Args:
+        source: A VAE's run or export; an outside autoencoder (a diffusers folder, a `module:factory`, a module with
+            `encode` and `decode`, or an (encoder, decoder) pair); or latents (an .npy or .npz file, an array or a
+            tensor). None takes the config's, or the copy that a continued run holds.
+        preset: By default the VAE's, if no `config` is given.
+        networks: `{"prior": module}` replaces `model.arch`; "vae" is a pair like the one that the VAE was trained with.
+        allow_code: Import the `module:factory` that the VAE names as its backbone.
+    """
+    Stored.refuse_other_stage(out, 2)
+    request = resolve_request(source, out, preset, config, overrides, data is not None)
+    runtime = Runtime(request.config.run)
+    origin = open_origin(request, data, own_network(networks, "vae"), allow_code)
+    saved = [checkpoint.about for checkpoint in run_checkpoints(Path(out)).all() if "config" in checkpoint.about]
+    sigma2_max = saved[-1]["config"].get("sde", {}).get("sigma2_max", "auto") if saved else "auto"
+    return _fit(PriorStage(origin, runtime, own_network(networks, "prior"), request.preset, sigma2_max), out)
+
+
+def _fit(stage: VAEStage | PriorStage, out: PathLike) -> dict[str, Any]:
+    results = fit(stage, stage.config, out)
+    return results | ({"initialised_anew": stage.initialised_anew} if stage.initialised_anew else {})

@@ -1,0 +1,128 @@
+"""What a prior is trained on: a VAE, an outside autoencoder or an array, as `--from` and the config name it."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from lsgm_utils.config import PriorTrainConfig
+from lsgm_utils.configure import PATH_KEYS, Sources, prior_config
+from lsgm_utils.latents import SUFFIXES, LatentSet, split_latents
+from lsgm_utils.models.autoencoder import KEY, Autoencoder, is_diffusers_folder, load_diffusers
+from lsgm_utils.models.building import build_autoencoder, made_by_user
+from lsgm_utils.models.config import OWN_OBJECT
+from lsgm_utils.models.vae import VAE
+from lsgm_utils.stored import Stored, read_data, require_shape
+from trainkeel.checkpoints import run_checkpoints
+from trainkeel.config import to_dict
+from trainkeel.errors import UserError
+from trainkeel.factories import is_factory
+from trainkeel.files import PathLike
+from trainkeel.seeding import seed_globals
+from trainkeel.torch import fingerprint
+from trainkeel.vision import ImageSet, open_data
+from trainkeel.vision.data import data_identity
+from trainkeel.vision.keys import Overrides, absolute_paths, inherited_data
+from trainkeel.vision.sources import PYTHON_OBJECT
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call of `train_prior`, before any network or data is opened."""
+
+    config: PriorTrainConfig
+    preset: str | None
+    stored: Stored | None = None  # What holds the VAE or the autoencoder, if that is one of our folders.
+    own_copy: bool = False  # Whether that is the run itself, whose VAE may have moved on since it began.
+    given: Any = None  # An array or an autoencoder, as a Python object.
+
+
+@dataclass(frozen=True)
+class Origin:
+    config: PriorTrainConfig  # With the data's `auto` keys resolved.
+    vae: VAE | Autoencoder | None
+    train: ImageSet | LatentSet
+    validation: ImageSet | LatentSet
+    identity: dict[str, str]
+    fingerprint: str = ""  # Of the VAE as it was given.
+
+
+def resolve_request(
+    source: Any, out: PathLike | None, preset: str | None, config: Sources, overrides: Overrides, own_data: bool = False
+) -> Request:
+    base = _outside_keys(source)
+    asked = prior_config(preset, config, overrides, base)
+    outside = {"latents.source": asked.latents.source, KEY: asked.autoencoder.source}
+    continued = bool(out and run_checkpoints(Path(out)).all())
+    if source is not None and (other := [key for key, value in outside.items() if value and value != base.get(key)]):
+        same = other[0] in base and Path(str(outside[other[0]])).resolve() == Path(base[other[0]]).resolve()
+        if not same:
+            raise UserError(f"{other[0]} is set as well as --from; give one or the other")
+    if base or (any(outside.values()) and not (continued and asked.autoencoder.source == OWN_OBJECT)):
+        given = None if isinstance(source, str | os.PathLike) else source
+        return Request(absolute_paths(asked, PATH_KEYS), preset, given=given)
+    if source is None and not continued:
+        raise UserError("--from is required: a VAE's run or export, a diffusers autoencoder, or an array of latents")
+    stored = Stored(source) if source is not None else Stored(str(out), "last")
+    if source is not None and "vae" not in stored.info:
+        raise UserError(f"{source} is a prior on an array, and holds no VAE; to start from it, use run.init_from")
+    preset, saved = preset or (None if config else stored.info.get("preset")), to_dict(stored.config)
+    base = {key: saved[key] for key in ("data", "latents", "autoencoder") if key in saved}
+    named = absolute_paths(prior_config(preset, config, overrides, base), PATH_KEYS).data.source
+    base["data"] = inherited_data(base["data"], base["data"]["source"] != (PYTHON_OBJECT if own_data else named))
+    settings = prior_config(preset, config, overrides, base)
+    inherited = (key for key in ["eval_source"] + ["source"] * (not own_data))
+    stored.refuse_unnamed_code([f"data.{k}" for k in inherited if getattr(asked.data, k) != getattr(settings.data, k)])
+    return Request(absolute_paths(settings, PATH_KEYS), preset, stored, own_copy=source is None)
+
+
+def _outside_keys(source: Any) -> dict[str, Any]:
+    """The config key that `--from` stands for, unless it is one of our folders."""
+    if source is None:
+        return {}
+    if not isinstance(source, str | os.PathLike):
+        is_network = isinstance(source, nn.Module) or (isinstance(source, tuple | list) and any(map(callable, source)))
+        return {KEY: OWN_OBJECT} if is_network else {"latents.source": PYTHON_OBJECT}
+    path = Path(source).expanduser()
+    if path.suffix.lower() in SUFFIXES and not path.is_dir():
+        return {"latents.source": os.fspath(source)}
+    if is_diffusers_folder(path):
+        return {KEY: str(path.absolute())}
+    return {KEY: os.fspath(source)} if is_factory(os.fspath(source)) else {}
+
+
+def open_origin(request: Request, data: object, own_vae: Any, allow_code: bool) -> Origin:
+    config, stored = request.config, request.stored
+    if config.latents.source:
+        if data is not None or config.data.source != "sample" or config.data.eval_source:
+            raise UserError("an array of latents needs no images; held-out ones go in latents.eval_source")
+        source = config.latents.source if request.given is None else request.given
+        train, held_out = split_latents(source, config.latents.eval_source, config.data.eval_fraction)
+        identity = {"latents.source": train.fingerprint, "the held-out latents": held_out.fingerprint}
+        return Origin(config, None, train, held_out, identity)
+    seed_globals(config.run.seed, "autoencoder")  # A factory that leaves weights random must repeat them on resume.
+    images = config.data
+    if stored is not None:
+        vae = stored.vae(allow_code, own_vae)
+    else:
+        networks = _outside_networks(config, request.given)
+        channels = getattr(getattr(networks, "config", None), "in_channels", None)
+        images = dataclasses.replace(images, channels=channels) if channels and images.channels == "auto" else images
+    opened = open_data(images, data, read_data)
+    if stored is None:
+        vae = build_autoencoder(networks, opened.train.shape)
+    assert vae is not None
+    given = stored.info["origin"] if stored and request.own_copy else fingerprint(vae)
+    identity = {"the model of --from (leave that out to use the run's own copy)": given, **data_identity(opened)}
+    config = dataclasses.replace(config, data=opened.config)
+    return Origin(config, vae, require_shape(opened.train, vae), opened.validation, identity, given)
+
+
+def _outside_networks(config: PriorTrainConfig, given: Any) -> Any:
+    name, kwargs = str(config.autoencoder.source), config.autoencoder.kwargs
+    if name == OWN_OBJECT or is_factory(name):
+        return made_by_user(given, name, kwargs, KEY, "vae")
+    return load_diffusers(os.path.expanduser(name), kwargs)  # noqa: PTH111 (Path would rewrite ./ in a hub id)

@@ -1,0 +1,60 @@
+"""NVAE's regularisers, which keep a deep network smooth (Vahdat and Kautz, 2020, section 3.2)."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from lsgm_utils.models.convolution import NormalisedConv
+
+ITERATIONS = 4
+FIRST_ITERATIONS = 40
+
+
+class SpectralPenalty:
+    """The sum of all convolutions' top singular values, by power iteration that goes on from step to step."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.by_shape: dict[str, list[nn.Conv2d | nn.ConvTranspose2d]] = {}  # Equal shapes iterate as one batch.
+        for layer in model.modules():
+            if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+                self.by_shape.setdefault(f"{len(layer.weight)}x{layer.weight[0].numel()}", []).append(layer)
+        self.vectors = {
+            shape: torch.randn(len(layers), len(layers[0].weight), 1).to(layers[0].weight)
+            for shape, layers in self.by_shape.items()
+        }
+
+    def __call__(self, first: bool = False) -> Tensor:
+        values = []
+        for shape, layers in self.by_shape.items():
+            kernels = [x.kernel() if isinstance(x, NormalisedConv) else x.weight for x in layers]
+            matrices, left = torch.stack([kernel.flatten(1) for kernel in kernels]), self.vectors[shape]
+            with torch.no_grad():
+                for _ in range(FIRST_ITERATIONS if first else ITERATIONS):
+                    right = F.normalize(matrices.mT @ left, dim=1, eps=1e-30)
+                    left = F.normalize(matrices @ right, dim=1, eps=1e-30)
+                # A kernel that starts at zero would otherwise lose its vector for good.
+                self.vectors[shape] = torch.where(left.any(1, keepdim=True), left, self.vectors[shape])
+            values.append((left.mT @ matrices @ right).sum())
+        return torch.stack(values).sum()
+
+    def state_dict(self) -> Mapping[str, Tensor]:
+        return self.vectors
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self.vectors = {shape: state[shape].to(vector) for shape, vector in self.vectors.items()}
+
+
+def norm_gains(model: nn.Module) -> list[Tensor]:
+    layers = (x for x in model.modules() if isinstance(x, _NormBase | nn.GroupNorm | nn.LayerNorm))
+    return [layer.weight for layer in layers if layer.weight is not None]
+
+
+def gain_penalty(gains: list[Tensor]) -> Tensor:
+    """The sum over norm layers of their largest absolute gain."""
+    by_size: dict[int, list[Tensor]] = {}
+    for gain in gains:
+        by_size.setdefault(gain.numel(), []).append(gain.flatten())
+    return torch.cat([torch.stack(group).abs().amax(1) for group in by_size.values()]).sum()

@@ -1,0 +1,234 @@
+"""Stage 2: the score-based prior, on a VAE that trains with it or on latents that stay as they are."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lsgm_utils.bounds import cross_entropy_normal, sum_log_q
+from lsgm_utils.config import PriorTrainConfig
+from lsgm_utils.diffusion.ancestral import check_ancestral
+from lsgm_utils.diffusion.objectives import EpsFn, ScoreLosses, score_losses, shared_score_losses
+from lsgm_utils.diffusion.sde import SDE
+from lsgm_utils.diffusion.spread import largest_squared_distance
+from lsgm_utils.encoding import Reader, posterior_draws, posterior_moments
+from lsgm_utils.evaluation.monitor import Monitor
+from lsgm_utils.latents import LatentSet
+from lsgm_utils.models.building import build_prior, build_sde
+from lsgm_utils.models.config import OWN_OBJECT
+from lsgm_utils.models.lsgm import LSGM
+from lsgm_utils.models.vae import VAE, Shape, draw
+from lsgm_utils.stored import describe
+from lsgm_utils.tensors import normal_log_p, per_channel
+from lsgm_utils.training.activity import Activity
+from lsgm_utils.training.origin import Origin
+from lsgm_utils.training.stage import Batch, Stage, group_noise, vae_pass
+from lsgm_utils.training.updater import Updater
+from trainkeel.errors import UserError
+from trainkeel.seeding import seed_globals
+from trainkeel.torch import Runtime, fingerprint, in_turns
+from trainkeel.vision import ImageSet, Subset, workers_for
+from trainkeel.vision.arrays import map_npy
+from trainkeel.vision.row_cache import cached_rows
+
+log = logging.getLogger(__name__)
+SURVEYED_VALUES = 2**24
+SURVEYED = (256, 4096)  # The fewest and the most examples that are encoded to measure the latents.
+
+
+class PriorStage(Stage):
+    """`sigma2_max` is what `sde.sigma2_max=auto` came to when the run began, if it is being continued."""
+
+    def __init__(
+        self, origin: Origin, runtime: Runtime, own: Any = None, preset: str | None = None, sigma2_max: Any = "auto"
+    ) -> None:
+        super().__init__(origin.config, runtime)
+        self.origin, self.identity, self.config = origin, origin.identity, origin.config
+        self.vae = vae = None if origin.vae is None else self.placed(origin.vae)
+        self.config, self.sde = self._resolved(own is not None, sigma2_max)
+        config, shape, objective = self.config, self._latent_shape(), self.config.objective
+        seed_globals(config.run.seed, "init")
+        self.prior = self.placed(build_prior(config.model, self.sde, shape, own).train())
+        self.updater = Updater("prior", self.prior, config.optimizer, "optimizer", config.run.steps)
+        self._eps, self._pass = runtime.compiled(self.prior.forward), runtime.compiled(vae_pass)
+        self._eps_for_vae = runtime.compiled(self.updater.best.forward) if objective.ema_prior else self._eps
+        self.vae_updater = None
+        if isinstance(vae, VAE) and objective.vae != "frozen":
+            self.vae_updater = Updater("vae", vae.train(), config.vae_optimizer, "vae_optimizer", config.run.steps)
+        self.manage([updater for updater in (self.updater, self.vae_updater) if updater])
+        self.activity = Activity(self.prior, runtime) if objective.drop_inactive_var else None
+        self.state = {
+            name: part for name, part in {"vae": vae, "activity": self.activity, **self.state}.items() if part
+        }
+
+        self.normal, self.uniform = {"eps": shape, "group 0": shape}, {"u": ()}
+        if isinstance(vae, VAE):
+            self.draw_for(vae)
+        if self.vae_updater and objective.iw_sample_q != "reweight_p_samples":
+            self.normal["eps for q"], self.uniform["u for q"] = shape, ()
+        scored = LSGM(self.vae_updater.best if self.vae_updater else vae, self.updater.best)
+        self.monitor = Monitor(config, runtime, origin.validation, scored)
+        self.info = describe(scored, preset=preset, origin=origin.fingerprint)
+        self.metric_modes = self.monitor.modes
+
+    def _latent_shape(self) -> Shape:
+        if self.vae is None:
+            return self.origin.train.shape
+        return self.vae.modelled_shape if isinstance(self.vae, VAE) else self.vae.latent_shape
+
+    def _resolved(self, own: bool, sigma2_max: Any) -> tuple[PriorTrainConfig, SDE]:
+        config, replace = self.config, dataclasses.replace
+        keys, objective = config.sde, config.objective
+        if keys.sde_type == "vesde" and keys.sigma2_max == "auto":
+            measured = sigma2_max if sigma2_max != "auto" else max(largest_squared_distance(self._standardised()), 1.0)
+            keys = replace(keys, sigma2_max=measured)
+        sde = build_sde(keys)
+        keys = replace(keys, sigma2_0=sde.sigma2_0, sigma2_max=getattr(sde, "sigma2_max", keys.sigma2_max))
+        if objective.time_eps == "auto":
+            objective = replace(objective, time_eps=0.0 if sde.sigma2_0 else 0.01)
+        if objective.vae == "auto":
+            objective = replace(objective, vae="joint" if isinstance(self.vae, VAE) else "frozen")
+        try:
+            sde.check(objective.iw_sample_p, float(objective.time_eps))
+        except ValueError as error:
+            raise UserError(f"objective: {error}") from error
+        if config.sampling.solver == "ancestral":
+            check_ancestral(sde.sde_type)
+        if sde.sigma2_0 == 0 and 0 in (config.sampling.ode_eps, config.likelihood.ode_eps):
+            raise UserError("sampling.ode_eps and likelihood.ode_eps must be above 0 where sde.sigma2_0 is 0")
+        model = replace(config.model, arch=OWN_OBJECT) if own else config.model
+        return replace(config, run=self.runtime.config, sde=keys, objective=objective, model=model), sde
+
+    def _reader(self, limit: int | None) -> Reader:
+        train, config = self.origin.train, self.config
+        workers = workers_for(train, config.data.workers) if isinstance(train, ImageSet) else 0
+        return Reader(Subset(train, limit), self.runtime, config.eval.batch_size, workers, config.run.seed)
+
+    @cached_property
+    def _survey(self) -> Tensor:
+        """The latents of evenly spread training examples."""
+        count = int(np.clip(SURVEYED_VALUES // math.prod(self._latent_shape()), *SURVEYED))
+        reader = self._reader(count)
+        draws = (z for z, _ in posterior_draws(self.vae, reader))
+        return torch.from_numpy(np.concatenate(list(in_turns(draws, len(reader), self.runtime))))
+
+    def _scaling(self) -> tuple[Tensor, Tensor]:
+        """Each channel's mean and standard deviation, as [1, C, 1, ...]."""
+        latents = self._survey.double()
+        std, mean = torch.std_mean(latents, [0, *range(2, latents.ndim)], correction=0, keepdim=True)
+        if not (mean.isfinite().all() and std.isfinite().all()):
+            raise UserError("autoencoder.source gives NaN or infinity for some training images")
+        if constant := (std.flatten() == 0).nonzero().flatten().tolist():
+            log.warning("latent channel %s never varies, so densities have no upper limit", constant[0])
+        return mean.float(), std.masked_fill(std == 0, 1).float()
+
+    def _standardised(self) -> Tensor:
+        mean, std = (0, 1) if isinstance(self.vae, VAE) else self._scaling()
+        return (self._survey - mean) / std
+
+    def initialise(self) -> None:
+        self.start_from("prior", self.updater)
+        mean, std = (torch.zeros(()), torch.ones(())) if isinstance(self.vae, VAE) else self._scaling()
+        self.prior.mean.copy_(mean)
+        self.prior.std.copy_(std)
+        self.prior.active.fill_(True)
+        self.updater.restart_average()
+
+    def prepare(self, folder: Path | None) -> None:
+        config, vae, train = self.config, self.vae, self.origin.train
+        plain = vae is not None and (not isinstance(vae, VAE) or vae.has_plain_posterior)
+        unchanging = not (self.vae_updater or config.data.flip or config.data.crop == "random")
+        self.cached = plain and unchanging and config.objective.cache
+        if not self.cached:
+            self.load(train, self._reader(None).workers)
+            return
+        assert vae is not None
+        key, reader = [self.identity, fingerprint(vae), config.data.crop, config.run.precision], self._reader(None)
+        rows = cached_rows(
+            folder and folder / "cache" / "posteriors",
+            key,
+            len(train),
+            lambda: in_turns(posterior_moments(vae, reader), len(train), self.runtime, "encoding"),
+            self.runtime,
+        )
+        self.load(LatentSet(train.name, map_npy(rows) if isinstance(rows, Path) else rows, np.arange(len(train))), 0)
+
+    def backward(self, batch: Batch, step: int) -> dict[str, Tensor]:
+        if self.vae_updater is not None:
+            return self._with_vae(self.vae_updater, batch, step)
+        with torch.no_grad(), self.runtime.autocast():
+            z, log_q = self._frozen_latents(batch)
+        self._watch(z, log_q)
+        losses = self._losses(self._eps, self.prior.standardise(z), batch)
+        self.updater.backward(losses.prior_loss.mean() / self.config.accumulation)
+        return {"loss/prior": losses.prior_loss.mean(), "cross_entropy": losses.cross_entropy.mean()}
+
+    def _frozen_latents(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        if (vae := self.vae) is None:
+            return batch["latents"], None
+        if self.cached:
+            mu, log_sigma = (*batch["latents"].unbind(1), None)[:2]
+        elif isinstance(vae, VAE):
+            x, groups = vae.pixels.prepare(batch["images"], batch.get("thresholds")), vae.modelled_groups
+            latents, log_q = vae.encode(x, group_noise(vae, batch))
+            return torch.cat(latents[:groups], 1), torch.cat(log_q[:groups], 1)
+        else:
+            mu, log_sigma = vae.moments(batch["images"])
+        assert mu is not None
+        return (mu, None) if log_sigma is None else draw(mu, log_sigma, batch["group 0"])
+
+    def _with_vae(self, updater: Updater[VAE], batch: Batch, step: int) -> dict[str, Tensor]:
+        config, groups = self.config, updater.model.modelled_groups
+        with self.runtime.autocast():
+            reconstruction, log_q, latents = self._pass(updater.model, batch)
+        z, coefficient = torch.cat(latents[:groups], 1), self.kl_coefficient(config.kl, step)
+        self._watch(z, torch.cat(log_q[:groups], 1))
+        rest = sum_log_q(log_q) + cross_entropy_normal(latents[groups:])[0]  # All of the KL but the prior's part.
+        if config.objective.vae == "joint" and "u for q" not in batch:
+            prior_loss, cross_entropy = self._losses(self._eps, z, batch, shared=coefficient)
+            torch.autograd.backward((reconstruction + coefficient * rest + prior_loss).mean() / config.accumulation)
+        else:
+            cross_entropy = self._losses(self._eps_for_vae, z, batch, for_q="u for q" in batch).cross_entropy
+            updater.backward((reconstruction + coefficient * (rest + cross_entropy)).mean() / config.accumulation)
+            prior_loss = self._losses(self._eps, z.detach(), batch).prior_loss
+            self.updater.backward(prior_loss.mean() / config.accumulation)
+        kl, reconstruction = (rest + cross_entropy).mean(), reconstruction.mean()
+        terms = {"loss/reconstruction": reconstruction, "loss/prior": prior_loss.mean(), "loss/kl": kl}
+        return {"nelbo": reconstruction + kl, **terms}
+
+    def _losses(
+        self, eps_fn: EpsFn, z: Tensor, batch: Batch, for_q: bool = False, shared: float | None = None
+    ) -> ScoreLosses:
+        """`shared` is the KL coefficient, where one backward pass is to serve both networks."""
+        objective, suffix = self.config.objective, " for q" * for_q
+        options: dict[str, Any] = {
+            "u": batch["u" + suffix],
+            "noise": batch["eps" + suffix],
+            "time_eps": objective.time_eps,
+        }
+        options["mode"] = objective.iw_sample_q if for_q else objective.iw_sample_p
+        with self.runtime.autocast():
+            if shared is None:
+                return score_losses(eps_fn, self.sde, z, **options)
+            return shared_score_losses(eps_fn, self.sde, z, kl_coeff=shared, **options)
+
+    def _watch(self, z: Tensor, log_q: Tensor | None) -> None:
+        if self.activity and log_q is not None:
+            self.activity.observe(per_channel(log_q.detach() - normal_log_p(z.detach())))
+
+    def before_update(self, step: int, skip: Tensor) -> dict[str, Any]:
+        values: dict[str, Any] = {"active_channels": self.activity.update(step, skip)} if self.activity else {}
+        if (logit := self.prior.mixing_logit) is not None:
+            values["prior/mixing"] = logit.detach().sigmoid().mean()
+        return values | ({"kl_coeff": self.kl_coefficient(self.config.kl, step)} if self.vae_updater else {})
+
+    def evaluate(self, step: int) -> Mapping[str, Any]:
+        self.warn_of_skips()
+        return self.monitor.evaluate()

@@ -1,0 +1,84 @@
+"""Stage 1: the VAE, with N(0, 1) as the prior of every group."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lsgm_utils.balancing import balancing_weights, kl_balancer_coeff, kl_per_group
+from lsgm_utils.bounds import vae_terms
+from lsgm_utils.config import TrainConfig
+from lsgm_utils.evaluation.monitor import Monitor
+from lsgm_utils.models.building import build_vae
+from lsgm_utils.models.config import OWN_OBJECT, VAEConfig
+from lsgm_utils.models.lsgm import LSGM
+from lsgm_utils.stored import describe
+from lsgm_utils.training.stage import Batch, Stage, vae_pass
+from lsgm_utils.training.updater import Updater
+from trainkeel.seeding import seed_globals
+from trainkeel.torch import Runtime
+from trainkeel.vision import ImageData, ImageSet, workers_for
+from trainkeel.vision.config import EIGHT_BIT
+from trainkeel.vision.data import data_identity
+
+log = logging.getLogger(__name__)
+
+
+class VAEStage(Stage):
+    def __init__(
+        self, config: TrainConfig, data: ImageData, runtime: Runtime, own: Any = None, preset: str | None = None
+    ) -> None:
+        super().__init__(config, runtime)
+        model = _resolved(config.model, data.train, own is not None)
+        self.config = config = dataclasses.replace(config, run=runtime.config, data=data.config, model=model)
+        seed_globals(config.run.seed, "init")
+        self.vae = vae = self.placed(build_vae(model, data.train.shape, own).train())
+        self._pass = runtime.compiled(vae_pass)
+        self.alpha = None
+        if config.kl.balance != "off" and len(vae.latent_shapes) > 1:
+            scales = vae.groups_per_scale
+            self.alpha = kl_balancer_coeff(len(scales), scales, config.kl.balance).to(runtime.device)
+        self.updater = Updater("vae", vae, config.optimizer, "optimizer", config.run.steps)
+        self.manage([self.updater])
+        self.draw_for(vae)
+        self.load(data.train, workers_for(data.train, data.config.workers))
+        self.monitor = Monitor(config, runtime, data.validation, LSGM(self.updater.best))
+        self.info, self.identity = describe(LSGM(vae), preset=preset), data_identity(data)
+        self.metric_modes = self.monitor.modes
+
+    def initialise(self) -> None:
+        self.start_from("vae", self.updater)
+
+    def backward(self, batch: Batch, step: int) -> dict[str, Tensor]:
+        with self.runtime.autocast():
+            reconstruction, log_q, latents = self._pass(self.vae, batch)
+        sizes, kl = kl_per_group(torch.stack(vae_terms(log_q, latents)[2], 1))
+        coefficient, weighted = self.kl_coefficient(self.config.kl, step), kl
+        if self.alpha is not None and coefficient < 1:
+            weighted = kl * balancing_weights(self.runtime.sum(sizes.detach().clone()), self.alpha)
+        reconstruction = reconstruction.mean()
+        self.updater.backward((reconstruction + coefficient * weighted.sum()) / self.config.accumulation)
+        return {"nelbo": reconstruction + kl.sum(), "loss/kl": kl.sum(), "loss/reconstruction": reconstruction}
+
+    def before_update(self, step: int, skip: Tensor) -> dict[str, Any]:
+        return {"kl_coeff": self.kl_coefficient(self.config.kl, step)}
+
+    def evaluate(self, step: int) -> Mapping[str, Any]:
+        self.warn_of_skips()
+        return self.monitor.evaluate()
+
+
+def _resolved(config: VAEConfig, images: ImageSet, own: bool) -> VAEConfig:
+    if own:
+        config = dataclasses.replace(config, backbone=OWN_OBJECT)
+    if config.decoder_dist != "auto":
+        return config
+    if tuple(images.intensity_range) != EIGHT_BIT:
+        return dataclasses.replace(config, decoder_dist="normal")
+    if images.shape[0] == 1 and config.num_x_bits == 8:
+        log.info("grey pictures are modelled as binary ones; model.decoder_dist=dl keeps their grey levels")
+        return dataclasses.replace(config, decoder_dist="bin")
+    return dataclasses.replace(config, decoder_dist="dml" if images.shape[0] == 3 else "dl")
