@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -40,9 +40,9 @@ class Checkpoint:
         named = re.fullmatch(r"step_(\d+)", self.path.name)
         return int(named[1] if named else self.about["step"])
 
-    def damage(self) -> str | None:
+    def damage(self, unread: Collection[str] = ()) -> str | None:
         """What is wrong with it, or None if it verifies."""
-        return find_damage(self.path) or (None if "parts" in self.about else "it is not a checkpoint")
+        return find_damage(self.path, unread) or (None if "parts" in self.about else "it is not a checkpoint")
 
     def score(self, ranking: Ranking | None) -> float:
         """Higher is better; −inf if the metric was not measured at its step."""
@@ -150,10 +150,10 @@ def _write(target: Path, kind: str, state: State, about: Mapping[str, Any], rank
     write_sealed(target, kind, fill, ranks)
 
 
-def _first_intact(candidates: list[Checkpoint], folder: Path) -> Checkpoint | None:
+def _first_intact(candidates: list[Checkpoint], folder: Path, unread: Collection[str] = ()) -> Checkpoint | None:
     skipped: list[str] = []
     for checkpoint in candidates:
-        if (damage := checkpoint.damage()) is None:
+        if (damage := checkpoint.damage(unread)) is None:
             for line in skipped:
                 log.warning("skipped the damaged checkpoint %s", line)
             return checkpoint
@@ -170,11 +170,12 @@ def run_checkpoints(run: Path) -> Checkpoints:
     return store
 
 
-def open_checkpoint(path: PathLike, which: str | int = "best") -> Checkpoint:
+def open_checkpoint(path: PathLike, which: str | int = "best", unread: Collection[str] = ()) -> Checkpoint:
     """Verify and open an export, a checkpoint, or one of a run's checkpoints.
 
     Args:
         which: For a run: `best` (the last, if the run ranks none), `last`, or a step.
+        unread: Parts with folders of their own that the caller will not read. They need not verify, or be there.
     """
     path = Path(path)
     if not path.is_dir():
@@ -184,7 +185,7 @@ def open_checkpoint(path: PathLike, which: str | int = "best") -> Checkpoint:
         found = store.all()[::-1]
         if which == "best":
             found.sort(key=lambda checkpoint: -checkpoint.score(store.ranking))
-        if which in ("best", "last") and (checkpoint := _first_intact(found, store.folder)):
+        if which in ("best", "last") and (checkpoint := _first_intact(found, store.folder, unread)):
             return checkpoint
         steps = {str(checkpoint.step): checkpoint.path for checkpoint in found}
         if str(which) not in steps:
@@ -193,7 +194,7 @@ def open_checkpoint(path: PathLike, which: str | int = "best") -> Checkpoint:
         path = steps[str(which)]
     elif not (path / MANIFEST).exists():
         raise UserError(f"{path} is not a run folder, a checkpoint or an export")
-    if damage := Checkpoint(path).damage():
+    if damage := Checkpoint(path).damage(unread):
         raise UserError(f"{path} is damaged: {damage}")
     if which not in ("best", "last") and str(which) != str(Checkpoint(path).step):
         raise UserError(f"{path} holds only step {Checkpoint(path).step}, not {which}")

@@ -23,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time: a progress bar replaces it, to keep lines above itself.
-        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+        print(("warning: " if record.levelno == logging.WARNING else "") + record.getMessage(), file=sys.stderr)
 
 
 class CommandLine:

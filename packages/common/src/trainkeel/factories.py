@@ -4,7 +4,7 @@ import importlib
 import inspect
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -17,19 +17,29 @@ def is_factory(name: str) -> bool:
     return re.fullmatch(r"[^\W\d][\w.]*:[^\W\d][\w.]*", name) is not None and not Path(name).exists()
 
 
-def call_factory(name: str, kwargs: Mapping[str, Any], key: str) -> Any:
-    """Import `module:factory`, also from the current folder, and call it. Errors name the config `key`."""
-    module, _, attribute = name.partition(":")
+def search_current_folder() -> None:
+    """Let `import` find a user's modules there. It stays so, so that spawned workers find them too."""
     if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)  # It stays, so that spawned workers find the module too.
+        sys.path.append(here)
+
+
+def find_factory(name: str, key: str) -> Callable[..., Any]:
+    """Import `module:factory`, also from the current folder. Errors name the config `key`."""
+    module, _, attribute = name.partition(":")
+    search_current_folder()
     try:
         factory = reduce(getattr, attribute.split("."), importlib.import_module(module))
     except (ModuleNotFoundError, AttributeError) as error:
         raise UserError(f"{key}={name}: {error}") from error
     if not callable(factory):
         raise UserError(f"{key}={name}: {attribute} is not a function or a class")
+    return factory
+
+
+def call_factory(name: str, kwargs: Mapping[str, Any], key: str, *args: Any) -> Any:
+    factory = find_factory(name, key)
     try:
-        inspect.signature(factory).bind(**kwargs)
+        inspect.signature(factory).bind(*args, **kwargs)
     except TypeError as error:
         raise UserError(f"{key}={name}: {error}") from error
-    return factory(**kwargs)
+    return factory(*args, **kwargs)

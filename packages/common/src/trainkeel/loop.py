@@ -36,6 +36,10 @@ class Trainer(ABC):
     def step(self, step: int) -> Mapping[str, Any]:
         """Do step number `step`, from 1, and return numbers. Leave tensors on their device: they are read later."""
 
+    def counters(self) -> Mapping[str, Any]:
+        """Numbers for the row being logged that are no means over its steps, such as a total; the same on all ranks."""
+        return {}
+
     def evaluate(self, step: int) -> Mapping[str, Any]:
         """Numbers and media, the same on every rank. It must leave the training state alone."""
         return {}
@@ -115,7 +119,7 @@ def fit(trainer: Trainer, config: HasRun, out: PathLike | None = None) -> dict[s
             if step < config.run.steps and not trainer.done():
                 with run.interruptible():
                     trainer.prepare(run.folder)
-                step = _train(trainer, run, state, window, step)
+                step = step if trainer.done() else _train(trainer, run, state, window, step)
             finished = step >= config.run.steps or trainer.done()
             return ranks.on_main(lambda: _conclude(run, step, finished))
 
@@ -133,7 +137,7 @@ def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int
             means = window.take_means() if evaluate or _due(step, config.log_every) else None
             timed, seconds = timed + 1, seconds + time.perf_counter() - began
             if means is not None:
-                run.log(step, {**means, "time/steps_per_second": timed / seconds})
+                run.log(step, {**means, **trainer.counters(), "time/steps_per_second": timed / seconds})
                 note = next((f"{name} {value:.4g}" for name, value in means.items()), "")
                 timed, seconds = 0, 0.0
             stop = run.should_stop()

@@ -2,13 +2,13 @@
 
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from trainkeel.errors import RunError, UserError
-from trainkeel.files import fsync, sha256, temporary_beside
+from trainkeel.files import TEMPORARY, fsync, sha256, temporary_beside
 from trainkeel.ranks import Ranks
 
 MANIFEST = "manifest.json"
@@ -33,7 +33,9 @@ def write_sealed(target: Path, kind: str, fill: Callable[[Path], object], ranks:
 
 def _seal(folder: Path, target: Path, kind: str) -> None:
     paths = sorted(folder.rglob("*"))
-    files = {path.relative_to(folder).as_posix(): sha256(path) for path in paths if path.is_file()}
+    names = [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+    known = _shared_checksums(folder)
+    files = {name: known.get(name) or sha256(folder / name) for name in names}
     (folder / MANIFEST).write_text(json.dumps({"format": kind, "version": VERSION, "sha256": files}, indent=1))
     for path in [*paths, folder / MANIFEST, folder]:
         fsync(path)
@@ -42,6 +44,37 @@ def _seal(folder: Path, target: Path, kind: str) -> None:
     fsync(target.parent)
     if old:
         shutil.rmtree(old)
+
+
+def _newest_beside(folder: Path) -> Path | None:
+    return max(folder.parent.glob("step_*"), key=lambda path: (len(path.name), path.name), default=None)
+
+
+def share_earlier(*paths: Path) -> bool:
+    """For `save_to`: hard-link these files to their namesakes in the checkpoint before, and say whether that worked.
+
+    Use it for files whose name stands for their content. They are then neither written nor hashed again, and take
+    up room until the last checkpoint that has them is pruned.
+    """
+    folder = next((parent for parent in paths[0].parents if parent.name.startswith(TEMPORARY)), None)
+    if folder is None or (earlier := _newest_beside(folder)) is None:
+        return False
+    try:
+        for path in paths:
+            path.hardlink_to(earlier / path.relative_to(folder))
+    except OSError:  # It has no such file, or the file system has no links.
+        for path in paths:
+            path.unlink(missing_ok=True)  # Writing to a link would change the earlier checkpoint.
+        return False
+    return True
+
+
+def _shared_checksums(folder: Path) -> dict[str, str]:
+    """Hashing a shared file again would also pass off any damage since as its content."""
+    if (earlier := _newest_beside(folder)) is None or (manifest := read_manifest(earlier)) is None:
+        return {}
+    both = (name for name in manifest[1] if (folder / name).is_file() and (earlier / name).is_file())
+    return {name: manifest[1][name] for name in both if (folder / name).samefile(earlier / name)}
 
 
 def read_manifest(folder: Path) -> tuple[str, dict[str, str]] | None:
@@ -56,14 +89,16 @@ def read_manifest(folder: Path) -> tuple[str, dict[str, str]] | None:
     return (kind, files) if files and all(isinstance(name, str) for name in files) else None
 
 
-def find_damage(folder: Path) -> str | None:
-    """What is wrong with a sealed folder, or None if every file verifies."""
+def find_damage(folder: Path, unread: Collection[str] = ()) -> str | None:
+    """What is wrong with a sealed folder, or None if every file verifies. Sub-folders in `unread` are passed over."""
     manifest = read_manifest(folder)
     if manifest is None:
         return f"{MANIFEST} is missing or unreadable"
     for name, digest in manifest[1].items():
         if Path(name).is_absolute() or ".." in Path(name).parts:
             return f"{MANIFEST} names {name!r}, which is outside the folder"
+        if name.partition("/")[0] in unread:
+            continue
         try:
             if not (folder / name).is_file():
                 return f"{name} is missing"
