@@ -1,3 +1,4 @@
+import json
 import logging
 
 import pytest
@@ -10,7 +11,33 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _plain_logging():
     """A command that ran in this process has pointed the loggers at standard error, away from caplog."""
-    for name in ("trainkeel", "tokenizer_train", "mdn_jax"):
+    for name in ("trainkeel", "tokenizer_train", "mdn_jax", "rl_tools", "lsgm_utils", "layered_flux"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [], True
         logger.setLevel(logging.INFO)
+
+
+@pytest.fixture
+def command(main, capsys):
+    """Run the folder's `main` fixture here; returns what it printed, parsed if that is JSON."""
+
+    def call(*words):
+        capsys.readouterr()
+        status, (out, error) = main([str(word) for word in words]), capsys.readouterr()
+        assert status == 0, error
+        return json.loads(out) if out.startswith("{") else out
+
+    return call
+
+
+@pytest.fixture
+def refused(main, capsys):
+    """Run the command line here, see it exit with 2 and one line, and return that line."""
+
+    def call(*words):
+        capsys.readouterr()
+        status, (out, error) = main([str(word) for word in words]), capsys.readouterr()
+        assert (status, out, error.count("\n")) == (2, "", 1), error
+        return error
+
+    return call

@@ -13,6 +13,7 @@ RUNS = [
     ("tokenizer", "tokenizer_train", "train"),
     ("prior", "tokenizer_train", "train-prior --from {out}/tokenizer"),
     ("posterior", "mdn_jax", "train"),
+    ("agent", "rl_tools", "train"),
 ]
 
 

@@ -13,12 +13,21 @@ SPEED = {
     "quantizer": "tokenizer_speed",
     "guided-sampling": "tokenizer_speed",
     "mdn-vs-sbi": "mdn_speed",
+    "rl-vs-sheeprl": "rl_speed",
+    "lsgm-probes": "lsgm_speed",
+    "lsgm-backward": "lsgm_speed",
 }
 QUALITY = {
     "tokenizer-cpu": "tokenizer_quality",
     "prologue-vs-2d": "tokenizer_quality",
     "mdn-tasks": "mdn_quality",
     "mdn-slcp-peers": "mdn_quality",
+    "rl-tasks": "rl_quality",
+    "rl-catch": "rl_quality",
+    "rl-vs-sb3": "rl_quality",
+    "lsgm-cpu": "lsgm_quality",
+    "lsgm-nvae": "lsgm_quality",
+    "lsgm-mixture": "lsgm_quality",
 }
 
 

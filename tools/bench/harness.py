@@ -24,13 +24,18 @@ def machine() -> str:
     return f"{found[1] if found else platform.processor()}, {os.cpu_count()} cores, Python {platform.python_version()}"
 
 
-def use_peer(name: str, *requirements: str) -> None:
-    """Make exactly these packages importable, from a folder of their own. The rest comes from this environment."""
+def fetch_peer(name: str, *requirements: str) -> Path:
+    """A folder that holds exactly these packages. The rest comes from this environment."""
     folder = PEERS / name
     if not folder.exists():
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(folder)]
         subprocess.run([*pip, *requirements], check=True)
-    sys.path.append(str(folder))
+    return folder
+
+
+def use_peer(name: str, *requirements: str) -> None:
+    """Make a peer importable in this process."""
+    sys.path.append(str(fetch_peer(name, *requirements)))
 
 
 def race(ours: Callable[[], object], theirs: Callable[[], object], repeats: int = 5, scale: float = 1) -> Row:

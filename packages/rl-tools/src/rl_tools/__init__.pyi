@@ -3,6 +3,10 @@ from .compat import enable_deterministic_run as enable_deterministic_run
 from .compat import set_seed_everywhere as set_seed_everywhere
 from .compat import to_f32 as to_f32
 from .compat import to_i32 as to_i32
+from .config import TrainConfig as TrainConfig
+from .configure import train_config as train_config
+from .evaluation import evaluate as evaluate
+from .evaluation import play as play
 from .helpers.console import Tee as Tee
 from .helpers.console import setup_console_log as setup_console_log
 from .helpers.counters import Every as Every
@@ -20,3 +24,15 @@ from .helpers.tensors import convert as convert
 from .helpers.tensors import rpad as rpad
 from .helpers.tensors import tensorstats as tensorstats
 from .helpers.tensors import to_np as to_np
+from .models.agent import Agent as Agent
+from .models.config import AgentConfig as AgentConfig
+from .models.noise import Noise as Noise
+from .models.noise import TorchNoise as TorchNoise
+from .models.rssm import Latent as Latent
+from .original.checkpoints import load_original as load_original
+from .original.importing import import_original as import_original
+from .original.keys import original_state_dict as original_state_dict
+from .stored import export as export
+from .stored import load_model as load_model
+from .training.command import train as train
+from .training.learner import Learner as Learner

@@ -1,0 +1,83 @@
+"""The config of a run. That of the agent itself is in models/config.py."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rl_tools.models.config import AgentConfig
+from trainkeel.config import at_least, fixed, require, within
+from trainkeel.run_config import RunConfig
+
+PYTHON_OBJECT = "<python>"  # The env.id of an environment that a Python call was given.
+
+
+@dataclass(frozen=True)
+class EnvConfig:
+    id: str = fixed("CartPole-v1")  # A Gymnasium id, module:Id-v0 or module:factory.
+    kwargs: dict[str, Any] = field(default_factory=dict, metadata={"fixed": True})
+    wrappers: tuple[Any, ...] = fixed(())  # Each module:Wrapper, or {module:Wrapper: {its keywords}}; inside first.
+    count: int = field(default=16, metadata={"fixed": True, "minimum": 1, "maximum": 4096})  # In each process.
+    single: bool = fixed(False)  # There is only one, such as a robot: no copies, and no action is ever replayed.
+    workers: int = at_least(0, 0)  # Processes that the environments are spread over; 0: none.
+    steps: int | None = at_least(None, 1)  # The budget, in frames: actions × action_repeat.
+    action_repeat: int = fixed(1, 1)
+    time_limit: int | None = fixed(None, 1)  # In frames. It replaces a registered limit.
+    image_size: tuple[int, int] | None = field(default=None, metadata={"fixed": True, "minimum": 2, "maximum": 4096})
+    log_info: dict[str, Literal["last", "sum", "mean", "max", "min"]] = field(default_factory=dict)  # Per episode.
+    replayable: bool | None = None  # Whether a seed and the actions give an episode again; null: as it says itself.
+
+    def __post_init__(self) -> None:
+        require(not (self.single and self.replayable), "replayable", "cannot be true with env.single")
+        for entry in self.wrappers:
+            pair = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else (entry, {})
+            named = isinstance(pair[0], str) and ":" in pair[0] and isinstance(pair[1], dict)
+            require(named, "wrappers", f"expected module:Wrapper or {{module:Wrapper: {{key: value}}}}, got {entry}")
+
+    @property
+    def instances(self) -> int:
+        return 1 if self.single else self.count
+
+    @property
+    def named_wrappers(self) -> list[tuple[str, dict[str, Any]]]:
+        return [(entry, {}) if isinstance(entry, str) else next(iter(entry.items())) for entry in self.wrappers]
+
+
+@dataclass(frozen=True)
+class ReplayConfig:
+    batch_size: int = at_least(16, 1)  # B
+    length: int = at_least(64, 2)  # T
+    train_ratio: float = at_least(512.0, 1e-3)  # Rows learnt from per action taken.
+    prefill: int = at_least(0, 0)  # Rows of each environment before the first update; at least length + 2.
+    capacity: int = fixed(500_000, 1)  # Rows of all of a process's environments.
+    on_disk: bool = False  # In the run folder's cache, and not in memory.
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    episodes: int = within(10, 1, 100_000)
+    seed: int = 0
+    greedy: bool = True  # The actor's mode. z is drawn in any case.
+    max_actions: int = at_least(10_000, 1)  # Ends an episode of an environment that has no time limit.
+    open_loop: int = at_least(32, 0)  # Steps of the open-loop prediction in the report; 0: none.
+
+
+@dataclass(frozen=True)
+class TrainConfig(AgentConfig):
+    run: RunConfig = RunConfig(log_every=100, eval_every=2500, save_every=5000, best_metric="eval/mean_return")
+    env: EnvConfig = EnvConfig()
+    replay: ReplayConfig = ReplayConfig()
+    eval: EvalConfig = EvalConfig()
+
+    def __post_init__(self) -> None:
+        needed = 2 * self.first_rows * self.env.instances
+        require(self.replay.capacity >= needed, "replay.capacity", f"must be at least {needed} for these windows")
+        skips_all = self.model.rep_loss == "dreamerpro" and self.loss.pro.skip >= self.replay.length
+        require(not skips_all, "loss.pro.skip", "must be below replay.length")
+
+    @property
+    def first_rows(self) -> int:
+        """Of each environment, before the first update."""
+        return max(self.replay.prefill, self.replay.length + 2)
+
+    @property
+    def actions_per_update(self) -> float:
+        return self.replay.batch_size * self.replay.length / self.replay.train_ratio

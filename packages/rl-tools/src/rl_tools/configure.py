@@ -1,0 +1,46 @@
+"""From a preset, files and overrides to a config."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rl_tools.config import TrainConfig
+from trainkeel.config import flatten, load_config, to_dict
+from trainkeel.files import PathLike
+from trainkeel.presets import Presets
+from trainkeel.yaml_text import read_yaml
+
+PRESETS = Presets(Path(__file__).with_name("presets"))
+Source = PathLike | Mapping[str, Any] | TrainConfig
+Sources = Source | Sequence[Source]
+Overrides = Sequence[str] | Mapping[str, Any]
+
+
+def train_config(preset: str | None = None, config: Sources = (), overrides: Overrides = ()) -> TrainConfig:
+    """The config of `train`. `config` is one or more YAML files, mappings or configs.
+
+    A run's length is `run.steps` or `env.steps`, whichever was set last; if one source sets both, the shorter.
+    """
+    sources = [config] if isinstance(config, str) or not isinstance(config, Sequence) else list(config)
+    layers: list[Any] = [*PRESETS.layers(preset, "train"), *sources]
+    merged = load_config(TrainConfig, *layers, overrides=overrides)
+    named = [keys & {"run.steps", "env.steps"} for keys in (*map(_keys, layers), named_keys(overrides))]
+    last = next((keys for keys in reversed(named) if keys), set())
+    if last == {"run.steps"}:
+        return load_config(TrainConfig, merged, {"env.steps": None})
+    if last == {"env.steps"} and merged.env.steps:
+        # An upper bound, for the progress bar: the budget ends the run.
+        updates = merged.env.steps / merged.env.action_repeat / merged.actions_per_update
+        return load_config(TrainConfig, merged, {"run.steps": math.ceil(updates) + 1})
+    return merged
+
+
+def named_keys(overrides: Overrides) -> set[str]:
+    items = flatten(overrides) if isinstance(overrides, Mapping) else overrides
+    return {item.partition("=")[0].strip() for item in items}
+
+
+def _keys(source: Source) -> set[str]:
+    return named_keys(read_yaml(source) if isinstance(source, str | os.PathLike) else to_dict(source))

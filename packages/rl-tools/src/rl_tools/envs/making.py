@@ -1,0 +1,100 @@
+"""A Gymnasium environment from the `env` keys."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium as gym
+
+from rl_tools.config import PYTHON_OBJECT, EnvConfig
+from trainkeel.errors import UserError
+from trainkeel.factories import call_factory, find_factory, is_factory, search_current_folder
+
+Env = gym.Env[Any, Any]
+EnvSource = Env | Callable[..., Env] | None  # What a Python call may give in place of env.id.
+OURS = ("rl_tools.catch:Catch", "rl_tools.suites.")
+
+
+def with_source(config: EnvConfig, source: EnvSource) -> EnvConfig:
+    """The config, once a Python call has given the environment itself."""
+    if source is None:
+        return config
+    if not isinstance(source, gym.Env) and not callable(source):
+        raise UserError(f"env is a {type(source).__name__}; expected a gymnasium.Env or a function that makes one")
+    return dataclasses.replace(config, id=PYTHON_OBJECT, single=config.single or isinstance(source, gym.Env))
+
+
+def make_env(config: EnvConfig, source: EnvSource = None, render: bool = False) -> tuple[Env, bool]:
+    """The wrapped environment, and whether it repeats actions itself."""
+    kwargs, repeats = dict(config.kwargs), False
+    if source is None and config.id == PYTHON_OBJECT:
+        raise UserError("this agent's environment was a Python object; pass it as env=, or name one with env.id=")
+    if isinstance(source, gym.Env):
+        env: Any = source
+    elif factory := source or _find_factory(config.id):
+        takes = inspect.signature(factory).parameters
+        if repeats := "action_repeat" in takes and "action_repeat" not in kwargs:
+            kwargs["action_repeat"] = config.action_repeat
+        if render and "render_mode" in takes:
+            kwargs["render_mode"] = "rgb_array"
+        env = source(**kwargs) if source else call_factory(config.id, kwargs, "env.id")
+    else:
+        env = _make_registered(config, kwargs, render)
+    _require_env(env, f"env.id={config.id}")
+    for name, arguments in config.named_wrappers:
+        env = call_factory(name, arguments, "env.wrappers", env)
+        _require_env(env, f"env.wrappers={name}")
+    return env, repeats
+
+
+def foreign_code(config: EnvConfig) -> dict[str, list[str]]:
+    """By key, what making the environment would import that is neither ours nor one of Gymnasium's wrappers."""
+    ours = config.id == OURS[0] or (config.id.startswith(OURS[1]) and config.id.endswith(":make"))
+    wrappers = [name for name, _ in config.named_wrappers if not _is_plain_wrapper(name)]
+    return {"env.id": [config.id] if ":" in config.id and not ours else [], "env.wrappers": wrappers}
+
+
+def _is_plain_wrapper(name: str) -> bool:
+    module, _, wrapper = name.partition(":")
+    return module == "gymnasium.wrappers" and wrapper.isalnum() and wrapper != "RecordVideo"  # That one writes files.
+
+
+def _find_factory(name: str) -> Callable[..., Any] | None:
+    """None for an id, also for one without a version that looks like module:factory."""
+    if not is_factory(name):
+        return None
+    try:
+        return find_factory(name, "env.id")
+    except UserError:
+        if name.partition(":")[2] in {spec.name for spec in gym.registry.values()}:
+            return None
+        raise
+
+
+def _make_registered(config: EnvConfig, kwargs: Mapping[str, Any], render: bool) -> Env:
+    search_current_folder()
+    options: dict[str, Any] = {"disable_env_checker": True, **kwargs}  # Ours checks every step, and names the key.
+    if config.time_limit:
+        options["max_episode_steps"] = -1
+    try:
+        if render:
+            try:
+                rendering: dict[str, Any] = {**options, "render_mode": "rgb_array"}
+                return gym.make(config.id, **rendering)
+            except (TypeError, gym.error.Error):  # It cannot render; a real fault is raised again below.
+                pass
+        return gym.make(config.id, **options)
+    except (gym.error.Error, ModuleNotFoundError) as error:
+        hint = "; Atari games are in the preset atari100k" if config.id.startswith("ALE/") else ""
+        raise UserError(f"env.id={config.id}: {error}{hint}") from error
+    except TypeError as error:
+        if "keyword argument" not in str(error) and "required" not in str(error):
+            raise
+        raise UserError(f"env.kwargs: {str(error).partition(' was raised')[0]}") from error
+
+
+def _require_env(env: object, origin: str) -> None:
+    if not isinstance(env, gym.Env):
+        old = "; for one of the old gym, see shimmy" if hasattr(env, "step") else ""
+        raise UserError(f"{origin} gives a {type(env).__name__}, not a gymnasium.Env{old}")

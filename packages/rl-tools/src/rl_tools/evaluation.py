@@ -1,0 +1,114 @@
+"""`eval` and `play`: a stored agent in its environment."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from rl_tools.configure import Overrides
+from rl_tools.envs.making import EnvSource, with_source
+from rl_tools.envs.pool import Pool
+from rl_tools.envs.task import Row
+from rl_tools.episodes import episode_seeds, play_episodes, score_episodes
+from rl_tools.models.agent import Agent
+from rl_tools.spaces.actions import Actions
+from rl_tools.spaces.observations import Observations
+from rl_tools.stored import Stored, Weights
+from rl_tools.video import check_video, video_writer
+from trainkeel.errors import UserError
+from trainkeel.files import PathLike
+from trainkeel.seeding import derive_seed, seeded
+from trainkeel.torch import Runtime
+
+
+def evaluate(
+    path: PathLike,
+    *,
+    checkpoint: str | int = "best",
+    weights: Weights = "auto",
+    overrides: Overrides = (),
+    env: EnvSource = None,
+    allow_code: bool = False,
+) -> dict[str, Any]:
+    """Play `eval.episodes` episodes, on other seeds than those that chose the best checkpoint.
+
+    Args:
+        env: Replaces `env.id`, as for `train`.
+        allow_code: Import the environment and the wrappers that the run names.
+
+    Returns:
+        `mean_return`, `std_return`, `mean_length`, the means of `env.log_info`, each episode's `returns`, and the
+        checkpoint's `step` and `env_steps`.
+    """
+    stored = Stored(path, checkpoint, weights, overrides)
+    config = stored.config
+    count = min(config.eval.episodes, max(config.env.count, 10))
+    with _session(stored, count, env, allow_code) as (agent, pool):
+        return _results(stored, play_episodes(agent, pool, episode_seeds(config.eval, "test"), config.eval))
+
+
+def play(
+    path: PathLike,
+    video: PathLike | None = None,
+    *,
+    episodes: int = 1,
+    checkpoint: str | int = "best",
+    weights: Weights = "auto",
+    overrides: Overrides = (),
+    env: EnvSource = None,
+    allow_code: bool = False,
+) -> dict[str, Any]:
+    """Play episodes one after another, and film them into a .gif or an .mp4. The rest is as for `evaluate`."""
+    if episodes < 1:
+        raise UserError(f"--episodes must be at least 1, got {episodes}")
+    video = None if video is None else check_video(video)
+    stored = Stored(path, checkpoint, weights, overrides)
+    config = dataclasses.replace(stored.config.eval, episodes=episodes)
+    with (
+        _session(stored, 1, env, allow_code, render=video is not None) as (agent, pool),
+        video_writer(video, pool.about.fps) if video else nullcontext() as write,
+    ):
+        watch = _camera(agent, pool, write) if write else None
+        summaries = play_episodes(agent, pool, episode_seeds(config, "test"), config, watch)
+    return _results(stored, summaries) | ({"video": video} if video else {})
+
+
+@contextmanager
+def _session(
+    stored: Stored, count: int, source: EnvSource, allow_code: bool, render: bool = False
+) -> Iterator[tuple[Agent, Pool]]:
+    if not allow_code:
+        stored.refuse_unnamed_code(["env.wrappers"] + ["env.id"] * (source is None))
+    config, agent = with_source(stored.config.env, source), stored.agent().to(Runtime(stored.config.run).device)
+    # An environment may draw from the global generators.
+    seed, count = derive_seed(stored.config.eval.seed, "globals"), 1 if config.single else count
+    with seeded(seed), closing(Pool(config, count, source, render)) as pool:
+        observations = Observations(pool.about.observation_space, agent.config.model, config.image_size)
+        actions = Actions(pool.about.action_space)
+        there, known = ([(x.name, x.shape, x.dtype) for x in o.encoded] for o in (observations, agent.observations))
+        if there != known:
+            raise UserError(f"the agent {agent.observations}, but in env.id={config.id} one {observations}")
+        if (actions.continuous, actions.classes) != (agent.actions.continuous, agent.actions.classes):
+            raise UserError(f"the agent acts in {agent.actions.space}, but env.id={config.id} in {actions.space}")
+        pool.connect(observations, actions)
+        yield agent, pool
+
+
+def _camera(agent: Agent, pool: Pool, write: Callable[[Any], None]) -> Callable[[Row], None]:
+    """Films what the environment renders, or else what the agent sees."""
+    cameras = [x.name for x in agent.observations.inputs if x.is_pixels]
+
+    def watch(row: Row) -> None:
+        frame = pool.call({0: ("frame",)})[0]
+        if frame is None and not cameras:
+            raise UserError(f"env.id={pool.config.id} has no render_mode rgb_array and no camera: nothing to film")
+        write(np.asarray(row[cameras[0]] if frame is None else frame))
+
+    return watch
+
+
+def _results(stored: Stored, summaries: list[dict[str, float]]) -> dict[str, Any]:
+    about = {"episodes": len(summaries), "step": stored.checkpoint.step, "env_steps": stored.env_steps}
+    return score_episodes(summaries) | about | {"returns": [summary["score"] for summary in summaries]}

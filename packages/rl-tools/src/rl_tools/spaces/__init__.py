@@ -1,0 +1,1 @@
+"""Between Gymnasium spaces and the tensors of the networks."""

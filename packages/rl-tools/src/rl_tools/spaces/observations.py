@@ -1,0 +1,189 @@
+"""From what an environment returns to the named arrays that the networks take and replay stores."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import PIL.Image
+from gymnasium import Space, spaces
+from numpy.typing import NDArray
+
+from rl_tools.models.config import ModelConfig, Scales
+from rl_tools.spaces.trees import SUPPORTED, Route, choices, leaves
+from trainkeel.errors import UserError
+
+MIN_SIDE = 16  # A smaller grid is a vector.
+MAX_VECTOR = 2**16  # Entries of one observation that is no image.
+FLAGS = ("is_first", "is_last", "is_terminal")
+# A batch, its losses and its predictions use these names, so an observation that has one gets a prefix.
+TAKEN = {"action", "continue", "total", "stoch", "deter", *(field.name for field in dataclasses.fields(Scales))}
+
+
+@dataclass(frozen=True)
+class Input:
+    """One observation: an image [H, W, C] or a vector."""
+
+    name: str
+    route: Route
+    shape: tuple[int, ...]
+    dtype: str
+    space: Space[Any] = dataclasses.field(compare=False)
+    channels_first: bool = False
+
+    @property
+    def is_image(self) -> bool:
+        return len(self.shape) == 3
+
+    @property
+    def is_pixels(self) -> bool:
+        return self.is_image and self.dtype == "uint8"
+
+    def convert(self, x: NDArray[Any]) -> NDArray[Any]:
+        """Values of the space [N, ...] → [N, *shape], in memory of their own."""
+        if not isinstance(self.space, spaces.Box | spaces.MultiBinary):
+            sizes, firsts = choices(self.space)
+            index = x.reshape(len(x), -1).astype(np.int64) - firsts
+            if ((index < 0) | (index >= sizes)).any():
+                raise UserError(f"the observation {self.name} is outside its space, {self.space}")
+            hot = np.zeros((len(x), sum(sizes)), np.uint8)
+            np.put_along_axis(hot, index + np.cumsum([0, *sizes[:-1]]), 1, 1)
+            return hot
+        if not self.is_image:
+            x = x.reshape(len(x), -1).astype(self.dtype)
+            if not np.isfinite(x).all():
+                raise UserError(f"the observation {self.name} holds a value that is not finite")
+            return x
+        if self.is_pixels and x.dtype.kind == "f" and not (x == x.round()).all():
+            raise UserError(f"the observation {self.name} holds fractions, but its space says uint8")
+        x = (x[..., None] if x.ndim == 3 else np.moveaxis(x, 1, -1) if self.channels_first else x).astype(self.dtype)
+        if not self.is_pixels:
+            x = np.nan_to_num(x, nan=0, posinf=0, neginf=0)  # How depth cameras say that they got no reading.
+        return x if x.shape[1:] == self.shape else np.stack([self._resize(image) for image in x])
+
+    def _resize(self, image: NDArray[Any]) -> NDArray[Any]:
+        # Depths are not averaged: that would invent a surface between two objects.
+        method = PIL.Image.Resampling.BILINEAR if self.is_pixels else PIL.Image.Resampling.NEAREST
+        parts = [image] if self.is_pixels and image.shape[2] == 3 else np.moveaxis(image, 2, 0)
+        size = self.shape[1], self.shape[0]
+        return np.dstack([np.asarray(PIL.Image.fromarray(x).resize(size, method)) for x in parts])
+
+
+class Observations:
+    """Chooses the leaves of a space that a model uses, and refuses those that it cannot.
+
+    Attributes:
+        encoded, decoded: What the encoder reads and the decoder predicts, in the space's order.
+        inputs: Both together.
+        unused: The names of the rest.
+    """
+
+    def __init__(self, space: Space[Any], model: ModelConfig, image_size: tuple[int, int] | None = None) -> None:
+        self.space, self.image_size = space, image_size
+        found = [_describe(route, leaf, image_size) for route, leaf in leaves(space)]
+        found = [x for x in found if not (_key(x) in (*FLAGS, "reward") or _key(x).startswith("log_"))]
+        self.encoded = _select(found, model, "encoder")
+        self.decoded = _select(found, model, "decoder") if model.rep_loss == "dreamer" else []
+        self.inputs = [x for x in found if x in self.encoded or x in self.decoded]
+        self.unused = [_key(x) for x in found if x not in self.inputs]
+        names = [x.name for x in self.inputs]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise UserError(f"two observations would be named {twice[0]}; rename one in a wrapper")
+        if image_size and not any(x.is_image for x in self.inputs):
+            raise UserError("env.image_size is set, but no observation in use is an image")
+
+    def read(self, obs: Any) -> tuple[dict[str, Any], bool]:
+        """Arrays [N, ...] of the encoder's inputs from one observation or a stack, and whether it was a stack."""
+        if isinstance(obs, Mapping) and not isinstance(self.space, spaces.Dict):
+            obs = _pick(obs, ("observation",), "observation")
+        first = self.encoded[0]
+        batched = _pick_array(obs, first).ndim > len(first.space.shape or ())
+        return self.convert(obs, self.encoded, batched), batched
+
+    def convert(self, obs: Any, inputs: list[Input], batched: bool = False) -> dict[str, NDArray[Any]]:
+        rows = {}
+        for x in inputs:
+            value = _pick_array(obs, x)
+            value, shape = value if batched else value[None], x.space.shape or ()
+            if value.shape[1:] != shape and not value[0].size == math.prod(shape) == 1:
+                raise UserError(
+                    f"the observation {_key(x)} has the shape {value.shape[1:]}, but its space says {shape}"
+                )
+            rows[x.name] = x.convert(value)
+        return rows
+
+    def __str__(self) -> str:
+        def listed(inputs: list[Input]) -> str:
+            return ", ".join(f"{x.name} ({'×'.join(map(str, x.shape))})" for x in inputs)
+
+        text = f"observes {listed(self.encoded)}"
+        if self.decoded and self.decoded != self.encoded:
+            text += f"; predicts {listed(self.decoded)}"
+        return text + (f"; ignores {', '.join(self.unused)}" if self.unused else "")
+
+
+def _pick(obs: Any, route: Route, name: str) -> Any:
+    try:
+        for key in route:
+            obs = obs[key]
+    except (KeyError, IndexError, TypeError):
+        raise UserError(f"the observation lacks {name}") from None
+    return obs
+
+
+def _pick_array(obs: Any, x: Input) -> NDArray[Any]:
+    value = _pick(obs, x.route, _key(x))
+    array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    if array.dtype.kind not in "biuf":
+        raise UserError(f"the observation {_key(x)} is {str(value)[:40]!r}, not numbers")
+    return array
+
+
+def _key(x: Input) -> str:
+    """The name by which patterns match it."""
+    return "/".join(map(str, x.route)) or x.name
+
+
+def _describe(route: Route, space: Space[Any], image_size: tuple[int, int] | None) -> Input:
+    shape, first = tuple(space.shape or ()), False
+    dtype = "uint8" if space.dtype in (np.uint8, np.bool_) or not isinstance(space, spaces.Box) else "float32"
+    if isinstance(space, spaces.Box) and len(shape) in (2, 3) and min(shape[:2]) >= MIN_SIDE:
+        shape = (*(image_size or shape[:2]), *(shape[2:] or (1,)))
+    elif isinstance(space, spaces.Box) and len(shape) == 3 and min(shape[1:]) >= MIN_SIDE:
+        shape, first = (*(image_size or shape[1:]), shape[0]), True
+    else:
+        shape = (
+            sum(choices(space)[0]) if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else math.prod(shape),
+        )
+    if len(shape) == 3 and space.dtype == np.bool_:  # A mask is not on the scale of pixels.
+        dtype = "float32"
+    name = "/".join(map(str, route)) or ("image" if len(shape) == 3 else "observation")
+    return Input(f"obs_{name}" if name in TAKEN else name, route, shape, dtype, space, first)
+
+
+def _select(found: list[Input], model: ModelConfig, part: str) -> list[Input]:
+    config, section = model.encoder if part == "encoder" else model.decoder, f"model.{part}"
+    cnn_keys, mlp_keys = config.cnn_keys or model.encoder.cnn_keys, config.mlp_keys or model.encoder.mlp_keys
+    chosen = [x for x in found if re.match((cnn_keys if x.is_image else mlp_keys) or "", _key(x))]
+    if not chosen:
+        there = ", ".join(f"{_key(x)} ({'image' if x.is_image else 'vector'})" for x in found) or "none"
+        raise UserError(f"{section}.mlp_keys and .cnn_keys match no observation; there are: {there}")
+    factor, images = 2 ** len(config.mults), [x for x in chosen if x.is_image]
+    for x in chosen:
+        leave_out = f"leave it out with {section}.mlp_keys='(?!{re.escape(_key(x))}$)'"
+        if not isinstance(x.space, SUPPORTED):
+            raise UserError(f"the observation {_key(x)} is a {type(x.space).__name__}, not numbers; {leave_out}")
+        if not x.is_image and x.shape[0] > MAX_VECTOR:
+            size = f"has {x.shape[0]:,} entries, past the limit of {MAX_VECTOR:,} for a vector"
+            raise UserError(
+                f"the observation {_key(x)} {size}; make it an image [H, W, C] in a wrapper, or {leave_out}"
+            )
+        if x.is_image and (x.shape[0] % factor or x.shape[1] % factor or x.shape[:2] != images[0].shape[:2]):
+            needs = f"{section} needs one size for all images, with sides that are multiples of {factor}"
+            raise UserError(
+                f"the image {_key(x)} is {x.shape[0]}×{x.shape[1]}, and {needs}; try env.image_size=[64,64]"
+            )
+    return chosen

@@ -1,0 +1,136 @@
+"""Acting in the training environments, and filling the replay."""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rl_tools.envs.pool import Pool
+from rl_tools.envs.task import Row
+from rl_tools.episodes import checked_actions, stack_rows
+from rl_tools.models.agent import Agent
+from rl_tools.models.noise import TorchNoise
+from rl_tools.models.rssm import Latent
+from rl_tools.training.replay import Arrays, Columns, Replay
+from trainkeel.seeding import derive_seed
+from trainkeel.state import read_tree, write_tree
+
+log = logging.getLogger(__name__)
+
+
+def replay_columns(agent: Agent) -> Columns:
+    return {
+        **{x.name: (x.shape, x.dtype) for x in agent.observations.inputs},
+        **dict.fromkeys(("is_first", "is_last", "is_terminal"), ((), "bool")),
+        "reward": ((), "float32"),
+        "action": ((agent.actions.width,), "float32"),
+        "stoch": ((agent.rssm.S,), "uint8"),
+        "deter": ((agent.rssm.D,), "float16"),
+    }
+
+
+def pack(latent: Latent) -> Arrays:
+    """z as its classes, and h, which lies in ±1, at half precision."""
+    return {"stoch": latent.stoch.argmax(-1).byte().cpu().numpy(), "deter": latent.deter.half().cpu().numpy()}
+
+
+def unpack(arrays: Mapping[str, Any], agent: Agent) -> Latent:
+    stoch, deter = (torch.as_tensor(arrays[name], device=agent.device) for name in ("stoch", "deter"))
+    return Latent(torch.eye(agent.rssm.K, device=agent.device)[stoch.long()], deter.float())
+
+
+class _Episode:
+    """What it takes to play an open episode again, and to see that it came out the same."""
+
+    def __init__(self, number: int) -> None:
+        self.number, self.digest = number, b""
+        self.actions: list[Any] = []
+
+    def note(self, row: Row) -> None:
+        values = b"".join(np.asarray(x).tobytes() for name, x in row.items() if name != "episode")
+        self.digest = hashlib.blake2b(self.digest + values, digest_size=16).digest()
+
+
+class Collector:
+    """Each `tick` adds one row of every environment: a step, or a reset if its episode is over.
+
+    Args:
+        seed: Of this rank.
+    """
+
+    def __init__(self, agent: Agent, pool: Pool, replay: Replay, seed: int) -> None:
+        self.agent, self.pool, self.replay, self.seed = agent, pool, replay, seed
+        self.latent: Latent | None = None
+        self.running = np.zeros(pool.count, bool)
+        self._episodes = [_Episode(-1) for _ in range(pool.count)]
+        self._replayed = True
+        self._warned: set[str] = set()
+
+    @torch.inference_mode()
+    def tick(self) -> list[dict[str, float]]:
+        """Returns the summaries of the episodes that ended."""
+        agent, noise = self.agent, TorchNoise(derive_seed(self.seed, "act", self.replay.end), self.agent.device)
+        actions = np.zeros((self.pool.count, agent.actions.width), np.float32)
+        if self.latent is not None:
+            actions[self.running] = checked_actions(agent.policy(self.latent, noise))[self.running]
+        calls = {i: ("step", actions[i]) if running else self._reset(i) for i, running in enumerate(self.running)}
+        rows = self.pool.call(calls)
+        if self.pool.about.replayable:
+            for i, episode in enumerate(self._episodes):
+                episode.note(rows[i])
+                episode.actions += [actions[i]] if self.running[i] else []
+        arrays: Arrays = stack_rows(rows.values()) | {"action": actions}
+        self.latent, self.running = agent.follow(arrays, self.latent, noise), ~arrays["is_last"]
+        self.replay.add(arrays | pack(self.latent))
+        ended = {i: row["episode"] for i, row in rows.items() if "episode" in row}
+        self._warn_of_missing_info(ended)
+        return list(ended.values())
+
+    def _reset(self, i: int, again: bool = False) -> tuple[str, int]:
+        episode = self._episodes[i] = _Episode(self._episodes[i].number + (not again))
+        return "reset", derive_seed(self.seed, "episode", i, episode.number) % 2**31
+
+    def _warn_of_missing_info(self, ended: Mapping[int, Mapping[str, float]]) -> None:
+        for i, summary in ended.items():
+            if missing := {key for key in self.pool.config.log_info if f"info/{key}" not in summary} - self._warned:
+                self._warned |= missing
+                for line in self.pool.call({i: ("missing_info",)})[i]:
+                    log.warning("env.log_info: an episode's info never held %s", line)
+
+    def save_to(self, folder: Path) -> None:
+        episodes = [
+            {"number": e.number, "digest": e.digest, "actions": np.array(e.actions, np.float32)} for e in self._episodes
+        ]
+        assert self.latent is not None
+        write_tree(folder, "collector", {"latent": tuple(self.latent), "running": self.running, "episodes": episodes})
+
+    def load_from(self, folder: Path) -> None:
+        state = read_tree(folder, "collector")
+        self.latent, self.running = Latent(*(x.to(self.agent.device) for x in state["latent"])), state["running"]
+        for episode, saved in zip(self._episodes, state["episodes"], strict=True):
+            episode.number, episode.digest, episode.actions = saved["number"], saved["digest"], list(saved["actions"])
+        self._replayed = False
+
+    def restore_environments(self) -> int:
+        """Bring them to where the loaded state left them. Returns how many start a new episode instead."""
+        if self._replayed:
+            return 0
+        saved, self._replayed = list(self._episodes), True
+        wanted = [i for i in range(self.pool.count) if self.running[i] and self.pool.about.replayable]
+        calls: dict[int, tuple[str, Any]] = {i: self._reset(i, again=True) for i in wanted}
+        while calls:
+            rows, calls = self.pool.call(calls), {}
+            for i, row in rows.items():
+                episode = self._episodes[i]
+                episode.note(row)
+                if len(episode.actions) < len(saved[i].actions) and not row["is_last"]:
+                    episode.actions.append(saved[i].actions[len(episode.actions)])
+                    calls[i] = "step", episode.actions[-1]
+        same = [i in wanted and self._episodes[i].digest == saved[i].digest for i in range(self.pool.count)]
+        lost = self.running & ~np.array(same)
+        self.running = self.running & ~lost
+        return int(lost.sum())

@@ -1,0 +1,76 @@
+"""One update of an agent."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rl_tools.models.agent import Agent, Batch, Start
+from rl_tools.models.noise import Noise
+from rl_tools.models.rssm import Latent
+from rl_tools.training.laprop import LaProp, clip_adaptively
+from trainkeel.run_config import RunConfig
+from trainkeel.torch import Runtime, average_gradients
+
+
+class Learner:
+    """Trains an agent by its `config.optimizer`. Make it once the agent is on its device.
+
+    Attributes:
+        latent: The posterior states of the last batch, for writing back to a replay.
+        statistics: Of the last update, besides its losses.
+    """
+
+    latent: Latent
+
+    def __init__(self, agent: Agent, runtime: Runtime | None = None) -> None:
+        self.agent = agent
+        self.runtime = runtime or Runtime(RunConfig(device=str(agent.device), precision="fp32"))
+        self.optimizer = LaProp([p for p in agent.parameters() if p.requires_grad], agent.config.optimizer)
+        self.statistics: dict[str, Tensor] = {}
+
+    def update(self, batch: Batch, start: Start = None, *, noise: Noise | None = None) -> dict[str, Tensor]:
+        """Learn from one batch, and return its losses."""
+        agent, weights, config = self.agent, self.optimizer.weights, self.agent.config
+        self._move_slow_copies()
+        with self.runtime.autocast():
+            result = agent(batch, start, noise)
+        for weight in weights:
+            weight.grad = None
+        result.losses["total"].backward()
+        if config.model.rep_loss == "dreamerpro" and self.optimizer.count + 1 < config.loss.pro.freeze:
+            agent.pro.prototypes.grad = None
+        average_gradients(weights)
+        with torch.no_grad():
+            grads = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
+            norm = clip_adaptively(weights, grads, config.optimizer.agc, config.optimizer.agc_floor)
+            self.optimizer.step(grads)
+            # Each rank saw its own returns; the mean of their percentiles keeps the replicas equal.
+            agent.behaviour.return_range.copy_(self.runtime.sum(result.return_range.clone()) / self.runtime.size)
+        self.latent = Latent(result.latent.stoch.detach(), result.latent.deter.detach())
+        self.statistics = {"gradient_norm": norm, **result.statistics}
+        return {name: loss.detach() for name, loss in result.losses.items()}
+
+    @torch.no_grad()
+    def _move_slow_copies(self) -> None:
+        agent, config, count = self.agent, self.agent.config.loss, self.optimizer.count
+        if count % config.slow_every == 0:
+            _follow(agent.behaviour.slow_critic, agent.behaviour.critic, config.slow_rate)
+        if agent.config.model.rep_loss == "dreamerpro":
+            agent.pro.prototypes.copy_(F.normalize(agent.pro.prototypes, dim=-1))
+            if count % config.pro.slow_every == 0:
+                rate = config.pro.slow_rate if count else 1.0
+                _follow(agent.pro.slow_encoder, agent.encoder, rate)
+                _follow(agent.pro.slow_obs_proj, agent.pro.obs_proj, rate)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.optimizer.load_state_dict(state)
+
+
+def _follow(slow: nn.Module, model: nn.Module, rate: float) -> None:
+    torch._foreach_lerp_(list(slow.parameters()), list(model.parameters()), rate)

@@ -1,0 +1,118 @@
+"""A ring of rows for each environment."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainkeel.errors import UserError
+from trainkeel.sealed import share_earlier
+from trainkeel.state import read_tree, write_tree
+
+Arrays = dict[str, NDArray[Any]]
+Columns = Mapping[str, tuple[tuple[int, ...], str]]  # The shape and dtype of each entry of a row.
+Place = tuple[NDArray[np.int64], NDArray[np.int64]]
+LATENTS = ("stoch", "deter")  # The only columns that change once they are written.
+CHUNK_BYTES = 2**26
+VERSION = 1
+
+
+class Replay:
+    """All environments add a row at the same time, so the rings are columns of arrays [rows, environments, ...].
+
+    Rows are numbered from the start of the run. When the ring is full its oldest chunk goes as a whole, so a chunk's
+    file never changes and later checkpoints can share it.
+
+    Args:
+        capacity: Rows of all environments together.
+        folder: Keep the arrays in nameless files there, which vanish with the process.
+    """
+
+    def __init__(self, columns: Columns, environments: int, capacity: int, folder: Path | None = None) -> None:
+        self.columns, self.environments, self.folder = columns, environments, folder
+        self.row_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in columns.values())
+        rows = capacity // environments
+        self.chunk = max(1, min(rows // 64, CHUNK_BYTES // (self.row_bytes * environments)))
+        self.size = rows // self.chunk * self.chunk
+        self.end = 0
+        self._arrays: Arrays = {}
+
+    @property
+    def start(self) -> int:
+        """The oldest row."""
+        return max(0, math.ceil(self.end / self.chunk) * self.chunk - self.size)
+
+    @property
+    def bytes_when_full(self) -> int:
+        return self.size * self.environments * self.row_bytes
+
+    def __len__(self) -> int:
+        """Rows of each environment."""
+        return self.end - self.start
+
+    @property
+    def arrays(self) -> Arrays:
+        # Not before they are needed: until the run folder is locked, nothing may be written there.
+        self._arrays = self._arrays or {name: self._allocate(*column) for name, column in self.columns.items()}
+        return self._arrays
+
+    def _allocate(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+        shape, needs = (self.size, self.environments, *shape), f"needs {self.bytes_when_full / 1e9:.1f} GB"
+        if self.folder is None:
+            try:
+                return np.zeros(shape, dtype)
+            except MemoryError:
+                raise UserError(f"replay.capacity {needs} of memory; lower it, or set replay.on_disk=true") from None
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if self.bytes_when_full > shutil.disk_usage(self.folder).free:
+            raise UserError(f"replay.capacity {needs}, more than is free in {self.folder}")
+        with tempfile.TemporaryFile(dir=self.folder) as file:
+            return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
+
+    def add(self, rows: Mapping[str, Any]) -> None:
+        """One row of each environment, as arrays [environments, ...]."""
+        for name, array in self.arrays.items():
+            array[self.end % self.size] = rows[name]
+        self.end += 1
+
+    def sample(self, count: int, length: int, rng: np.random.Generator) -> tuple[Arrays, Arrays, Place]:
+        """Uniform windows [count, length, ...], the latents of the row before each, and where the windows are."""
+        firsts = rng.integers(self.start + 1, self.end - length + 1, count)
+        return self.windows(firsts, rng.integers(self.environments, size=count), length)
+
+    def windows(self, firsts: NDArray[Any], environments: NDArray[Any], length: int) -> tuple[Arrays, Arrays, Place]:
+        place = (firsts[:, None] + np.arange(length)) % self.size, environments[:, None]
+        batch = {name: array[place] for name, array in self.arrays.items() if name not in LATENTS}
+        # An episode that a resume cut short has no last row of its own.
+        batch["is_last"][:, :-1] |= batch["is_first"][:, 1:]
+        return batch, {name: self.arrays[name][(firsts - 1) % self.size, environments] for name in LATENTS}, place
+
+    def write_latents(self, place: Place, latents: Mapping[str, Any]) -> None:
+        for name in LATENTS:
+            self.arrays[name][place] = latents[name]
+
+    def _chunks(self) -> Iterator[tuple[str, slice]]:
+        for first in range(self.start, self.end, self.chunk):
+            count, at = min(self.chunk, self.end - first), first % self.size
+            yield f"{first:012d}_{count}", slice(at, at + count)
+
+    def save_to(self, folder: Path) -> None:
+        write_tree(folder, "ring", {"version": VERSION, "end": self.end, "chunk": self.chunk, "size": self.size})
+        for name, rows in self._chunks():
+            if not share_earlier(folder / f"rows_{name}.json", folder / f"rows_{name}.safetensors"):
+                write_tree(folder, f"rows_{name}", {k: x[rows] for k, x in self.arrays.items() if k not in LATENTS})
+            write_tree(folder, f"latents_{name}", {key: self.arrays[key][rows] for key in LATENTS})
+
+    def load_from(self, folder: Path) -> None:
+        ring = read_tree(folder, "ring")
+        if ring["version"] > VERSION:
+            raise UserError(f"{folder} has format version {ring['version']}; upgrade rl-tools to read it")
+        self.end, self.chunk, self.size = ring["end"], ring["chunk"], ring["size"]
+        for name, rows in self._chunks():
+            for key, x in (read_tree(folder, f"rows_{name}") | read_tree(folder, f"latents_{name}")).items():
+                self.arrays[key][rows] = x

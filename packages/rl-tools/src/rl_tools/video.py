@@ -1,0 +1,75 @@
+"""Writing frames to a video file."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+from numpy.typing import NDArray
+
+from trainkeel.errors import UserError, import_extra
+from trainkeel.files import PathLike, atomic_file, check_output, temporary_beside
+
+MIN_SIDE = 256  # Smaller frames are enlarged, pixel by pixel.
+MAX_GIF_PIXELS = 2**30  # Its frames wait in memory.
+Write = Callable[[NDArray[Any]], None]
+
+
+def check_video(path: PathLike) -> Path:
+    path = check_output(path, ".gif", ".mp4")
+    if path.suffix.lower() == ".mp4":
+        import_extra("imageio_ffmpeg", "rl-tools", "video")
+    return path
+
+
+def _picture(frame: NDArray[Any]) -> PIL.Image.Image:
+    frame = frame[..., :3] if frame.shape[2:] in ((3,), (4,)) else frame.reshape(*frame.shape[:2], -1)[..., -1]
+    frame = (frame * 255 if frame.dtype.kind == "f" and frame.max() <= 1 else frame).clip(0, 255).astype(np.uint8)
+    zoom = max(1, MIN_SIDE // min(frame.shape[:2]))
+    return PIL.Image.fromarray(frame.repeat(zoom, 0).repeat(zoom, 1)).convert("RGB")
+
+
+@contextmanager
+def video_writer(path: Path, fps: float) -> Iterator[Write]:
+    """A function that takes frames [H, W, C]. The file appears when the block ends without an error."""
+    with (_gif if path.suffix.lower() == ".gif" else _mp4)(path, fps) as write:
+        yield lambda frame: write(_picture(frame))
+
+
+@contextmanager
+def _gif(path: Path, fps: float) -> Iterator[Callable[[PIL.Image.Image], None]]:
+    frames: list[PIL.Image.Image] = []
+
+    def write(picture: PIL.Image.Image) -> None:
+        if len(frames) * picture.width * picture.height > MAX_GIF_PIXELS:
+            raise UserError(f"{path} would pass the limit of {MAX_GIF_PIXELS:,} pixels for a GIF; write an .mp4")
+        frames.append(picture.quantize(method=PIL.Image.Quantize.FASTOCTREE))
+
+    yield write
+    with atomic_file(path) as file:  # Browsers slow down what is faster than 50 frames a second.
+        frames[0].save(file, "gif", save_all=True, append_images=frames[1:], duration=max(20, 1000 / fps), loop=0)
+
+
+@contextmanager
+def _mp4(path: Path, fps: float) -> Iterator[Callable[[PIL.Image.Image], None]]:
+    ffmpeg, temporary = import_extra("imageio_ffmpeg", "rl-tools", "video"), temporary_beside(path.absolute())
+
+    def encode() -> Any:
+        picture = yield
+        path.parent.mkdir(parents=True, exist_ok=True)
+        options = {"fps": fps, "macro_block_size": 2, "output_params": ["-f", "mp4"]}
+        with closing(ffmpeg.write_frames(str(temporary), picture.size, **options)) as stream:
+            stream.send(None)
+            while True:
+                stream.send(picture.tobytes())
+                picture = yield
+
+    try:
+        with closing(encode()) as encoder:
+            next(encoder)
+            yield encoder.send
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
