@@ -16,6 +16,7 @@ from rl_tools.models.config import ModelConfig
 from rl_tools.models.layers import BlockLinear, NormAct
 from rl_tools.models.noise import draw
 from rl_tools.models.representation import barlow
+from rl_tools.models.rssm import RSSM
 from rl_tools.open_loop import OBSERVED, predict_open_loop
 from trainkeel import RunConfig
 from trainkeel.torch import Runtime
@@ -75,6 +76,24 @@ def test_slices_of_images_give_what_the_whole_does(monkeypatch):
     whole = encoder(x)
     monkeypatch.setattr(convolutions, "SLICE_ENTRIES", 1)
     assert_close(encoder(x), whole)
+
+
+@pytest.mark.parametrize("unimix", [0, 0.1])
+def test_the_written_out_loop(unimix):
+    rssm = RSSM(ModelConfig(deter=12, hidden=5, stoch=2, discrete=3, blocks=2, unimix=unimix), 4, 2).double()
+    weights = [p for name, p in rssm.named_parameters() if not name.startswith("prior")]
+    for weight in weights:
+        weight.detach().normal_(std=0.7)
+    shapes = (7, 6, 4), (7, 6, 2), (7, 2, 3), (7, 12)
+    e, a, *start = inputs = [torch.randn(shape).double().requires_grad_() for shape in shapes]
+    first = torch.rand(7, 6) < 0.2
+
+    def observe(written_out):
+        rssm.written_out = written_out
+        latent, logits = rssm.observe(e, a, first, start, rl_tools.TorchNoise(0))
+        return torch.cat([x.flatten(2) for x in (*latent, logits)], -1)
+
+    assert_same_function(lambda: observe(True), lambda: observe(False), *inputs, *weights)
 
 
 def test_block_weights_start_by_the_fan_of_all_blocks():

@@ -52,7 +52,7 @@ run()
 def _our_updates() -> Callable[[], None]:
     sizes = {"deter": D, "hidden": WIDTH, "units": WIDTH, "stoch": LATENTS, "discrete": LATENTS, "blocks": 4}
     env = gym.make("CartPole-v1")
-    config = rl_tools.train_config(overrides={"model": sizes})
+    config = rl_tools.train_config(overrides={"model": sizes, "model.img_layers": 1})  # As its prior has.
     learner = rl_tools.Learner(rl_tools.Agent(config, env.observation_space, env.action_space))
     batch = {"observation": torch.randn(B, T, 4), "action": torch.eye(2)[torch.randint(2, (B, T))]}
     batch |= {

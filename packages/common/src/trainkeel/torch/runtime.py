@@ -32,6 +32,10 @@ class Runtime(Ranks):
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             self.device, self._control = _join(cpu=self.device.type != "cuda")
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        if self.device.type == "cpu":
+            # Having freed a block this large, glibc keeps smaller ones for reuse. Else it hands a step's tensors back
+            # to the system, and the next step waits while their pages are mapped and zeroed again.
+            torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
         precision = config.precision
         if precision == "auto":  # On a CPU without the instructions for it, bfloat16 is ten times slower.
             fast = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -80,6 +80,7 @@ class Agent(nn.Module):
         heads = self.reward, self.cont, *self.behaviour.children()
         for module in (self.encoder, self.decoder, *heads):
             module.forward = torch.compile(module.forward, dynamic=False)
+        self.rssm.written_out = False
         for name in ("observe_step", "imagine_step"):
             setattr(self.rssm, name, torch.compile(getattr(self.rssm, name), dynamic=False))
 

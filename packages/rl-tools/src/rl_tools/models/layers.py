@@ -21,7 +21,7 @@ def symexp(x: Tensor) -> Tensor:
     return x.sign() * x.abs().expm1()
 
 
-def _inverse_rms(x: Tensor, eps: Tensor) -> Tensor:
+def inverse_rms(x: Tensor, eps: Tensor) -> Tensor:
     norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
     return torch.addcmul(eps, norm, norm, value=1 / x.shape[-1]).rsqrt_()
 
@@ -31,7 +31,7 @@ class _NormActOnCpu(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: Tensor) -> Tensor:
-        r = _inverse_rms(x, eps)
+        r = inverse_rms(x, eps)
         y = (x * r).mul_(gain)
         ctx.save_for_backward(x, gain, r, y)
         return F.silu(y)
@@ -61,7 +61,7 @@ class NormAct(nn.Module):
             return F.silu(F.rms_norm(x.to(gain.dtype), gain.shape, gain, EPS)).to(x.dtype)
         if torch.is_grad_enabled():
             return _NormActOnCpu.apply(x, gain, self._eps)  # type: ignore[no-any-return]
-        return F.silu((x * _inverse_rms(x, self._eps)).mul_(gain), inplace=True)
+        return F.silu((x * inverse_rms(x, self._eps)).mul_(gain), inplace=True)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm_act(x)

@@ -3,6 +3,7 @@
 B batch, T steps, N rows, D recurrent width, U hidden width, S×K categorical latents, G blocks, A action width.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from rl_tools.models.config import ModelConfig
 from rl_tools.models.layers import BlockLinear, Head, Layer, NormAct, by_block
 from rl_tools.models.noise import Noise, draw
+from rl_tools.models.recurrence import Recurrence, Weights
 
 
 class Latent(NamedTuple):
@@ -39,6 +41,8 @@ class RSSM(nn.Module):
         super().__init__()
         D, U, G, self.S, self.K = config.D, config.U, config.blocks, config.stoch, config.K
         self.D, self.unimix = D, config.unimix
+        # Whether training takes the loop of recurrence.py. Turn it off to try another `advance` or `observe_step`.
+        self.written_out = config.dyn_layers == config.obs_layers == 1
         self.from_deter, self.from_stoch = Layer(D, U), Layer(self.S * self.K, U)
         self.from_action = Layer(action_width, U)
         self.hidden = nn.ModuleList(BlockLinear(D, D, G, 0 if i else 3 * U) for i in range(config.dyn_layers))
@@ -67,7 +71,7 @@ class RSSM(nn.Module):
         x = torch.addmm(views.bias, x, views.shared).view(N, G, -1) + torch.bmm(h, views.own).transpose(0, 1)
         for i, (layer, norm) in enumerate(zip(self.hidden, self.norms, strict=True)):
             x = norm(layer(x) if i else x.reshape(N, D))
-        gates = torch.baddbmm(views.gru_bias, by_block(x, G), views.gru).to(h.dtype)  # [G, N, 3D/G]
+        gates = torch.bmm(by_block(x, G), views.gru).to(h.dtype).add_(views.gru_bias)  # [G, N, 3D/G]
         reset, candidate, update = gates.chunk(3, -1)
         return torch.lerp(h, (reset.sigmoid() * candidate).tanh(), update.sigmoid()).transpose(0, 1).reshape(N, D)
 
@@ -103,12 +107,43 @@ class RSSM(nn.Module):
         from_h, from_e = weight.split([self.D, embedding.shape[-1]], 1)
         es = F.linear(embedding.transpose(0, 1), from_e, bias)
         actions = self.from_action(action.transpose(0, 1).clamp(-1, 1) * keep)
-        views, from_h, steps = self.views(), from_h.T, []
-        for kept, a, e, gumbel in zip(keep, actions, es, noise.gumbel((T, self.K, B * self.S)), strict=True):
+        quick = self.written_out and es.requires_grad and not torch.is_autocast_enabled("cuda" if es.is_cuda else "cpu")
+        loop = self._written_out_loop if quick else self._plain_loop
+        results = loop(z, h, keep, actions, es, noise.gumbel((T, self.K, B * self.S)), from_h.T)
+        stoch, deter, logits = (x.transpose(0, 1).contiguous() for x in results)
+        return Latent(stoch.view(B, T, self.S, self.K), deter), logits.view(B, T, self.S, self.K)
+
+    def _plain_loop(
+        self, z: Tensor, h: Tensor, keep: Tensor, actions: Tensor, es: Tensor, gumbels: Tensor, from_h: Tensor
+    ) -> Sequence[Tensor]:
+        views, steps = self.views(), []
+        for kept, a, e, gumbel in zip(keep, actions, es, gumbels, strict=True):
             z, h, logits = self.observe_step(z * kept, h * kept, a, e, gumbel, views, from_h)
             steps.append((z, h, logits))
-        stoch, deter, logits = (torch.stack(x, 1) for x in zip(*steps, strict=True))
-        return Latent(stoch.view(B, T, self.S, self.K), deter), logits.view(B, T, self.S, self.K)
+        return [torch.stack(x) for x in zip(*steps, strict=True)]
+
+    def _written_out_loop(
+        self, z: Tensor, h: Tensor, keep: Tensor, actions: Tensor, es: Tensor, gumbels: Tensor, from_h: Tensor
+    ) -> Sequence[Tensor]:
+        views, of_h, of_z, U = self.views(), self.from_deter, self.from_stoch, es.shape[-1]
+        from_state, from_action = views.shared.split([2 * U, U])
+        weights = Weights(
+            from_h=of_h.weight.T,
+            from_z=of_z.weight.T,
+            in_bias=torch.stack([of_h.bias, of_z.bias]),
+            in_gain=torch.stack([of_h.gain, of_z.gain]),
+            shared=from_state,
+            own=views.own,
+            gain=self.get_parameter("norms.0.gain"),
+            gru=views.gru,
+            gru_bias=views.gru_bias,
+            post=from_h,
+            post_gain=self.get_parameter("posterior.mlp.0.gain"),
+            last=self.posterior.last.weight.T,
+            last_bias=self.posterior.last.bias,
+        )
+        a = actions @ from_action + views.bias
+        return Recurrence.apply(z, h, keep, a, es, gumbels, self.unimix, *weights)  # type: ignore[no-any-return]
 
 
 def kl_losses(posterior: Tensor, prior: Tensor, free: float) -> tuple[Tensor, Tensor]:
