@@ -34,11 +34,15 @@ def mean_of(chunks: list[dict[str, Tensor]]) -> dict[str, Any]:
 
 def in_turns(batches: Iterator[Tensor], count: int, runtime: Runtime, title: str | None = None) -> Iterator[np.ndarray]:
     """The `count` rows, one for each image, that the ranks compute in turns: in order, and on every rank."""
+
+    def turn() -> np.ndarray | None:
+        mine = next(batches, None)
+        return None if mine is None else mine.cpu().numpy()
+
     done = 0
     with Progress(title or "", count, unit="images", show=runtime.is_main and title is not None) as progress:
         while done < count:
-            mine = next(batches, None)
-            for part in runtime.gather(None if mine is None else mine.cpu().numpy()):
+            for part in runtime.on_all(turn):  # An error on one rank is raised on all, so none is left waiting.
                 if part is not None:
                     done += len(part)
                     yield part

@@ -11,6 +11,7 @@ Mode = Literal[
 ]
 QMode = Literal["reweight_p_samples", "ll_uniform", "ll_iw"]
 Solver = Literal["dopri5", "rk4", "heun2", "midpoint", "euler"]
+ADAPTIVE = "dopri5 chooses its own; also set a solver with fixed steps, such as rk4"
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class SamplingConfig(SolverConfig):
     variance: Literal["beta", "posterior"] = "beta"  # Of an ancestral step.
     batch_statistics: bool = False  # BatchNorm in the decoder uses those of each batch of samples.
 
+    def __post_init__(self) -> None:
+        require(self.steps is None or self.solver != "dopri5", "steps", ADAPTIVE)
+        require(self.variance == "beta" or self.solver == "ancestral", "variance", "only the ancestral solver has one")
+
 
 @dataclass(frozen=True)
 class LikelihoodConfig(SolverConfig):
@@ -53,4 +58,5 @@ class LikelihoodConfig(SolverConfig):
     draws: int = within(5, 1, 100_000)  # K: draws from each image's posterior.
 
     def __post_init__(self) -> None:
+        require(self.steps is None or self.solver != "dopri5", "steps", ADAPTIVE)
         require(self.trace == "hutchinson" or self.probes == 1, "probes", "the exact trace uses none")

@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import ClassVar, NamedTuple, get_args
 
 import torch
@@ -75,7 +76,7 @@ class SDE(ABC):
 
     def cross_entropy_const(self, time_eps: float) -> float:
         """½ ln(2πe·σ²(τ)): what each latent element adds to the integral in the cross-entropy."""
-        return (LOG_2PI + 1 + math.log(self.var(torch.tensor(time_eps, dtype=torch.float64, device="cpu")))) / 2
+        return (LOG_2PI + 1 + _log_var(self, time_eps)) / 2
 
     def check(self, mode: str, time_eps: float) -> None:
         if mode not in self.modes:
@@ -120,6 +121,11 @@ class SDE(ABC):
                 lambda t: self.var(t).log(), lambda t: rate(t) / self.var(t), lambda y: self.inv_var(y.exp())
             )
         return Uniform(self.var, rate, self.inv_var)
+
+
+@lru_cache(maxsize=16)
+def _log_var(sde: SDE, t: float) -> float:
+    return math.log(sde.var(torch.tensor(t, dtype=torch.float64, device="cpu")))
 
 
 @dataclass(frozen=True)

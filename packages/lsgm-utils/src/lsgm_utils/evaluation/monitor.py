@@ -16,6 +16,7 @@ from lsgm_utils.latents import LatentSet
 from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.models.vae import VAE
 from lsgm_utils.pixels import fixed_thresholds
+from trainkeel.errors import RunError
 from trainkeel.media import Image
 from trainkeel.seeding import derive_seed
 from trainkeel.torch import Runtime, evaluating
@@ -46,7 +47,7 @@ class Monitor:
             quick = dataclasses.replace(config.likelihood, tol=config.eval.tol, draws=1)
             try:
                 scores = likelihood_scores(self.model, reader, quick)
-            except SolverError as error:  # A young prior may be too rough; that is no reason to lose the run.
+            except RunError as error:  # The solver failed on some rank, which is no reason to lose the run.
                 log.warning("no likelihood at this step: %s", error)
                 scores = {}
             values = {f"eval/{name}": scores[name] for name in (*self.names, "nfe") if name in scores}

@@ -31,7 +31,11 @@ def tile_image(batch_image: Tensor, n: int, m: int | None = None) -> Tensor:
     if batch_image.ndim != 4 or min(n, m) < 1 or len(batch_image) != n * m:
         raise ValueError(f"a grid of {n}×{m} needs images [{n * m}, C, H, W], got {list(batch_image.shape)}")
     _, channels, height, width = batch_image.shape
-    return batch_image.unflatten(0, (n, m)).permute(2, 0, 3, 1, 4).reshape(channels, n * height, m * width)
+    return (
+        batch_image.reshape(n, m, channels, height, width)
+        .permute(2, 0, 3, 1, 4)
+        .reshape(channels, n * height, m * width)
+    )
 
 
 def set_vesde_sigma_max(args: Any, vae: nn.Module, train_queue: Any, logging: Any, is_distributed: bool) -> Any:

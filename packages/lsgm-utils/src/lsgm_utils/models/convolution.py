@@ -37,7 +37,7 @@ class NormalisedConv(nn.Conv2d):
 
     def kernel(self) -> Tensor:
         weight = self._masked()
-        return weight * (self.log_weight_norm.exp() / (_norm(weight) + 1e-5))
+        return torch.mul(weight, self.log_weight_norm.exp() / (_norm(weight) + 1e-5))
 
     def forward(self, input: Tensor) -> Tensor:
         return self._conv_forward(input, self.kernel(), self.bias)

@@ -12,7 +12,7 @@ EXPANSION = 6
 def _mask(centre: Tensor, size: int, mirrored: bool) -> Tensor:
     """[O, I, size, size]: all taps before the middle in raster order, and those of `centre`, [O, I], in it."""
     before = centre.new_ones(*centre.shape, size * size // 2)
-    mask = torch.cat([before, centre[..., None], ~before], 2).unflatten(2, (size, size)).float()
+    mask: Tensor = torch.cat([before, centre[..., None], ~before], 2).unflatten(2, (size, size)).float()
     return mask.flip(2, 3) if mirrored else mask
 
 

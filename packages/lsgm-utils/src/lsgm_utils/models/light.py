@@ -53,4 +53,5 @@ def light_networks(config: LightConfig, shape: Shape, outputs: int) -> tuple[nn.
 
 
 def _dense(widths: list[int]) -> list[nn.Module]:
-    return [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.SiLU())][:-1]
+    layers: list[nn.Module] = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.SiLU())]
+    return layers[:-1]

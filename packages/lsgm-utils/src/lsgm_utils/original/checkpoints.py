@@ -65,6 +65,8 @@ def _convert(path: Path, ema: bool, overrides: Overrides) -> tuple[LSGM, TrainCo
             keys |= {"model": prior_keys(args), "sde": {name: field(args, name) for name in SDE_FIELDS}}
             keys |= {"sampling": solver, "likelihood": solver}
             weights |= prior
+        if args.dataset == "celeba_256":  # As its samples were published.
+            keys |= {"sampling.batch_statistics": True, "eval.batch_size": 16}
         config: Any = load_config(PriorTrainConfig if "sde" in keys else TrainConfig, keys, overrides=overrides)
 
         def build() -> LSGM:
@@ -76,7 +78,7 @@ def _convert(path: Path, ema: bool, overrides: Overrides) -> tuple[LSGM, TrainCo
             _require_fit(build().state_dict(), weights)
         with torch.random.fork_rng(devices=[]):
             model = build()
-    except (UserError, NotImplementedError, ValueError, TypeError) as error:
+    except (UserError, NotImplementedError, ValueError, TypeError, AttributeError) as error:
         raise UserError(f"{path}: {error}") from error
     model.load_state_dict(weights, strict=False)
     return model, config, used, step if isinstance(step := saved.get("global_step"), int) else 0

@@ -1,10 +1,12 @@
 about: Binarised Fashion-MNIST on a small NVAE with two scales, and NCSN++ on the coarser one
 train:
-  run: {steps: 3000, log_every: 100, eval_every: 1000, save_every: 1000}
+  run: {steps: 2000, log_every: 50, eval_every: 500, save_every: 500}
   data: {source: fashion-mnist, eval_fraction: 0.03, image_size: 28}
   batch_size: 32
-  optimizer: {name: muon, lr: 8e-3, end_lr: 2e-4, warmup: 50, betas: [0.9, 0.99], spectral_penalty: 0.01, gain_penalty: 0.01}
+  optimizer:
+    {name: muon, lr: 8e-3, end_lr: 2e-4, warmup: 50, betas: [0.9, 0.99], spectral_penalty: 0.01, gain_penalty: 0.01}
   kl: {min_coeff: 0.1, ramp: 0.3}
+  likelihood: {draws: 1}
   eval: &eval {images: 500, samples: 10000, batch_size: 100}
   model:
     backbone: nvae
@@ -21,7 +23,7 @@ train:
       num_groups_per_scale: 1
       num_latent_per_group: 4
 train-prior:
-  run: {steps: 1500, log_every: 100, eval_every: 500, save_every: 500}
+  run: {steps: 1200, log_every: 50, eval_every: 400, save_every: 400}
   batch_size: 32
   optimizer: {name: muon, lr: 6e-3, warmup: 50, betas: [0.9, 0.99]}
   vae_optimizer: {name: muon, lr: 1e-3, end_lr: 2e-5, warmup: 50, betas: [0.9, 0.99]}

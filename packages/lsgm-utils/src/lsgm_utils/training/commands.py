@@ -1,15 +1,13 @@
 """`train` and `train-prior`."""
 
-from pathlib import Path
 from typing import Any
 
 from lsgm_utils.configure import PATH_KEYS, Sources, train_config
 from lsgm_utils.models.building import Networks, own_network
 from lsgm_utils.stored import Stored, read_data
-from lsgm_utils.training.origin import open_origin, resolve_request
+from lsgm_utils.training.origin import open_origin, resolve_request, saved_key
 from lsgm_utils.training.prior_stage import PriorStage
 from lsgm_utils.training.vae_stage import VAEStage
-from trainkeel.checkpoints import run_checkpoints
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
 from trainkeel.loop import fit
@@ -68,8 +66,7 @@ def train_prior(
     request = resolve_request(source, out, preset, config, overrides, data is not None)
     runtime = Runtime(request.config.run)
     origin = open_origin(request, data, own_network(networks, "vae"), allow_code)
-    saved = [checkpoint.about for checkpoint in run_checkpoints(Path(out)).all() if "config" in checkpoint.about]
-    sigma2_max = saved[-1]["config"].get("sde", {}).get("sigma2_max", "auto") if saved else "auto"
+    sigma2_max = saved_key(out, "sde", "sigma2_max") or "auto"
     return _fit(PriorStage(origin, runtime, own_network(networks, "prior"), request.preset, sigma2_max), out)
 
 

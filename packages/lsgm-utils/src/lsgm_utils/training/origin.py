@@ -61,7 +61,10 @@ def resolve_request(
         same = other[0] in base and Path(str(outside[other[0]])).resolve() == Path(base[other[0]]).resolve()
         if not same:
             raise UserError(f"{other[0]} is set as well as --from; give one or the other")
-    if base or (any(outside.values()) and not (continued and asked.autoencoder.source == OWN_OBJECT)):
+    # A run that continues holds its autoencoder, so the folder that its config names may be gone.
+    name = asked.autoencoder.source
+    held = name is not None and not is_factory(name) and name == saved_key(out, "autoencoder", "source")
+    if base or (any(outside.values()) and not held):
         given = None if isinstance(source, str | os.PathLike) else source
         return Request(absolute_paths(asked, PATH_KEYS), preset, given=given)
     if source is None and not continued:
@@ -74,9 +77,15 @@ def resolve_request(
     named = absolute_paths(prior_config(preset, config, overrides, base), PATH_KEYS).data.source
     base["data"] = inherited_data(base["data"], base["data"]["source"] != (PYTHON_OBJECT if own_data else named))
     settings = prior_config(preset, config, overrides, base)
-    inherited = (key for key in ["eval_source"] + ["source"] * (not own_data))
+    inherited = ["eval_source"] + ["source"] * (not own_data)
     stored.refuse_unnamed_code([f"data.{k}" for k in inherited if getattr(asked.data, k) != getattr(settings.data, k)])
     return Request(absolute_paths(settings, PATH_KEYS), preset, stored, own_copy=source is None)
+
+
+def saved_key(out: PathLike | None, section: str, key: str) -> Any:
+    """A value in the config of the run in `out`, or None."""
+    saved = [checkpoint.about for checkpoint in run_checkpoints(Path(out)).all()] if out else []
+    return next((about["config"].get(section, {}).get(key) for about in saved[::-1] if "config" in about), None)
 
 
 def _outside_keys(source: Any) -> dict[str, Any]:

@@ -64,11 +64,10 @@ class PriorStage(Stage):
             self.vae_updater = Updater("vae", vae.train(), config.vae_optimizer, "vae_optimizer", config.run.steps)
         self.manage([updater for updater in (self.updater, self.vae_updater) if updater])
         self.activity = Activity(self.prior, runtime) if objective.drop_inactive_var else None
-        self.state = {
-            name: part for name, part in {"vae": vae, "activity": self.activity, **self.state}.items() if part
-        }
+        kept = {"vae": vae, "activity": self.activity}
+        self.state = {name: part for name, part in kept.items() if part is not None} | dict(self.state)
 
-        self.normal, self.uniform = {"eps": shape, "group 0": shape}, {"u": ()}
+        self.normal, self.uniform = {"eps": shape} | ({} if vae is None else {"group 0": shape}), {"u": ()}
         if isinstance(vae, VAE):
             self.draw_for(vae)
         if self.vae_updater and objective.iw_sample_q != "reweight_p_samples":
@@ -146,7 +145,9 @@ class PriorStage(Stage):
         plain = vae is not None and (not isinstance(vae, VAE) or vae.has_plain_posterior)
         unchanging = not (self.vae_updater or config.data.flip or config.data.crop == "random")
         self.cached = plain and unchanging and config.objective.cache
-        if not self.cached:
+        if self.cached:
+            self.uniform.pop("thresholds", None)
+        else:
             self.load(train, self._reader(None).workers)
             return
         assert vae is not None

@@ -73,7 +73,7 @@ class Stage(Trainer):
         batch, size = self.batches.at(step) | self._noise(step), self.share // self._common.accumulation
         self.guard.begin()
         chunks = ({name: x[start : start + size] for name, x in batch.items()} for start in range(0, self.share, size))
-        values = mean_of([self.backward(chunk, step) for chunk in chunks])
+        values: dict[str, Any] = mean_of([self.backward(chunk, step) for chunk in chunks])
         for updater in self.updaters:
             values |= updater.penalise(step)
         norms = {f"{updater.name}/gradient_norm": updater.gather_gradients() for updater in self.updaters}

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,6 +53,10 @@ class VAEStage(Stage):
     def initialise(self) -> None:
         self.start_from("vae", self.updater)
 
+    def prepare(self, folder: Path | None) -> None:
+        if self.vae.pixels.binarise:
+            log.info("the images are binarised; model.decoder_dist=dl would keep their levels")
+
     def backward(self, batch: Batch, step: int) -> dict[str, Tensor]:
         with self.runtime.autocast():
             reconstruction, log_q, latents = self._pass(self.vae, batch)
@@ -79,6 +84,5 @@ def _resolved(config: VAEConfig, images: ImageSet, own: bool) -> VAEConfig:
     if tuple(images.intensity_range) != EIGHT_BIT:
         return dataclasses.replace(config, decoder_dist="normal")
     if images.shape[0] == 1 and config.num_x_bits == 8:
-        log.info("grey pictures are modelled as binary ones; model.decoder_dist=dl keeps their grey levels")
         return dataclasses.replace(config, decoder_dist="bin")
     return dataclasses.replace(config, decoder_dist="dml" if images.shape[0] == 3 else "dl")
