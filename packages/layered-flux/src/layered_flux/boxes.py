@@ -1,0 +1,84 @@
+"""Boxes: (x0, y0, x1, y1) in pixels from the top left, far edges exclusive."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, TypeVar
+
+from trainkeel.errors import UserError
+
+Box = tuple[int, int, int, int]
+Size = tuple[int, int]  # Width, height.
+Slots = Sequence[Sequence[float] | None]  # The whole picture, the background, then the layers from the bottom.
+N = TypeVar("N", int, float)
+FIRST_LAYER = 2  # Its slot.
+
+
+def snap(box: Sequence[float], size: Size, grid: int) -> Box:
+    """The smallest box on the grid and the canvas that covers `box`. It is at least one cell."""
+    if min(size) <= 0 or size[0] % grid or size[1] % grid:
+        raise UserError(f"the canvas is {size[0]}×{size[1]}; its sides must be positive multiples of {grid}")
+    x0, y0, x1, y1 = _ordered(box)
+    (left, right), (top, bottom) = _snap_side(x0, x1, size[0], grid), _snap_side(y0, y1, size[1], grid)
+    return left, top, right, bottom
+
+
+def _snap_side(near: float, far: float, length: int, grid: int) -> tuple[int, int]:
+    start = min(max(math.floor(near / grid) * grid, 0), length - grid)
+    return start, min(max(math.ceil(far / grid) * grid, start + grid), length)
+
+
+def rescale(box: Sequence[float], source: Size, target: Size) -> Box:
+    """The pixels that a box touches once its canvas is resized."""
+    return snap([value * target[i % 2] / source[i % 2] for i, value in enumerate(box)], target, 1)
+
+
+def checked_box(box: Any, size: Size | None, where: str) -> tuple[float, float, float, float]:
+    """A user's box, if it has an area and, given a `size`, touches that canvas."""
+    four = hasattr(box, "__len__") and not isinstance(box, str | dict) and len(box) == 4
+    if not four or not all(isinstance(v, Real) and not isinstance(v, bool) and abs(float(v)) < 2**31 for v in box):
+        raise UserError(f"{where}: expected four numbers [x0, y0, x1, y1], got {str(box)[:60]}")
+    x0, y0, x1, y1 = box
+    if x1 <= x0 or y1 <= y0:
+        raise UserError(f"{where}: {list(box)} is empty or reversed; give two corners, not a width and a height")
+    if size and (x1 <= 0 or y1 <= 0 or x0 >= size[0] or y0 >= size[1]):
+        raise UserError(f"{where}: {list(box)} lies outside the picture of {size[0]}×{size[1]}")
+    if size and min(size) > 1 and max(box) <= 1 and (x1 - x0 < 1 or y1 - y0 < 1):
+        raise UserError(f"{where}: {list(box)} looks like shares of the picture; give pixels")
+    return x0, y0, x1, y1
+
+
+def window(box: Box) -> tuple[slice, slice]:
+    """The rows and columns of a box, to index [H, W, ...]."""
+    return slice(box[1], box[3]), slice(box[0], box[2])
+
+
+def scale_box_xyxy(box: Sequence[float], source_size: int, target_size: int) -> Box:
+    """Each value as floor(v·target/source), clamped to the target."""
+    if source_size <= 0 or target_size <= 0:
+        raise UserError(f"sizes must be positive, got {source_size} and {target_size}")
+    x0, y0, x1, y1 = (min(max(int(value * target_size // source_size), 0), target_size) for value in _four(box))
+    return x0, y0, x1, y1
+
+
+def xywh_to_xyxy(box: Sequence[N]) -> tuple[N, N, N, N]:
+    x, y, width, height = _four(box)
+    return x, y, x + width, y + height
+
+
+def xyxy_to_xywh(box: Sequence[N]) -> tuple[N, N, N, N]:
+    x0, y0, x1, y1 = _four(box)
+    return x0, y0, x1 - x0, y1 - y0
+
+
+def _four(box: Sequence[N]) -> Sequence[N]:
+    if len(box) != 4:
+        raise UserError(f"a box has four values, not {len(box)}: {list(box)}")
+    return box
+
+
+def _ordered(box: Sequence[float]) -> Sequence[float]:
+    x0, y0, x1, y1 = _four(box)
+    if x1 < x0 or y1 < y0:
+        raise UserError(f"the box {list(box)} is reversed; give two corners, not a width and a height")
+    return box

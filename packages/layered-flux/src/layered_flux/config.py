@@ -1,0 +1,156 @@
+"""The keys of `train` and `synth`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from layered_flux.design import MAX_LAYERS
+from trainkeel.config import at_least, fixed, require, within
+from trainkeel.run_config import RunConfig
+
+MAX_SIZE = 4096
+
+
+@dataclass(frozen=True)
+class SynthConfig:
+    """The generator. Sides are shares of the canvas's; a pair is a range."""
+
+    count: int = at_least(1000, 1)
+    seed: int = 0
+    size: int | None = within(None, 16, MAX_SIZE)  # By default `model.size`.
+    art: str | None = None  # A folder of transparent pictures, in place of the built-in shapes.
+    backgrounds: str | None = None  # A folder of pictures, in place of gradients.
+    photos: str | None = None  # A folder of pictures, to place as rectangles.
+    fonts: str | None = None  # A folder of .ttf and .otf files, in place of Pillow's font.
+    designs: str | None = None  # Layered designs, whose backgrounds and layers are mixed anew.
+    elements: tuple[int, int] = within((2, 4), 0, MAX_LAYERS)  # Shapes, or pieces of art.
+    sides: tuple[float, float] = within((0.3125, 0.625), 0.01, 1)
+    photo: float = within(0.6, 0, 1)  # The chance of one, if there are `photos`.
+    photo_sides: tuple[float, float] = within((0.3, 0.4), 0.01, 1)
+    text: float = within(0.0, 0, 1)  # The chance of some.
+    text_sides: tuple[float, float] = within((0.6, 0.8), 0.01, 1)
+    tries: int = within(1, 1, 10_000)  # Places tried for each layer, to avoid overlap.
+
+    def __post_init__(self) -> None:
+        for key in ("elements", "sides", "photo_sides", "text_sides"):
+            low, high = getattr(self, key)
+            require(low <= high, key, f"expected [least, most], got [{low}, {high}]")
+        require(not (self.designs and self.backgrounds), "backgrounds", "has no effect beside synth.designs")
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    source: str | None = None  # Sample folders, PSD or OpenRaster files, or module:factory. None: the generator.
+    source_kwargs: dict[str, Any] = field(default_factory=dict)
+    eval_source: str | None = None
+    eval_fraction: float = within(0.05, 0, 0.9)  # Of the designs, or of the generator's files.
+    cache: bool = True  # Encode every design once, into the run's cache folder.
+    workers: int | Literal["auto"] = at_least("auto", 0)  # Threads that read designs for the cache.
+    sort_window: int = at_least(1, 1)  # The designs of so many steps are batched by length, to save padding.
+    shuffle_colours: bool = False  # Permute red, green and blue; for the pixel codec.
+
+    def __post_init__(self) -> None:
+        require(
+            self.cache or self.sort_window == 1, "sort_window", "must be 1 without data.cache, which has the lengths"
+        )
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    codec: Literal["pixel", "vae"] = "pixel"  # pixel learns from scratch; vae fine-tunes the FLUX under `base`.
+    size: int = within(32, 16, MAX_SIZE)  # Pictures are scaled to this longer side.
+    slots: int = within(52, 3, MAX_LAYERS + 2)  # The most layers, plus 2.
+    text_length: int = within(512, 1, 512)  # T5 tokens; for the vae codec. The rest is for the pixel codec.
+    grid: int = within(4, 1, 32)  # A token's side in pixels.
+    layers: int = at_least(3, 1)
+    heads: int = at_least(2, 1)  # Each is 32 wide.
+    mlp_ratio: float = at_least(2.0, 0.5)
+    theta: float = at_least(30.0, 1)  # RoPE's base.
+    pixel_dim: int = at_least(32, 2)  # The width of the pixel head.
+
+
+@dataclass(frozen=True)
+class BaseConfig:
+    """The frozen weights of a fine-tune. Runs and exports name them and do not hold them."""
+
+    flux: str | None = None  # A diffusers folder.
+    transformer: str | None = None  # In place of the one in `flux`.
+    adapter: str | None = None
+    decoder: str | None = None  # The transparent decoder's file.
+    loras: tuple[str, ...] = ()  # Merged into the backbone.
+    random: bool = False  # A tiny FLUX with random weights in place of all these.
+
+    def __post_init__(self) -> None:
+        require(not (self.random and self.files), "random", "cannot be true beside the paths of real weights")
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The paths that are set, by key."""
+        named = {key: getattr(self, key) for key in ("flux", "transformer", "adapter", "decoder")}
+        named |= {f"loras.{index}": path for index, path in enumerate(self.loras)}
+        return {f"base.{key}": path for key, path in named.items() if path}
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: int = fixed(64, 1)
+    alpha: float = fixed(64.0, 1e-6)
+    dropout: float = within(0.0, 0, 0.99)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["muon", "adamw", "prodigy"] = fixed("muon")  # muon: for the blocks' matrices, with AdamW elsewhere.
+    lr: float = at_least(4e-3, 1e-12)  # Prodigy finds its own rate, and takes 1.
+    betas: tuple[float, float] = within((0.9, 0.99), 0, 0.99999)
+    weight_decay: float = at_least(0.0, 0)
+    warmup: float = at_least(40.0, 0)  # Steps or, below 1, a share of the run.
+    decay: float = at_least(0.5, 0)  # Likewise: the last part, in which the rate falls in a line.
+    clip: float = at_least(1.0, 0)  # 0: none.
+
+
+@dataclass(frozen=True)
+class NoiseConfig:
+    levels: int = within(1000, 1, 1000)  # σ is one of the values that sampling in so many steps would visit,
+    pure: float = within(0.5, 0, 1)  # or, with this chance, 1.
+
+
+@dataclass(frozen=True)
+class SamplingConfig:
+    """The last three are for the vae codec. `guidance` and `adapter_scale` also hold in training."""
+
+    steps: int = within(1, 1, 1000)
+    true_cfg: float = at_least(3.5, 0)  # w. At 1 the pass with the empty prompt is skipped.
+    guidance: float = at_least(4.0, 0)  # g, which FLUX embeds.
+    adapter_scale: float = at_least(0.9, 0)
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    designs: int | None = at_least(None, 1)  # The most that `eval` scores. None: all, or 200 generated ones.
+    training_designs: int = within(64, 0, 200)  # The most that are scored during training.
+    pictures: int = within(6, 0, 64)  # Those of them that are shown.
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    run: RunConfig = RunConfig()
+    data: DataConfig = field(default_factory=DataConfig)
+    synth: SynthConfig = SynthConfig()
+    model: ModelConfig = fixed(ModelConfig())
+    base: BaseConfig = BaseConfig()
+    lora: LoraConfig = LoraConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    noise: NoiseConfig = NoiseConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    eval: EvalConfig = EvalConfig()
+    batch_size: int = at_least(8, 1)  # Designs in an update, over all ranks and accumulation steps.
+    accumulation: int = at_least(1, 1)
+    gradient_checkpointing: bool = False
+
+    def __post_init__(self) -> None:
+        if self.model.codec == "pixel":
+            require(self.base == BaseConfig(), "base", "is for model.codec=vae; start from the preset cld or tiny-lora")
+            require(self.lora == LoraConfig(), "lora", "is for model.codec=vae; the pixel codec trains all weights")
+        else:
+            require(not self.data.shuffle_colours, "data.shuffle_colours", "is for model.codec=pixel")
+            require(self.optimizer.name != "muon", "optimizer.name", "a fine-tune takes prodigy or adamw")

@@ -1,0 +1,101 @@
+"""The original's sample folders: metadata.json, whole_image.png, base_image.png and a PNG for each layer."""
+
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple, Self
+
+from layered_flux.boxes import Box, checked_box, snap, xywh_to_xyxy
+from layered_flux.data.records import as_object, read_object, text_at
+from layered_flux.design import MAX_LAYERS, Design, Layer
+from layered_flux.pictures import check_size, on_grey, read_rgba, resized, size_of, write_png
+from trainkeel.errors import UserError
+from trainkeel.files import to_json
+
+METADATA, WHOLE, BASE, LISTING = "metadata.json", "whole_image.png", "base_image.png", "scaleup_meta.jsonl"
+VERSION = 1
+
+
+class Entry(NamedTuple):
+    file: Path
+    box: Box
+    caption: str
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A folder whose description has been checked and whose files exist."""
+
+    folder: Path
+    entries: tuple[Entry, ...]
+    caption: str
+    base_caption: str
+
+    @classmethod
+    def open(cls, folder: Path, record: dict[str, Any] | None = None, where: str = "") -> Self:
+        if record is None:
+            record, where = read_object(folder / METADATA), str(folder / METADATA)
+        if isinstance(version := record.get("version"), int) and version > VERSION:
+            raise UserError(f"{where} has format version {version}; this layered-flux reads up to {VERSION}")
+        layers = record.get("layers")
+        if not isinstance(layers, list) or len(layers) > MAX_LAYERS:
+            raise UserError(f"{where}: expected a list of at most {MAX_LAYERS:,} layers under the key layers")
+        entries = tuple(_entry(folder, layer, index, f"{where}, layer {index}") for index, layer in enumerate(layers))
+        sample = cls(folder, entries, text_at(record, "whole_caption", where), text_at(record, "base_caption", where))
+        if missing := [file for file in sample.files if not file.is_file()]:
+            raise UserError(f"{missing[0]} is missing")
+        return sample
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.folder / WHOLE, self.folder / BASE, *(entry.file for entry in self.entries)]
+
+    def read(self, crop: bool = True) -> Design:
+        """Without `crop`, each layer fills the canvas, and keeps any pixels that its file has outside its box."""
+        flat = on_grey(read_rgba(self.folder / WHOLE))
+        size, layers = size_of(flat), []
+        for file, box, caption in self.entries:
+            checked_box(box, size, str(file))
+            pixels, own = read_rgba(file), (box[2] - box[0], box[3] - box[1])
+            if size_of(pixels) == size:
+                layer = Layer.at(pixels, 0, 0, caption)
+            else:
+                check_size(own, f"the box of {file}")
+                layer = Layer(resized(pixels, own), box, caption)
+            layers.append(layer.within(snap(box, size, 1) if crop else (0, 0, *size)))
+        background = resized(read_rgba(self.folder / BASE), size)
+        return Design(background, tuple(layers), self.caption, self.base_caption, flat, self.folder.name)
+
+
+def _entry(folder: Path, layer: Any, index: int, where: str) -> Entry:
+    layer = as_object(layer, where)
+    x0, y0, x1, y1 = checked_box(layer.get("box"), None, where)
+    box = xywh_to_xyxy((round(x0), round(y0), max(round(x1) - round(x0), 1), max(round(y1) - round(y0), 1)))
+    number = layer.get("layer_idx", index)
+    name = text_at(layer, "image_path", where) or f"layer_{number if isinstance(number, int) else index:02d}.png"
+    path = PureWindowsPath(name)  # It takes both separators. A path from another machine counts by its last part.
+    parts = (path.name,) if path.anchor or ".." in path.parts else path.parts
+    return Entry(folder.joinpath(*parts), box, text_at(layer, "caption", where))
+
+
+def write_sample(design: Design, folder: Path) -> None:
+    """Into an existing folder. Layer files have the size of their boxes."""
+    write_png(folder / WHOLE, design.image)
+    write_png(folder / BASE, design.background)
+    layers = []
+    for index, layer in enumerate(design.layers):
+        write_png(folder / (name := f"layer_{index:02d}.png"), layer.pixels)
+        width, height = size_of(layer.pixels)
+        place = {"box": layer.box, "width_dst": width, "height_dst": height}
+        layers.append({"layer_idx": index, "caption": layer.name, **place, "image_path": name})
+    record = {
+        "version": VERSION,
+        "id": design.name.removeprefix("sample_"),
+        "sample_dir": design.name,
+        "width": design.size[0],
+        "height": design.size[1],
+        "whole_caption": design.caption,
+        "base_caption": design.background_caption,
+        "layer_count": len(layers),
+        "layers": layers,
+    }
+    (folder / METADATA).write_text(to_json(record) + "\n")

@@ -1,0 +1,1 @@
+"""From flat pictures to result folders."""

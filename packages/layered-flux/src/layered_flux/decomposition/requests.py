@@ -1,0 +1,133 @@
+"""What there is to decompose: an image, a folder or a JSONL file, and boxes."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from layered_flux.boxes import checked_box
+from layered_flux.data.records import parse_json, read_lines, text_at
+from layered_flux.data.samples import METADATA, WHOLE, Sample
+from layered_flux.design import MAX_LAYERS
+from layered_flux.digests import digest_of
+from trainkeel.errors import UserError
+from trainkeel.files import PathLike, read_text
+from trainkeel.vision.listing import READABLE, select_images, suffix, walk
+
+MAX_BOX_BYTES = 2**20
+MAX_NAME_BYTES = 200
+META = "inference_meta.json"
+
+
+class NamedBox(NamedTuple):
+    box: tuple[float, float, float, float]
+    name: str
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str  # Of its result folder.
+    image: Path
+    boxes: Sequence[NamedBox] | None  # None: they are to be proposed.
+    prompt: str = ""
+
+
+def named_boxes(values: Any, where: str) -> list[NamedBox]:
+    """From a list of [x0, y0, x1, y1], or of objects with `box` and `name`."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, list | tuple):
+        raise UserError(f"{where}: expected a list of [x0, y0, x1, y1], or of objects with box and name")
+    if len(values) > MAX_LAYERS:
+        raise UserError(f"{where}: there are more than the limit of {MAX_LAYERS:,} boxes")
+    found = []
+    for number, value in enumerate(values, 1):
+        place, entry = f"{where}, box {number}", value if isinstance(value, dict) else {"box": value}
+        if "box" not in entry:
+            raise UserError(f"{place}: the key box is missing")
+        box = entry["box"].tolist() if hasattr(entry["box"], "tolist") else entry["box"]
+        x0, y0, x1, y1 = (int(v) if v == int(v) else float(v) for v in checked_box(box, None, place))
+        found.append(NamedBox((x0, y0, x1, y1), text_at(entry, "name", place)))
+    return found
+
+
+def read_boxes(path: PathLike) -> list[NamedBox]:
+    return named_boxes(parse_json(read_text(path, MAX_BOX_BYTES), str(path)), str(path))
+
+
+def safe_name(name: str) -> str:
+    """One visible part of a path, on any system."""
+    name = re.sub(r'[\x00-\x1f\x7f/\\:*?"<>|\ud800-\udfff]|^\.|[. ]$', "_", unicodedata.normalize("NFC", name))
+    if len(name.encode()) > MAX_NAME_BYTES:
+        return f"{name.encode()[: MAX_NAME_BYTES - 9].decode(errors='ignore')}-{digest_of(name)[:8]}"
+    return name or "_"
+
+
+def folder_names(paths: Sequence[str]) -> list[str]:
+    """A result folder for each relative path: without its extension, unless another would have the same."""
+    known = (*READABLE, "psd", "psb", "ora")
+    names = [safe_name(path.rpartition(".")[0] if suffix(path) in known else path) for path in paths]
+    for longer in (safe_name, lambda path: safe_name(f"{path}-{digest_of(path)[:8]}")):
+        counts = Counter(name.casefold() for name in names)
+        names = [longer(path) if counts[name.casefold()] > 1 else name for name, path in zip(names, paths, strict=True)]
+    return names
+
+
+def read_requests(source: PathLike, image_dir: PathLike | None = None) -> list[Request]:
+    path = Path(source)
+    if not path.exists():
+        raise UserError(f"{path} does not exist")
+    if path.is_file() and suffix(path.name) in ("jsonl", "ndjson", "json"):
+        return _listed(path, [Path(image_dir)] if image_dir else [path.parent, Path()])
+    if image_dir:
+        raise UserError("--image-dir is for a JSONL file of requests")
+    return _in_folder(path) if path.is_dir() else [Request(safe_name(path.stem), path, None)]
+
+
+def _in_folder(root: Path) -> list[Request]:
+    """Sample folders bring their boxes and captions. Earlier results are passed over."""
+    files = [name.rpartition("/") for name in walk(root)]
+    results = {folder for folder, _, name in files if name == META}
+    samples = {f for f, _, name in files if name == METADATA} & {f for f, _, name in files if name == WHOLE}
+    loose = ["".join(parts) for parts in files if parts[0] not in results | samples]
+    if samples:
+        loose = [name for name in loose if suffix(name) not in ("json", "jsonl")]
+    images = select_images(loose, str(root)) if loose or not samples else []
+    names = folder_names([folder or root.resolve().name for folder in sorted(samples)] + images)
+    requests = []
+    for name, folder in zip(names, sorted(samples), strict=False):
+        sample = Sample.open(root / folder)
+        boxes = [NamedBox(entry.box, entry.caption) for entry in sample.entries]
+        requests.append(Request(name, sample.folder / WHOLE, boxes, sample.caption))
+    return requests + [
+        Request(name, root / image, None) for name, image in zip(names[len(samples) :], images, strict=True)
+    ]
+
+
+def _listed(path: Path, roots: Sequence[Path]) -> list[Request]:
+    requests, seen = [], {}
+    for where, record in read_lines(path):
+        if not (file := text_at(record, "image", where).strip()):
+            raise UserError(f"{where}: the key image is missing")
+        places = [root / spelling for root in roots for spelling in (file, file.replace("\\", "/"))]
+        image = next((place for place in places if _is_file(place)), places[0])
+        name = safe_name(text_at(record, "sample_or_stem", where).strip() or image.stem)
+        if name.casefold() in seen:
+            raise UserError(f"{where}: the result {name} is also that of {seen[name.casefold()]}; set sample_or_stem")
+        seen[name.casefold()] = where.rpartition(", ")[2]
+        if "bboxes" not in record and (near := [key for key in record if "box" in key]):
+            raise UserError(f"{where}: unknown key {near[0]}; did you mean bboxes?")
+        boxes = None if record.get("bboxes") is None else named_boxes(record["bboxes"], where)
+        requests.append(Request(name, image, boxes, text_at(record, "whole_caption", where)))
+    if not requests:
+        raise UserError(f"{path} holds no requests")
+    return requests
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # Such as a name that is too long. Reading it will say so.
+        return False

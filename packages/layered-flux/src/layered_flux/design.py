@@ -1,0 +1,112 @@
+"""A layered design: what the generator makes, what training reads and what a model returns."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from PIL import Image
+
+from layered_flux.boxes import Box, Size, window
+from layered_flux.pictures import on_grey, size_of
+from trainkeel.errors import UserError
+
+MAX_LAYERS = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """RGBA pixels, uint8 [y1 − y0, x1 − x0, 4], and their place."""
+
+    pixels: np.ndarray
+    box: Box
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        x0, y0, x1, y1 = self.box
+        if self.pixels.dtype != np.uint8 or self.pixels.shape != (y1 - y0, x1 - x0, 4):
+            found = f"{self.pixels.dtype} {list(self.pixels.shape)}"
+            raise UserError(f"a layer in the box {self.box} needs uint8 pixels [{y1 - y0}, {x1 - x0}, 4], got {found}")
+
+    @classmethod
+    def at(cls, pixels: np.ndarray, x: int, y: int, name: str = "") -> Self:
+        return cls(pixels, (x, y, x + pixels.shape[1], y + pixels.shape[0]), name)
+
+    def within(self, box: Box) -> "Layer":
+        """The same layer, cut or filled with clear pixels to another box."""
+        if box == self.box:
+            return self
+        x, y = self.box[:2]
+        part = Image.fromarray(self.pixels).crop((box[0] - x, box[1] - y, box[2] - x, box[3] - y))
+        return Layer(np.asarray(part), box, self.name)
+
+    def on_canvas(self, size: Size) -> np.ndarray:
+        """[H, W, 4]."""
+        return self.within((0, 0, *size)).pixels
+
+    def tightened(self) -> "Layer | None":
+        """Cut to what is not clear, if there is any."""
+        found = Image.fromarray(self.pixels[..., 3]).getbbox()
+        if found is None:
+            return None
+        return Layer.at(self.pixels[window(found)], self.box[0] + found[0], self.box[1] + found[1], self.name)
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """A background, uint8 [H, W, 4], under layers that are listed from the bottom and lie on the canvas.
+
+    Attributes:
+        flat: The flattened picture [H, W, 3], if it is known and may differ from the stack.
+    """
+
+    background: np.ndarray
+    layers: tuple[Layer, ...]
+    caption: str = ""
+    background_caption: str = ""
+    flat: np.ndarray | None = None
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        if self.background.dtype != np.uint8 or self.background.shape[2:] != (4,):
+            raise UserError(f"a background is uint8 [H, W, 4], not {self.background.dtype} {self.background.shape}")
+        for x0, y0, x1, y1 in self.boxes:
+            if not (0 <= x0 < x1 <= self.size[0] and 0 <= y0 < y1 <= self.size[1]):
+                raise UserError(f"the layer at {(x0, y0, x1, y1)} is not on the canvas of {self.size}")
+
+    @property
+    def size(self) -> Size:
+        return size_of(self.background)
+
+    @property
+    def boxes(self) -> list[Box]:
+        return [layer.box for layer in self.layers]
+
+    @cached_property
+    def merged(self) -> np.ndarray:
+        """The stack of the background and the layers, [H, W, 4]."""
+        canvas = Image.fromarray(self.background).copy()
+        for layer in self.layers:
+            canvas.alpha_composite(Image.fromarray(layer.pixels), layer.box[:2])
+        return np.asarray(canvas)
+
+    @property
+    def image(self) -> np.ndarray:
+        """What a model is given, [H, W, 3]."""
+        return on_grey(self.merged) if self.flat is None else self.flat
+
+
+def from_stack(stack: Iterable[Layer], size: Size, name: str) -> Design:
+    """The design of a document's layers. The lowest is the background if it covers the canvas."""
+    layers = []
+    for count, layer in enumerate(stack):
+        if count > MAX_LAYERS:
+            raise UserError(f"{name} has more than the limit of {MAX_LAYERS:,} layers")
+        x0, y0, x1, y1 = layer.box
+        box = max(x0, 0), max(y0, 0), min(x1, size[0]), min(y1, size[1])
+        if box[0] < box[2] and box[1] < box[3] and (visible := layer.within(box).tightened()):
+            layers.append(visible)
+    covered = bool(layers) and layers[0].box == (0, 0, *size)
+    background = layers.pop(0).pixels if covered else np.zeros((size[1], size[0], 4), np.uint8)
+    return Design(background, tuple(layers), name=name)

@@ -1,0 +1,72 @@
+"""`eval`: a model on held-out designs."""
+
+from typing import Any
+
+from torch import nn
+
+from layered_flux.evaluation.tally import Tally
+from layered_flux.sources import GENERATED_FOR_EVAL, Designs, open_data, open_designs, spread
+from layered_flux.stored import SAMPLING_KEYS, Stored, dtype_of
+from trainkeel.errors import UserError
+from trainkeel.files import PathLike
+from trainkeel.progress import Progress
+from trainkeel.vision.keys import Overrides
+from trainkeel.vision.trained import Weights
+
+EVAL_KEYS = ("data.source", "data.eval_source", "synth.", "eval.designs", "run.seed", *SAMPLING_KEYS)
+
+
+def evaluate_model(
+    path: PathLike,
+    *,
+    checkpoint: str | int = "best",
+    weights: Weights = "auto",
+    overrides: Overrides = (),
+    data: object = None,
+    features: str | nn.Module | None = None,
+    feature_weights: PathLike | None = None,
+    offload: bool = False,
+) -> dict[str, Any]:
+    """Score a run or an export, and the baselines, on its held-out designs.
+
+    Args:
+        data: Other designs, all of which are scored; as is a `data.source` among the overrides.
+        features: As for `evaluate`.
+    """
+    stored = Stored(path, checkpoint, weights, overrides, EVAL_KEYS)
+    config, runtime, designs = stored.config, stored.runtime(), _designs(stored, data)
+    tally = Tally(features, feature_weights, str(runtime.device))
+    model = stored.model(runtime.device, dtype_of(runtime), offload)
+    mine = spread(len(designs), config.eval.designs)[runtime.rank :: runtime.size]
+
+    def score() -> None:
+        with Progress("scoring", len(mine), unit="designs", show=runtime.is_main) as progress:
+            for done, index in enumerate(mine, 1):
+                truth = designs[index]
+                try:
+                    result = model.decompose(truth.image, truth.boxes, truth.caption, seed=config.run.seed)
+                except UserError as error:
+                    raise UserError(f"{truth.name or f'design {index}'}: {error}") from error
+                tally.add(truth, truth.boxes, result, result.boxes, result.merged)
+                progress.update(done)
+
+    runtime.on_all(score)
+    return tally.summary(runtime) | {"data": designs.name, "step": stored.checkpoint.step}
+
+
+def _designs(stored: Stored, data: object) -> Designs:
+    keys = stored.config.data
+    if data is not None:
+        return open_designs(data, "data")
+    if (keys.source or keys.eval_source) and (
+        idle := sorted(key for key in stored.changed if key.startswith("synth."))
+    ):
+        raise UserError(f"{idle[0]} has no effect, since the designs come from {keys.eval_source or keys.source}")
+    stored.refuse_unnamed_code(["data.eval_source" if keys.eval_source else "data.source"])
+    if keys.eval_source:
+        return open_designs(keys.eval_source, "data.eval_source")
+    if keys.source and "data.source" in stored.changed:
+        return open_designs(keys.source, "data.source", keys.source_kwargs)
+    if not keys.source and "data.source or synth" not in stored.checkpoint.about.get("identity", {}):
+        raise UserError(f"{stored.path} was imported, and names no data; add data.source=DESIGNS")
+    return open_data(stored.config, generated=stored.config.eval.designs or GENERATED_FOR_EVAL)[1]

@@ -1,0 +1,71 @@
+"""Between a picture of any size and the canvas that a model works on."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from layered_flux.boxes import Box, Size, rescale, snap, window
+from layered_flux.design import Design, Layer
+from layered_flux.pictures import resized
+
+
+class Frame:
+    """Scales the longer side to `side`, keeps the aspect, and repeats the far edges up to a multiple of `grid`."""
+
+    def __init__(self, size: Size, side: int, grid: int) -> None:
+        self.size, self.grid = size, grid
+        width, height = (max(1, round(length * side / max(size))) for length in size)
+        self.scaled, self.canvas = (width, height), (width + -width % grid, height + -height % grid)
+
+    def picture(self, pixels: np.ndarray) -> np.ndarray:
+        pixels = resized(pixels, self.scaled)
+        if self.canvas == self.scaled:
+            return pixels
+        right, below = self.canvas[0] - self.scaled[0], self.canvas[1] - self.scaled[1]
+        return np.pad(pixels, ((0, below), (0, right), (0, 0)), "edge")
+
+    def box(self, box: Sequence[float]) -> Box:
+        return rescale(box, self.size, self.scaled)
+
+    def design(self, design: Design) -> Design:
+        """A design of the picture's size on the model's canvas."""
+        if self.size == self.scaled == self.canvas:
+            return design
+        layers = tuple(
+            _resampled(layer.on_canvas(self.size), self.size, self.scaled, self.box(layer.box), layer.name)
+            for layer in design.layers
+        )
+        return replace(
+            design, background=self.picture(design.background), layers=layers, flat=self.picture(design.image)
+        )
+
+    def reach(self, box: Sequence[float]) -> Box:
+        """The part of the picture that the tokens of a box cover."""
+        return rescale(snap(self.box(box), self.canvas, self.grid), self.scaled, self.size)
+
+    def restore(self, slot: np.ndarray, box: Box, name: str = "") -> Layer:
+        """The part `box` of the picture, from a slot [H, W, 4] on the model's canvas."""
+        return _resampled(slot[: self.scaled[1], : self.scaled[0]], self.scaled, self.size, box, name)
+
+    def with_detail(self, design: Design, image: np.ndarray) -> Design:
+        """Give what scaling down lost of `image` back to the restored layers, each as far as it is visible."""
+        if max(self.scaled) >= max(self.size):
+            return design
+        detail = image.astype(np.int16) - resized(resized(image, self.scaled), self.size)
+        uncovered = np.ones((*image.shape[:2], 1), np.float32)
+        layers = []
+        for layer in [*design.layers[::-1], Layer.at(design.background, 0, 0)]:
+            pixels, place = layer.pixels.copy(), window(layer.box)
+            pixels[..., :3] = (pixels[..., :3] + uncovered[place] * detail[place]).round().clip(0, 255)
+            uncovered[place] *= 1 - pixels[..., 3:] / np.float32(255)
+            layers.append(replace(layer, pixels=pixels))
+        return replace(design, background=layers.pop().pixels, layers=tuple(layers[::-1]))
+
+
+def _resampled(canvas: np.ndarray, source: Size, target: Size, box: Box, name: str) -> Layer:
+    """The part `box` of a canvas that is resized from `source` to `target`."""
+    if source == target:
+        return Layer(canvas[window(box)], box, name)
+    x0, y0, x1, y1 = (value * source[i % 2] / target[i % 2] for i, value in enumerate(box))
+    return Layer(resized(canvas, (box[2] - box[0], box[3] - box[1]), (x0, y0, x1, y1)), box, name)

@@ -1,0 +1,1 @@
+"""The networks, the two codecs, and the model that joins them."""

@@ -1,0 +1,52 @@
+"""FLUX's attention for batches whose designs differ in their positions and lengths."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def rope(ids: Tensor, axes: Sequence[int], theta: float) -> Tensor:
+    """Positions [..., 3] as the cosine and sine for each pair of features, [..., 1, head width / 2, 2]."""
+    rates = (theta ** -(torch.arange(0, width, 2, device=ids.device) / width) for width in axes)
+    angles = torch.cat([ids[..., axis, None] * rate for axis, rate in enumerate(rates)], -1)
+    return torch.stack([angles.cos(), angles.sin()], -1).unsqueeze(-3)
+
+
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    """Turn the adjacent pairs of [..., heads, head width]."""
+    pairs = x.float().unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():  # The compiler has no complex kernels; without it, they are the fastest.
+        (a, b), (cos, sin) = pairs.unbind(-1), rotation.unbind(-1)
+        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotation))
+    return turned.flatten(-2).to(x.dtype)
+
+
+class SlotAttention:
+    """A processor for diffusers' FLUX blocks. The stock one takes a single table of positions for the whole batch."""
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        image_rotary_emb: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        assert image_rotary_emb is not None
+        image, text, heads = hidden_states, encoder_hidden_states, (attn.heads, -1)
+        q, k, v = (linear(image).unflatten(-1, heads) for linear in (attn.to_q, attn.to_k, attn.to_v))
+        q, k = attn.norm_q(q), attn.norm_k(k)
+        if text is not None:
+            q = torch.cat([attn.norm_added_q(attn.add_q_proj(text).unflatten(-1, heads)), q], 1)
+            k = torch.cat([attn.norm_added_k(attn.add_k_proj(text).unflatten(-1, heads)), k], 1)
+            v = torch.cat([attn.add_v_proj(text).unflatten(-1, heads), v], 1)
+        q, k, v = (x.transpose(1, 2).to(v.dtype) for x in (rotate(q, image_rotary_emb), rotate(k, image_rotary_emb), v))
+        mixed = F.scaled_dot_product_attention(q, k, v, attention_mask).transpose(1, 2).flatten(2)
+        if text is None:
+            return mixed
+        return attn.to_out[0](mixed[:, text.shape[1] :]), attn.to_add_out(mixed[:, : text.shape[1]])

@@ -1,0 +1,125 @@
+"""Between RGBA slots and the latents that the backbone works on: FLUX's VAE, or the pixels themselves."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from layered_flux.backdrop import distance, plane_outside
+from layered_flux.boxes import FIRST_LAYER, Box, Slots, snap, window
+from layered_flux.design import Design
+from layered_flux.models.layout import Layout, build_layer_mask, patches
+from layered_flux.models.transparent import TransparentDecoder
+from layered_flux.pictures import GREY, on_grey, size_of
+
+NEUTRAL = GREY / 127.5 - 1
+
+
+class Codec(nn.Module, ABC):
+    grid: int  # A token's side, in pixels.
+    channels: int  # Of a latent.
+    has_whole: bool  # Whether slot 0, the whole picture, is generated too.
+    exact_boxes: bool  # Whether alpha ends at a box, and not at the tokens that it touches.
+    cache_dtype: torch.dtype
+
+    @abstractmethod
+    def encode(self, pixels: Tensor) -> Tensor:
+        """`slot_pixels` as latents [L, channels, h, w]. A codec may ignore their alpha."""
+
+    @abstractmethod
+    def decode(self, latents: Tensor, boxes: Slots) -> Tensor:
+        """RGBA [L, 4, H, W] in [0, 1], clear outside the boxes."""
+
+    @abstractmethod
+    def observe(self, image: np.ndarray, boxes: Sequence[Box], latent: Tensor | None = None) -> Tensor:
+        """The flat picture as the network sees it, [cells, features], from its boxes and perhaps its latent."""
+
+
+def slot_pixels(design: Design) -> Tensor:
+    """[L, 4, H, W] in [-1, 1]: each slot's colour flattened on grey, and its alpha."""
+    width, height = design.size
+    slots = np.full((FIRST_LAYER + len(design.layers), height, width, 4), GREY, np.uint8)
+    slots[:FIRST_LAYER, ..., 3], slots[FIRST_LAYER:, ..., 3] = 255, 0
+    slots[0, ..., :3], slots[1, ..., :3] = design.image, on_grey(design.background)
+    for slot, layer in zip(slots[FIRST_LAYER:], design.layers, strict=True):
+        part = slot[window(layer.box)]
+        part[..., :3], part[..., 3] = on_grey(layer.pixels), layer.pixels[..., 3]
+    return _signed(slots)
+
+
+def _signed(pixels: np.ndarray) -> Tensor:
+    """uint8 [n, H, W, C] → [n, C, H, W] in [-1, 1]."""
+    return torch.from_numpy(pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C")).div_(127.5).sub_(1)
+
+
+class VaeCodec(Codec):
+    """FLUX's VAE on the way in, and the transparent decoder on the way out."""
+
+    grid, has_whole, exact_boxes, cache_dtype = 16, True, False, torch.float32
+
+    def __init__(self, vae: Any, decoder: TransparentDecoder) -> None:
+        super().__init__()
+        vae.decoder = None  # Nothing that we return passes through it.
+        self.vae, self.decoder, self.channels = vae, decoder, vae.config.latent_channels
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        return normalised_latents(self.vae, pixels[:, :3]).float()
+
+    def decode(self, latents: Tensor, boxes: Slots) -> Tensor:
+        size, config = (8 * latents.shape[3], 8 * latents.shape[2]), self.vae.config
+        snapped = [None if box is None else snap(box, size, self.grid) for box in boxes]
+        cells = Layout(snapped, size, 8)
+        tokens = cells.pack(latents) / config.scaling_factor + (config.shift_factor or 0)
+        rgba = self.decoder(tokens, cells.ids.to(tokens.device)).float().clamp(-1, 1)
+        return cells.unpack((rgba + 1) / 2, 4)
+
+    def observe(self, image: np.ndarray, boxes: Sequence[Box], latent: Tensor | None = None) -> Tensor:
+        latent = self.encode(_signed(image[None]))[0] if latent is None else latent
+        return patches(torch.cat([latent, torch.ones_like(latent[:1])]), 2)
+
+
+@torch.no_grad()
+def normalised_latents(vae: Any, pixels: Tensor, sample: bool = False) -> Tensor:
+    """[n, 3, H, W] in [-1, 1] → the posterior's mean or a sample. One picture at a time, as they are large."""
+    posteriors = (vae.encode(one.to(vae.device, vae.dtype)).latent_dist for one in pixels.split(1))
+    latents = torch.cat([posterior.sample() if sample else posterior.mode() for posterior in posteriors])
+    scaled: Tensor = (latents - (vae.config.shift_factor or 0)) * vae.config.scaling_factor
+    return scaled
+
+
+class PixelCodec(Codec):
+    """The latents are the slots' pixels, so there is nothing to train or to download."""
+
+    channels, has_whole, exact_boxes, cache_dtype = 4, False, True, torch.float16
+    image_channels = 6
+
+    def __init__(self, grid: int) -> None:
+        super().__init__()
+        self.grid = grid
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        if pixels.shape[1] != 4:
+            raise ValueError(f"the pixel codec needs colour and alpha, [L, 4, H, W]; got {list(pixels.shape)}")
+        return pixels
+
+    def decode(self, latents: Tensor, boxes: Slots) -> Tensor:
+        count, _, height, width = latents.shape
+        eighths = [None if box is None else [8 * edge for edge in snap(box, (width, height), 1)] for box in boxes]
+        alpha = (latents[:, 3:].clamp(-1, 1) + 1) / 2
+        alpha[1] = 1  # The background.
+        colour = NEUTRAL + (latents[:, :3] - NEUTRAL) / alpha.clamp(min=1e-3)
+        inside = build_layer_mask(count, height, width, eighths).to(latents.device)
+        return torch.cat([(colour.clamp(-1, 1) + 1) / 2, alpha * inside], 1)
+
+    def observe(self, image: np.ndarray, boxes: Sequence[Box], latent: Tensor | None = None) -> Tensor:
+        """RGB, and three contrasts that do not depend on the hue: with the left and upper pixels, and the backdrop."""
+        width, height = size_of(image)
+        unit, planes = image / np.float32(255), np.zeros((self.image_channels, height, width), np.float32)
+        planes[:3] = 2 * unit.transpose(2, 0, 1) - 1
+        planes[3, :, 1:], planes[4, 1:] = distance(image[:, 1:], unit[:, :-1]), distance(image[1:], unit[:-1])
+        planes[5] = 2 * distance(image, plane_outside(image, boxes))
+        planes[3:] = np.tanh(4 * planes[3:])
+        return patches(torch.from_numpy(planes), self.grid)

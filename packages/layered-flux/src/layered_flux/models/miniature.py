@@ -1,0 +1,62 @@
+"""A whole FLUX with tiny random weights, to try a fine-tune without a download."""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from diffusers.models.autoencoders.autoencoder_kl import AutoencoderKL
+from torch import nn
+
+from layered_flux.models.adapter import Adapter
+from layered_flux.models.backbone import Backbone
+from layered_flux.models.codecs import VaeCodec
+from layered_flux.models.text import Encoders
+from layered_flux.models.transparent import TransparentDecoder
+from layered_flux.models.trunk import FluxShape
+from trainkeel.seeding import derive_seed
+
+M = TypeVar("M", bound=nn.Module)
+SHAPE = FluxShape(64, 1, 2, 3, 32, 32, 16, True, (8, 12, 12))
+
+
+@torch.no_grad()
+def _random(model: M, name: str) -> M:
+    """Weights that follow from their names, and not from how a library's version initialises them."""
+    for key, parameter in model.named_parameters():
+        if parameter.ndim == 1:
+            parameter.fill_(0 if key.endswith("bias") else 1)
+        elif key != "layer_pe":
+            values = np.random.default_rng(derive_seed(name, key)).standard_normal(parameter.shape, np.float32)
+            parameter.copy_(torch.from_numpy(values) / parameter[0].numel() ** 0.5)
+    return model.requires_grad_(False).eval()
+
+
+def networks(slots: int) -> tuple[Backbone, Adapter]:
+    return _random(Backbone(SHAPE, slots), "backbone"), _random(
+        Adapter(replace(SHAPE, num_single_layers=0), SHAPE), "adapter"
+    )
+
+
+def codec() -> VaeCodec:
+    blocks: dict[str, Any] = {
+        "down_block_types": ["DownEncoderBlock2D"] * 4,
+        "up_block_types": ["UpDecoderBlock2D"] * 4,
+    }
+    sizes: dict[str, Any] = {"block_out_channels": (8, 8, 16, 16), "latent_channels": 16, "norm_num_groups": 4}
+    vae = AutoencoderKL(**blocks, **sizes, scaling_factor=1.5, shift_factor=0.1, use_quant_conv=False)
+    return _random(VaeCodec(vae, TransparentDecoder(64, 1, 64)), "codec")
+
+
+def encoders() -> Encoders:
+    import transformers
+
+    library: Any = transformers
+    tokenizer = library.ByT5Tokenizer(extra_ids=0)  # Bytes need no vocabulary.
+    ids = {"vocab_size": 259, "pad_token_id": 0, "eos_token_id": 1}
+    clip = library.CLIPTextConfig(
+        **ids, bos_token_id=0, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
+    )
+    t5 = library.T5Config(**ids, d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
+    models = _random(library.CLIPTextModel(clip), "clip"), _random(library.T5EncoderModel(t5), "t5")
+    return Encoders(tokenizer, models[0], tokenizer, models[1])

@@ -1,0 +1,95 @@
+"""What the backbone and the adapter share: diffusers' FLUX embedders and blocks, under diffusers' keys."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.embeddings import CombinedTimestepGuidanceTextProjEmbeddings, CombinedTimestepTextProjEmbeddings
+from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock, FluxTransformerBlock
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from layered_flux.models.attention import SlotAttention, rope
+from layered_flux.models.inputs import Inputs
+
+
+@dataclass(frozen=True)
+class FluxShape:
+    """The names and defaults are those of diffusers' config.json, but for the last two."""
+
+    in_channels: int = 64
+    num_layers: int = 19
+    num_single_layers: int = 38
+    num_attention_heads: int = 24
+    attention_head_dim: int = 128
+    joint_attention_dim: int = 4096  # 0: there is no text.
+    pooled_projection_dim: int = 768
+    guidance_embeds: bool = False
+    axes_dims_rope: tuple[int, ...] = (16, 56, 56)
+    theta: float = 10_000
+    mlp_ratio: float = 4  # Of the single blocks.
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Self:
+        known = {key: config[key] for key in cls.__dataclass_fields__ if key in config}
+        return cls(**known | {"axes_dims_rope": tuple(known.get("axes_dims_rope", cls.axes_dims_rope))})
+
+    @property
+    def dim(self) -> int:
+        return self.num_attention_heads * self.attention_head_dim
+
+
+class Trunk(nn.Module):
+    def __init__(self, shape: FluxShape) -> None:
+        super().__init__()
+        self.shape, self.gradient_checkpointing = shape, False
+        sizes = shape.dim, shape.num_attention_heads, shape.attention_head_dim
+        embedder = (
+            CombinedTimestepGuidanceTextProjEmbeddings if shape.guidance_embeds else CombinedTimestepTextProjEmbeddings
+        )
+        self.time_text_embed = embedder(shape.dim, shape.pooled_projection_dim)
+        if shape.joint_attention_dim:
+            self.context_embedder = nn.Linear(shape.joint_attention_dim, shape.dim)
+        self.x_embedder = nn.Linear(shape.in_channels, shape.dim)
+        double = [FluxTransformerBlock(*sizes) for _ in range(shape.num_layers)]
+        single = [FluxSingleTransformerBlock(*sizes, shape.mlp_ratio) for _ in range(shape.num_single_layers)]
+        for block in (*double, *single):
+            block.attn.set_processor(SlotAttention())
+        self.transformer_blocks, self.single_transformer_blocks = nn.ModuleList(double), nn.ModuleList(single)
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return [*self.transformer_blocks, *self.single_transformer_blocks]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.x_embedder.weight.dtype
+
+    def run_blocks(
+        self, tokens: Tensor, added: Tensor, sigma: Tensor, inputs: Inputs, after: Callable[[int, Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Embed tokens [B, N, C] at σ [B], add `added` [B, N, D], and pass each block's result through `after`.
+
+        Returns:
+            The image tokens [B, N, D] and the modulation vector [B, D].
+        """
+        shape, h = self.shape, self.x_embedder(tokens.to(self.dtype))
+        h = h + added.to(h.dtype)
+        if inputs.text is None:
+            text, pooled = h.new_zeros(len(h), 0, shape.dim), h.new_zeros(len(h), shape.pooled_projection_dim)
+        else:
+            text, pooled = self.context_embedder(inputs.text.tokens.to(self.dtype)), inputs.text.pooled.to(self.dtype)
+        guidance = [torch.full_like(sigma, 1000 * inputs.guidance)] if shape.guidance_embeds else []
+        modulation = self.time_text_embed(1000 * sigma, *guidance, pooled)
+        rotation = rope(F.pad(inputs.ids, (0, 0, text.shape[1], 0)), shape.axes_dims_rope, shape.theta)
+        mask = None if inputs.real is None else F.pad(inputs.real, (text.shape[1], 0), value=True)[:, None, None]
+        for index, block in enumerate(self.blocks):
+            arguments = h, text, modulation, rotation, {"attention_mask": mask}
+            if self.gradient_checkpointing and torch.is_grad_enabled():
+                text, h = checkpoint(block, *arguments, use_reentrant=False)
+            else:
+                text, h = block(*arguments)
+            h = after(index, h)
+        return h, modulation

@@ -1,0 +1,10 @@
+about: The pixel model in seconds, for tests
+train:
+  run: {steps: 40, log_every: 10, eval_every: 0, save_every: 20}
+  synth: {count: 96}
+  model: {size: 16, layers: 1, heads: 1, mlp_ratio: 1, pixel_dim: 8}
+  data: {sort_window: 2, shuffle_colours: true}
+  batch_size: 12
+  # No decay, so that a run that is extended equals one that was long from the start.
+  optimizer: {lr: 8e-3, warmup: 5, decay: 0}
+  eval: {designs: 16, training_designs: 4, pictures: 2}

@@ -1,0 +1,149 @@
+"""Layered designs as a function of a seed and an index."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+import numpy as np
+from numpy.random import Generator
+from PIL import Image, ImageOps
+
+from layered_flux.boxes import Box, Size
+from layered_flux.config import SynthConfig
+from layered_flux.data.files import DesignFiles
+from layered_flux.design import Design, Layer
+from layered_flux.digests import digest_of
+from layered_flux.frame import Frame
+from layered_flux.pictures import on_grey, opaque, resized, size_of
+from layered_flux.synthesis import shapes
+from layered_flux.synthesis.assets import FONTS, open_assets
+from trainkeel.seeding import derive_seed
+
+CELLS = ("top left", "top", "top right", "left", "centre", "right", "bottom left", "bottom", "bottom right")
+ACCEPTED_OVERLAP = 0.1  # Of a layer that does not come from another design.
+
+
+class DesignGenerator:
+    """`generator[i]` is design number i, for any i. Its length is `config.count`."""
+
+    def __init__(self, config: SynthConfig, size: int = 32) -> None:
+        self.config, self.side, self.name, self.count = config, config.size or size, "generated", config.count
+        folders = {key: getattr(config, key) for key in ("art", "backgrounds", "photos", "fonts")}
+        self.assets = {
+            key: open_assets(folder, f"synth.{key}", FONTS if key == "fonts" else ())
+            for key, folder in folders.items()
+            if folder
+        }
+        self.designs = DesignFiles.below(config.designs, "synth.designs") if config.designs else None
+
+    def split(self, fraction: float, count: int) -> tuple["DesignGenerator", "DesignGenerator"]:
+        """This generator without a fraction of its files, and one of `count` other designs from that fraction."""
+        train, held = copy.copy(self), copy.copy(self)
+        halves = {key: assets.split(fraction) for key, assets in self.assets.items()}
+        train.assets, held.assets = ({key: pair[side] for key, pair in halves.items()} for side in (0, 1))
+        if self.designs:
+            train.designs, held.designs = self.designs.split(fraction)
+        held.name, held.count = "generated, held out", count
+        return train, held
+
+    @property
+    def recipe(self) -> str:
+        """A digest of all that decides design number i."""
+        settings = {key: value for key, value in asdict(self.config).items() if isinstance(value, int | float | tuple)}
+        settings |= {"size": self.side, "count": 0}
+        files = {key: assets.digests for key, assets in self.assets.items()}
+        return digest_of(self.name, sorted(settings.items()), files, self.designs and self.designs.fingerprint)
+
+    @property
+    def fingerprint(self) -> str:
+        return digest_of(self.recipe, self.count)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> Design:
+        config, rng = self.config, np.random.default_rng(derive_seed(self.config.seed, self.name, index))
+        background, about, layers = self._remix(rng, self.designs) if self.designs else (*self._background(rng), [])
+        size = size_of(background)
+        pieces = []
+        if "photos" in self.assets and rng.random() < config.photo:
+            pieces.append(self._covering(rng, "photos", self._size(rng, config.photo_sides, size)))
+        for _ in range(rng.integers(config.elements[0], config.elements[1] + 1)):
+            room = self._size(rng, config.sides, size)
+            pieces.append(self._art(rng, room[0], size) if "art" in self.assets else shapes.shape(rng, room))
+        if rng.random() < config.text:
+            font = self.assets["fonts"].pick(rng) if "fonts" in self.assets else None
+            words = shapes.text(rng, self._size(rng, config.text_sides, size)[0], max(size[1] // 2, 1), font)
+            pieces.insert(rng.integers(len(pieces) // 2, len(pieces) + 1), words)
+        for pixels, name in pieces:
+            if piece := Layer.at(pixels, 0, 0, name).tightened():
+                layers.append(self._placed(rng, piece, layers, size, ACCEPTED_OVERLAP))
+        return Design(background, tuple(layers), _caption(about, layers, size), about, name=f"sample_{index:06d}")
+
+    def _background(self, rng: Generator) -> tuple[np.ndarray, str]:
+        if "backgrounds" not in self.assets:
+            return shapes.gradient(rng, self.side)
+        pixels, name = self._covering(rng, "backgrounds", (self.side, self.side))
+        return pixels, f"A background of {name}."
+
+    def _covering(self, rng: Generator, key: str, size: Size) -> tuple[np.ndarray, str]:
+        pixels, name = self.assets[key].picture(rng, self.side)
+        cut = ImageOps.fit(Image.fromarray(on_grey(pixels)), size, centering=(rng.random(), rng.random()))
+        return opaque(np.asarray(cut)), name
+
+    def _art(self, rng: Generator, side: int, canvas: Size) -> tuple[np.ndarray, str]:
+        pixels, name = self.assets["art"].picture(rng, self.side)
+        pixels = np.ascontiguousarray(pixels[:, ::-1]) if rng.random() < 0.5 else pixels
+        return resized(pixels, Frame(size_of(pixels), min(side, *canvas), 1).scaled), name
+
+    def _remix(self, rng: Generator, designs: DesignFiles) -> tuple[np.ndarray, str, list[Layer]]:
+        """One design with 1 to 4 of its layers dropped, and up to 2 layers from each of 1 to 4 others."""
+
+        def draw(index: int) -> Design:
+            design = designs[index]
+            return Frame(design.size, self.side, 1).design(design)
+
+        first, *others = rng.choice(len(designs), min(len(designs), 1 + rng.integers(1, 5)), replace=False)
+        base = draw(first)
+        kept = rng.permutation(len(base.layers))[: max(1, len(base.layers) - rng.integers(1, 5))]
+        layers = [base.layers[i] for i in sorted(kept)]
+        for other in map(draw, others):
+            for i in rng.permutation(len(other.layers))[: rng.integers(3)]:
+                layer = other.layers[i]
+                if max(np.divide(size_of(layer.pixels), base.size)) > 1:  # From a canvas of another aspect.
+                    fitting = Frame(size_of(layer.pixels), min(base.size), 1).scaled
+                    layer = Layer.at(resized(layer.pixels, fitting), 0, 0, layer.name)
+                layers.append(self._placed(rng, layer, layers, base.size, 0))
+        return base.background, base.background_caption, layers
+
+    @staticmethod
+    def _size(rng: Generator, sides: tuple[float, float], canvas: Size) -> Size:
+        low, high = sides
+        width, height = (rng.integers(max(1, round(low * n)), max(1, round(high * n)) + 1) for n in canvas)
+        return int(width), int(height)
+
+    def _placed(self, rng: Generator, layer: Layer, below: Sequence[Layer], canvas: Size, accepted: float) -> Layer:
+        x, y = place(rng, size_of(layer.pixels), [other.box for other in below], canvas, self.config.tries, accepted)
+        return replace(layer, box=(x, y, x + layer.pixels.shape[1], y + layer.pixels.shape[0]))
+
+
+def place(rng: Generator, size: Size, taken: Sequence[Box], canvas: Size, tries: int, accepted: float) -> Size:
+    """The first random corner whose overlap, as a share of the layer, is accepted; else the one with the least."""
+    corners = rng.integers(np.subtract(canvas, size) + 1, size=(tries, 2))
+    best = 0
+    if tries > 1 and taken:
+        boxes, near = np.array(taken), corners[:, None]
+        shared = (np.minimum(near + size, boxes[:, 2:]) - np.maximum(near, boxes[:, :2])).clip(0)
+        overlap = shared.prod(-1).sum(-1) / (size[0] * size[1])
+        best = int(np.where(overlap <= accepted, -1, overlap).argmin())
+    return int(corners[best, 0]), int(corners[best, 1])
+
+
+def _caption(background: str, layers: Sequence[Layer], size: Size) -> str:
+    """The background's first sentence, then each layer's cell in a 3×3 grid and its description."""
+    sentences = [background.partition(". ")[0].rstrip(".")] if background else []
+    for layer in layers:
+        centres = ((layer.box[axis] + layer.box[axis + 2]) / 2 / size[axis] for axis in (0, 1))
+        column, row = ((centre >= 0.33) + (centre >= 0.67) for centre in centres)
+        sentences.append(f"{CELLS[3 * row + column].capitalize()}: {layer.name.rstrip('.') or 'an element'}")
+    return " ".join(f"{sentence}." for sentence in sentences)

@@ -1,0 +1,56 @@
+"""The designs and the noise of any step. Both follow from the seed and the step, whatever the number of ranks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layered_flux.config import TrainConfig
+from layered_flux.models.inputs import Example, Inputs, collate, padded, to_device
+from layered_flux.models.model import LayeredFlux
+from trainkeel.seeding import batch_at, derive_seed
+
+
+class Batch(NamedTuple):
+    clean: Tensor  # [B, N, C]
+    noise: Tensor  # [B, N, C]
+    sigma: Tensor  # [B]
+    inputs: Inputs
+
+
+def designs_at(step: int, config: TrainConfig, count: int, lengths: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of a step's designs, and a seed for each. Within `data.sort_window` steps, like goes with like."""
+    size, window, seed = config.batch_size, config.data.sort_window, config.run.seed
+    group, place = divmod(step - 1, window)
+    indices, seeds = batch_at(group + 1, size * window, count, seed)
+    if lengths is None or window == 1:
+        return indices, seeds
+    turn = np.random.default_rng(derive_seed(seed, "window", group)).permutation(window)[place]
+    chosen = np.argsort(lengths[indices], kind="stable").reshape(window, size)[turn]
+    return indices[chosen], seeds[chosen]
+
+
+def noised(examples: Sequence[Example], seeds: np.ndarray, config: TrainConfig, model: LayeredFlux) -> Batch:
+    """Pad the examples into a batch on the model's device, each with the σ, noise and colour order of its seed."""
+    drawn, noises, sigmas = [], [], []
+    for example, seed in zip(examples, seeds.tolist(), strict=True):
+        rng, shape = np.random.default_rng(seed), example["tokens"].shape
+        level = 0 if rng.random() < config.noise.pure else rng.integers(config.noise.levels)
+        sigmas.append(model.schedule.sigmas(shape[0], config.noise.levels)[level])
+        noises.append(torch.from_numpy(rng.standard_normal(shape, np.float32)))
+        if config.data.shuffle_colours:
+            order = rng.permutation(3)
+            example = example | {key: _recoloured(example[key], order, model.codec.grid) for key in ("tokens", "image")}
+        drawn.append(example)
+    device, sampling = model.device, config.sampling
+    clean, sigma = padded([x["tokens"] for x in drawn], device).float(), to_device(torch.tensor(sigmas), device)
+    return Batch(
+        clean, padded(noises, device), sigma, collate(drawn, device, sampling.guidance, sampling.adapter_scale)
+    )
+
+
+def _recoloured(tokens: Tensor, order: np.ndarray, grid: int) -> Tensor:
+    planes = tokens.numpy().reshape(len(tokens), -1, grid**2)
+    return torch.from_numpy(planes.take([*order, *range(3, planes.shape[1])], 1).reshape(len(tokens), -1))

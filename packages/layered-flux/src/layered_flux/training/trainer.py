@@ -1,0 +1,123 @@
+"""One trainer for both codecs: all weights of a pixel model, or the LoRAs of a FLUX."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from layered_flux.config import TrainConfig
+from layered_flux.design import Design
+from layered_flux.evaluation.scores import NAMES, Scores, score_design
+from layered_flux.models.inputs import Example
+from layered_flux.models.tuning import Tuned
+from layered_flux.sheets import design_rows
+from layered_flux.sources import Designs, read_ahead, spread
+from layered_flux.stored import INFO, PART, Stored, dtype_of, new_model
+from layered_flux.training.batches import designs_at, noised
+from layered_flux.training.cache import ExampleCache
+from layered_flux.training.updater import Updater
+from trainkeel.errors import UserError
+from trainkeel.loop import Trainer
+from trainkeel.media import Image
+from trainkeel.seeding import seed_globals
+from trainkeel.torch import Runtime, evaluating, mean_of
+from trainkeel.vision.store import usable_cores
+
+
+def metric_name(score: str) -> str:
+    return f"eval/{score.lower().replace(' ', '_')}"
+
+
+class LayerTrainer(Trainer):
+    info = INFO
+
+    def __init__(self, config: TrainConfig, designs: Designs, held: Designs, runtime: Runtime) -> None:
+        self.ranks = self.runtime = runtime
+        self.designs, self.held = designs, held
+        self.metric_modes = {metric_name(name): "max" for name in NAMES}
+        self.share = runtime.share(config.batch_size, parts=config.accumulation)
+        workers = config.data.workers
+        if workers == "auto":  # Small pictures keep threads waiting for the interpreter.
+            workers = min(8, usable_cores()) if config.model.size > 128 else 0
+        self.workers: int = workers
+        self.config = config = replace(config, run=runtime.config, data=replace(config.data, workers=workers))
+        seed_globals(config.run.seed, "weights")
+        self.model = new_model(config, runtime.device, dtype_of(runtime))
+        network = self.model.network.train()
+        self.tuned = Tuned(network, config.lora) if config.model.codec == "vae" else None
+        for trunk in filter(None, (network.backbone, network.adapter)):
+            trunk.gradient_checkpointing = config.gradient_checkpointing
+        self.updater = Updater(PART, network, config.optimizer, config.run.steps)
+        self.state = {**self.updater.state, PART: self.tuned or network}
+        self.identity = {"data.source or synth": designs.fingerprint, "the held-out data": held.fingerprint}
+        if self.tuned:
+            from layered_flux.models.pretrained import base_identity
+
+            self.identity = {**self.identity, **base_identity(config.base)}
+        self.cache: ExampleCache | None = None
+        self._loss = runtime.compiled(network.loss)
+
+    def initialise(self) -> None:
+        if (origin := self.config.run.init_from) is None:
+            return
+        stored, ours = Stored(origin), self.config.model
+        if stored.config.model.codec != ours.codec:
+            raise UserError(f"run.init_from={origin} has the {stored.config.model.codec} codec, not {ours.codec}")
+        if self.tuned:
+            self.tuned.start_from(stored.tuning(), origin)
+            return
+        for key in ("slots", "grid", "layers", "heads", "mlp_ratio", "pixel_dim"):
+            if (theirs := getattr(stored.config.model, key)) != getattr(ours, key):
+                raise UserError(f"run.init_from={origin} has model.{key}={theirs}, not {getattr(ours, key)}")
+        self.model.network.load_state_dict(stored.read(PART))
+
+    def prepare(self, folder: Path | None) -> None:
+        config, prompts = self.config, self.model.prompts
+        if not config.data.cache or folder is None:
+            return
+        key = [self.identity, config.model.size, config.run.precision]
+        self.cache = ExampleCache(folder / "cache" / "examples", key, len(self.designs), self._encode, self.runtime)
+        if prompts is not None:
+            for caption in ("", *(design.caption for design in self._scored())):
+                prompts(caption, config.model.text_length)
+            prompts.unload()
+
+    def _encode(self, indices: Sequence[int]) -> Iterator[Example]:
+        return map(self.model.example, read_ahead(self.designs, indices, self.workers))
+
+    def step(self, step: int) -> dict[str, Any]:
+        config, cache = self.config, self.cache
+        indices, seeds = designs_at(step, config, len(self.designs), cache.lengths if cache else None)
+        first, size, chunks = self.runtime.rank * self.share, self.share // config.accumulation, []
+        for start in range(first, first + self.share, size):
+            mine = indices[start : start + size].tolist()
+            examples = [cache[index] for index in mine] if cache else list(self._encode(mine))
+            batch = noised(examples, seeds[start : start + size], config, self.model)
+            with self.runtime.autocast():
+                loss = self._loss(*batch).mean()
+            self.updater.backward(loss / config.accumulation)
+            chunks.append({"loss": loss.detach()})
+        return mean_of(chunks) | self.updater.update(step)
+
+    def _scored(self) -> Iterator[Design]:
+        """This rank's share of the designs that are scored during training."""
+        indices = spread(len(self.held), self.config.eval.training_designs)
+        return read_ahead(self.held, indices[self.runtime.rank :: self.runtime.size], self.workers)
+
+    def evaluate(self, step: int) -> dict[str, Any]:
+        def score() -> tuple[Scores, dict[int, tuple[Design, Design]]]:
+            scores, shown = Scores(), {}
+            for number, truth in enumerate(self._scored()):
+                result = self.model.decompose(truth.image, truth.boxes, truth.caption, seed=self.config.run.seed)
+                scores += score_design(truth, result, result.boxes)
+                if (place := number * self.runtime.size + self.runtime.rank) < self.config.eval.pictures:
+                    shown[place] = result, truth
+            return scores, shown
+
+        with evaluating(self.model), self.runtime.autocast():
+            found = self.runtime.on_all(score)
+        values: dict[str, Any] = {metric_name(k): v for k, v in sum((x for x, _ in found), Scores()).means().items()}
+        if shown := {place: pair for _, pairs in found for place, pair in pairs.items()}:
+            for side, name in enumerate(("layers", "true_layers")):
+                values[name] = Image(design_rows([shown[place][side] for place in sorted(shown)]))
+        return values

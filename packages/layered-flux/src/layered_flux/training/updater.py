@@ -1,0 +1,62 @@
+"""The optimizers of a network, and their rate."""
+
+import io
+from contextlib import redirect_stdout
+
+import torch
+from torch import Tensor, nn
+
+from layered_flux.config import OptimizerConfig
+from layered_flux.models.network import Network
+from trainkeel.run_config import as_count
+from trainkeel.torch import Muon
+from trainkeel.torch import Updater as BaseUpdater
+
+
+class Updater(BaseUpdater[Network]):
+    """Each parameter has one optimizer, and one clip covers all. The rate follows from the step."""
+
+    def __init__(self, name: str, network: Network, config: OptimizerConfig, total: int) -> None:
+        super().__init__(name, network)
+        self.config, self.total = config, total
+        groups: dict[str, list[nn.Parameter]] = {}
+        for key, parameter in network.named_parameters():
+            if parameter.requires_grad:
+                groups.setdefault(self._owner(key, parameter), []).append(parameter)
+        self.optimizers = {owner: self._optimizer(owner, parameters) for owner, parameters in groups.items()}
+
+    def _owner(self, key: str, parameter: Tensor) -> str:
+        if self.config.name == "prodigy":  # It estimates one rate for all that it is given.
+            return f"prodigy_{key.partition('.')[0]}"
+        matrix = parameter.ndim == 2 and "transformer_blocks" in key and ".norm." not in key
+        return self.config.name if matrix else "adamw"
+
+    def _optimizer(self, owner: str, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        lr, betas, decay = self.config.lr, self.config.betas, self.config.weight_decay
+        if owner == "muon":
+            return Muon(parameters, lr, decay)
+        if owner == "adamw":
+            return torch.optim.AdamW(parameters, lr, betas, weight_decay=decay, fused=True)
+        from prodigyopt import Prodigy
+
+        with redirect_stdout(io.StringIO()):  # It announces its kind of decay.
+            prodigy: torch.optim.Optimizer = Prodigy(
+                parameters, lr, betas, weight_decay=decay, use_bias_correction=True, safeguard_warmup=True
+            )
+        return prodigy
+
+    def rate(self, step: int) -> float:
+        """A ramp, a plateau, and a line that would reach zero one step after the run."""
+        warmup, decay = (as_count(length, self.total) for length in (self.config.warmup, self.config.decay))
+        return self.config.lr * min(1, step / max(warmup, 1), max(self.total + 1 - step, 1) / (decay + 1))
+
+    def update(self, step: int) -> dict[str, Tensor | float]:
+        rate, norm = self.rate(step), self.gather_gradients()
+        for optimizer in self.optimizers.values():
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+        self.apply(step, norm, self.config.clip)
+        found = {
+            f"lr/{name}": rate * x.param_groups[0]["d"] for name, x in self.optimizers.items() if "d" in x.defaults
+        }
+        return {"gradient_norm": norm, **(found or {"lr": rate})}
