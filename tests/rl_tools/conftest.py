@@ -25,6 +25,7 @@ def train(tmp_path):
         rl_tools.train(tmp_path / name, preset="tiny", overrides=["eval.open_loop=0", *overrides], **arguments)
         return tmp_path / name
 
+    call.folder = tmp_path / "run"
     return call
 
 

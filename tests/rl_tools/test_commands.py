@@ -51,6 +51,7 @@ def test_the_best_checkpoint_outlives_a_decay(train):
 def test_a_loaded_agent_acts_alone_and_resizes_as_in_training(train, caplog):
     agent, env = rl_tools.load_model(train(*ROBOT, "run.steps=3")), worlds.Robot()
     assert "observes cameras/depth (16×32×1), cameras/rgb (16×32×3), joints/0 (4)" in caplog.text
+    assert agent.config.env.time_limit == 5
     (obs, _), state = env.reset(seed=0), None
     for _ in range(3):
         action, state = agent.act(obs, state)
@@ -113,6 +114,7 @@ def test_a_module_in_the_current_folder(tmp_path, monkeypatch, command):
         ("env.wrappers=[ClipAction]", "env.wrappers: expected module:Wrapper"),
         ("env.wrappers=[gymnasium.wrappers:ClipActoin]", "ClipActoin"),
         ("env.image_size=[64,64]", "no observation in use is an image"),
+        ("env.wrappers=[gymnasium.wrappers:NormalizeObservation]", "leave out the wrapper NormalizeObservation"),
         ("env.steps=5", "before the first update"),
         ("model.rep_loss=dreamerpro", "shifts images"),
         ("model.encoder.mlp_keys=(", "not a regular expression"),
@@ -125,6 +127,15 @@ def test_mistakes_are_refused_before_anything_is_written(refused, tmp_path, over
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("where", ["memory", "disk"])
+def test_a_replay_that_cannot_fit_is_refused(refused, tmp_path, where):
+    huge = "replay.capacity=1e9", "run.steps=1e9", "env.id=rl_tools.catch:Catch", "env.kwargs.size=128"
+    assert where in refused(
+        "train", "--preset", "tiny", "--out", tmp_path / "run", *huge, f"replay.on_disk={where == 'disk'}"
+    )
+    assert not (tmp_path / "run").exists()
+
+
 def test_mistakes_with_a_trained_agent(cartpole, refused):
     assert "but in env.id=Acrobot-v1" in refused("eval", cartpole, "env.id=Acrobot-v1")
     assert "model.deter cannot change" in refused("eval", cartpole, "model.deter=32")
@@ -133,7 +144,7 @@ def test_mistakes_with_a_trained_agent(cartpole, refused):
 
 @pytest.mark.parametrize(
     ("overrides", "lengths"),
-    [([], (2501, 20_000)), (["run.steps=9000"], (9000, None)), (["env.steps=800", "run.steps=7"], (7, 800))],
+    [([], (2502, 20_000)), (["run.steps=9000"], (9000, None)), (["env.steps=800", "run.steps=7"], (7, 800))],
 )
 def test_the_length_that_was_set_last_counts(overrides, lengths):
     config = rl_tools.train_config("cpu", overrides=overrides)

@@ -66,13 +66,14 @@ def test_checkpoints_share_chunks_and_an_old_one_outlives_the_wrap(tmp_path):
     assert not list(tmp_path.rglob("rows_000000000099_*"))  # Only the pruned checkpoint had it.
 
 
-def test_damage_to_a_shared_chunk_is_not_passed_on_as_content(tmp_path):
+def test_a_damaged_chunk_is_written_anew(tmp_path):
     store, replay = Checkpoints(tmp_path), fill(ring(), 10)
     store.save(1, {"replay": replay})
     with (store.all()[0].path / "replay" / "rows_000000000000_3.safetensors").open("r+b") as file:
         file.seek(-1, 2), file.write(b"\7")
     store.save(2, {"replay": fill(replay, 1)})
-    assert "rows_000000000000_3.safetensors does not match" in store.all()[1].damage()
+    assert "rows_000000000000_3.safetensors does not match" in store.all()[0].damage()
+    assert store.restore({"replay": (loaded := ring())}) == 2 and contents(loaded) == contents(replay)
 
 
 def test_a_file_system_without_links_gets_copies(tmp_path, monkeypatch):

@@ -82,7 +82,7 @@ def camera(*shape):
         ({"front": camera(84, 84, 3)}, {}, r"front is 84×84.*env.image_size"),
         ({"a": camera(32, 32, 3), "b": camera(16, 16, 3)}, {}, r"b is 16×16.*one size"),
         ({"mission": spaces.Text(9), "x": spaces.Discrete(2)}, {}, r"mission is a Text.*\(\?!mission\$\)"),
-        ({"stack": camera(4, 96, 96, 3)}, {}, "stack has 110,592 entries"),
+        ({"scan": camera(110_592)}, {}, "scan has 110,592 entries"),
         ({"x": spaces.Discrete(2)}, {"mlp_keys": "state"}, r"match no observation; there are: x \(vector\)"),
         ({"reward": spaces.Box(0, 1)}, {}, "match no observation"),
     ],
@@ -90,6 +90,20 @@ def camera(*shape):
 def test_what_the_networks_cannot_take_is_refused_by_key(leaves, keys, message):
     with pytest.raises(UserError, match=message):
         Observations(spaces.Dict(leaves), ModelConfig(encoder=CoderConfig(**keys)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((4, 16, 32, 3), (1, 2)), ((4, 3, 16, 32), (2, 3)), ((16, 32, 48), (1, 2))]
+)
+def test_stacked_frames_become_channels(shape, axes):
+    obs = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    image = Observations(camera(*shape), ModelConfig()).read(obs)[0]["image"][0]
+    assert (image[3, 5] == obs.take(5, axes[1]).take(3, axes[0]).ravel()).all()
+
+
+def test_a_table_can_be_kept_from_the_convolutions():
+    space = spaces.Dict({"history": spaces.Box(0, 1, (32, 17)), "episode": spaces.Discrete(2)})
+    assert str(Observations(space, ModelConfig(flatten_keys="hist"))) == "observes obs_episode (2), history (544)"
 
 
 def test_the_advice_leaves_text_out():

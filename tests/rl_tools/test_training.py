@@ -164,7 +164,50 @@ def test_bad_values_are_named_and_all_environments_closed(train, fault, message)
     made = []
     with pytest.raises(UserError, match=f"environment 0 .*{message}"):
         train(env=lambda: made.append(worlds.Echo(fails=fault)) or made[-1])
-    assert [env.closed for env in made] == [1, 1]
+    assert [env.closed for env in made] == [1] * 4
+
+
+def test_a_fault_loses_nothing(train):
+    class Flaky(worlds.Echo):
+        trips = True
+
+        def step(self, action):
+            if self.steps == 23 and Flaky.trips:
+                Flaky.trips = False
+                raise TimeoutError("no answer")
+            return super().step(action)
+
+    arguments = "run.steps=15", "run.log_every=100"
+    with pytest.raises(RunError, match="no answer"):
+        train(*arguments, env=lambda: Flaky(ends=4))
+    assert (~stored_rows(train.folder)["is_first"]).sum(0).tolist() == [23, 23]
+    resumed, straight = (train(*arguments, env=lambda: Flaky(ends=4), name=name) for name in ("run", "straight"))
+    assert outcome(resumed) == outcome(straight)
+
+
+def test_an_environment_that_cannot_be_copied_is_found_out_at_once(train):
+    ports = [worlds.Echo()]
+    with pytest.raises(RunError, match=r"evaluation environment 0 .*IndexError.*env.single=true"):
+        train("env.count=1", env=ports.pop)
+    assert not train.folder.exists()
+
+
+def test_an_environment_may_train_a_network_of_its_own(train, caplog):
+    weight = torch.zeros((), requires_grad=True)
+
+    class Learning(worlds.Echo):
+        def step(self, action):
+            weight.exp().backward()
+            return self.observation_space.sample(), 1e3, True, False, {}
+
+    out = train("run.steps=2", env=Learning)
+    assert weight.grad == read_metrics(out)[-1]["env_steps"] + 2 and "returns pass ±53.6" in caplog.text
+
+
+def test_ratio_and_length_can_change_on_resume(train):
+    before = read_metrics(train(ECHO, "env.steps=40", "replay.train_ratio=48"))[-1]
+    after = read_metrics(train(ECHO, "env.steps=120", "replay.length=25", "replay.train_ratio=30"))[-1]
+    assert (before["step"], after["step"], after["env_steps"]) == (31, 39, 120)
 
 
 def test_a_diverged_action_is_never_taken(train, monkeypatch):

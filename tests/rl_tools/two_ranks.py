@@ -13,4 +13,4 @@ for out, steps in [(f"{sys.argv[1]}-straight", 20), (sys.argv[1], 10), (sys.argv
     fit(trainer := AgentTrainer(config, None), config, out)
 replicas = trainer.ranks.gather(b"".join(x.numpy().tobytes() for x in trainer.agent.state_dict().values()))
 if trainer.ranks.is_main:
-    print(json.dumps({"replicas": len(set(replicas)), "env_steps": trainer.env_steps}))
+    print(json.dumps({"replicas": len(set(replicas)), "env_steps": trainer.pace.env_steps}))

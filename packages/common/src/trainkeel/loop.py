@@ -31,6 +31,7 @@ class Trainer(ABC):
     info: Mapping[str, Any] = {}
     identity: Mapping[str, str] = {}
     metric_modes: Mapping[str, Literal["min", "max"]] = {}
+    fault: Exception | None = None  # A step may set it, on all ranks, if the state is whole: it is saved, then raised.
 
     @abstractmethod
     def step(self, step: int) -> Mapping[str, Any]:
@@ -140,6 +141,11 @@ def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int
                 run.log(step, {**means, **trainer.counters(), "time/steps_per_second": timed / seconds})
                 note = next((f"{name} {value:.4g}" for name, value in means.items()), "")
                 timed, seconds = 0, 0.0
+            if trainer.fault:
+                window.read()
+                run.save(step, state)
+                log.info("saved step %d; the same command continues from there", step)
+                raise trainer.fault
             stop = run.should_stop()
             # When time is up the last weights are scored too, but outside the history, which stays a straight run's.
             if evaluate or (stop and run.signal is None):

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from trainkeel._process import LOCK, Signals, lock_folder
@@ -158,6 +159,13 @@ class Run:
     def _require_restored(self) -> None:
         if self._settings is None:
             raise RuntimeError("call Run.restore(state) before logging or saving")
+
+
+def refuse_busy(out: Path) -> None:
+    """Raise now what `Run` would raise later, if another run is writing to the folder."""
+    if (out / LOCK).exists():
+        with lock_folder(out):
+            pass
 
 
 def _ranking(config: RunConfig, modes: Mapping[str, Literal["min", "max"]]) -> Ranking | None:

@@ -53,16 +53,19 @@ def _newest_beside(folder: Path) -> Path | None:
 def share_earlier(*paths: Path) -> bool:
     """For `save_to`: hard-link these files to their namesakes in the checkpoint before, and say whether that worked.
 
-    Use it for files whose name stands for their content. They are then neither written nor hashed again, and take
-    up room until the last checkpoint that has them is pruned.
+    Use it for files whose name stands for their content. They are then not written again, and take up room until the
+    last checkpoint that has them is pruned. A file that no longer verifies is not passed on.
     """
     folder = next((parent for parent in paths[0].parents if parent.name.startswith(TEMPORARY)), None)
-    if folder is None or (earlier := _newest_beside(folder)) is None:
+    if folder is None or (earlier := _newest_beside(folder)) is None or (manifest := read_manifest(earlier)) is None:
         return False
+    names = [path.relative_to(folder).as_posix() for path in paths]
     try:
-        for path in paths:
-            path.hardlink_to(earlier / path.relative_to(folder))
-    except OSError:  # It has no such file, or the file system has no links.
+        if any(name not in manifest[1] or sha256(earlier / name) != manifest[1][name] for name in names):
+            return False
+        for name in names:
+            (folder / name).hardlink_to(earlier / name)
+    except OSError:  # A file is gone, or the file system has no links.
         for path in paths:
             path.unlink(missing_ok=True)  # Writing to a link would change the earlier checkpoint.
         return False
@@ -70,7 +73,7 @@ def share_earlier(*paths: Path) -> bool:
 
 
 def _shared_checksums(folder: Path) -> dict[str, str]:
-    """Hashing a shared file again would also pass off any damage since as its content."""
+    """Of the files that `share_earlier` has just verified."""
     if (earlier := _newest_beside(folder)) is None or (manifest := read_manifest(earlier)) is None:
         return {}
     both = (name for name in manifest[1] if (folder / name).is_file() and (earlier / name).is_file())

@@ -1,5 +1,6 @@
 """The config of a run. That of the agent itself is in models/config.py."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -47,13 +48,14 @@ class ReplayConfig:
     length: int = at_least(64, 2)  # T
     train_ratio: float = at_least(512.0, 1e-3)  # Rows learnt from per action taken.
     prefill: int = at_least(0, 0)  # Rows of each environment before the first update; at least length + 2.
-    capacity: int = fixed(500_000, 1)  # Rows of all of a process's environments.
+    capacity: int = field(default=500_000, metadata={"fixed": True, "minimum": 1, "maximum": 1e9})  # Rows of a process.
     on_disk: bool = False  # In the run folder's cache, and not in memory.
 
 
 @dataclass(frozen=True)
 class EvalConfig:
     episodes: int = within(10, 1, 100_000)
+    count: int | None = at_least(None, 1)  # Environments that play side by side; null: env.count, but at least 10.
     seed: int = 0
     greedy: bool = True  # The actor's mode. z is drawn in any case.
     max_actions: int = at_least(10_000, 1)  # Ends an episode of an environment that has no time limit.
@@ -77,6 +79,15 @@ class TrainConfig(AgentConfig):
     def first_rows(self) -> int:
         """Of each environment, before the first update."""
         return max(self.replay.prefill, self.replay.length + 2)
+
+    @property
+    def eval_instances(self) -> int:
+        return min(self.eval.episodes, self.eval.count or max(self.env.count, 10))
+
+    @property
+    def most_updates(self) -> int | None:
+        """An upper bound on those that `env.steps` allows, as `run.steps` for the progress bar."""
+        return self.env.steps and math.ceil(self.env.steps / self.env.action_repeat / self.actions_per_update) + 2
 
     @property
     def actions_per_update(self) -> float:

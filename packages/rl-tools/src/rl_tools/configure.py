@@ -1,6 +1,5 @@
 """From a preset, files and overrides to a config."""
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -31,9 +30,7 @@ def train_config(preset: str | None = None, config: Sources = (), overrides: Ove
     if last == {"run.steps"}:
         return load_config(TrainConfig, merged, {"env.steps": None})
     if last == {"env.steps"} and merged.env.steps:
-        # An upper bound, for the progress bar: the budget ends the run.
-        updates = merged.env.steps / merged.env.action_repeat / merged.actions_per_update
-        return load_config(TrainConfig, merged, {"run.steps": math.ceil(updates) + 1})
+        return load_config(TrainConfig, merged, {"run.steps": merged.most_updates})
     return merged
 
 

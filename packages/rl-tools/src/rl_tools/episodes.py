@@ -39,7 +39,6 @@ def checked_actions(actions: torch.Tensor) -> NDArray[Any]:
     return array
 
 
-@torch.inference_mode()
 def play_episodes(
     agent: Agent, pool: Pool, seeds: Sequence[int], config: EvalConfig, watch: Callable[[Row], None] | None = None
 ) -> list[Summary]:
@@ -58,8 +57,9 @@ def play_episodes(
             if not running or taken >= limit:
                 break
             # Those that have ended stay in the batch, so that no episode's noise depends on another's length.
-            latent = agent.follow(stack_rows(rows.values()) | {"action": actions}, latent, noise)
-            actions = checked_actions(agent.policy(latent, None if config.greedy else noise))
+            with torch.inference_mode():
+                latent = agent.follow(stack_rows(rows.values()) | {"action": actions}, latent, noise)
+                actions = checked_actions(agent.policy(latent, None if config.greedy else noise))
             rows, taken = rows | pool.call({i: ("step", actions[i]) for i in running}), taken + 1
         if running:
             log.warning(

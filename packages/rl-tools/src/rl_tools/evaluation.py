@@ -44,8 +44,7 @@ def evaluate(
     """
     stored = Stored(path, checkpoint, weights, overrides)
     config = stored.config
-    count = min(config.eval.episodes, max(config.env.count, 10))
-    with _session(stored, count, env, allow_code) as (agent, pool):
+    with _session(stored, config.eval_instances, env, allow_code) as (agent, pool):
         return _results(stored, play_episodes(agent, pool, episode_seeds(config.eval, "test"), config.eval))
 
 

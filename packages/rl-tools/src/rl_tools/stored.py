@@ -55,9 +55,9 @@ class Stored:
     @property
     def env_steps(self) -> int | None:
         """Frames that it had collected; None for an imported agent, whose files do not say."""
-        if "counts" in self.checkpoint:
+        if "pace" in self.checkpoint:
             repeat = self.checkpoint.about["config"]["env"]["action_repeat"]
-            return int(self.checkpoint.read("counts")["actions"] * repeat)
+            return int(self.checkpoint.read("pace")["actions"] * repeat)
         return self.info.get("env_steps")  # type: ignore[no-any-return]
 
     def refuse_unnamed_code(self, keys: Sequence[str]) -> None:

@@ -43,8 +43,8 @@ class Runtime(Ranks):
         name = self.device.type if self.size > 1 else str(self.device)
         self.config = dataclasses.replace(config, device=name, precision=precision)
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.precision == "bf16")
+    def autocast(self, cache: bool = True) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, self.config.precision == "bf16", cache)
 
     def compiled(self, function: F) -> F:
         """The function, through `torch.compile` if `run.compile` is on."""

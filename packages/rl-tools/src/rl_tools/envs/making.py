@@ -45,6 +45,7 @@ def make_env(config: EnvConfig, source: EnvSource = None, render: bool = False) 
     for name, arguments in config.named_wrappers:
         env = call_factory(name, arguments, "env.wrappers", env)
         _require_env(env, f"env.wrappers={name}")
+    _refuse_running_statistics(env)
     return env, repeats
 
 
@@ -92,6 +93,17 @@ def _make_registered(config: EnvConfig, kwargs: Mapping[str, Any], render: bool)
         if "keyword argument" not in str(error) and "required" not in str(error):
             raise
         raise UserError(f"env.kwargs: {str(error).partition(' was raised')[0]}") from error
+
+
+def _refuse_running_statistics(env: Env) -> None:
+    while isinstance(env, gym.Wrapper):
+        if (
+            isinstance(env, gym.wrappers.NormalizeObservation | gym.wrappers.NormalizeReward)
+            and env.update_running_mean
+        ):
+            why = "evaluation, a resume and an export would lack its statistics, and the agent copes with any scale"
+            raise UserError(f"leave out the wrapper {type(env).__name__}: {why}")
+        env = env.env
 
 
 def _require_env(env: object, origin: str) -> None:

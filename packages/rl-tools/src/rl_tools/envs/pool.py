@@ -26,15 +26,18 @@ Calls = Mapping[int, tuple[Any, ...]]  # For an environment's number: the name o
 class _Group:
     """The environments of one process."""
 
-    def __init__(self, config: EnvConfig, source: EnvSource, render: bool) -> None:
-        self.config, self.source, self.render = config, source, render
+    def __init__(self, config: EnvConfig, source: EnvSource, render: bool, role: str) -> None:
+        self.config, self.source, self.render, self.role = config, source, render, role
         self.tasks: dict[int, Task] = {}
+
+    def name(self, numbers: Iterable[int]) -> str:
+        return f"{self.role}environment {', '.join(map(str, numbers))} ({self.config.id})"
 
     def call(self, calls: Calls) -> dict[int, Any]:
         return {number: self._call(number, *call) for number, call in calls.items()}
 
     def _call(self, number: int, method: str, *arguments: Any) -> Any:
-        name = f"environment {number} ({self.config.id})"
+        name = self.name([number])
         try:
             if number not in self.tasks:
                 self.tasks[number] = Task(self.config, self.source, self.render)
@@ -42,7 +45,9 @@ class _Group:
         except UserError as error:
             raise UserError(f"{name}: {error}") if number in self.tasks else error from None
         except Exception as error:
-            failure = RunError(f"{name} raised {type(error).__name__}: {error}")
+            is_copy = number not in self.tasks and (number or self.role)
+            hint = "; if there can be only one, set env.single=true" if is_copy else ""
+            failure = RunError(f"{name} raised {type(error).__name__}: {error}{hint}")
             failure.add_note(traceback.format_exc().rstrip())  # Unlike a cause, a note survives the pipe.
             raise failure from None
 
@@ -56,8 +61,10 @@ class _Group:
 
 
 def _serve(pipe: Connection, payload: bytes) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # The trainer finishes its step and saves; then it closes the pipe.
-        signal.signal(number, signal.SIG_IGN)
+    # On a signal the trainer finishes its step and saves, so the worker and its simulators go on until the pipe closes.
+    os.setpgid(0, 0)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *arguments: None)  # SIG_IGN would be inherited.
     os.dup2(2, 1)  # Standard output is for a command's result.
     with contextlib.closing(cloudpickle.loads(payload)) as group, contextlib.suppress(EOFError, ConnectionError):
         while True:
@@ -97,8 +104,10 @@ class _Worker:
 class Pool:
     """`count` environments, each made when it is first called."""
 
-    def __init__(self, config: EnvConfig, count: int, source: EnvSource = None, render: bool = False) -> None:
-        self.config, self.count, self._local = config, count, _Group(config, source, render)
+    def __init__(
+        self, config: EnvConfig, count: int, source: EnvSource = None, render: bool = False, role: str = ""
+    ) -> None:
+        self.config, self.count, self._local = config, count, _Group(config, source, render, role)
         self._workers: list[_Worker] = []
         try:
             for _ in range(min(config.workers, count) if source is None or callable(source) else 0):
@@ -130,11 +139,8 @@ class Pool:
             with contextlib.suppress(ConnectionError):  # Receiving says how it died.
                 worker.pipe.send_bytes(cloudpickle.dumps(share))
         for worker, share in busy:
-            results |= worker.receive(self._name(share))
+            results |= worker.receive(self._local.name(share))
         return results
-
-    def _name(self, numbers: Iterable[int]) -> str:
-        return f"environment {', '.join(map(str, numbers))} ({self.config.id})"
 
     def close(self) -> None:
         self._local.close()
@@ -143,4 +149,6 @@ class Pool:
             worker.pipe.close()
         for worker in workers:
             worker.process.join(10)
-            worker.process.kill()
+            if worker.process.is_alive():
+                log.warning("the environments of a worker did not close within 10 seconds, so it was killed")
+                worker.process.kill()

@@ -56,7 +56,7 @@ class Agent(nn.Module):
         image_size: tuple[int, int] | None = None,
     ) -> None:
         super().__init__()
-        self.config, model = AgentConfig(config.model, config.loss, config.optimizer), config.model
+        self.config, model = config, config.model
         self.observations, self.actions = Observations(observation_space, model, image_size), Actions(action_space)
         self.encoder = Encoder(model, self.observations.encoded)
         self.rssm = RSSM(model, self.encoder.width, self.actions.width)

@@ -19,6 +19,13 @@ SIZES = {
 Size = Literal["1M", "12M", "25M", "50M", "100M", "200M", "400M"]
 
 
+def _require_pattern(pattern: str | None, field: str) -> None:
+    try:
+        re.compile(pattern or "")
+    except re.error as error:
+        require(False, field, f"{pattern!r} is not a regular expression ({error.msg})")
+
+
 @dataclass(frozen=True)
 class CoderConfig:
     mlp_keys: str | None = None  # Regular expressions, matched from the start of an observation's name.
@@ -32,11 +39,8 @@ class CoderConfig:
     def __post_init__(self) -> None:
         require(self.kernel % 2 == 1, "kernel", f"must be odd, got {self.kernel}")
         require(len(self.mults) > 0, "mults", "needs at least one stage")
-        for field in ("mlp_keys", "cnn_keys"):
-            try:
-                re.compile(getattr(self, field) or "")
-            except re.error as error:
-                require(False, field, f"{getattr(self, field)!r} is not a regular expression ({error.msg})")
+        _require_pattern(self.mlp_keys, "mlp_keys")
+        _require_pattern(self.cnn_keys, "cnn_keys")
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,7 @@ class ModelConfig:
     img_layers: int = at_least(2, 1)
     prototypes: int = at_least(2500, 2)  # These two are for dreamerpro.
     prototype_dim: int = at_least(32, 1)
+    flatten_keys: str | None = None  # Observations that are vectors, although they have the shape of an image.
     encoder: CoderConfig = CoderConfig()
     decoder: DecoderConfig = DecoderConfig()
     reward: TwoHotConfig = TwoHotConfig()
@@ -96,6 +101,7 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         require(self.D % self.blocks == 0, "blocks", f"{self.blocks} does not divide deter={self.D}")
+        _require_pattern(self.flatten_keys, "flatten_keys")
 
     @property
     def D(self) -> int:

@@ -43,7 +43,7 @@ class _Norm:
         self.unit = x * r
         self.output = F.silu(y := self.unit * gain)
         self._slope = torch.ops.aten.silu_backward(torch.ones_like(y), y)
-        self._steps = list(zip(self._slope * gain * r, self.unit, strict=True))
+        self._steps: list[tuple[Tensor, Tensor]] = list(zip(self._slope * gain * r, self.unit, strict=True))
         self._incoming: list[Tensor] = []
 
     def back(self, grad: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ class RSSM(nn.Module):
         from_h, from_e = weight.split([self.D, embedding.shape[-1]], 1)
         es = F.linear(embedding.transpose(0, 1), from_e, bias)
         actions = self.from_action(action.transpose(0, 1).clamp(-1, 1) * keep)
-        quick = self.written_out and es.requires_grad and not torch.is_autocast_enabled("cuda" if es.is_cuda else "cpu")
+        quick = self.written_out and es.requires_grad and es.dtype == weight.dtype  # Not under autocast.
         loop = self._written_out_loop if quick else self._plain_loop
         results = loop(z, h, keep, actions, es, noise.gumbel((T, self.K, B * self.S)), from_h.T)
         stoch, deter, logits = (x.transpose(0, 1).contiguous() for x in results)

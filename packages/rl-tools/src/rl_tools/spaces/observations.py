@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,15 @@ MIN_SIDE = 16  # A smaller grid is a vector.
 MAX_VECTOR = 2**16  # Entries of one observation that is no image.
 FLAGS = ("is_first", "is_last", "is_terminal")
 # A batch, its losses and its predictions use these names, so an observation that has one gets a prefix.
-TAKEN = {"action", "continue", "total", "stoch", "deter", *(field.name for field in dataclasses.fields(Scales))}
+TAKEN = {
+    "action",
+    "continue",
+    "episode",
+    "total",
+    "stoch",
+    "deter",
+    *(field.name for field in dataclasses.fields(Scales)),
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,7 @@ class Input:
     shape: tuple[int, ...]
     dtype: str
     space: Space[Any] = dataclasses.field(compare=False)
-    channels_first: bool = False
+    height_axis: int = 0  # In the space, for an image.
 
     @property
     def is_image(self) -> bool:
@@ -59,7 +68,8 @@ class Input:
             return x
         if self.is_pixels and x.dtype.kind == "f" and not (x == x.round()).all():
             raise UserError(f"the observation {self.name} holds fractions, but its space says uint8")
-        x = (x[..., None] if x.ndim == 3 else np.moveaxis(x, 1, -1) if self.channels_first else x).astype(self.dtype)
+        x = np.moveaxis(x, (self.height_axis + 1, self.height_axis + 2), (1, 2))
+        x = x.reshape(*x.shape[:3], -1).astype(self.dtype)
         if not self.is_pixels:
             x = np.nan_to_num(x, nan=0, posinf=0, neginf=0)  # How depth cameras say that they got no reading.
         return x if x.shape[1:] == self.shape else np.stack([self._resize(image) for image in x])
@@ -83,7 +93,7 @@ class Observations:
 
     def __init__(self, space: Space[Any], model: ModelConfig, image_size: tuple[int, int] | None = None) -> None:
         self.space, self.image_size = space, image_size
-        found = [_describe(route, leaf, image_size) for route, leaf in leaves(space)]
+        found = [_describe(route, leaf, image_size, model.flatten_keys) for route, leaf in leaves(space)]
         found = [x for x in found if not (_key(x) in (*FLAGS, "reward") or _key(x).startswith("log_"))]
         self.encoded = _select(found, model, "encoder")
         self.decoded = _select(found, model, "decoder") if model.rep_loss == "dreamer" else []
@@ -147,21 +157,22 @@ def _key(x: Input) -> str:
     return "/".join(map(str, x.route)) or x.name
 
 
-def _describe(route: Route, space: Space[Any], image_size: tuple[int, int] | None) -> Input:
-    shape, first = tuple(space.shape or ()), False
+def _describe(route: Route, space: Space[Any], image_size: tuple[int, int] | None, flatten: str | None) -> Input:
+    shape, height_axis, path = tuple(space.shape or ()), 0, "/".join(map(str, route))
     dtype = "uint8" if space.dtype in (np.uint8, np.bool_) or not isinstance(space, spaces.Box) else "float32"
-    if isinstance(space, spaces.Box) and len(shape) in (2, 3) and min(shape[:2]) >= MIN_SIDE:
-        shape = (*(image_size or shape[:2]), *(shape[2:] or (1,)))
-    elif isinstance(space, spaces.Box) and len(shape) == 3 and min(shape[1:]) >= MIN_SIDE:
-        shape, first = (*(image_size or shape[1:]), shape[0]), True
+    # Height and width are the largest two axes side by side. The others, such as a stack's frames, are channels.
+    sides = [min(pair) for pair in pairwise(shape)] if isinstance(space, spaces.Box) and len(shape) <= 4 else []
+    if max(sides, default=0) >= MIN_SIDE and not (flatten and re.match(flatten, path or "observation")):
+        height_axis = sides.index(max(sides))
+        size = shape[height_axis : height_axis + 2]
+        shape = (*(image_size or size), math.prod(shape) // math.prod(size))
+        dtype = "float32" if space.dtype == np.bool_ else dtype  # A mask is not on the scale of pixels.
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        shape = (sum(choices(space)[0]),)
     else:
-        shape = (
-            sum(choices(space)[0]) if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else math.prod(shape),
-        )
-    if len(shape) == 3 and space.dtype == np.bool_:  # A mask is not on the scale of pixels.
-        dtype = "float32"
-    name = "/".join(map(str, route)) or ("image" if len(shape) == 3 else "observation")
-    return Input(f"obs_{name}" if name in TAKEN else name, route, shape, dtype, space, first)
+        shape = (math.prod(shape),)
+    name = path or ("image" if len(shape) == 3 else "observation")
+    return Input(f"obs_{name}" if name in TAKEN else name, route, shape, dtype, space, height_axis)
 
 
 def _select(found: list[Input], model: ModelConfig, part: str) -> list[Input]:
@@ -183,7 +194,6 @@ def _select(found: list[Input], model: ModelConfig, part: str) -> list[Input]:
             )
         if x.is_image and (x.shape[0] % factor or x.shape[1] % factor or x.shape[:2] != images[0].shape[:2]):
             needs = f"{section} needs one size for all images, with sides that are multiples of {factor}"
-            raise UserError(
-                f"the image {_key(x)} is {x.shape[0]}×{x.shape[1]}, and {needs}; try env.image_size=[64,64]"
-            )
+            advice = "set env.image_size, or model.flatten_keys if it is no image"
+            raise UserError(f"the image {_key(x)} is {x.shape[0]}×{x.shape[1]}, and {needs}; {advice}")
     return chosen

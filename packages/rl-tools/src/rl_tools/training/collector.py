@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from rl_tools.envs.pool import Pool
 from rl_tools.envs.task import Row
@@ -71,27 +72,34 @@ class Collector:
         self._warned: set[str] = set()
 
     @torch.inference_mode()
-    def tick(self) -> list[dict[str, float]]:
-        """Returns the summaries of the episodes that ended."""
-        agent, noise = self.agent, TorchNoise(derive_seed(self.seed, "act", self.replay.end), self.agent.device)
-        actions = np.zeros((self.pool.count, agent.actions.width), np.float32)
+    def choose(self) -> NDArray[np.float32]:
+        """The actions [environments, A] of the next tick; zero for those that will reset."""
+        self._noise = TorchNoise(derive_seed(self.seed, "act", self.replay.end), self.agent.device)
+        actions = np.zeros((self.pool.count, self.agent.actions.width), np.float32)
         if self.latent is not None:
-            actions[self.running] = checked_actions(agent.policy(self.latent, noise))[self.running]
-        calls = {i: ("step", actions[i]) if running else self._reset(i) for i, running in enumerate(self.running)}
-        rows = self.pool.call(calls)
+            actions[self.running] = checked_actions(self.agent.policy(self.latent, self._noise))[self.running]
+        return actions
+
+    def tick(self, actions: NDArray[np.float32]) -> list[dict[str, float]]:
+        """Returns the summaries of the episodes that ended. If an environment fails, nothing here has changed."""
+        episodes = [
+            e if running else _Episode(e.number + 1) for e, running in zip(self._episodes, self.running, strict=True)
+        ]
+        calls = {i: ("step", actions[i]) if self.running[i] else self._reset(i, e) for i, e in enumerate(episodes)}
+        rows, self._episodes = self.pool.call(calls), episodes
         if self.pool.about.replayable:
             for i, episode in enumerate(self._episodes):
                 episode.note(rows[i])
                 episode.actions += [actions[i]] if self.running[i] else []
         arrays: Arrays = stack_rows(rows.values()) | {"action": actions}
-        self.latent, self.running = agent.follow(arrays, self.latent, noise), ~arrays["is_last"]
+        with torch.inference_mode():  # Only here: an environment may have a network of its own to train.
+            self.latent, self.running = self.agent.follow(arrays, self.latent, self._noise), ~arrays["is_last"]
         self.replay.add(arrays | pack(self.latent))
         ended = {i: row["episode"] for i, row in rows.items() if "episode" in row}
         self._warn_of_missing_info(ended)
         return list(ended.values())
 
-    def _reset(self, i: int, again: bool = False) -> tuple[str, int]:
-        episode = self._episodes[i] = _Episode(self._episodes[i].number + (not again))
+    def _reset(self, i: int, episode: _Episode) -> tuple[str, int]:
         return "reset", derive_seed(self.seed, "episode", i, episode.number) % 2**31
 
     def _warn_of_missing_info(self, ended: Mapping[int, Mapping[str, float]]) -> None:
@@ -116,12 +124,15 @@ class Collector:
         self._replayed = False
 
     def restore_environments(self) -> int:
-        """Bring them to where the loaded state left them. Returns how many start a new episode instead."""
+        """Bring them to where the loaded state left them. Returns how many are not known to be there."""
         if self._replayed:
             return 0
-        saved, self._replayed = list(self._episodes), True
-        wanted = [i for i in range(self.pool.count) if self.running[i] and self.pool.about.replayable]
-        calls: dict[int, tuple[str, Any]] = {i: self._reset(i, again=True) for i in wanted}
+        if not self.pool.about.replayable:
+            self.running[:], self._replayed = False, True
+            return self.pool.count
+        # An episode that has just ended is played too: it shows whether the environment repeats itself.
+        saved, self._episodes, self._replayed = self._episodes, [_Episode(e.number) for e in self._episodes], True
+        calls: dict[int, tuple[str, Any]] = {i: self._reset(i, e) for i, e in enumerate(self._episodes)}
         while calls:
             rows, calls = self.pool.call(calls), {}
             for i, row in rows.items():
@@ -130,7 +141,6 @@ class Collector:
                 if len(episode.actions) < len(saved[i].actions) and not row["is_last"]:
                     episode.actions.append(saved[i].actions[len(episode.actions)])
                     calls[i] = "step", episode.actions[-1]
-        same = [i in wanted and self._episodes[i].digest == saved[i].digest for i in range(self.pool.count)]
-        lost = self.running & ~np.array(same)
-        self.running = self.running & ~lost
-        return int(lost.sum())
+        same = np.array([new.digest == old.digest for new, old in zip(self._episodes, saved, strict=True)])
+        self.running = self.running & same
+        return int((~same).sum())

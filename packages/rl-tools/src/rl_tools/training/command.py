@@ -1,17 +1,18 @@
 """`train`."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 from rl_tools.configure import Overrides, Sources, train_config
 from rl_tools.envs.making import EnvSource, with_source
 from rl_tools.stored import PACKAGE
+from rl_tools.training.pace import steps_to_spend_budget
 from rl_tools.training.trainer import AgentTrainer
-from trainkeel.checkpoints import run_checkpoints
+from trainkeel.checkpoints import open_checkpoint, run_checkpoints
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, check_output
 from trainkeel.loop import fit
+from trainkeel.run import refuse_busy
 
 
 def train(
@@ -25,8 +26,17 @@ def train(
         env: Replaces `env.id`: a function that makes an environment, or a single one, which is left open.
     """
     settings, out = train_config(preset, config, overrides), check_output(out, folder=True)
-    for checkpoint in run_checkpoints(out).all():
-        if checkpoint.about.get("info", {}).get("package") != PACKAGE and not checkpoint.damage():
-            raise UserError(f"{out} holds another kind of run; choose another --out")
-    trainer = AgentTrainer(dataclasses.replace(settings, env=with_source(settings.env, env)), Path(out), env)
-    return fit(trainer, trainer.config, out) | {"env_steps": trainer.env_steps}
+    saved = run_checkpoints(out).all()
+    if any(
+        checkpoint.about.get("info", {}).get("package") != PACKAGE and not checkpoint.damage() for checkpoint in saved
+    ):
+        raise UserError(f"{out} holds another kind of run; choose another --out")
+    if saved and settings.run.steps == settings.most_updates:
+        last = open_checkpoint(out, "last", unread=["replay"])
+        steps = max(settings.run.steps, steps_to_spend_budget(settings, last.step, last.read("pace")))
+        settings = dataclasses.replace(settings, run=dataclasses.replace(settings.run, steps=steps))
+    settings = dataclasses.replace(settings, env=with_source(settings.env, env))
+    if settings.env.single:
+        refuse_busy(out)  # Before a second command reaches for the robot.
+    trainer = AgentTrainer(settings, out, env)
+    return fit(trainer, trainer.config, out) | {"env_steps": trainer.pace.env_steps}

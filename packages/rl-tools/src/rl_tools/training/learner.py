@@ -1,7 +1,7 @@
 """One update of an agent."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -35,16 +35,17 @@ class Learner:
         """Learn from one batch, and return its losses."""
         agent, weights, config = self.agent, self.optimizer.weights, self.agent.config
         self._move_slow_copies()
-        with self.runtime.autocast():
+        # A weight that was cast for imagining, and cached, would have no gradient in the losses.
+        with self.runtime.autocast(cache=False):
             result = agent(batch, start, noise)
         for weight in weights:
             weight.grad = None
         result.losses["total"].backward()
         if config.model.rep_loss == "dreamerpro" and self.optimizer.count + 1 < config.loss.pro.freeze:
-            agent.pro.prototypes.grad = None
+            agent.pro.prototypes.grad = torch.zeros_like(agent.pro.prototypes)
         average_gradients(weights)
         with torch.no_grad():
-            grads = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
+            grads = [cast(Tensor, weight.grad) for weight in weights]
             norm = clip_adaptively(weights, grads, config.optimizer.agc, config.optimizer.agc_floor)
             self.optimizer.step(grads)
             # Each rank saw its own returns; the mean of their percentiles keeps the replicas equal.

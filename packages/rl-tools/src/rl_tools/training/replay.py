@@ -1,6 +1,7 @@
 """A ring of rows for each environment."""
 
 import math
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -61,16 +62,31 @@ class Replay:
         self._arrays = self._arrays or {name: self._allocate(*column) for name, column in self.columns.items()}
         return self._arrays
 
-    def _allocate(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
-        shape, needs = (self.size, self.environments, *shape), f"needs {self.bytes_when_full / 1e9:.1f} GB"
+    def check_room(self, rows: float) -> None:
+        """Refuse now what would otherwise end the run once that many `rows` have come."""
+        needed = min(self.bytes_when_full, rows * self.row_bytes)
         if self.folder is None:
+            room, advice = (
+                os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+                "memory; set replay.on_disk=true or",
+            )
             try:
-                return np.zeros(shape, dtype)
+                self.arrays  # noqa: B018  # Their pages are not touched yet.
             except MemoryError:
-                raise UserError(f"replay.capacity {needs} of memory; lower it, or set replay.on_disk=true") from None
+                needed = self.bytes_when_full
+        else:
+            existing = next(folder for folder in self.folder.absolute().parents if folder.exists())
+            room, advice = shutil.disk_usage(existing).free, "free disk;"
+        if needed > room:
+            raise UserError(
+                f"the replay needs {needed / 1e9:,.1f} GB, of {room / 1e9:,.1f} GB of {advice} lower replay.capacity"
+            )
+
+    def _allocate(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+        shape = (self.size, self.environments, *shape)
+        if self.folder is None:
+            return np.zeros(shape, dtype)
         self.folder.mkdir(parents=True, exist_ok=True)
-        if self.bytes_when_full > shutil.disk_usage(self.folder).free:
-            raise UserError(f"replay.capacity {needs}, more than is free in {self.folder}")
         with tempfile.TemporaryFile(dir=self.folder) as file:
             return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
 
