@@ -77,7 +77,10 @@ def _layers(archive: zipfile.ZipFile, parent: ElementTree.Element, path: Path, o
 
 
 def _member(archive: zipfile.ZipFile, name: str, path: Path, limit: int) -> bytes:
-    if archive.getinfo(name).file_size > limit:
+    member = archive.NameToInfo.get(name) or archive.NameToInfo.get(f"/{name}")  # pyora writes the slash.
+    if member is None:
+        raise UserError(f"{path} lacks {name}")
+    if member.file_size > limit:
         raise UserError(f"{path}: {name} is larger than the limit of {limit:,} bytes")
-    with archive.open(name) as file:
+    with archive.open(member) as file:
         return file.read(limit)

@@ -17,7 +17,7 @@ from layered_flux.models.trunk import FluxShape
 from trainkeel.seeding import derive_seed
 
 M = TypeVar("M", bound=nn.Module)
-SHAPE = FluxShape(64, 1, 2, 3, 32, 32, 16, True, (8, 12, 12))
+SHAPE = FluxShape(64, 1, 2, 4, 32, 32, 16, True, (8, 12, 12))
 
 
 @torch.no_grad()
@@ -32,10 +32,21 @@ def _random(model: M, name: str) -> M:
     return model.requires_grad_(False).eval()
 
 
+@torch.no_grad()
 def networks(slots: int) -> tuple[Backbone, Adapter]:
-    return _random(Backbone(SHAPE, slots), "backbone"), _random(
-        Adapter(replace(SHAPE, num_single_layers=0), SHAPE), "adapter"
-    )
+    """Random, but conditioned as trained ones are: a LoRA cannot mend a frozen head, or open a frozen gate."""
+    backbone = _random(Backbone(SHAPE, slots), "backbone")
+    adapter = _random(Adapter(replace(SHAPE, num_single_layers=0), SHAPE), "adapter")
+    for name, module in [*backbone.named_modules(), *adapter.named_modules()]:
+        if isinstance(module, nn.Linear) and name.endswith((".linear", ".proj_out", ".net.2", ".to_out.0")):
+            module.weight.mul_(0.2)
+            if name.endswith((".norm.linear", ".norm1.linear")):
+                module.bias.view(-1, 3, SHAPE.dim)[:, 2] = 1  # The gates.
+    # Tokens enter and leave by the same features, so the noise can pass through.
+    backbone.x_embedder.weight.copy_(torch.eye(SHAPE.dim, SHAPE.in_channels))
+    backbone.proj_out.weight.copy_(torch.eye(SHAPE.in_channels, SHAPE.dim) * 1.5)
+    adapter.x_embedder.weight.mul_(0.2)
+    return backbone, adapter
 
 
 def codec() -> VaeCodec:

@@ -4,9 +4,9 @@ train:
   synth: {count: 8, elements: [1, 2]}
   model: {codec: vae, size: 32, slots: 8, text_length: 8}
   base: {random: true}
-  lora: {rank: 32, alpha: 64}
+  lora: {rank: 64, alpha: 96}
   batch_size: 12
-  optimizer: {name: adamw, lr: 4e-3, warmup: 5, decay: 0}
+  optimizer: {name: adamw, lr: 2e-3, warmup: 5, decay: 0}
   noise: {levels: 4, pure: 0}
   sampling: {steps: 4, true_cfg: 1}
   eval: {designs: 4, training_designs: 2, pictures: 2}

@@ -5,7 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from layered_flux.boxes import FIRST_LAYER
 from layered_flux.config import TrainConfig
+from layered_flux.data.files import DesignFiles
+from layered_flux.data.samples import Sample
 from layered_flux.design import Design
 from layered_flux.evaluation.scores import NAMES, Scores, score_design
 from layered_flux.models.inputs import Example
@@ -13,6 +16,7 @@ from layered_flux.models.tuning import Tuned
 from layered_flux.sheets import design_rows
 from layered_flux.sources import Designs, read_ahead, spread
 from layered_flux.stored import INFO, PART, Stored, dtype_of, new_model
+from layered_flux.synthesis.generator import DesignGenerator
 from layered_flux.training.batches import designs_at, noised
 from layered_flux.training.cache import ExampleCache
 from layered_flux.training.updater import Updater
@@ -28,6 +32,18 @@ def metric_name(score: str) -> str:
     return f"eval/{score.lower().replace(' ', '_')}"
 
 
+def _check_layers(designs: Designs, slots: int) -> None:
+    """As far as it can be told without reading pictures; the rest is refused as it is encoded."""
+    most, name = 0, ""
+    if isinstance(designs, DesignGenerator):
+        most, name = designs.config.elements[1] + (designs.config.text > 0) + ("photos" in designs.assets), "synth"
+    elif isinstance(designs, DesignFiles):
+        samples = (item for _, item in designs.items if isinstance(item, Sample))
+        most, name = max(((len(sample.entries), str(sample.folder)) for sample in samples), default=(0, ""))
+    if most > slots - FIRST_LAYER:
+        raise UserError(f"{name} has up to {most} layers, but model.slots={slots} holds {slots - FIRST_LAYER}")
+
+
 class LayerTrainer(Trainer):
     info = INFO
 
@@ -35,6 +51,8 @@ class LayerTrainer(Trainer):
         self.ranks = self.runtime = runtime
         self.designs, self.held = designs, held
         self.metric_modes = {metric_name(name): "max" for name in NAMES}
+        for some in (designs, held):
+            _check_layers(some, config.model.slots)
         self.share = runtime.share(config.batch_size, parts=config.accumulation)
         workers = config.data.workers
         if workers == "auto":  # Small pictures keep threads waiting for the interpreter.
