@@ -139,6 +139,8 @@ def test_proposed_boxes_are_written_and_can_be_edited(run, tmp_path, command):
     (tmp_path / "b.json").write_text("[[0, 0, 512, 256]]")
     command(*words, "--boxes", tmp_path / "b.json", "--box-size", 1024)
     assert read_boxes(path) == [((0, 0, 150, 50), "Layer 1")]
+    path.write_text("[[1, 1, 9, 9]]")
+    assert "your own work" in lf.decompose(tmp_path, run, tmp_path / "out", boxes=BOXES)["failed"]["p"]
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,7 @@ QUICK = ["eval.training_designs=0", "run.log_every=1"]
 
 
 def own_designs(count):
-    generator = lf.DesignGenerator(lf.SynthConfig(), 16)
-    return [generator[index] for index in range(count)]
+    return list(lf.DesignGenerator(lf.SynthConfig(count=count), 16))
 
 
 def trainer_of(preset, *overrides):
@@ -154,6 +153,8 @@ def test_own_data_as_documents_objects_and_code(designs, tmp_path, command, refu
         ("--preset cld", "base.flux is not set"),
         ("--preset tiny data.source=nowhere", "nowhere does not exist"),
         ("--preset tiny synth.art=nowhere", "synth.art=nowhere is not a folder"),
+        ("--preset cld optimizer.name=adamw", "optimizer.lr: 1 is for prodigy"),
+        ("--preset synlayers", "designs would be empty"),
         ("--preset tiny lora.rank=4", "is for model.codec=vae"),
         ("--preset tiny accumulation=5", "use 10 or 15"),
         ("--preset tiny synth.sides=[0.5,0.2]", "synth.sides: expected [least, most]"),

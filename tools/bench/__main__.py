@@ -16,6 +16,9 @@ SPEED = {
     "rl-vs-sheeprl": "rl_speed",
     "lsgm-probes": "lsgm_speed",
     "lsgm-backward": "lsgm_speed",
+    "layered-cache": "layered_speed",
+    "layered-sampling": "layered_speed",
+    "layered-loading": "layered_speed",
 }
 QUALITY = {
     "tokenizer-cpu": "tokenizer_quality",
@@ -28,6 +31,9 @@ QUALITY = {
     "lsgm-cpu": "lsgm_quality",
     "lsgm-nvae": "lsgm_quality",
     "lsgm-mixture": "lsgm_quality",
+    "layered-cpu": "layered_quality",
+    "layered-clip-art": "layered_quality",
+    "layered-lora": "layered_quality",
 }
 
 

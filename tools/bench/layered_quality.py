@@ -97,8 +97,7 @@ def latent_error(model: lf.LayeredFlux, designs: list[lf.Design]) -> float:
 def layered_lora() -> list[Row]:
     out, minutes = _train("tiny-lora", "run.steps=400", "optimizer.decay=0.5", "run.save_every=0")
     config = lf.train_config("tiny-lora")
-    generator = lf.DesignGenerator(config.synth, config.model.size)
-    designs = [generator[index] for index in range(len(generator))]
+    designs = list(lf.DesignGenerator(config.synth, config.model.size))
     before = new_model(config, torch.device("cpu"), torch.float32)
     latents = [before.example(design)["tokens"] for design in designs]
     with tempfile.TemporaryDirectory() as folder:

@@ -70,7 +70,10 @@ def layered_cache() -> list[Row]:
     with tempfile.TemporaryDirectory() as name:
         paths, steps = list(_write_flux(Path(name), 3, 2, 4).values()), []
         for cache in (True, False):
-            keys = {"base": dict(zip(("flux", "adapter", "decoder"), paths, strict=False)), "data.cache": cache}
+            keys: dict[str, Any] = {
+                "base": dict(zip(("flux", "adapter", "decoder"), paths, strict=False)),
+                "data.cache": cache,
+            }
             keys |= {"model.size": 256, "model.text_length": 128, "synth.count": 6, "batch_size": 1, "accumulation": 1}
             config = lf.train_config("cld", keys, {"lora": {"rank": 16, "alpha": 16}, "eval.training_designs": 0})
             trainer = LayerTrainer(config, *open_data(config), Runtime(config.run))

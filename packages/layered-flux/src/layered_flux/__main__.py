@@ -1,6 +1,7 @@
 """The `layered-flux` command. Each verb is one Python call."""
 
 import sys
+import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -106,6 +107,7 @@ def _command_line() -> CommandLine:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's. Ours is lower, and refuses them.
     return _command_line().main(argv)
 
 

@@ -107,6 +107,12 @@ class OptimizerConfig:
     decay: float = at_least(0.5, 0)  # Likewise: the last part, in which the rate falls in a line.
     clip: float = at_least(1.0, 0)  # 0: none.
 
+    def __post_init__(self) -> None:
+        if self.name == "prodigy":
+            require(self.lr >= 0.01, "lr", f"{self.lr:g} would scale down the rate that prodigy finds; use 1")
+        else:
+            require(self.lr < 0.5, "lr", f"{self.lr:g} is for prodigy; {self.name} needs a rate such as 1e-4")
+
 
 @dataclass(frozen=True)
 class NoiseConfig:

@@ -64,7 +64,7 @@ def on_grey(pixels: np.ndarray) -> np.ndarray:
     if pixels.shape[-1] == 3 or pixels[..., 3].min() == 255:
         return pixels[..., :3]
     alpha = pixels[..., 3:].astype(np.uint16)
-    return ((pixels[..., :3] * alpha + GREY * (255 - alpha) + 127) // 255).astype(np.uint8)
+    return np.asarray((pixels[..., :3] * alpha + GREY * (255 - alpha) + 127) // 255, np.uint8)
 
 
 def opaque(pixels: np.ndarray) -> np.ndarray:

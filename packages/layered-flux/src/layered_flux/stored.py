@@ -70,7 +70,8 @@ class Stored(TrainedModel[Any]):
     @property
     def fingerprint(self) -> str:
         """Of the weights and of the settings that decide a result."""
-        return digest_of(sha256(self.checkpoint.path / MANIFEST), self.config.sampling, self.config.model.size)
+        config = self.config
+        return digest_of(sha256(self.checkpoint.path / MANIFEST), config.sampling, config.model.size, config.base.files)
 
     def tuning(self) -> Tuning:
         return Tuning.from_tensors(self.read(PART), self.config.lora, self.path)

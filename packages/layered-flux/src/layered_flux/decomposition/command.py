@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from layered_flux.decomposition.proposer import propose_boxes
-from layered_flux.decomposition.requests import NamedBox, Request, named_boxes, read_boxes, read_requests
+from layered_flux.decomposition.requests import NamedBox, Request, named_boxes, read_boxes, read_requests, with_names
 from layered_flux.decomposition.results import BOXES, FORMATS, check_replaceable, earlier_request, write_result
 from layered_flux.digests import digest_of
 from layered_flux.models.model import LayeredFlux
@@ -161,18 +161,19 @@ class _Job:
         earlier = earlier_request(folder)
         # Where no boxes are given, those of the earlier result hold, with any edits.
         finder = f"{self.proposer.__module__}:{getattr(self.proposer, '__qualname__', type(self.proposer).__name__)}"
-        if boxes is None and earlier.get("image") == image and earlier.get("proposer") in (finder, None):
-            boxes = read_boxes(folder / BOXES) if (folder / BOXES).exists() else None
+        holds = earlier.get("image") == image and (self.proposer is propose_boxes or earlier["proposer"] == finder)
+        if boxes is None and holds and (folder / BOXES).exists():
+            boxes, finder = read_boxes(folder / BOXES), earlier["proposer"]
         pixels = None
         if boxes is None or (self.box_size and request.boxes):
             pixels = on_grey(read_rgba(request.image))
             boxes = self._proposed(pixels, request) if boxes is None else self._scaled(boxes, pixels)
-        boxes = [NamedBox(box, name or f"Layer {number}") for number, (box, name) in enumerate(boxes, 1)]
+        boxes = with_names(boxes)
         digest = digest_of(image, [tuple(box) for box in boxes], request.prompt, self._settings)
         same = earlier.get("digest") == digest
         if same and earlier["complete"] and set(self.formats) <= set(earlier["formats"]):
             return False
-        check_replaceable(folder)
+        check_replaceable(folder, boxes)
         if request.image.resolve().is_relative_to(folder.resolve()):
             raise UserError(f"{request.image} lies in its own result folder; choose another --out")
         pixels = on_grey(read_rgba(request.image)) if pixels is None else pixels

@@ -57,6 +57,10 @@ def read_boxes(path: PathLike) -> list[NamedBox]:
     return named_boxes(parse_json(read_text(path, MAX_BOX_BYTES), str(path)), str(path))
 
 
+def with_names(boxes: Sequence[NamedBox]) -> list[NamedBox]:
+    return [NamedBox(box, name or f"Layer {number}") for number, (box, name) in enumerate(boxes, 1)]
+
+
 def safe_name(name: str) -> str:
     """One visible part of a path, on any system."""
     name = re.sub(r'[\x00-\x1f\x7f/\\:*?"<>|\ud800-\udfff]|^\.|[. ]$', "_", unicodedata.normalize("NFC", name))
@@ -107,7 +111,8 @@ def _in_folder(root: Path) -> list[Request]:
 
 
 def _listed(path: Path, roots: Sequence[Path]) -> list[Request]:
-    requests, seen = [], {}
+    requests = []
+    seen: dict[str, str] = {}
     for where, record in read_lines(path):
         if not (file := text_at(record, "image", where).strip()):
             raise UserError(f"{where}: the key image is missing")

@@ -11,7 +11,7 @@ from layered_flux.boxes import FIRST_LAYER, Box, checked_box, snap
 from layered_flux.data.ora import write_ora
 from layered_flux.data.psd import write_psd
 from layered_flux.data.records import read_object
-from layered_flux.decomposition.requests import META, NamedBox
+from layered_flux.decomposition.requests import META, NamedBox, read_boxes, with_names
 from layered_flux.design import Design, Layer
 from layered_flux.pictures import opaque, read_rgba, size_of, write_png
 from layered_flux.sheets import contact_sheet
@@ -72,15 +72,16 @@ def earlier_request(folder: Path) -> dict[str, Any]:
     return request | {"complete": all((folder / name).is_file() for name in manifest[1])}
 
 
-def check_replaceable(folder: Path) -> None:
-    """Refuse to replace anything but our own untouched files. The boxes are there to be edited."""
+def check_replaceable(folder: Path, boxes: Sequence[NamedBox]) -> None:
+    """Refuse to replace anything but our own untouched files, and edited boxes that the new result is made from."""
     if not folder.exists():
         return
     kind, ours = read_manifest(folder) or ("", {})
     for path in sorted(folder.iterdir()) if folder.is_dir() else [folder]:
-        if is_ignored(path.name) or (kind == KIND and path.name in (MANIFEST, BOXES)):
+        if is_ignored(path.name) or (kind == KIND and path.name == MANIFEST):
             continue
-        if kind != KIND or not path.is_file() or ours.get(path.name) != sha256(path):
+        untouched = kind == KIND and path.is_file() and ours.get(path.name) == sha256(path)
+        if not untouched and not (path.name == BOXES and with_names(read_boxes(path)) == list(boxes)):
             raise UserError(
                 f"{path} is your own work, which a new result would replace; move it or choose another --out"
             )

@@ -1,9 +1,11 @@
 """`eval`: a model on held-out designs."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
+from layered_flux.configure import PATH_KEYS
 from layered_flux.evaluation.tally import Tally
 from layered_flux.sources import GENERATED_FOR_EVAL, Designs, open_data, open_designs, spread
 from layered_flux.stored import SAMPLING_KEYS, Stored, dtype_of
@@ -69,4 +71,9 @@ def _designs(stored: Stored, data: object) -> Designs:
         return open_designs(keys.source, "data.source", keys.source_kwargs)
     if not keys.source and "data.source or synth" not in stored.checkpoint.about.get("identity", {}):
         raise UserError(f"{stored.path} was imported, and names no data; add data.source=DESIGNS")
-    return open_data(stored.config, generated=stored.config.eval.designs or GENERATED_FOR_EVAL)[1]
+    if "synth.count" in stored.changed:
+        raise UserError("synth.count has no effect on eval; set eval.designs")
+    config = stored.config
+    if stored.changed & {f"synth.{key}" for key in PATH_KEYS["synth"]}:  # Other files, all of which count.
+        config = replace(config, data=replace(keys, eval_fraction=0))
+    return open_data(config, generated=config.eval.designs or GENERATED_FOR_EVAL)[1]

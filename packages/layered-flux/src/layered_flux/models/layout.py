@@ -39,7 +39,7 @@ class Layout:
         if canvases.ndim != 4 or len(canvases) != len(self.boxes) or canvases.shape[2] % self.rows:
             raise UserError(f"expected [{len(self.boxes)}, C, h, w] for these boxes, got {list(canvases.shape)}")
         slot, row, column = self.ids.to(canvases.device).unbind(1)
-        cells = canvases.unflatten(3, (self.columns, -1)).unflatten(2, (self.rows, -1))
+        cells: Tensor = canvases.unflatten(3, (self.columns, -1)).unflatten(2, (self.rows, -1))
         return cells[slot, :, row, :, column].flatten(1)
 
     def unpack(self, tokens: Tensor, channels: int) -> Tensor:
@@ -53,7 +53,7 @@ class Layout:
 
 def patches(canvas: Tensor, patch: int) -> Tensor:
     """All cells of one canvas, row by row: [C, h, w] → [h·w / p², C·p·p]."""
-    cells = canvas.unflatten(2, (-1, patch)).unflatten(1, (-1, patch))
+    cells: Tensor = canvas.unflatten(2, (-1, patch)).unflatten(1, (-1, patch))
     return cells.permute(1, 3, 0, 2, 4).flatten(2).flatten(0, 1)
 
 

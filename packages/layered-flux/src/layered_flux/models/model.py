@@ -91,7 +91,7 @@ class LayeredFlux(nn.Module):
         background, *canvases = (to_bytes(slot.permute(1, 2, 0).cpu().numpy()) for slot in rgba[1:])
         layers = []
         for index, (box, canvas) in enumerate(zip(boxes, canvases, strict=True)):
-            layer = frame.restore(canvas, frame.reach(box), (names and names[index]) or f"Layer {index + 1}")
+            layer = frame.restore(canvas, frame.reach(box), names[index] if names else f"Layer {index + 1}")
             layers.append(layer.within(snap(box, size, 1)).within(layer.box) if self.codec.exact_boxes else layer)
         design = Design(frame.restore(background, (0, 0, *size)).pixels, tuple(layers), prompt, flat=flat)
         return frame.with_detail(design, flat)

@@ -29,14 +29,13 @@ class Network(nn.Module):
 
     def forward(self, tokens: Tensor, sigma: Tensor, inputs: Inputs, residuals: Residuals | None = None) -> Tensor:
         residuals = self.residuals(tokens, sigma, inputs) if residuals is None else residuals
-        output: Tensor
         if self.head is None:
-            output = self.backbone(tokens, sigma, inputs, residuals)[0]
-        else:
-            added, cues = self.head.observe(inputs)
-            signal = tokens * (1 - sigma[:, None, None])  # Pure noise says nothing, so it is not shown.
-            output = self.head(*self.backbone(signal, sigma, inputs, residuals, added), cues)
-        return output.float()
+            velocity: Tensor = self.backbone(tokens, sigma, inputs, residuals)[0]
+            return velocity.float()
+        added, cues = self.head.observe(inputs)
+        signal = tokens * (1 - sigma[:, None, None])  # Pure noise says nothing, so it is not shown.
+        clean: Tensor = self.head(*self.backbone(signal, sigma, inputs, residuals, added), cues)
+        return clean
 
     def velocity(self, tokens: Tensor, sigma: Tensor, inputs: Inputs, residuals: Residuals | None = None) -> Tensor:
         output: Tensor = self(tokens, sigma, inputs, residuals)

@@ -67,14 +67,16 @@ class PixelHead(nn.Module):
             planes(coarse, pixels).contiguous(),
             planes(colours, 1),
         )
-        image, in_box = cues[:3], cues[PixelCodec.image_channels]
+        image, (off_backdrop, in_box, below_another) = cues[:3], cues[PixelCodec.image_channels - 1 :][:3]
         unlike = (image - colours.contiguous().unflatten(0, (2, 3))).abs().flatten(0, 1)
         seen = torch.cat([cues, rough, planes(own, pixels), 4 * unlike])
         hidden = ((self.first.weight @ seen.flatten(1)).unflatten(1, (-1, pixels)) + planes(bias, 1)).relu_()
         hidden = torch.addmm(self.second.bias[:, None], self.second.weight, hidden.flatten(1)).relu_()
         out = torch.addmm(self.last.bias[:, None], self.last.weight, hidden).float().unflatten(1, (-1, pixels))
         (rough_colour, rough_alpha), (tint, edge, shown) = rough.split([3, 1]), out.split([3, 1, 1])
-        colour = torch.lerp(colours[:3] + 0.25 * (rough_colour + tint), image, torch.sigmoid(2 * shown))
+        # It starts shut where a layer above may cover the pixel. Else it opens everywhere, and no colour is learned.
+        gate = torch.sigmoid(shown + 3 - 6 * below_another * off_backdrop)
+        colour = torch.lerp(colours[:3] + 0.25 * (rough_colour + tint), image, gate)
         raw = 0.5 + 0.5 * rough_alpha + edge
         alpha = raw.clamp(0, 1) * in_box
         # An alpha past 0 or 1 costs nothing where that is right, and still has a gradient where it is wrong.

@@ -34,7 +34,8 @@ class FluxShape:
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:
         known = {key: config[key] for key in cls.__dataclass_fields__ if key in config}
-        return cls(**known | {"axes_dims_rope": tuple(known.get("axes_dims_rope", cls.axes_dims_rope))})
+        known["axes_dims_rope"] = tuple(known.get("axes_dims_rope", cls.axes_dims_rope))
+        return cls(**known)
 
     @property
     def dim(self) -> int:
@@ -53,8 +54,10 @@ class Trunk(nn.Module):
         if shape.joint_attention_dim:
             self.context_embedder = nn.Linear(shape.joint_attention_dim, shape.dim)
         self.x_embedder = nn.Linear(shape.in_channels, shape.dim)
-        double = [FluxTransformerBlock(*sizes) for _ in range(shape.num_layers)]
-        single = [FluxSingleTransformerBlock(*sizes, shape.mlp_ratio) for _ in range(shape.num_single_layers)]
+        double: list[Any] = [FluxTransformerBlock(*sizes) for _ in range(shape.num_layers)]
+        single: list[Any] = [
+            FluxSingleTransformerBlock(*sizes, shape.mlp_ratio) for _ in range(shape.num_single_layers)
+        ]
         for block in (*double, *single):
             block.attn.set_processor(SlotAttention())
         self.transformer_blocks, self.single_transformer_blocks = nn.ModuleList(double), nn.ModuleList(single)

@@ -1,7 +1,7 @@
 """Layered designs as a function of a seed and an index."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -17,6 +17,7 @@ from layered_flux.frame import Frame
 from layered_flux.pictures import on_grey, opaque, resized, size_of
 from layered_flux.synthesis import shapes
 from layered_flux.synthesis.assets import FONTS, open_assets
+from trainkeel.errors import UserError
 from trainkeel.seeding import derive_seed
 
 CELLS = ("top left", "top", "top right", "left", "centre", "right", "bottom left", "bottom", "bottom right")
@@ -28,6 +29,10 @@ class DesignGenerator:
 
     def __init__(self, config: SynthConfig, size: int = 32) -> None:
         self.config, self.side, self.name, self.count = config, config.size or size, "generated", config.count
+        if config.elements[1] == 0 and config.art:
+            raise UserError("synth.art has no effect while synth.elements is [0, 0]")
+        if config.elements[1] == 0 and not (config.designs or config.photos or config.text == 1):
+            raise UserError("synth.elements is [0, 0], so designs would be empty; set it, or synth.designs")
         folders = {key: getattr(config, key) for key in ("art", "backgrounds", "photos", "fonts")}
         self.assets = {
             key: open_assets(folder, f"synth.{key}", FONTS if key == "fonts" else ())
@@ -60,6 +65,9 @@ class DesignGenerator:
 
     def __len__(self) -> int:
         return self.count
+
+    def __iter__(self) -> Iterator[Design]:
+        return map(self.__getitem__, range(self.count))
 
     def __getitem__(self, index: int) -> Design:
         config, rng = self.config, np.random.default_rng(derive_seed(self.config.seed, self.name, index))
@@ -103,7 +111,7 @@ class DesignGenerator:
             design = designs[index]
             return Frame(design.size, self.side, 1).design(design)
 
-        first, *others = rng.choice(len(designs), min(len(designs), 1 + rng.integers(1, 5)), replace=False)
+        first, *others = rng.choice(len(designs), min(len(designs), 1 + int(rng.integers(1, 5))), replace=False)
         base = draw(first)
         kept = rng.permutation(len(base.layers))[: max(1, len(base.layers) - rng.integers(1, 5))]
         layers = [base.layers[i] for i in sorted(kept)]

@@ -43,7 +43,7 @@ WORDS = (
 
 
 def colour_name(colour: np.ndarray) -> str:
-    return list(COLOURS)[np.square(np.array(list(COLOURS.values())) - colour).sum(1).argmin()]
+    return list(COLOURS)[int(np.square(np.array(list(COLOURS.values())) - colour).sum(1).argmin())]
 
 
 def gradient(rng: Generator, side: int) -> tuple[np.ndarray, str]:
@@ -92,5 +92,5 @@ def _font(file: Path | None, size: int) -> ImageFont.FreeTypeFont | ImageFont.Im
 
 def _tinted(coverage: Image.Image, colour: np.ndarray) -> np.ndarray:
     pixels = np.empty((coverage.height, coverage.width, 4), np.uint8)
-    pixels[..., :3], pixels[..., 3] = colour, coverage
+    pixels[..., :3], pixels[..., 3] = colour, np.asarray(coverage)
     return pixels
