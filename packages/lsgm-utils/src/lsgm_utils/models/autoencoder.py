@@ -87,6 +87,8 @@ def load_diffusers(name: str, kwargs: Mapping[str, Any]) -> nn.Module:
     """From a folder or a hub id, of an autoencoder or of a pipeline that has one. Only safetensors are read."""
     if not Path(name).is_dir() and (name.count("/") != 1 or not name[0].isalnum() or Path(name).exists()):
         raise UserError(f"{KEY}={name}: expected a diffusers folder, a hub id or module:factory")
+    if Path(name).is_dir() and not any(Path(name).rglob("*.safetensors")):
+        raise UserError(f"{KEY}={name} holds no safetensors file, and pickled weights are never loaded")
     library = import_extra("diffusers", "lsgm-utils", "diffusers")
     options = ({"subfolder": "vae"} if (Path(name) / "model_index.json").is_file() else {}) | dict(kwargs)
     try:

@@ -60,7 +60,7 @@ class NVAEConfig:
 class VAEConfig:
     backbone: str = "light"  # light, nvae, or a module:factory that returns (encoder, decoder).
     kwargs: dict[str, Any] = field(default_factory=dict)  # For that factory.
-    # auto: bin, which binarises the data, for grey pictures; dml for colour; normal for scientific images.
+    # auto: bin, which binarises, for grey pictures; dl for colour, or dml with nvae; normal for scientific images.
     decoder_dist: Decoder | Literal["auto"] = "auto"
     num_x_bits: int = within(8, 1, 8)  # Of the data under dl and dml.
     padding: int = within(0, 0, 1024)  # A black border around each image, which is not scored.

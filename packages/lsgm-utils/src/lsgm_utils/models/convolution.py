@@ -1,6 +1,7 @@
 """NVAE's convolution, with weight normalisation (Salimans and Kingma, 2016) and an optional mask."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -37,10 +38,10 @@ class NormalisedConv(nn.Conv2d):
 
     def kernel(self) -> Tensor:
         weight = self._masked()
-        return torch.mul(weight, self.log_weight_norm.exp() / (_norm(weight) + 1e-5))
+        return weight * (self.log_weight_norm.exp() / (_norm(weight) + 1e-5))
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._conv_forward(input, self.kernel(), self.bias)
+        return F.conv2d(input, self.kernel(), self.bias, self.stride, self.padding, groups=self.groups)
 
 
 def _norm(weight: Tensor) -> Tensor:

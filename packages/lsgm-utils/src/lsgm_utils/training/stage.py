@@ -73,15 +73,15 @@ class Stage(Trainer):
         batch, size = self.batches.at(step) | self._noise(step), self.share // self._common.accumulation
         self.guard.begin()
         chunks = ({name: x[start : start + size] for name, x in batch.items()} for start in range(0, self.share, size))
-        values: dict[str, Any] = mean_of([self.backward(chunk, step) for chunk in chunks])
+        values = mean_of([self.backward(chunk, step) for chunk in chunks])
         for updater in self.updaters:
             values |= updater.penalise(step)
         norms = {f"{updater.name}/gradient_norm": updater.gather_gradients() for updater in self.updaters}
-        skip, values = self.guard.judge(values | norms)
-        values |= self.before_update(step, skip)
+        skip, shown = self.guard.judge(values | norms)
+        logged = shown | self.before_update(step, skip)
         for updater, norm in zip(self.updaters, norms.values(), strict=True):
-            values[f"{updater.name}/lr"] = updater.update(step, norm, skip)
-        return values
+            logged[f"{updater.name}/lr"] = updater.update(step, norm, skip)
+        return logged
 
     def _noise(self, step: int) -> dict[str, Tensor]:
         """Drawn for the global batch, so an example's noise does not depend on the number of ranks or chunks."""

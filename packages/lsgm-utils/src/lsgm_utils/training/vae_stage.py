@@ -85,4 +85,5 @@ def _resolved(config: VAEConfig, images: ImageSet, own: bool) -> VAEConfig:
         return dataclasses.replace(config, decoder_dist="normal")
     if images.shape[0] == 1 and config.num_x_bits == 8:
         return dataclasses.replace(config, decoder_dist="bin")
-    return dataclasses.replace(config, decoder_dist="dml" if images.shape[0] == 3 else "dl")
+    mixture = images.shape[0] == 3 and config.backbone == "nvae"  # Beside a small network it would take all the time.
+    return dataclasses.replace(config, decoder_dist="dml" if mixture else "dl")
