@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
 import layered_flux as lf
-from layered_flux.decomposition.requests import folder_names, named_boxes, read_boxes
+from layered_flux.decomposition.requests import folder_names, named_boxes, read_boxes, read_requests
+from layered_flux.detail import with_detail
+from layered_flux.evaluation.scores import score_design
 from layered_flux.frame import Frame
 from layered_flux.pictures import on_grey, read_rgba
 from trainkeel import UserError
@@ -59,21 +61,19 @@ def test_odd_sizes(model, size):
     assert design.size == size and len(design.layers) == 2
 
 
-def test_scaling_down_and_back_keeps_place_and_detail(designs):
+def test_scaling_down_and_back_keeps_place_and_detail():
     """With the true layers in place of a model's."""
-    design = Frame((48, 48), 192, 1).design(designs[0])
-    image = (design.image + np.random.default_rng(0).normal(0, 12, design.image.shape)).clip(0, 255).astype(np.uint8)
+    design = lf.DesignGenerator(lf.SynthConfig(text=1, tries=50), 192)[0]
     frame = Frame(design.size, 50, 4)
     small = frame.design(design)
-    layers = [
-        frame.restore(x.on_canvas(small.size), frame.reach(box))
-        for x, box in zip(small.layers, design.boxes, strict=True)
-    ]
-    blurred = lf.Design(frame.restore(small.background, (0, 0, 192, 192)).pixels, tuple(layers))
-    for got, want in zip(layers, design.layers, strict=True):
-        assert np.abs(got.within(want.box).pixels[..., 3] / 255 - want.pixels[..., 3] / 255).mean() < 0.06
-    errors = [np.abs(x.image - image.astype(int)).mean() for x in (blurred, frame.with_detail(blurred, image))]
-    assert errors[1] < errors[0] / 3
+    pairs = zip(small.layers, design.boxes, strict=True)
+    layers = tuple(frame.restore(layer.on_canvas(small.size), frame.reach(box)) for layer, box in pairs)
+    blurred = lf.Design(frame.restore(small.background, (0, 0, 192, 192)).pixels, layers)
+    before, after = (
+        score_design(design, x, design.boxes).means() for x in (blurred, with_detail(blurred, design.image))
+    )
+    assert 0.7 < before["Mask IoU"] < after["Mask IoU"]
+    assert after["Layer PSNR"] > before["Layer PSNR"] + 3 and after["Composite PSNR"] > 45
 
 
 @pytest.mark.parametrize(
@@ -173,10 +173,21 @@ def test_other_mistakes(run, tmp_path, refused):
     assert "the limits are" in refused("decompose", tmp_path / "huge.png", *rest)
     assert "line 2: the result P is also that of line 1" in refused("decompose", tmp_path / "twice.jsonl", *rest)
     assert "expected any of png,psd,ora" in refused("decompose", picture, *rest, "--format", "pdf")
-    assert "cannot change" in refused("decompose", picture, *rest, "optimizer.lr=1")
+    assert "cannot change" in refused("decompose", picture, *rest, "optimizer.lr=0.1")
     assert "no effect" in refused("decompose", picture, *rest, "sampling.true_cfg=2")
     assert "layered-flux import" in refused("decompose", picture, "--model", "infer.yaml", "--out", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_requests_as_people_save_them(tmp_path):
+    clean = {"sample_or_stem": "7", "image": "in/é.png", "whole_caption": "Café", "bboxes": [[1, 2, 30, 40]]}
+    other = {"Sample_or_stem": 7, "IMAGE": "in\\é.png ", "whole_caption": "Café\0", "bboxes": [[1.0, 2.0, 3e1, 40]]}
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/é.png").touch()
+    (tmp_path / "a.jsonl").write_text(json.dumps(clean))
+    for encoding in ("utf-16", "cp1252"):
+        (tmp_path / "b.JSON").write_text(json.dumps([other], indent=1, ensure_ascii=False), encoding, newline="\r\n")
+        assert read_requests(tmp_path / "b.JSON") == read_requests(tmp_path / "a.jsonl")
 
 
 leaves = st.none() | st.booleans() | st.floats() | st.integers() | st.text(max_size=3)

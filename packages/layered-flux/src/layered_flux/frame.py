@@ -48,19 +48,9 @@ class Frame:
         """The part `box` of the picture, from a slot [H, W, 4] on the model's canvas."""
         return _resampled(slot[: self.scaled[1], : self.scaled[0]], self.scaled, self.size, box, name)
 
-    def with_detail(self, design: Design, image: np.ndarray) -> Design:
-        """Give what scaling down lost of `image` back to the restored layers, each as far as it is visible."""
-        if max(self.scaled) >= max(self.size):
-            return design
-        detail = image.astype(np.int16) - resized(resized(image, self.scaled), self.size)
-        uncovered = np.ones((*image.shape[:2], 1), np.float32)
-        layers = []
-        for layer in [*design.layers[::-1], Layer.at(design.background, 0, 0)]:
-            pixels, place = layer.pixels.copy(), window(layer.box)
-            pixels[..., :3] = (pixels[..., :3] + uncovered[place] * detail[place]).round().clip(0, 255)
-            uncovered[place] *= 1 - pixels[..., 3:] / np.float32(255)
-            layers.append(replace(layer, pixels=pixels))
-        return replace(design, background=layers.pop().pixels, layers=tuple(layers[::-1]))
+    @property
+    def shrinks(self) -> bool:
+        return max(self.scaled) < max(self.size)
 
 
 def _resampled(canvas: np.ndarray, source: Size, target: Size, box: Box, name: str) -> Layer:

@@ -1,6 +1,7 @@
 """JSON objects as users write them."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -36,8 +37,13 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def read_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The objects of a JSONL file, each after the words that locate it."""
-    for number, line in enumerate(read_text(path, 2**31).split("\n"), 1):
+    """The objects of a JSONL file, or of a JSON list, each after the words that locate it."""
+    text = read_text(path, 2**31)
+    if re.match(r"\s*\[", text):
+        for number, value in enumerate(parse_json(text, str(path)), 1):
+            yield f"{path}, item {number}", as_object(value, f"{path}, item {number}")
+        return
+    for number, line in enumerate(text.split("\n"), 1):
         if line := line.strip().lstrip("\ufeff"):  # Files that were joined have marks in the middle.
             where = f"{path}, line {number}"
             yield where, as_object(parse_json(line, where, one_line=True), where)
@@ -50,8 +56,8 @@ def as_object(value: Any, where: str) -> dict[str, Any]:
 
 
 def text_at(record: dict[str, Any], key: str, where: str) -> str:
-    """The text or number at a key; empty if there is none."""
+    """The text or number at a key, without padding; empty if there is none."""
     value = record.get(key)
     if isinstance(value, dict | list | bool):
         raise UserError(f"{where}: {key} must be text")
-    return "" if value is None else str(value).encode(errors="replace").decode()
+    return "" if value is None else str(value).encode(errors="replace").decode().replace("\0", "").strip()

@@ -114,11 +114,11 @@ def _listed(path: Path, roots: Sequence[Path]) -> list[Request]:
     requests = []
     seen: dict[str, str] = {}
     for where, record in read_lines(path):
-        if not (file := text_at(record, "image", where).strip()):
+        if not (file := text_at(record, "image", where)):
             raise UserError(f"{where}: the key image is missing")
         places = [root / spelling for root in roots for spelling in (file, file.replace("\\", "/"))]
         image = next((place for place in places if _is_file(place)), places[0])
-        name = safe_name(text_at(record, "sample_or_stem", where).strip() or image.stem)
+        name = safe_name(text_at(record, "sample_or_stem", where) or image.stem)
         if name.casefold() in seen:
             raise UserError(f"{where}: the result {name} is also that of {seen[name.casefold()]}; set sample_or_stem")
         seen[name.casefold()] = where.rpartition(", ")[2]

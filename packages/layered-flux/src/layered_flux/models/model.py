@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from layered_flux.boxes import FIRST_LAYER, Slots, checked_box, snap
 from layered_flux.config import ModelConfig, SamplingConfig
 from layered_flux.design import Design
+from layered_flux.detail import with_detail
 from layered_flux.frame import Frame
 from layered_flux.models.codecs import Codec, slot_pixels
 from layered_flux.models.inputs import Example, Inputs, Text, collate
@@ -94,7 +95,7 @@ class LayeredFlux(nn.Module):
             layer = frame.restore(canvas, frame.reach(box), names[index] if names else f"Layer {index + 1}")
             layers.append(layer.within(snap(box, size, 1)).within(layer.box) if self.codec.exact_boxes else layer)
         design = Design(frame.restore(background, (0, 0, *size)).pixels, tuple(layers), prompt, flat=flat)
-        return frame.with_detail(design, flat)
+        return with_detail(design, flat) if frame.shrinks else design
 
     def encode(self, pixels: Tensor) -> Tensor:
         """Slots on grey, [L, 3, H, W] in [-1, 1], as latents. The pixel codec needs alpha as a fourth channel."""

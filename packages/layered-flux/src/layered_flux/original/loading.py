@@ -78,7 +78,7 @@ def translate(config: PathLike | Mapping[str, Any]) -> tuple[TrainConfig, Tuning
     base["loras"] = [str(path(key)) for key in MERGED if key in values]
     backbone, adapter = (read_lora(path(key)) if key in values else {} for key in TRAINED[:2])
     layer_pe = read_layer_pe(path("layer_ckpt") / LAYER_PE if path("layer_ckpt").is_dir() else path("layer_ckpt"))
-    if values.get("max_layer_num", slots := layer_pe.shape[1]) != slots:
+    if str(values.get("max_layer_num", slots := layer_pe.shape[1])) != str(slots):
         raise UserError(f"{origin}: max_layer_num is {values['max_layer_num']}, but its {LAYER_PE} has {slots} slots")
     ours = {key: values[name] for name, key in SETTINGS.items() if name in values} | {
         "base": base,
