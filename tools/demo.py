@@ -12,8 +12,11 @@ from trainkeel import write_report
 RUNS = [
     ("tokenizer", "tokenizer_train", "train"),
     ("prior", "tokenizer_train", "train-prior --from {out}/tokenizer"),
+    ("vae", "lsgm_utils", "train"),
+    ("score-prior", "lsgm_utils", "train-prior --from {out}/vae"),
     ("posterior", "mdn_jax", "train"),
     ("agent", "rl_tools", "train"),
+    ("layers", "layered_flux", "train"),
 ]
 
 
