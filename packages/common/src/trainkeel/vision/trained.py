@@ -34,6 +34,13 @@ class HasData(HasRun, Protocol):
 C = TypeVar("C", bound=HasData)
 
 
+def refuse_seen_examples(trained: DataConfig, asked: DataConfig) -> None:
+    """A larger fraction of the same data would pass training examples off as held out."""
+    if asked.source == trained.source and asked.eval_source is None and asked.eval_fraction > trained.eval_fraction:
+        held = f"only {trained.eval_fraction:g} of the data was held out of training"
+        raise UserError(f"data.eval_fraction cannot rise to {asked.eval_fraction:g}: {held}")
+
+
 class TrainedModel(Generic[C]):
     """A verified checkpoint or export, with its config as changed by `overrides`. A package subclasses it.
 
@@ -78,6 +85,8 @@ class TrainedModel(Generic[C]):
         self.changed, allowed = {key for key in new if old.get(key) != new[key]}, (*allowed, *MACHINE_KEYS)
         if idle := sorted(key for key in self.changed if not key.startswith(allowed)):
             raise UserError(f"{idle[0]} cannot change in this command; only {', '.join(allowed)} can")
+        if not self.changed & {"data.source", "latents.source"}:
+            refuse_seen_examples(before.data, config.data)
         saved = saved | {"data": inherited_data(saved["data"], "data.source" in self.changed)}
         self.config: C = absolute_paths(load_config(schema, saved, machine, overrides=overrides), self.path_keys)
 

@@ -1,6 +1,7 @@
 """The probability-flow ODE dz/dt = f·z + g²·ε̂/(2σ) (Song et al., 2021): samples and likelihoods, on the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
@@ -76,11 +77,7 @@ def ode_nll(
         probes: How many Rademacher vectors estimate the trace, or those vectors, [P, B, ...]. They stay fixed during
             the solve, so the solver sees a smooth function; the estimate is unbiased.
     """
-    size = z.shape[1:].numel()
-    if trace not in ("hutchinson", "exact"):
-        raise UserError(f"trace must be hutchinson or exact, got {trace!r}")
-    if trace == "exact" and size > MAX_EXACT_SIZE:
-        raise UserError(f"trace=exact is limited to {MAX_EXACT_SIZE:,} latent elements, not {size:,}; use probes")
+    require_traceable(trace, z.shape[1:].numel())
     if isinstance(probes, int):
         probes = sample_rademacher_like(z.new_empty(max(probes, 0) if trace == "hutchinson" else 1, *z.shape))
     if not len(probes) or probes.shape[1:] != z.shape:
@@ -90,10 +87,10 @@ def ode_nll(
     def slope(t: Tensor, state: State) -> State:
         with torch.enable_grad():
             z = state[0].detach().requires_grad_()
-            eps = eps_fn(z, t.expand(len(z))) + 0 * z  # A prediction that ignores z has a trace too.
-            traces = [trace_df_dx_hutchinson(eps, z, vector) for vector in vectors] or [exact_trace(eps, z)]
-        f, gain = sde.f(t), _gain(sde, t)
-        return f * z + gain * eps, f * size + gain * torch.stack(traces)
+            # The trace of the sum: near N(0, 1) its two terms cancel, which float32 resolves only element by element.
+            dz = sde.f(t) * z + _gain(sde, t) * eps_fn(z, t.expand(len(z)))
+            traces = [trace_df_dx_hutchinson(dz, z, vector) for vector in vectors] or [exact_trace(dz, z)]
+        return dz.detach(), torch.stack(traces)
 
     start = z, z.new_zeros(max(len(vectors), 1), len(z))
     (z1, divergence), nfe = _solve(slope, start, sde, ode_eps, False, tol, solver, steps, max_evaluations)
@@ -101,6 +98,28 @@ def ode_nll(
     if len(vectors) > 1:
         return Likelihood(nll, nfe, divergence.std(0) / len(vectors) ** 0.5)
     return Likelihood(nll, nfe, None if vectors else torch.zeros_like(nll))
+
+
+def require_traceable(trace: str, size: int, key: str = "trace") -> None:
+    if trace not in ("hutchinson", "exact"):
+        raise UserError(f"{key} must be hutchinson or exact, got {trace!r}")
+    if trace == "exact" and size > MAX_EXACT_SIZE:
+        raise UserError(f"{key}=exact is limited to {MAX_EXACT_SIZE:,} latent elements, not {size:,}; use probes")
+
+
+@contextmanager
+def _full_precision(device: torch.device) -> Iterator[None]:
+    """In bfloat16, or in the TF32 that cuDNN takes by default, the slope would be too rough for any tolerance."""
+    backends: list[Any] = [torch.backends.cudnn, torch.backends.cuda.matmul] if device.type == "cuda" else []
+    allowed = [backend.allow_tf32 for backend in backends]
+    try:
+        for backend in backends:
+            backend.allow_tf32 = False
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for backend, before in zip(backends, allowed, strict=True):
+            backend.allow_tf32 = before
 
 
 def _gain(sde: SDE, t: Tensor) -> Tensor:
@@ -145,8 +164,7 @@ def _solve(
     if adaptive:  # Left alone, it would probe and step past the end, and interpolate back.
         options = {"step_t": span[1:], "first_step": abs(ends[1] - ends[0]) / 100, "dtype": z.dtype}
     try:
-        # In bfloat16 the slope would be too rough for any tolerance.
-        with torch.no_grad(), torch.autocast(z.device.type, enabled=False):
+        with torch.no_grad(), _full_precision(z.device):
             solution = odeint(function, state, span, rtol=tol, atol=tol, method=solver, options=options)
     except AssertionError as error:
         if not str(error).startswith(("underflow in dt", "non-finite values")):

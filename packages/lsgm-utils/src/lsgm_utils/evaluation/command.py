@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import logging
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lsgm_utils.config import PriorTrainConfig, StageConfig
+from lsgm_utils.diffusion.ode import require_traceable
 from lsgm_utils.encoding import Reader
 from lsgm_utils.evaluation.likelihood import likelihood_scores
 from lsgm_utils.latents import LatentSet, open_latents, require_latent_shape, split_latents
@@ -26,6 +29,7 @@ from trainkeel.vision.keys import Overrides
 from trainkeel.vision.pixel_scores import pixel_features, principal_distance, real_features, shrink
 from trainkeel.vision.trained import Weights
 
+log = logging.getLogger(__name__)
 EVAL_KEYS = ("data.", "eval.", "likelihood.", "sampling.", "latents.", "run.seed")
 LATENT_FEATURES = 3072  # Larger latents are pooled down to so many numbers before their covariance is taken.
 
@@ -52,6 +56,12 @@ def evaluate(
     stored = Stored(path, checkpoint, weights, overrides, EVAL_KEYS)
     stored.refuse_unnamed_code(["eval.features", "eval.sample_reference"])
     config, runtime = stored.config, stored.runtime()
+    if idle := sorted(stored.changed & {"eval.images", "eval.tol", "eval.shown"}):
+        raise UserError(f"{idle[0]} is for evaluations during training; here, set eval.test_images or likelihood.tol")
+    if "prior" in stored.info:
+        require_traceable(config.likelihood.trace, math.prod(stored.info["prior"]["shape"]), "likelihood.trace")
+        if config.likelihood.solver != "dopri5":
+            log.warning("fixed steps bias the likelihood, and no standard error covers that; compare with dopri5")
     model = stored.model(allow_code, networks).to(runtime.device)
     train: ImageSet | LatentSet
     test: ImageSet | LatentSet
@@ -76,7 +86,12 @@ def _latents(stored: Stored, data: object | None) -> tuple[LatentSet, LatentSet]
     if idle := sorted(stored.changed & {"data.source", "data.eval_source", "eval.features", "eval.sample_reference"}):
         raise UserError(f"{idle[0]}: this prior was trained on an array; name other latents as latents.eval_source")
     if data is None and not stored.changed & {"latents.source", "latents.eval_source"}:
-        return split_latents(config.latents.source, config.latents.eval_source, config.data.eval_fraction)
+        train, test = split_latents(config.latents.source, config.latents.eval_source, config.data.eval_fraction)
+        trained_on = stored.checkpoint.about.get("identity", {}).get("latents.source", train.fingerprint)
+        if config.latents.eval_source is None and train.fingerprint != trained_on:
+            advice = "so its held-out rows are unknown; to score all of it, name it as latents.eval_source"
+            raise UserError(f"{train.name} has changed since training, {advice}")
+        return train, test
     key = "eval_source" if "latents.eval_source" in stored.changed else "source"
     whole = open_latents(getattr(config.latents, key) if data is None else data, f"latents.{key}")
     return require_latent_shape(whole, shape), whole

@@ -70,7 +70,9 @@ def _solver_scores(errors: np.ndarray, nfe: np.ndarray, config: LikelihoodConfig
     # The examples' probes are independent, so their errors add in squares.
     error = None if np.isnan(errors).any() else np.sqrt(np.square(errors).sum()) / len(errors)
     probes = {"probes": config.probes} if config.trace == "hutchinson" else {}
-    return {"trace": config.trace, **probes, "trace_standard_error": error, "nfe": nfe.mean()}
+    accuracy = {"tol": config.tol} if config.solver == "dopri5" else {"steps": config.steps or 50}
+    solver = {"solver": config.solver, **accuracy, "ode_eps": config.ode_eps}
+    return {"trace": config.trace, **probes, "trace_standard_error": error, **solver, "nfe": nfe.mean()}
 
 
 def _table(rows: Iterator[Tensor], reader: Reader, title: str | None) -> np.ndarray:

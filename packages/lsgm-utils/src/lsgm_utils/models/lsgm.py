@@ -96,6 +96,12 @@ class LSGM(nn.Module):
         config, vae, prior = config or self.likelihood, self.vae, self.prior
         if not isinstance(vae, VAE):
             raise UserError("only a VAE's decoder has a likelihood; for the latents' own, use prior.nll")
+        if tuple(images.shape[1:]) != tuple(vae.shape):
+            raise UserError(f"expected images [B, {', '.join(map(str, vae.shape))}], got {list(images.shape)}")
+        if vae.config.decoder_dist != "normal" and images.abs().max() > 1.001:
+            raise UserError(f"expected images in [-1, 1], got values up to {images.abs().max():g}")
+        if thresholds is None and vae.pixels.binarise and generator is not None:
+            thresholds = torch.rand(images.shape, generator=generator, device=generator.device).to(images)
         x = vae.pixels.prepare(images, thresholds)
         features = vae.bottom_up(x)
         # All draws for an image share their probes. Noise that they have in common does not bias the K-draw estimate.

@@ -27,6 +27,7 @@ from trainkeel.vision import ImageSet, open_data
 from trainkeel.vision.data import data_identity
 from trainkeel.vision.keys import Overrides, absolute_paths, inherited_data
 from trainkeel.vision.sources import PYTHON_OBJECT
+from trainkeel.vision.trained import refuse_seen_examples
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,9 @@ def resolve_request(
     source: Any, out: PathLike | None, preset: str | None, config: Sources, overrides: Overrides, own_data: bool = False
 ) -> Request:
     base = _outside_keys(source)
+    stored = None if base or source is None else Stored(source)
+    if not (preset or config or base):
+        preset = stored.info.get("preset") if stored else _saved_preset(out)
     asked = prior_config(preset, config, overrides, base)
     outside = {"latents.source": asked.latents.source, KEY: asked.autoencoder.source}
     continued = bool(out and run_checkpoints(Path(out)).all())
@@ -69,17 +73,24 @@ def resolve_request(
         return Request(absolute_paths(asked, PATH_KEYS), preset, given=given)
     if source is None and not continued:
         raise UserError("--from is required: a VAE's run or export, a diffusers autoencoder, or an array of latents")
-    stored = Stored(source) if source is not None else Stored(str(out), "last")
+    stored = stored or Stored(str(out), "last")
     if source is not None and "vae" not in stored.info:
         raise UserError(f"{source} is a prior on an array, and holds no VAE; to start from it, use run.init_from")
-    preset, saved = preset or (None if config else stored.info.get("preset")), to_dict(stored.config)
+    saved = to_dict(stored.config)
     base = {key: saved[key] for key in ("data", "latents", "autoencoder") if key in saved}
     named = absolute_paths(prior_config(preset, config, overrides, base), PATH_KEYS).data.source
     base["data"] = inherited_data(base["data"], base["data"]["source"] != (PYTHON_OBJECT if own_data else named))
     settings = prior_config(preset, config, overrides, base)
     inherited = ["eval_source"] + ["source"] * (not own_data)
     stored.refuse_unnamed_code([f"data.{k}" for k in inherited if getattr(asked.data, k) != getattr(settings.data, k)])
-    return Request(absolute_paths(settings, PATH_KEYS), preset, stored, own_copy=source is None)
+    settings = absolute_paths(settings, PATH_KEYS)
+    refuse_seen_examples(stored.config.data, settings.data)
+    return Request(settings, preset, stored, own_copy=source is None)
+
+
+def _saved_preset(out: PathLike | None) -> str | None:
+    saved = [checkpoint.about for checkpoint in run_checkpoints(Path(out)).all()] if out else []
+    return next((about["info"].get("preset") for about in saved[::-1] if "info" in about), None)
 
 
 def saved_key(out: PathLike | None, section: str, key: str) -> Any:

@@ -16,6 +16,7 @@ from lsgm_utils.bounds import cross_entropy_normal, sum_log_q
 from lsgm_utils.config import PriorTrainConfig
 from lsgm_utils.diffusion.ancestral import check_ancestral
 from lsgm_utils.diffusion.objectives import EpsFn, ScoreLosses, score_losses, shared_score_losses
+from lsgm_utils.diffusion.ode import require_traceable
 from lsgm_utils.diffusion.sde import SDE
 from lsgm_utils.diffusion.spread import largest_squared_distance
 from lsgm_utils.encoding import Reader, posterior_draws, posterior_moments
@@ -25,7 +26,7 @@ from lsgm_utils.models.building import build_prior, build_sde
 from lsgm_utils.models.config import OWN_OBJECT
 from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.models.vae import VAE, Shape, draw
-from lsgm_utils.stored import describe
+from lsgm_utils.stored import Stored, describe
 from lsgm_utils.tensors import normal_log_p, per_channel
 from lsgm_utils.training.activity import Activity
 from lsgm_utils.training.origin import Origin
@@ -98,6 +99,7 @@ class PriorStage(Stage):
             sde.check(objective.iw_sample_p, float(objective.time_eps))
         except ValueError as error:
             raise UserError(f"objective: {error}") from error
+        require_traceable(config.likelihood.trace, math.prod(self._latent_shape()), "likelihood.trace")
         if config.sampling.solver == "ancestral":
             check_ancestral(sde.sde_type)
         if sde.sigma2_0 == 0 and 0 in (config.sampling.ode_eps, config.likelihood.ode_eps):
@@ -124,6 +126,10 @@ class PriorStage(Stage):
         std, mean = torch.std_mean(latents, [0, *range(2, latents.ndim)], correction=0, keepdim=True)
         if not (mean.isfinite().all() and std.isfinite().all()):
             raise UserError("autoencoder.source gives NaN or infinity for some training images")
+        if coarse := ((std > 0) & (std < 1e-5 * mean.abs())).flatten().nonzero().flatten().tolist():
+            raise UserError(
+                f"latent channel {coarse[0]} varies too little around its mean for float32; subtract the mean"
+            )
         if constant := (std.flatten() == 0).nonzero().flatten().tolist():
             log.warning("latent channel %s never varies, so densities have no upper limit", constant[0])
         return mean.float(), std.masked_fill(std == 0, 1).float()
@@ -134,14 +140,28 @@ class PriorStage(Stage):
 
     def initialise(self) -> None:
         self.start_from("prior", self.updater)
+        self._warn_of_another_setting()
         mean, std = (torch.zeros(()), torch.ones(())) if isinstance(self.vae, VAE) else self._scaling()
         self.prior.mean.copy_(mean)
         self.prior.std.copy_(std)
         self.prior.active.fill_(True)
         self.updater.restart_average()
 
+    def _warn_of_another_setting(self) -> None:
+        if (path := self.config.run.init_from) is None:
+            return
+        stored = Stored(path)
+        if getattr(stored.config, "sde", self.config.sde) != self.config.sde:
+            log.warning("the prior of %s was trained with other sde keys than this run has", path)
+        if self.vae is not None and "vae" in stored.info and fingerprint(stored.read("vae")) != fingerprint(self.vae):
+            log.warning(
+                "the prior of %s was trained with another VAE; to take that one, also use --from %s", path, path
+            )
+
     def prepare(self, folder: Path | None) -> None:
         config, vae, train = self.config, self.vae, self.origin.train
+        if self.activity is None:  # The run may have begun with objective.drop_inactive_var.
+            self.prior.active.fill_(True)
         plain = vae is not None and (not isinstance(vae, VAE) or vae.has_plain_posterior)
         unchanging = not (self.vae_updater or config.data.flip or config.data.crop == "random")
         self.cached = plain and unchanging and config.objective.cache

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.stored import describe
 from lsgm_utils.training.stage import Batch, Stage, vae_pass
 from lsgm_utils.training.updater import Updater
+from trainkeel.errors import UserError
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import Runtime
 from trainkeel.vision import ImageData, ImageSet, workers_for
@@ -79,8 +81,15 @@ class VAEStage(Stage):
 def _resolved(config: VAEConfig, images: ImageSet, own: bool) -> VAEConfig:
     if own:
         config = dataclasses.replace(config, backbone=OWN_OBJECT)
+    spread = np.unique(np.linspace(0, len(images) - 1, 64).astype(np.int64))
+    levels = np.unique(images.load_batch(spread)["images"])
+    if tuple(images.intensity_range) == EIGHT_BIT and -1 < levels[-1] < -0.99:
+        # Read as grey levels they are all but black, and any model of them would seem nearly perfect.
+        raise UserError(f"{images.name} holds only 0 and 1 of 255; for binary data set data.intensity_range=[0,1]")
     if config.decoder_dist != "auto":
         return config
+    if images.shape[0] == 1 and levels.tolist() == [-1, 1]:
+        return dataclasses.replace(config, decoder_dist="bin")
     if tuple(images.intensity_range) != EIGHT_BIT:
         return dataclasses.replace(config, decoder_dist="normal")
     if images.shape[0] == 1 and config.num_x_bits == 8:

@@ -1,5 +1,6 @@
 """`train` and `train-prior`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from trainkeel.torch import Runtime
 from trainkeel.vision import open_data
 from trainkeel.vision.keys import Overrides, inherited_data
 from trainkeel.vision.sources import PYTHON_OBJECT
+from trainkeel.vision.trained import refuse_seen_examples
 
 
 def train(
@@ -78,7 +80,10 @@ def resolve_prior(
     known = to_dict(source.config.data)
     asked = with_absolute_paths(prior_config(preset, config, overrides, known)).data.source
     new_source = known["source"] != (PYTHON_OBJECT if own_data else asked)
-    return source, preset, prior_config(preset, config, overrides, inherited_data(known, new_source))
+    settings = prior_config(preset, config, overrides, inherited_data(known, new_source))
+    if not new_source:
+        refuse_seen_examples(source.config.data, replace(settings.data, source=source.config.data.source))
+    return source, preset, settings
 
 
 def _fit(stage: Stage, config: HasRun, out: PathLike) -> dict[str, Any]:
