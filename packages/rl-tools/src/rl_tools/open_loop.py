@@ -17,10 +17,12 @@ MAX_PANELS = 8
 
 
 @torch.no_grad()
-def predict_open_loop(agent: Agent, batch: Mapping[str, Tensor], noise: Noise) -> tuple[dict[str, Tensor], Tensor]:
+def predict_open_loop(
+    agent: Agent, batch: Mapping[str, Tensor], noise: Noise, start: Latent | None = None
+) -> tuple[dict[str, Tensor], Tensor]:
     """Predictions [B, T, ...] that see only the first few rows of a window and of each episode in it, and which."""
     rssm, views, first = agent.rssm, agent.rssm.views(), batch["is_first"]
-    age, latent, latents, seen = torch.zeros_like(first[:, 0], dtype=torch.long), None, [], []
+    age, latent, latents, seen = torch.zeros_like(first[:, 0], dtype=torch.long), start, [], []
     for t in range(first.shape[1]):
         age = torch.where(first[:, t], 0, age) + 1
         posterior = agent.follow({name: x[:, t] for name, x in batch.items()}, latent, noise)
@@ -35,9 +37,9 @@ def predict_open_loop(agent: Agent, batch: Mapping[str, Tensor], noise: Noise) -
     return agent.predict((stoch, deter)), torch.stack(seen, 1)
 
 
-def open_loop_media(agent: Agent, batch: Mapping[str, Tensor], noise: Noise) -> dict[str, Image | Video]:
+def open_loop_media(agent: Agent, batch: Mapping[str, Tensor], start: Latent, noise: Noise) -> dict[str, Image | Video]:
     """A plot of the first window's reward and decoded vectors, and a video of each decoded image."""
-    predicted, seen = predict_open_loop(agent, batch, noise)
+    predicted, seen = predict_open_loop(agent, batch, noise, start)
     curves = {"reward": (batch["reward"][0], predicted["reward"][0])}
     for x in agent.decoder.vectors:
         shown = range(min(x.shape[0], MAX_PANELS))
@@ -64,14 +66,14 @@ def _plot(curves: Mapping[str, tuple[Tensor, Tensor]], seen: Tensor) -> Image:
 
     figure = Figure(figsize=(7, 0.9 + 0.9 * len(curves)), dpi=90)
     margin = 0.45 / figure.get_figheight()
-    spacing = {"left": 0.09, "right": 0.98, "top": 1 - margin, "bottom": margin, "hspace": 0.15}
+    spacing = {"left": 0.09, "right": 0.98, "top": 1 - margin, "bottom": margin, "hspace": 0.35}
     panels = figure.subplots(len(curves), sharex=True, squeeze=False, gridspec_kw=spacing)[:, 0]
     for axes, (name, (truth, predicted)) in zip(panels, curves.items(), strict=True):
         axes.plot(truth.float().cpu(), color="#334155", label="truth")
         axes.plot(predicted.cpu(), color="#ea580c", linestyle="--", label="prediction")
         whole = axes.get_xaxis_transform()
         axes.fill_between(range(len(seen)), 0, seen.cpu(), step="mid", alpha=0.12, transform=whole, label="observed")
-        axes.text(0.01, 0.95, name, va="top", fontsize=8, transform=axes.transAxes, parse_math=False)
+        axes.set_title(name, loc="left", fontsize=8, pad=2, parse_math=False)
         axes.tick_params(labelsize=7)
     panels[0].legend(ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False, fontsize=8)
     panels[-1].set_xlabel("step", fontsize=8)

@@ -76,9 +76,8 @@ class Agent(nn.Module):
         return self.behaviour.return_range.device
 
     def compile_parts(self) -> None:
-        """Pass the networks and one step of each loop through `torch.compile`. Whole loops would take it very long."""
-        heads = self.reward, self.cont, *self.behaviour.children()
-        for module in (self.encoder, self.decoder, *heads):
+        """Pass the coders and one step of each loop through `torch.compile`. Whole loops would take it very long."""
+        for module in (self.encoder, self.decoder, self.behaviour.actor):
             module.forward = torch.compile(module.forward, dynamic=False)
         self.rssm.written_out = False
         for name in ("observe_step", "imagine_step"):

@@ -168,8 +168,9 @@ class AgentTrainer(Trainer):
         scores = score_episodes(episodes) if len(episodes) == config.eval.episodes else {}
         if config.eval.open_loop and self.ranks.is_main:
             length, shown = min(config.eval.open_loop, len(self.replay) - 1), np.arange(min(self.pool.count, 4))
-            batch = self.replay.windows(np.full(len(shown), self.replay.end - length), shown, length)[0]
-            media = open_loop_media(self.agent, self._tensors(batch), TorchNoise(0, self.agent.device))
+            batch, start, _ = self.replay.windows(np.full(len(shown), self.replay.end - length), shown, length)
+            noise = TorchNoise(0, self.agent.device)
+            media = open_loop_media(self.agent, self._tensors(batch), unpack(start, self.agent), noise)
         return {**{f"eval/{name}": value for name, value in scores.items()}, **media}
 
     def _play_validation(self) -> list[dict[str, float]]:
