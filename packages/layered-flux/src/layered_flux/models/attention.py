@@ -40,7 +40,8 @@ class SlotAttention:
         assert image_rotary_emb is not None
         image, text, heads = hidden_states, encoder_hidden_states, (attn.heads, -1)
         q, k, v = (linear(image).unflatten(-1, heads) for linear in (attn.to_q, attn.to_k, attn.to_v))
-        q, k = attn.norm_q(q), attn.norm_k(k)
+        # Under autocast, the norm has its fused kernel only in the dtype of its weight.
+        q, k = attn.norm_q(q.to(attn.norm_q.weight.dtype)), attn.norm_k(k.to(attn.norm_k.weight.dtype))
         if text is not None:
             q = torch.cat([attn.norm_added_q(attn.add_q_proj(text).unflatten(-1, heads)), q], 1)
             k = torch.cat([attn.norm_added_k(attn.add_k_proj(text).unflatten(-1, heads)), k], 1)
