@@ -134,6 +134,8 @@ def test_proposed_boxes_are_written_and_can_be_edited(run, tmp_path, command):
     assert command(*words) == {"out": str(tmp_path / "out"), "written": 0, "skipped": 1, "failed": {}}
     path.write_text('[{"box": [0, 0, 50, 50], "name": "logo"}]')
     assert command(*words)["written"] == 1 and meta(path.parent)["names"] == ["logo"]
+    assert "your own work" in lf.decompose(tmp_path, run, tmp_path / "out", proposer=one_corner)["failed"]["p"]
+    path.unlink()
     command(*words, "--proposer", f"{__name__}:one_corner")
     assert read_boxes(path) == [((0, 0, 150, 100), "corner")]
     (tmp_path / "b.json").write_text("[[0, 0, 512, 256]]")
@@ -207,3 +209,48 @@ def test_result_names_are_distinct_and_stay_in_the_folder(paths):
     names = folder_names(sorted(paths))
     assert len({name.casefold() for name in names}) == len(paths)
     assert all(name[0] != "." and not set(name) & set("/\\\0") and len(name.encode()) <= 255 for name in names)
+
+
+def test_no_earlier_work_is_lost(run, command, refused, tmp_path):
+    picture, options = tmp_path / "poster.png", ["--model", run, "--out", tmp_path / "out"]
+    boxes = tmp_path / "out" / "poster" / "boxes.json"
+    poster().save(picture)
+    command("decompose", picture, *options)
+    boxes.write_text('[{"box": [0, 0, 90, 90], "name": "My logo"}]')
+    command("decompose", picture, *options)
+    poster().rotate(180).save(picture)
+    assert "pass it as --boxes" in refused("decompose", picture, *options)
+    (boxes.parent / ".git").mkdir()
+    assert ".git is your own work" in refused("decompose", picture, *options, "--boxes", boxes)
+    (boxes.parent / ".git").rmdir()
+    command("decompose", picture, *options, "--boxes", boxes)
+    poster().save(tmp_path / "poster.jpg")
+    assert "another picture" in refused("decompose", tmp_path / "poster.jpg", *options)
+    assert meta(boxes.parent)["names"] == ["My logo"]
+
+
+def test_a_designers_folder_is_not_refused_as_a_whole(tmp_path, caplog):
+    for name in ("a.png", "source.psd", "phone.heic", "b.npy"):
+        (tmp_path / name).touch()
+    assert [request.image.name for request in read_requests(tmp_path)] == ["a.png", "phone.heic"]
+    assert "source.psd is left out" in caplog.text
+
+
+def test_a_flattened_psd_is_no_blank_design(tmp_path):
+    from psd_tools import PSDImage
+
+    PSDImage.frompil(poster()).save(tmp_path / "flat.psd")
+    with pytest.raises(UserError, match="no visible layers"):
+        lf.read_design(tmp_path / "flat.psd")
+
+
+def test_a_cmyk_layer_keeps_its_transparency(tmp_path):
+    from psd_tools import PSDImage
+
+    document, mask = PSDImage.new("CMYK", (24, 24)), Image.new("L", (16, 16))
+    ImageDraw.Draw(mask).ellipse((0, 0, 15, 15), 255)
+    document.create_pixel_layer(Image.new("CMYK", (24, 24), (255, 0, 0, 0)))
+    layer = document.create_pixel_layer(Image.new("CMYK", (16, 16), (0, 255, 255, 0)), top=4, left=4)
+    (layer.update_mask if layer.has_mask() else layer.create_mask)(mask, top=4, left=4)
+    document.save(tmp_path / "print.psd")
+    assert (lf.read_design(tmp_path / "print.psd").layers[0].pixels[..., 3] == np.asarray(mask)).all()

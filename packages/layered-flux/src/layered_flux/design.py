@@ -107,6 +107,8 @@ def from_stack(stack: Iterable[Layer], size: Size, name: str) -> Design:
         box = max(x0, 0), max(y0, 0), min(x1, size[0]), min(y1, size[1])
         if box[0] < box[2] and box[1] < box[3] and (visible := layer.within(box).tightened()):
             layers.append(visible)
-    covered = bool(layers) and layers[0].box == (0, 0, *size)
+    if not layers:
+        raise UserError(f"{name} has no visible layers; it may have been flattened")
+    covered = layers[0].box == (0, 0, *size)
     background = layers.pop(0).pixels if covered else np.zeros((size[1], size[0], 4), np.uint8)
     return Design(background, tuple(layers), name=name)

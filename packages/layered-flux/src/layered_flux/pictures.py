@@ -10,7 +10,7 @@ from layered_flux.boxes import Size
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
 from trainkeel.vision.layout import reading
-from trainkeel.vision.pictures import ORIENTATION, on_eight_bit_scale, open_picture, picture_values, upright
+from trainkeel.vision.pictures import on_eight_bit_scale, open_picture, orientation_of, picture_values, upright
 
 Picture = PathLike | Image.Image | np.ndarray
 GREY = 128  # What the models see behind transparency.
@@ -51,7 +51,7 @@ def _rgba(image: Image.Image, name: str) -> np.ndarray:
         both = image.convert("RGBA")
         image = both.convert("L" if image.mode in ("L", "LA") else "RGB")
         image.info.pop("transparency", None)
-        alpha = upright(np.asarray(both.getchannel("A")), int(image.getexif().get(ORIENTATION, 1)))
+        alpha = upright(np.asarray(both.getchannel("A")), orientation_of(image))
     values = picture_values(image)
     pixels = np.empty((*values.shape[:2], 4), np.uint8)
     pixels[..., :3] = values if values.dtype == np.uint8 else on_eight_bit_scale(values).round()

@@ -33,7 +33,7 @@ def picture_header(image: Image.Image, name: str) -> Header:
     width, height = image.size
     Header.checked((height, width, 1), np.dtype(np.uint8), name)  # First, since asking for a palette decodes.
     # Pillow decodes a whole PNG to look for EXIF data that its header does not announce.
-    if (image.format != "PNG" or "exif" in image.info) and _orientation(image) >= 5:
+    if (image.format != "PNG" or "exif" in image.info) and orientation_of(image) >= 5:
         width, height = height, width
     rawmode = _wide_png_rawmode(image)
     grey = _is_grey(image) or rawmode == "LA;16B"
@@ -46,7 +46,7 @@ def decode_picture(file: IO[bytes], name: str, needed: int | None = None) -> np.
     image = open_picture(file, name)
     picture_header(image, name)
     if rawmode := _wide_png_rawmode(image):
-        return upright(_wide_png(file, name, rawmode), _orientation(image))
+        return upright(_wide_png(file, name, rawmode), orientation_of(image))
     if needed and min(image.size) >= DRAFT_SIDE:
         image.draft(None, (4 * needed, 4 * needed))
     return picture_values(image)
@@ -56,7 +56,7 @@ def picture_values(image: Image.Image) -> np.ndarray:
     """The values of an open image: uint8, or its own type if it has one channel of more bits."""
     grey = _is_grey(image)
     image.load()
-    orientation = _orientation(image)
+    orientation = orientation_of(image)
     if _is_deep(image):
         values = np.asarray(image)[..., None]
         if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
@@ -112,7 +112,7 @@ def _key_to_white(values: np.ndarray, image: Image.Image) -> np.ndarray:
     return values
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation_of(image: Image.Image) -> int:
     with suppress(Exception):  # A viewer shows a photo whose EXIF data is damaged, too.
         return int(image.getexif().get(ORIENTATION, 1))
     return 1

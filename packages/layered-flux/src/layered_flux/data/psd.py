@@ -49,10 +49,17 @@ def _layers(group: Any, size: tuple[int, int], path: Path, opacity: float) -> It
                 log.warning("%s: the mask, effects and clipped layers of the group %r are left out", path, layer.name)
             yield from _layers(layer, size, path, opacity * layer.opacity / 255)
             continue
-        x0, y0, x1, y1 = layer.bbox
+        if layer.has_effects():
+            log.warning("%s: of the effects of %r, only strokes and overlays are drawn", path, layer.name)
+        x0, y0, x1, y1 = (0, 0, *size) if layer.has_effects() else layer.bbox  # A stroke reaches past the box.
         box = max(x0, 0), max(y0, 0), min(x1, size[0]), min(y1, size[1])
         if box[0] < box[2] and box[1] < box[3]:
-            pixels = np.array(layer.composite(viewport=box).convert("RGBA"))
+            drawn = layer.composite(viewport=box)
+            pixels = np.array(drawn.convert("RGBA"))
+            if "A" not in drawn.getbands():  # Pillow has no CMYK with alpha.
+                from psd_tools.composite import composite
+
+                pixels[..., 3] = np.rint(255 * composite(layer, viewport=box)[2][..., 0])
             pixels[..., 3] = np.rint(pixels[..., 3] * opacity)
             yield Layer(pixels, box, layer.name)
         elif layer.kind != "pixel":

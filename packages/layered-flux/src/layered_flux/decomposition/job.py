@@ -93,7 +93,10 @@ class Job:
         digest = digest_of(image, [tuple(box) for box in boxes], request.prompt, self._settings)
         if earlier.get("digest") == digest and earlier["complete"] and set(self.formats) <= set(earlier["formats"]):
             return False
-        check_replaceable(folder, boxes)
+        source = str(request.image.resolve())
+        if earlier.get("source", source) != source and earlier["image"] != image:
+            raise UserError(f"{folder} is the result of another picture, {earlier['source']}; choose another --out")
+        check_replaceable(folder, boxes, earlier.get("edited", False))
         if request.image.resolve().is_relative_to(folder.resolve()):
             raise UserError(f"{request.image} lies in its own result folder; choose another --out")
         pixels = on_grey(read_rgba(request.image)) if pixels is None else pixels
@@ -101,7 +104,13 @@ class Job:
         design = model.decompose(pixels, [box.box for box in boxes], request.prompt, names=names, seed=self.seed)
         formats = sorted({*self.formats, *earlier.get("formats", ())})  # None that is there is dropped.
         about = {"image": image, "proposer": finder if request.boxes is None else None, "formats": formats}
-        write_result(design, boxes, folder, formats, about | {"digest": digest})
+        write_result(
+            design,
+            boxes,
+            folder,
+            formats,
+            about | {"digest": digest, "source": source, "edited": earlier.get("edited", False)},
+        )
         return True
 
     def _scaled(self, boxes: Sequence[NamedBox], pixels: np.ndarray) -> list[NamedBox]:

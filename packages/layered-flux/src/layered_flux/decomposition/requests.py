@@ -1,5 +1,6 @@
 """What there is to decompose: an image, a folder or a JSONL file, and boxes."""
 
+import logging
 import re
 import unicodedata
 from collections import Counter
@@ -15,8 +16,10 @@ from layered_flux.design import MAX_LAYERS
 from layered_flux.digests import digest_of
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, read_text
-from trainkeel.vision.listing import READABLE, select_images, suffix, walk
+from trainkeel.vision.listing import READABLE, UNREADABLE, select_images, suffix, walk
 
+log = logging.getLogger(__name__)
+NOT_FLAT = ("psd", "psb", "ora", "npy")
 MAX_BOX_BYTES = 2**20
 MAX_NAME_BYTES = 200
 META = "inference_meta.json"
@@ -87,6 +90,8 @@ def read_requests(source: PathLike, image_dir: PathLike | None = None) -> list[R
         return _listed(path, [Path(image_dir)] if image_dir else [path.parent, Path()])
     if image_dir:
         raise UserError("--image-dir is for a JSONL file of requests")
+    if path.is_file() and suffix(path.name) in NOT_FLAT:
+        raise UserError(f"{path} is no flat picture; export a PNG to decompose it")
     return _in_folder(path) if path.is_dir() else [Request(safe_name(path.stem), path, None)]
 
 
@@ -98,7 +103,12 @@ def _in_folder(root: Path) -> list[Request]:
     loose = ["".join(parts) for parts in files if parts[0] not in results | samples]
     if samples:
         loose = [name for name in loose if suffix(name) not in ("json", "jsonl")]
-    images = select_images(loose, str(root)) if loose or not samples else []
+    # A layered file or an array is no flat picture. A picture in a format that we cannot read fails on its own.
+    for name in (name for name in loose if suffix(name) in NOT_FLAT):
+        log.warning("%s is left out; export a flat PNG to decompose it", root / name)
+    unreadable = [name for name in loose if suffix(name) in UNREADABLE - {*NOT_FLAT}]
+    loose = [name for name in loose if suffix(name) not in (*NOT_FLAT, *UNREADABLE)]
+    images = (select_images(loose, str(root)) if loose or not (samples or unreadable) else []) + sorted(unreadable)
     names = folder_names([folder or root.resolve().name for folder in sorted(samples)] + images)
     requests = []
     for name, folder in zip(names, sorted(samples), strict=False):

@@ -18,7 +18,7 @@ from layered_flux.sheets import contact_sheet
 from trainkeel.errors import UserError
 from trainkeel.files import sha256, to_json
 from trainkeel.sealed import MANIFEST, read_manifest, write_sealed
-from trainkeel.vision.listing import is_ignored
+from trainkeel.vision.listing import SYSTEM_FILES
 
 KIND, BOXES, MERGED = "layered-flux-result", "boxes.json", "merged.png"
 FORMATS = ("png", "psd", "ora")
@@ -69,21 +69,28 @@ def earlier_request(folder: Path) -> dict[str, Any]:
     if manifest is None or manifest[0] != KIND or not (folder / META).is_file():
         return {}
     request = dict(read_object(folder / META).get("request", {}))
+    # Boxes that were edited stay the user's own, also once a result has been made from them.
+    changed = (folder / BOXES).is_file() and sha256(folder / BOXES) != manifest[1].get(BOXES)
+    request["edited"] = (folder / BOXES).is_file() and (changed or request.get("edited", False))
     return request | {"complete": all((folder / name).is_file() for name in manifest[1])}
 
 
-def check_replaceable(folder: Path, boxes: Sequence[NamedBox]) -> None:
+def check_replaceable(folder: Path, boxes: Sequence[NamedBox], edited: bool) -> None:
     """Refuse to replace anything but our own untouched files, and edited boxes that the new result is made from."""
     if not folder.exists():
         return
     kind, ours = read_manifest(folder) or ("", {})
     for path in sorted(folder.iterdir()) if folder.is_dir() else [folder]:
-        if is_ignored(path.name) or (kind == KIND and path.name == MANIFEST):
+        is_litter = path.name.lower() in (".ds_store", *SYSTEM_FILES) or path.name.startswith("._")
+        if is_litter or (kind == KIND and path.name == MANIFEST):
             continue
         untouched = kind == KIND and path.is_file() and ours.get(path.name) == sha256(path)
-        if not untouched and not (path.name == BOXES and with_names(read_boxes(path)) == list(boxes)):
+        if path.name == BOXES:
+            untouched = (untouched and not edited) or with_names(read_boxes(path)) == list(boxes)
+        if not untouched:
+            advice = "pass it as --boxes, move it" if path.name == BOXES else "move it"
             raise UserError(
-                f"{path} is your own work, which a new result would replace; move it or choose another --out"
+                f"{path} is your own work, which a new result would replace; {advice} or choose another --out"
             )
 
 

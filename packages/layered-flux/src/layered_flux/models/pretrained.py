@@ -113,12 +113,14 @@ def load_backbone(folder: Path, slots: int, loras: Loras, device: torch.device, 
 
 
 def check_tuning(config: TrainConfig, tuning: Tuning) -> None:
-    """Whether trained weights fit the base, from its configs alone."""
+    """Whether trained weights fit the base, and its small files load. The large ones are not read."""
     adapter, shape = _empty_adapter(config.base)
     with torch.device("meta"):
         backbone = Backbone(shape, config.model.slots)
     _check_layer_pe(backbone, tuning.layer_pe)
-    check_loras(backbone, [(TRAINED[0], tuning.backbone)], lambda key: False)
+    frozen = [(path, read_lora(Path(path))) for path in config.base.loras]
+    check_loras(backbone, [*frozen, (TRAINED[0], tuning.backbone)], lambda key: False)
+    _decoder(config.base, torch.float32)
     check_loras(adapter, [(TRAINED[1], tuning.adapter)], adapter.is_dead)
 
 

@@ -72,7 +72,8 @@ def _readable(paths: list[Path], key: str) -> list[Path]:
     for path in paths:
         try:
             with reading(path, "an image"), path.open("rb") as file:
-                check_size(open_picture(file, str(path)).size, path)
+                check_size((picture := open_picture(file, str(path))).size, path)
+                picture.verify()
             good.append(path)
         except UserError as error:
             problems.append(str(error))

@@ -33,6 +33,8 @@ class DesignGenerator:
             raise UserError("synth.art has no effect while synth.elements is [0, 0]")
         if config.elements[1] == 0 and not (config.designs or config.photos or config.text == 1):
             raise UserError("synth.elements is [0, 0], so designs would be empty; set it, or synth.designs")
+        if config.fonts and not config.text:
+            raise UserError("synth.fonts has no effect while synth.text is 0")
         folders = {key: getattr(config, key) for key in ("art", "backgrounds", "photos", "fonts")}
         self.assets = {
             key: open_assets(folder, f"synth.{key}", FONTS if key == "fonts" else ())

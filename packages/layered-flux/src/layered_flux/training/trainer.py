@@ -61,6 +61,8 @@ class LayerTrainer(Trainer):
         self.config = config = replace(config, run=runtime.config, data=replace(config.data, workers=workers))
         seed_globals(config.run.seed, "weights")
         self.model = new_model(config, runtime.device, dtype_of(runtime))
+        if isinstance(held, DesignFiles):  # Now: once a run has begun, mending a file would make it other data.
+            runtime.on_all(self._check_held_out)
         network = self.model.network.train()
         self.tuned = Tuned(network, config.lora) if config.model.codec == "vae" else None
         for trunk in filter(None, (network.backbone, network.adapter)):
@@ -116,6 +118,10 @@ class LayerTrainer(Trainer):
             self.updater.backward(loss / config.accumulation)
             chunks.append({"loss": loss.detach()})
         return mean_of(chunks) | self.updater.update(step)
+
+    def _check_held_out(self) -> None:
+        for design in self._scored():
+            self.model._check_layers(len(design.layers), f"{design.name} has")
 
     def _scored(self) -> Iterator[Design]:
         """This rank's share of the designs that are scored during training."""
