@@ -78,7 +78,7 @@ class Agent(nn.Module):
     def compile_parts(self) -> None:
         """Pass the coders and one step of each loop through `torch.compile`. Whole loops would take it very long."""
         for module in (self.encoder, self.decoder, self.behaviour.actor):
-            module.forward = torch.compile(module.forward, dynamic=False)
+            module.forward = torch.compile(module.forward, dynamic=False)  # type: ignore[method-assign]
         self.rssm.written_out = False
         for name in ("observe_step", "imagine_step"):
             setattr(self.rssm, name, torch.compile(getattr(self.rssm, name), dynamic=False))
