@@ -1,9 +1,7 @@
-import json
-
 import pytest
 
 import tokenizer_train as tt
-from tokenizer_train.__main__ import main
+from tokenizer_train import __main__
 
 
 @pytest.fixture(scope="session")
@@ -17,26 +15,5 @@ def runs(tmp_path_factory):
 
 
 @pytest.fixture
-def command(capsys):
-    """Run the command line here; returns what it printed, parsed if that is JSON."""
-
-    def call(*words):
-        capsys.readouterr()
-        status, (out, error) = main([str(word) for word in words]), capsys.readouterr()
-        assert status == 0, error
-        return json.loads(out) if out.startswith("{") else out
-
-    return call
-
-
-@pytest.fixture
-def refused(capsys):
-    """Run the command line here, see it exit with 2 and one line, and return that line."""
-
-    def call(*words):
-        capsys.readouterr()
-        status, (out, error) = main([str(word) for word in words]), capsys.readouterr()
-        assert (status, out, error.count("\n")) == (2, "", 1), error
-        return error
-
-    return call
+def main():
+    return __main__.main
