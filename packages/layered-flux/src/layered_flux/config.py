@@ -14,20 +14,20 @@ MAX_SIZE = 4096
 class SynthConfig:
     """The generator. Sides are shares of the canvas's; a pair is a range."""
 
-    count: int = at_least(1000, 1)
-    seed: int = 0
-    size: int | None = within(None, 16, MAX_SIZE)  # By default `model.size`.
+    count: int = at_least(1000, 1)  # The designs to train on, or to write.
+    seed: int = 0  # Design number i follows from this and i alone.
+    size: int | None = within(None, 16, MAX_SIZE)  # The canvas's side in pixels; null: model.size.
     art: str | None = None  # A folder of transparent pictures, in place of the built-in shapes.
     backgrounds: str | None = None  # A folder of pictures, in place of gradients.
     photos: str | None = None  # A folder of pictures, to place as rectangles.
     fonts: str | None = None  # A folder of .ttf and .otf files, in place of Pillow's font.
     designs: str | None = None  # Layered designs, whose backgrounds and layers are mixed anew.
-    elements: tuple[int, int] = within((2, 4), 0, MAX_LAYERS)  # Shapes, or pieces of art.
-    sides: tuple[float, float] = within((0.3125, 0.625), 0.01, 1)
-    photo: float = within(0.6, 0, 1)  # The chance of one, if there are `photos`.
-    photo_sides: tuple[float, float] = within((0.3, 0.4), 0.01, 1)
-    text: float = within(0.0, 0, 1)  # The chance of some.
-    text_sides: tuple[float, float] = within((0.6, 0.8), 0.01, 1)
+    elements: tuple[int, int] = within((2, 4), 0, MAX_LAYERS)  # How many shapes, or pieces of art.
+    sides: tuple[float, float] = within((0.3125, 0.625), 0.01, 1)  # Their sides.
+    photo: float = within(0.6, 0, 1)  # The chance of a photo, if there are `photos`.
+    photo_sides: tuple[float, float] = within((0.3, 0.4), 0.01, 1)  # Its sides.
+    text: float = within(0.0, 0, 1)  # The chance of some text.
+    text_sides: tuple[float, float] = within((0.6, 0.8), 0.01, 1)  # Its width.
     tries: int = within(1, 1, 10_000)  # Places tried for each layer, to avoid overlap.
 
     def __post_init__(self) -> None:
@@ -39,11 +39,12 @@ class SynthConfig:
 
 @dataclass(frozen=True)
 class DataConfig:
-    source: str | None = None  # Sample folders, PSD or OpenRaster files, or module:factory. None: the generator.
-    source_kwargs: dict[str, Any] = field(default_factory=dict)
-    eval_source: str | None = None
-    eval_fraction: float = within(0.05, 0, 0.9)  # Of the designs, or of the generator's files.
-    cache: bool = True  # Encode every design once, into the run's cache folder.
+    source: str | None = None  # Sample folders, PSD or OpenRaster files, or module:factory. null: the generator.
+    source_kwargs: dict[str, Any] = field(default_factory=dict)  # Keyword arguments for that factory.
+    eval_source: str | None = None  # Held-out designs, of any kind that `source` takes.
+    # The share held out without eval_source: of the designs, or of the generator's files.
+    eval_fraction: float = within(0.05, 0, 0.9)
+    cache: bool = True  # Encode every design once, into the run's cache folder, and then unload the text encoders.
     workers: int | Literal["auto"] = at_least("auto", 0)  # Threads that read designs for the cache.
     sort_window: int = at_least(1, 1)  # The designs of so many steps are batched by length, to save padding.
     shuffle_colours: bool = False  # Permute red, green and blue; for the pixel codec.
@@ -59,13 +60,13 @@ class ModelConfig:
     codec: Literal["pixel", "vae"] = "pixel"  # pixel learns from scratch; vae fine-tunes the FLUX under `base`.
     size: int = within(32, 16, MAX_SIZE)  # Pictures are scaled to this longer side.
     slots: int = within(52, 3, MAX_LAYERS + 2)  # The most layers, plus 2.
-    text_length: int = within(512, 1, 512)  # T5 tokens; for the vae codec. The rest is for the pixel codec.
-    grid: int = within(4, 1, 32)  # A token's side in pixels.
-    layers: int = at_least(3, 1)
-    heads: int = at_least(2, 1)  # Each is 32 wide.
-    mlp_ratio: float = at_least(2.0, 0.5)
-    theta: float = at_least(30.0, 1)  # RoPE's base.
-    pixel_dim: int = at_least(32, 2)  # The width of the pixel head.
+    text_length: int = within(512, 1, 512)  # T5 tokens, for the vae codec.
+    grid: int = within(4, 1, 32)  # A token's side in pixels, for the pixel codec.
+    layers: int = at_least(3, 1)  # Transformer blocks, for the pixel codec.
+    heads: int = at_least(2, 1)  # Attention heads, each 32 wide, for the pixel codec.
+    mlp_ratio: float = at_least(2.0, 0.5)  # The feed-forward layers' width over the blocks', for the pixel codec.
+    theta: float = at_least(30.0, 1)  # RoPE's base, for the pixel codec.
+    pixel_dim: int = at_least(32, 2)  # The width of the pixel codec's head.
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,9 @@ class BaseConfig:
 
     flux: str | None = None  # A diffusers folder.
     transformer: str | None = None  # In place of the one in `flux`.
-    adapter: str | None = None
+    adapter: str | None = None  # The folder of the multi-layer adapter, a ControlNet.
     decoder: str | None = None  # The transparent decoder's file.
-    loras: tuple[str, ...] = ()  # Merged into the backbone.
+    loras: tuple[str, ...] = ()  # LoRA files that are merged into the backbone.
     random: bool = False  # A tiny FLUX with random weights in place of all these.
 
     def __post_init__(self) -> None:
@@ -92,20 +93,20 @@ class BaseConfig:
 
 @dataclass(frozen=True)
 class LoraConfig:
-    rank: int = fixed(64, 1)
-    alpha: float = fixed(64.0, 1e-6)
-    dropout: float = within(0.0, 0, 0.99)
+    rank: int = fixed(64, 1)  # Of the LoRA that a fine-tune trains.
+    alpha: float = fixed(64.0, 1e-6)  # Its update is scaled by alpha / rank.
+    dropout: float = within(0.0, 0, 0.99)  # On its inputs.
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
     name: Literal["muon", "adamw", "prodigy"] = fixed("muon")  # muon: for the blocks' matrices, with AdamW elsewhere.
-    lr: float = at_least(4e-3, 1e-12)  # Prodigy finds its own rate, and takes 1.
-    betas: tuple[float, float] = within((0.9, 0.99), 0, 0.99999)
-    weight_decay: float = at_least(0.0, 0)
+    lr: float = at_least(4e-3, 1e-12)  # The full rate. Prodigy finds its own, and takes 1.
+    betas: tuple[float, float] = within((0.9, 0.99), 0, 0.99999)  # The decay of the two moments of AdamW or Prodigy.
+    weight_decay: float = at_least(0.0, 0)  # Decoupled.
     warmup: float = at_least(40.0, 0)  # Steps or, below 1, a share of the run.
-    decay: float = at_least(0.5, 0)  # Likewise: the last part, in which the rate falls in a line.
-    clip: float = at_least(1.0, 0)  # 0: none.
+    decay: float = at_least(0.5, 0)  # The last part, in which the rate falls in a line; in the same units as warmup.
+    clip: float = at_least(1.0, 0)  # The largest norm of the gradient; 0 is no limit.
 
     def __post_init__(self) -> None:
         if self.name == "prodigy":
@@ -116,23 +117,24 @@ class OptimizerConfig:
 
 @dataclass(frozen=True)
 class NoiseConfig:
-    levels: int = within(1000, 1, 1000)  # σ is one of the values that sampling in so many steps would visit,
-    pure: float = within(0.5, 0, 1)  # or, with this chance, 1.
+    # In training, σ is one of the values that sampling in so many steps would visit.
+    levels: int = within(1000, 1, 1000)
+    pure: float = within(0.5, 0, 1)  # The chance that σ is 1 instead.
 
 
 @dataclass(frozen=True)
 class SamplingConfig:
     """The last three are for the vae codec. `guidance` and `adapter_scale` also hold in training."""
 
-    steps: int = within(1, 1, 1000)
-    true_cfg: float = at_least(3.5, 0)  # w. At 1 the pass with the empty prompt is skipped.
+    steps: int = within(1, 1, 1000)  # K: the steps from noise to layers.
+    true_cfg: float = at_least(3.5, 0)  # w: classifier-free guidance. At 1 the pass with the empty prompt is skipped.
     guidance: float = at_least(4.0, 0)  # g, which FLUX embeds.
-    adapter_scale: float = at_least(0.9, 0)
+    adapter_scale: float = at_least(0.9, 0)  # Multiplies the adapter's outputs.
 
 
 @dataclass(frozen=True)
 class EvalConfig:
-    designs: int | None = at_least(None, 1)  # The most that `eval` scores. None: all, or 200 generated ones.
+    designs: int | None = at_least(None, 1)  # The most that `eval` scores. null: all, or 200 generated ones.
     training_designs: int = within(64, 0, 200)  # The most that are scored during training.
     pictures: int = within(6, 0, 64)  # Those of them that are shown.
 
@@ -150,8 +152,8 @@ class TrainConfig:
     sampling: SamplingConfig = SamplingConfig()
     eval: EvalConfig = EvalConfig()
     batch_size: int = at_least(8, 1)  # Designs in an update, over all ranks and accumulation steps.
-    accumulation: int = at_least(1, 1)
-    gradient_checkpointing: bool = False
+    accumulation: int = at_least(1, 1)  # The chunks in which each rank takes its part of a batch.
+    gradient_checkpointing: bool = False  # Compute the blocks again in the backward pass, to save memory.
 
     def __post_init__(self) -> None:
         if self.model.codec == "pixel":

@@ -13,27 +13,27 @@ from trainkeel.vision.config import DataConfig
 @dataclass(frozen=True)
 class OptimizerConfig:
     name: Literal["adam", "adamax", "muon"] = fixed("adam")  # muon: for matrices and kernels, with Adam for the rest.
-    lr: float = at_least(1e-3, 0)
+    lr: float = at_least(1e-3, 0)  # The rate after the warm-up.
     schedule: Literal["cosine", "constant"] = "cosine"  # After the warm-up: down to end_lr, or flat.
     warmup: float = at_least(0.02, 0)  # Updates or, below 1, a share of them.
-    end_lr: float = at_least(0.0, 0)
-    betas: tuple[float, float] = within((0.9, 0.999), 0, 0.999999)
-    eps: float = at_least(1e-8, 1e-30)
+    end_lr: float = at_least(0.0, 0)  # The rate at the end of a cosine schedule.
+    betas: tuple[float, float] = within((0.9, 0.999), 0, 0.999999)  # Of Adam or Adamax.
+    eps: float = at_least(1e-8, 1e-30)  # Added to their denominator.
     weight_decay: float = at_least(0.0, 0)  # L2; Muon's is decoupled.
-    clip: float = at_least(0.0, 0)  # Of the gradient's norm; 0 is none.
-    ema_half_life: float = at_least(0.0, 0)  # In updates; 0 keeps no average.
-    spectral_penalty: float = at_least(0.0, 0)  # λ on the top singular value of every convolution,
-    gain_penalty: float = at_least(0.0, 0)  # and on the largest gain of every norm layer.
+    clip: float = at_least(0.0, 0)  # The largest norm of the gradient; 0 is no limit.
+    ema_half_life: float = at_least(0.0, 0)  # In updates, and at most a tenth of those so far; 0 keeps no average.
+    spectral_penalty: float = at_least(0.0, 0)  # λ on the top singular value of every convolution.
+    gain_penalty: float = at_least(0.0, 0)  # λ on the largest gain of every norm layer.
 
 
 @dataclass(frozen=True)
 class KLConfig:
     """The KL term's coefficient: `min_coeff`, then a ramp, then `max_coeff`."""
 
-    min_coeff: float = at_least(1.0, 0)
-    max_coeff: float = at_least(1.0, 0)
-    constant: float = within(0.0, 0, 1)  # The share of run.steps before the ramp,
-    ramp: float = within(0.1, 0, 1)  # and the ramp's.
+    min_coeff: float = at_least(1.0, 0)  # Before the ramp.
+    max_coeff: float = at_least(1.0, 0)  # After the ramp.
+    constant: float = within(0.0, 0, 1)  # The share of run.steps before the ramp.
+    ramp: float = within(0.1, 0, 1)  # The share of run.steps in the ramp.
 
     def __post_init__(self) -> None:
         require(self.min_coeff <= self.max_coeff, "min_coeff", f"{self.min_coeff} is above max_coeff, {self.max_coeff}")
@@ -42,7 +42,8 @@ class KLConfig:
 @dataclass(frozen=True)
 class BalancedKLConfig(KLConfig):
     min_coeff: float = at_least(1e-4, 0)
-    # While the coefficient is below 1: how much more KL finer scales are allowed.
+    # While the coefficient is below 1, the groups at scale i are weighted by their KL over 1 (equal), 2ⁱ (linear), √2ⁱ
+    # (sqrt) or 4ⁱ/groups (square).
     balance: Literal["off", "equal", "linear", "sqrt", "square"] = "square"
 
 
@@ -54,8 +55,11 @@ class ObjectiveConfig:
     iw_sample_p: Mode = "ll_iw"  # The prior's weighting, and how its times are drawn.
     iw_sample_q: QMode = "reweight_p_samples"  # The VAE's times: the same, or its own for a second pass.
     time_eps: float | Literal["auto"] = within("auto", 0, 0.5)  # The earliest time. auto: 0.01 if σ₀² is 0, else 0.
-    drop_inactive_var: bool = False  # Leave the channels that carry at most 0.1 nats to N(0, 1).
-    cache: bool = True  # Encode once, if the encoder is frozen, has one plain group and sees no crops or flips.
+    # Leave to N(0, 1) the channels whose running KL to it is at most 0.1 nats. The mask is saved.
+    drop_inactive_var: bool = False
+    # Encode once, into the run's cache folder, if the encoder is frozen, has one plain group and sees no crops or
+    # flips.
+    cache: bool = True
 
 
 @dataclass(frozen=True)
@@ -72,9 +76,10 @@ class AutoencoderConfig:
 
 @dataclass(frozen=True)
 class EvalConfig:
-    batch_size: int = at_least(128, 1)  # Also of sampling and encoding.
-    images: int = at_least(1000, 1)  # At most so many held-out examples in each evaluation during training,
-    tol: float = within(1e-3, 1e-12, 1)  # with one draw each, and this in place of likelihood.tol.
+    batch_size: int = at_least(128, 1)  # Of evaluation, sampling and encoding.
+    # At most so many held-out examples, with one draw each, in an evaluation during training.
+    images: int = at_least(1000, 1)
+    tol: float = within(1e-3, 1e-12, 1)  # In place of likelihood.tol during training.
     shown: int = at_least(8, 0)  # Images in a row of a logged picture.
     test_images: int | None = at_least(None, 1)  # At most so many have their likelihood scored by `eval`; null: all.
     samples: int = at_least(1000, 0)  # Drawn by `eval`; 0 leaves their scores out.
@@ -91,7 +96,7 @@ class StageConfig:
     run: RunConfig = RunConfig(best_metric="eval/nelbo")
     data: DataConfig = DataConfig()
     batch_size: int = at_least(128, 1)  # Over all ranks and accumulation steps.
-    accumulation: int = at_least(1, 1)
+    accumulation: int = at_least(1, 1)  # The chunks in which each rank takes its part of a batch.
     optimizer: OptimizerConfig = OptimizerConfig()
     max_skipped: int = at_least(4, 0)  # Steps in a row that may be skipped for a loss that is not finite.
     sampling: SamplingConfig = SamplingConfig()
@@ -114,7 +119,7 @@ class PriorTrainConfig(StageConfig):
     model: PriorConfig = fixed(PriorConfig())
     sde: SDEConfig = fixed(SDEConfig())
     objective: ObjectiveConfig = ObjectiveConfig()
-    vae_optimizer: OptimizerConfig = OptimizerConfig(lr=1e-4, end_lr=1e-5)
+    vae_optimizer: OptimizerConfig = OptimizerConfig(lr=1e-4, end_lr=1e-5)  # The VAE's; `optimizer` is the prior's.
     kl: KLConfig = KLConfig()
     latents: LatentsConfig = LatentsConfig()
     autoencoder: AutoencoderConfig = AutoencoderConfig()

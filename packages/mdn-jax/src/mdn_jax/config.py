@@ -14,17 +14,17 @@ OWN_MODULE = "module"  # What `model.summary` records for a Flax module that was
 @dataclass(frozen=True)
 class DataConfig:
     task: str | None = None  # A built-in task, or module:factory that returns a Task.
-    task_kwargs: dict[str, Any] = field(default_factory=dict)
-    simulations: int = within(10_000, 1, 10**8)  # How many of the task.
+    task_kwargs: dict[str, Any] = field(default_factory=dict)  # Keyword arguments for that factory.
+    simulations: int = within(10_000, 1, 10**8)  # The rows to simulate of the task.
     chunk: int = within(100, 1, 10**6)  # Rows that are simulated and saved together.
-    source: str | None = None  # In place of a task: a CSV or NPZ file, or a folder that `simulate` wrote.
+    source: str | None = None  # A CSV or NPZ file, or a folder that `simulate` wrote. It replaces a preset's task.
     parameters: tuple[str, ...] = ()  # The columns that are θ; for an NPZ, their names.
-    observations: tuple[str, ...] = ()  # Likewise for x. By default every other column.
+    observations: tuple[str, ...] = ()  # The columns that are x. By default every other column.
     ignore: tuple[str, ...] = ()  # Columns to leave out of that default.
     support: dict[str, Any] = field(default_factory=dict)  # By name: [low, high], real, positive, unit or count.
     group: str | None = None  # In a table with a row per trial or time: the column that names the simulation.
-    time: str | None = None  # And the column of times.
-    decimal: Literal["auto", "point", "comma"] = "auto"
+    time: str | None = None  # In such a table: the column of times.
+    decimal: Literal["auto", "point", "comma"] = "auto"  # A CSV's decimal mark. auto: the one that some cell proves.
     eval_fraction: float = within(0.1, 0.001, 0.9)  # Held out to choose the weights; at most 10,000 rows.
     eval_source: str | None = None  # Simulations for the diagnostics, in place of fresh or held-out ones.
 
@@ -36,23 +36,27 @@ class DataConfig:
 @dataclass(frozen=True)
 class CopulaConfig:
     components: int = within(8, 0, 256)  # 1 is the Gaussian copula, 0 independence.
-    hidden: tuple[int, ...] = within((64, 64, 64), 1, 8192)
-    loss: Literal["likelihood", "energy"] = "likelihood"
+    hidden: tuple[int, ...] = within((64, 64, 64), 1, 8192)  # The widths of the copula's network.
+    loss: Literal["likelihood", "energy"] = "likelihood"  # What trains the copula: its likelihood, or the energy score.
     draws: int = within(50, 2, 1000)  # Per row, for the energy score.
-    share: float = within(0.5, 0.01, 0.99)  # Of run.steps.
+    share: float = within(0.5, 0.01, 0.99)  # The copula's share of run.steps.
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    kind: Literal["auto", "joint", "copula"] = "auto"  # joint, unless there is a count or the family is native.
-    family: Literal["gaussian", "native"] = "gaussian"  # After a log or probit; or Gamma, Beta, negative binomial.
-    components: int | None = within(None, 1, 256)  # By default 20, and fewer for many parameters or a copula.
-    hidden: tuple[int, ...] = within((64, 64, 64, 64), 1, 8192)
-    residual: bool | None = None  # Model what a least-squares fit leaves. By default validation decides.
+    # One mixture on all of θ, or one for each parameter and a copula. auto: joint, unless there is a count or the
+    # family is native.
+    kind: Literal["auto", "joint", "copula"] = "auto"
+    # Gaussians after a log or probit; or native: Gamma, Beta and negative binomial, for a copula.
+    family: Literal["gaussian", "native"] = "gaussian"
+    # Of the mixture. null: 20 up to 3 parameters, 10 up to 8, else 5; 8 under a copula.
+    components: int | None = within(None, 1, 256)
+    hidden: tuple[int, ...] = within((64, 64, 64, 64), 1, 8192)  # The trunk's widths.
+    residual: bool | None = None  # Model what a least-squares fit leaves. null: two short trials decide.
     constant_scales: bool = False  # The components' widths do not depend on x.
     summary: str | None = None  # For x with rows: set, sequence or flat. Or module:factory of a Flax module.
-    summary_kwargs: dict[str, Any] = field(default_factory=dict)
-    summary_width: int = within(32, 1, 8192)
+    summary_kwargs: dict[str, Any] = field(default_factory=dict)  # Keyword arguments for that factory.
+    summary_width: int = within(32, 1, 8192)  # The width of the summaries set and sequence.
     min_rows: int | None = at_least(None, 1)  # Train on shortened observations too. 1 for sets of one size.
     copula: CopulaConfig = CopulaConfig()
 
@@ -65,25 +69,28 @@ class ModelConfig:
 @dataclass(frozen=True)
 class OptimizerConfig:
     name: Literal["muon", "adamw"] = fixed("muon")  # Muon is for the trunk's inner matrices; AdamW does the rest.
-    lr: float = at_least(1e-2, 0)
-    copula_lr: float | None = at_least(None, 0)  # By default lr.
+    lr: float = at_least(1e-2, 0)  # The rate after each stage's warm-up.
+    copula_lr: float | None = at_least(None, 0)  # The rate of the copula's stage; null: lr.
     schedule: Literal["cosine", "constant"] = "cosine"  # Over each stage's share of run.steps.
-    warmup: int = at_least(100, 0)  # Updates.
-    weight_decay: float | None = at_least(None, 0)  # By default it grows with the dimensions, and falls with rows.
-    clip: float = at_least(2.0, 1e-6)  # The gradient's norm.
-    ema: float = within(0.99, 0, 0.99999)  # The moving average of the weights is what is validated and kept.
+    warmup: int = at_least(100, 0)  # Updates, in each stage.
+    # null: 0.012 d · max(d, half the numbers in x) · √(9000 / training rows) for d parameters, at most 0.5.
+    weight_decay: float | None = at_least(None, 0)
+    # The largest norm of the gradient. An update whose gradient overflows is logged as skipped_updates.
+    clip: float = at_least(2.0, 1e-6)
+    # The decay of the weights' moving average, which is what is validated and kept.
+    ema: float = within(0.99, 0, 0.99999)
     batch_size: int = at_least(200, 1)  # Global; at most the training rows.
-    copula_batch_size: int | None = at_least(None, 1)  # By default batch_size.
-    updates: int | None = at_least(None, 1)  # Per step. By default one epoch, but from 10 to 500.
+    copula_batch_size: int | None = at_least(None, 1)  # Of the copula's stage; null: batch_size.
+    updates: int | None = at_least(None, 1)  # In each step. null: one epoch, but from 10 to 500.
     patience: int = at_least(25, 0)  # Steps without a better validation loss that end a stage; 0: never.
-    trial_steps: int = at_least(6, 1)  # Given to each side of model.residual before one is chosen.
+    trial_steps: int = at_least(6, 1)  # Steps given to each side of model.residual before one is chosen.
 
 
 @dataclass(frozen=True)
 class EvalConfig:
-    simulations: int = within(1000, 20, 100_000)
-    draws: int = within(500, 20, 10_000)  # For each of them.
-    c2st: bool = False  # It trains classifiers, which takes seconds to minutes.
+    simulations: int = within(1000, 20, 100_000)  # The most that the diagnostics judge.
+    draws: int = within(500, 20, 10_000)  # From the posterior of each of them.
+    c2st: bool = False  # Add the classifier two-sample test, which takes seconds to minutes.
 
 
 @dataclass(frozen=True)

@@ -14,16 +14,20 @@ PYTHON_OBJECT = "<python>"  # The env.id of an environment that a Python call wa
 @dataclass(frozen=True)
 class EnvConfig:
     id: str = fixed("CartPole-v1")  # A Gymnasium id, module:Id-v0 or module:factory.
+    # For gymnasium.make, or for the factory.
     kwargs: dict[str, Any] = field(default_factory=dict, metadata={"fixed": True})
     wrappers: tuple[Any, ...] = fixed(())  # Each module:Wrapper, or {module:Wrapper: {its keywords}}; inside first.
-    count: int = field(default=16, metadata={"fixed": True, "minimum": 1, "maximum": 4096})  # In each process.
+    # Copies of the environment in each rank.
+    count: int = field(default=16, metadata={"fixed": True, "minimum": 1, "maximum": 4096})
     single: bool = fixed(False)  # There is only one, such as a robot: no copies, and no action is ever replayed.
     workers: int = at_least(0, 0)  # Processes that the environments are spread over; 0: none.
     steps: int | None = at_least(None, 1)  # The budget, in frames: actions × action_repeat.
-    action_repeat: int = fixed(1, 1)
+    action_repeat: int = fixed(1, 1)  # The frames that an action is held for; their rewards add up.
     time_limit: int | None = fixed(None, 1)  # In frames. It replaces a registered limit.
+    # The height and width that all images get; null: their own.
     image_size: tuple[int, int] | None = field(default=None, metadata={"fixed": True, "minimum": 2, "maximum": 4096})
-    log_info: dict[str, Literal["last", "sum", "mean", "max", "min"]] = field(default_factory=dict)  # Per episode.
+    # Keys of `info`, with / for nesting, and what to log of each for an episode.
+    log_info: dict[str, Literal["last", "sum", "mean", "max", "min"]] = field(default_factory=dict)
     replayable: bool | None = None  # Whether a seed and the actions give an episode again; null: as it says itself.
 
     def __post_init__(self) -> None:
@@ -44,21 +48,22 @@ class EnvConfig:
 
 @dataclass(frozen=True)
 class ReplayConfig:
-    batch_size: int = at_least(16, 1)  # B
-    length: int = at_least(64, 2)  # T
+    batch_size: int = at_least(16, 1)  # B: the windows in a batch. They are drawn uniformly, and may cross episodes.
+    length: int = at_least(64, 2)  # T: the rows of a window.
     train_ratio: float = at_least(512.0, 1e-3)  # Rows learnt from per action taken.
     prefill: int = at_least(0, 0)  # Rows of each environment before the first update; at least length + 2.
-    capacity: int = field(default=500_000, metadata={"fixed": True, "minimum": 1, "maximum": 1e9})  # Rows of a process.
-    on_disk: bool = False  # In the run folder's cache, and not in memory.
+    # The rows that a rank keeps. A full ring drops its oldest chunk, a 64th of it or less.
+    capacity: int = field(default=500_000, metadata={"fixed": True, "minimum": 1, "maximum": 1e9})
+    on_disk: bool = False  # Map the ring into the run's cache folder, in place of memory.
 
 
 @dataclass(frozen=True)
 class EvalConfig:
-    episodes: int = within(10, 1, 100_000)
+    episodes: int = within(10, 1, 100_000)  # Of each evaluation.
     count: int | None = at_least(None, 1)  # Environments that play side by side; null: env.count, but at least 10.
-    seed: int = 0
-    greedy: bool = True  # The actor's mode. z is drawn in any case.
-    max_actions: int = at_least(10_000, 1)  # Ends an episode of an environment that has no time limit.
+    seed: int = 0  # What their seeds derive from.
+    greedy: bool = True  # The actor takes its mode. z is drawn in any case.
+    max_actions: int = at_least(10_000, 1)  # Ends an episode of an environment that has no time limit, with a warning.
     open_loop: int = at_least(32, 0)  # Steps of the open-loop prediction in the report; 0: none.
 
 

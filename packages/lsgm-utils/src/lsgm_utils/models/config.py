@@ -22,28 +22,29 @@ def _require_known(key: str, name: str, known: tuple[str, ...], kwargs: dict[str
 
 @dataclass(frozen=True)
 class LightConfig:
-    channels: tuple[int, ...] = within((), 1, MAX_WIDTH)  # Of convolutions that each halve the image.
-    hidden: tuple[int, ...] = within((512, 512), 1, MAX_WIDTH)  # Of the dense layers after them.
-    latents: int = within(32, 1, MAX_WIDTH)
+    channels: tuple[int, ...] = within((), 1, MAX_WIDTH)  # The widths of convolutions that each halve the image.
+    hidden: tuple[int, ...] = within((512, 512), 1, MAX_WIDTH)  # The widths of the dense layers after them.
+    latents: int = within(32, 1, MAX_WIDTH)  # The latent's size.
 
 
 @dataclass(frozen=True)
 class NVAEConfig:
-    arch_instance: Arch = "res_mbconv"
-    use_se: bool = True
-    num_channels_enc: int = within(32, 1, MAX_WIDTH)
-    num_channels_dec: int = within(32, 1, MAX_WIDTH)
-    channel_mult: tuple[int, ...] = within((1, 2), 1, MAX_DEPTH)  # The width after 0, 1, ... halvings.
-    num_preprocess_blocks: int = within(1, 0, 12)  # Each halves the image; as many double it at the end.
-    num_preprocess_cells: int = within(2, 1, MAX_DEPTH)
-    num_postprocess_cells: int = within(2, 1, MAX_DEPTH)
-    num_latent_scales: int = within(1, 1, 12)
-    num_groups_per_scale: int = within(2, 1, MAX_DEPTH)
-    num_latent_per_group: int = within(20, 1, MAX_WIDTH)
-    num_cell_per_cond_enc: int = within(1, 0, MAX_DEPTH)
-    num_cell_per_cond_dec: int = within(1, 0, MAX_DEPTH)
-    num_nf: int = within(0, 0, MAX_DEPTH)
-    progressive_input_vae: Literal["none", "input_skip"] = "none"
+    arch_instance: Arch = "res_mbconv"  # The kind of residual cell.
+    use_se: bool = True  # Squeeze and excitation in each cell.
+    num_channels_enc: int = within(32, 1, MAX_WIDTH)  # The encoder's width, before channel_mult.
+    num_channels_dec: int = within(32, 1, MAX_WIDTH)  # The decoder's width, before channel_mult.
+    channel_mult: tuple[int, ...] = within((1, 2), 1, MAX_DEPTH)  # The widths' factor after 0, 1, ... halvings.
+    # Each halves the image before the first latent scale; as many double it at the end.
+    num_preprocess_blocks: int = within(1, 0, 12)
+    num_preprocess_cells: int = within(2, 1, MAX_DEPTH)  # Cells in each block that halves.
+    num_postprocess_cells: int = within(2, 1, MAX_DEPTH)  # Cells in each block that doubles.
+    num_latent_scales: int = within(1, 1, 12)  # Each after the first halves the image again.
+    num_groups_per_scale: int = within(2, 1, MAX_DEPTH)  # Groups of latents at each scale.
+    num_latent_per_group: int = within(20, 1, MAX_WIDTH)  # The channels of a group.
+    num_cell_per_cond_enc: int = within(1, 0, MAX_DEPTH)  # The encoder's cells for each group.
+    num_cell_per_cond_dec: int = within(1, 0, MAX_DEPTH)  # The decoder's cells for each group.
+    num_nf: int = within(0, 0, MAX_DEPTH)  # Flows for each group.
+    progressive_input_vae: Literal["none", "input_skip"] = "none"  # input_skip adds a shortcut to each coarser scale.
 
     @property
     def halvings(self) -> int:
@@ -60,9 +61,10 @@ class NVAEConfig:
 class VAEConfig:
     backbone: str = "light"  # light, nvae, or a module:factory that returns (encoder, decoder).
     kwargs: dict[str, Any] = field(default_factory=dict)  # For that factory.
-    # auto: bin, which binarises, for grey pictures; dl for colour, or dml with nvae; normal for scientific images.
+    # Bernoulli, normal, a discretised logistic or a mixture of them. auto: bin, which binarises, for grey pictures; dl
+    # for colour, or dml with nvae; normal for scientific images.
     decoder_dist: Decoder | Literal["auto"] = "auto"
-    num_x_bits: int = within(8, 1, 8)  # Of the data under dl and dml.
+    num_x_bits: int = within(8, 1, 8)  # The bits of the data under dl and dml.
     padding: int = within(0, 0, 1024)  # A black border around each image, which is not scored.
     log_sig_q_scale: float = within(5.0, 0.01, 30)  # The limit of the posterior's ln σ.
     light: LightConfig = LightConfig()
@@ -76,15 +78,18 @@ class VAEConfig:
 class PriorConfig:
     arch: str = "mlp"  # mlp, ncsnpp, or a module:factory that returns a network of (z, t).
     kwargs: dict[str, Any] = field(default_factory=dict)  # For that factory.
-    num_channels: int = within(256, 4, MAX_WIDTH)
+    num_channels: int = within(256, 4, MAX_WIDTH)  # The network's width.
     num_blocks: int = within(3, 1, MAX_DEPTH)  # Of the MLP, or at each level of NCSN++.
-    channel_mult: tuple[int, ...] = within((1, 1), 1, MAX_DEPTH)  # The width at each level of NCSN++.
-    fir: bool = False  # It resamples with the filter [1, 3, 3, 1].
-    dropout: float = within(0.0, 0, 0.99)
-    embedding_type: Literal["positional", "fourier"] = "positional"
-    embedding_dim: int = within(32, 2, MAX_WIDTH)
-    embedding_scale: float = within(100.0, 0, 1e6)
+    # The width's factor at each level of NCSN++, which attends where the side is 16, and in the middle.
+    channel_mult: tuple[int, ...] = within((1, 1), 1, MAX_DEPTH)
+    fir: bool = False  # NCSN++ resamples with the filter [1, 3, 3, 1].
+    dropout: float = within(0.0, 0, 0.99)  # In each block.
+    embedding_type: Literal["positional", "fourier"] = "positional"  # How the time t becomes features.
+    embedding_dim: int = within(32, 2, MAX_WIDTH)  # How many there are.
+    embedding_scale: float = within(100.0, 0, 1e6)  # Multiplies their frequencies.
+    # ε̂ = (1 − a)·(that of N(0, 1)) + a·network, with a = sigmoid(logit) for each channel.
     mixed_prediction: bool = True
+    # The first value of that logit. ncsnpp's output starts at 0, so give it a negative one.
     mixing_logit_init: float = 0.0
 
     def __post_init__(self) -> None:

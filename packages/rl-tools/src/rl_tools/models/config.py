@@ -28,13 +28,15 @@ def _require_pattern(pattern: str | None, field: str) -> None:
 
 @dataclass(frozen=True)
 class CoderConfig:
-    mlp_keys: str | None = None  # Regular expressions, matched from the start of an observation's name.
-    cnn_keys: str | None = None  # null: all for the encoder, and the encoder's for the decoder.
+    # A regular expression, matched from the start of a name, for the vector observations to use. null: all for the
+    # encoder, and the encoder's for the decoder.
+    mlp_keys: str | None = None
+    cnn_keys: str | None = None  # As mlp_keys, for images.
     layers: int = at_least(3, 1)  # Of the MLP.
-    units: int | None = at_least(None, 1)  # null: model.units.
-    depth: int | None = at_least(None, 1)  # null: model.depth.
+    units: int | None = at_least(None, 1)  # The MLP's width; null: model.units.
+    depth: int | None = at_least(None, 1)  # The unit of the convolutions' channels; null: model.depth.
     mults: tuple[int, ...] = at_least((2, 3, 4, 4), 1)  # Channels over depth. Each stage halves the image.
-    kernel: int = at_least(5, 1)
+    kernel: int = at_least(5, 1)  # The side of a convolution's kernel, an odd number.
 
     def __post_init__(self) -> None:
         require(self.kernel % 2 == 1, "kernel", f"must be odd, got {self.kernel}")
@@ -50,15 +52,15 @@ class DecoderConfig(CoderConfig):
 
 @dataclass(frozen=True)
 class HeadConfig:
-    layers: int = at_least(1, 1)
-    units: int | None = at_least(None, 1)  # null: model.units.
+    layers: int = at_least(1, 1)  # Hidden layers.
+    units: int | None = at_least(None, 1)  # Their width; null: model.units.
     outscale: float = at_least(1.0, 0)  # Multiplies the initial weights of the last layer.
 
 
 @dataclass(frozen=True)
 class TwoHotConfig(HeadConfig):
     outscale: float = at_least(0.0, 0)
-    bins: int = at_least(255, 3)
+    bins: int = at_least(255, 3)  # Of the two-hot output.
     limit: float = within(20.0, 0.1, 80)  # The outermost bins are at ±symexp(limit).
 
 
@@ -66,9 +68,9 @@ class TwoHotConfig(HeadConfig):
 class ActorConfig(HeadConfig):
     layers: int = at_least(3, 1)
     outscale: float = at_least(0.01, 0)
-    min_std: float = at_least(0.1, 1e-6)
-    max_std: float = at_least(1.0, 1e-6)
-    unimix: float = within(0.01, 0, 1)
+    min_std: float = at_least(0.1, 1e-6)  # The least standard deviation of a continuous action.
+    max_std: float = at_least(1.0, 1e-6)  # Its largest.
+    unimix: float = within(0.01, 0, 1)  # The uniform share in the draw of a discrete action.
 
     def __post_init__(self) -> None:
         require(self.min_std <= self.max_std, "min_std", f"is above max_std={self.max_std}")
@@ -76,26 +78,28 @@ class ActorConfig(HeadConfig):
 
 @dataclass(frozen=True)
 class ModelConfig:
+    # What shapes the latent state, besides reward and dynamics.
     rep_loss: Literal["dreamer", "r2dreamer", "infonce", "dreamerpro"] = "dreamer"
-    size: Size = "12M"  # Gives those of the next five that are null.
-    deter: int | None = at_least(None, 1)  # D
-    hidden: int | None = at_least(None, 1)  # U
-    units: int | None = at_least(None, 1)
-    discrete: int | None = within(None, 2, 256)  # K; replay stores a class in a byte.
-    depth: int | None = at_least(None, 1)
-    stoch: int = at_least(32, 1)  # S
-    blocks: int = at_least(8, 1)  # G
-    unimix: float = within(0.01, 0, 1)
-    dyn_layers: int = at_least(1, 1)
-    obs_layers: int = at_least(1, 1)
-    img_layers: int = at_least(2, 1)
-    prototypes: int = at_least(2500, 2)  # These two are for dreamerpro.
-    prototype_dim: int = at_least(32, 1)
-    flatten_keys: str | None = None  # Observations that are vectors, although they have the shape of an image.
+    size: Size = "12M"  # Gives those of deter, hidden, units, discrete and depth that are null.
+    deter: int | None = at_least(None, 1)  # D: the width of the recurrent state.
+    hidden: int | None = at_least(None, 1)  # U: the width of the RSSM's layers.
+    units: int | None = at_least(None, 1)  # The width of all other MLPs.
+    discrete: int | None = within(None, 2, 256)  # K: the classes of a latent; replay stores one in a byte.
+    depth: int | None = at_least(None, 1)  # The unit of the convolutions' channels.
+    stoch: int = at_least(32, 1)  # S: the categorical latents.
+    blocks: int = at_least(8, 1)  # G: the blocks of the GRU. It must divide deter.
+    unimix: float = within(0.01, 0, 1)  # The uniform share in the draw of a latent.
+    dyn_layers: int = at_least(1, 1)  # Layers before the GRU.
+    obs_layers: int = at_least(1, 1)  # Layers of the posterior.
+    img_layers: int = at_least(2, 1)  # Layers of the prior.
+    prototypes: int = at_least(2500, 2)  # How many dreamerpro has.
+    prototype_dim: int = at_least(32, 1)  # The width of each.
+    # A regular expression for observations that are vectors, although they have the shape of an image.
+    flatten_keys: str | None = None
     encoder: CoderConfig = CoderConfig()
     decoder: DecoderConfig = DecoderConfig()
     reward: TwoHotConfig = TwoHotConfig()
-    cont: HeadConfig = HeadConfig()
+    cont: HeadConfig = HeadConfig()  # Predicts whether the episode goes on.
     actor: ActorConfig = ActorConfig()
     critic: TwoHotConfig = TwoHotConfig(layers=3)
 
@@ -129,55 +133,55 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class Scales:
-    dyn: float = at_least(1.0, 0)
-    rep: float = at_least(0.1, 0)
-    rew: float = at_least(1.0, 0)
-    con: float = at_least(1.0, 0)
-    recon: float = at_least(1.0, 0)  # Of each decoded observation.
-    barlow: float = at_least(0.05, 0)
-    infonce: float = at_least(1.0, 0)
-    swav: float = at_least(1.0, 0)
-    temp: float = at_least(1.0, 0)
-    norm: float = at_least(1.0, 0)
-    policy: float = at_least(1.0, 0)
-    value: float = at_least(1.0, 0)
-    repval: float = at_least(0.3, 0)
+    dyn: float = at_least(1.0, 0)  # The KL that trains the prior.
+    rep: float = at_least(0.1, 0)  # The KL that trains the posterior.
+    rew: float = at_least(1.0, 0)  # Predicting the reward.
+    con: float = at_least(1.0, 0)  # Predicting whether the episode goes on.
+    recon: float = at_least(1.0, 0)  # Each decoded observation, for dreamer.
+    barlow: float = at_least(0.05, 0)  # Barlow Twins, for r2dreamer.
+    infonce: float = at_least(1.0, 0)  # The contrastive loss, for infonce.
+    swav: float = at_least(1.0, 0)  # For dreamerpro: one view's embedding predicts the other's prototypes.
+    temp: float = at_least(1.0, 0)  # For dreamerpro: the latent state predicts its own view's prototypes.
+    norm: float = at_least(1.0, 0)  # For dreamerpro: the projections keep a length of 1.
+    policy: float = at_least(1.0, 0)  # The actor's loss.
+    value: float = at_least(1.0, 0)  # The critic's loss on imagined returns.
+    repval: float = at_least(0.3, 0)  # The critic's loss on replayed rewards.
 
 
 @dataclass(frozen=True)
 class PrototypeConfig:
     skip: int = at_least(1, 0)  # The first steps of a window, which are left out of swav and temp.
-    temperature: float = at_least(0.1, 1e-6)
-    sinkhorn_eps: float = at_least(0.05, 1e-6)
-    sinkhorn_iters: int = at_least(3, 1)
-    shift: int = at_least(3, 0)  # The largest, in pixels.
-    slow_rate: float = within(0.05, 0, 1)
-    slow_every: int = at_least(1, 1)
+    temperature: float = at_least(0.1, 1e-6)  # Of the softmax over prototypes.
+    sinkhorn_eps: float = at_least(0.05, 1e-6)  # The temperature of the targets' assignment.
+    sinkhorn_iters: int = at_least(3, 1)  # The rounds that balance it.
+    shift: int = at_least(3, 0)  # The largest shift of a view, in pixels.
+    slow_rate: float = within(0.05, 0, 1)  # How far the slow encoder moves towards the encoder.
+    slow_every: int = at_least(1, 1)  # Updates between those moves.
     freeze: int = at_least(10_000, 0)  # The first update that changes the prototypes.
 
 
 @dataclass(frozen=True)
 class LossConfig:
-    scales: Scales = Scales()
-    kl_free: float = at_least(1.0, 0)
-    imag_horizon: int = at_least(15, 1)  # H
-    horizon: float = at_least(333.0, 1)  # γ = 1 − 1/horizon
-    lamb: float = within(0.95, 0, 1)
-    entropy: float = at_least(3e-4, 0)
-    barlow_lambda: float = at_least(5e-4, 0)
-    slow_rate: float = within(0.02, 0, 1)  # Of the slow critic.
-    slow_every: int = at_least(1, 1)
-    pro: PrototypeConfig = PrototypeConfig()
+    scales: Scales = Scales()  # The weight of each term.
+    kl_free: float = at_least(1.0, 0)  # Nats of KL that cost nothing.
+    imag_horizon: int = at_least(15, 1)  # H: the steps of an imagined rollout.
+    horizon: float = at_least(333.0, 1)  # The discount is γ = 1 − 1/horizon.
+    lamb: float = within(0.95, 0, 1)  # The λ of the returns.
+    entropy: float = at_least(3e-4, 0)  # The weight of the actor's entropy bonus.
+    barlow_lambda: float = at_least(5e-4, 0)  # The weight of Barlow Twins' off-diagonal terms.
+    slow_rate: float = within(0.02, 0, 1)  # How far the slow critic moves towards the critic.
+    slow_every: int = at_least(1, 1)  # Updates between those moves.
+    pro: PrototypeConfig = PrototypeConfig()  # For dreamerpro.
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    lr: float = at_least(4e-5, 1e-12)
-    warmup: int = at_least(1000, 0)
-    betas: tuple[float, float] = within((0.9, 0.999), 0, 0.999999)
-    eps: float = at_least(1e-20, 1e-30)
-    agc: float = at_least(0.3, 1e-6)  # A gradient's norm is at most this share of its weight's,
-    agc_floor: float = at_least(1e-3, 1e-12)  # which counts as at least this.
+    lr: float = at_least(4e-5, 1e-12)  # LaProp's rate.
+    warmup: int = at_least(1000, 0)  # Updates in which it rises from 0.
+    betas: tuple[float, float] = within((0.9, 0.999), 0, 0.999999)  # The decay of LaProp's two moments.
+    eps: float = at_least(1e-20, 1e-30)  # Added to its denominator.
+    agc: float = at_least(0.3, 1e-6)  # A tensor's gradient is clipped to agc · max(agc_floor, the tensor's norm).
+    agc_floor: float = at_least(1e-3, 1e-12)  # The least that a tensor's norm counts as.
 
 
 @dataclass(frozen=True)
