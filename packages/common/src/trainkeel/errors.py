@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import re
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -23,10 +24,32 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def import_extra(module: str, package: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say which extra of the folder `packages/<package>` brings it."""
+    """Import an optional dependency, or give the command that installs `extra` of the folder `packages/<package>`."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        folders = "" if package == "common" else "./packages/common "
-        command = f"pip install {folders}'./packages/{package}[{extra}]'"
-        raise UserError(f"{error.name} is not installed; in a clone of trainkeel, run: {command}") from error
+        # The command names the extra's libraries: ours are on no index, and there may be no clone to install from.
+        if needs := _extra_requirements("trainkeel-common" if package == "common" else package, extra):
+            advice = "run: pip install " + " ".join(f'"{need}"' for need in needs)
+        else:
+            folders = "" if package == "common" else "./packages/common "
+            advice = f'in a clone of trainkeel, run: pip install {folders}"./packages/{package}[{extra}]"'
+        raise UserError(f"{error.name} is not installed; for the extra {extra}, {advice}") from error
+
+
+def _extra_requirements(distribution: str, extra: str) -> list[str]:
+    """What the installed distribution lists under `extra`, with the core's extras spelt out."""
+    from importlib import metadata
+
+    try:
+        lines = metadata.requires(distribution) or []
+    except metadata.PackageNotFoundError:
+        return []
+    needs = []
+    for need, _, marker in (line.partition(";") for line in lines):
+        if re.search(rf"extra == ['\"]{re.escape(extra)}['\"]", marker):
+            if core := re.match(r"trainkeel-common\[(.+)\]", need):
+                needs += [each for name in core[1].split(",") for each in _extra_requirements("trainkeel-common", name)]
+            else:
+                needs.append(need.strip())
+    return needs
