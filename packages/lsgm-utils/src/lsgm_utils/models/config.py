@@ -29,7 +29,8 @@ class LightConfig:
 
 @dataclass(frozen=True)
 class NVAEConfig:
-    arch_instance: Arch = "res_mbconv"  # The kind of residual cell.
+    # The kind of residual cell. The two with attn in their names build the same network as res_mbconv.
+    arch_instance: Arch = "res_mbconv"
     use_se: bool = True  # Squeeze and excitation in each cell.
     num_channels_enc: int = within(32, 1, MAX_WIDTH)  # The encoder's width, before channel_mult.
     num_channels_dec: int = within(32, 1, MAX_WIDTH)  # The decoder's width, before channel_mult.
