@@ -1,0 +1,1 @@
+"""The reference pages and the listing of the public surface, made from the source."""
