@@ -204,9 +204,12 @@ def test_any_json_is_boxes_or_a_user_error(value):
         assert str(error).startswith("file")
 
 
-@given(st.sets(st.text("aA./\\_:\né", min_size=1, max_size=4).map("{}.png".format) | st.text(max_size=300), max_size=6))
-def test_result_names_are_distinct_and_stay_in_the_folder(paths):
-    names = folder_names(sorted(paths))
+@given(
+    st.sets(st.text("aA./\\_:\né", min_size=1, max_size=4).map("{}.png".format) | st.text(max_size=300), max_size=6),
+    st.randoms(),
+)
+def test_result_names_are_distinct_and_stay_in_the_folder(paths, rng):
+    names = folder_names(sorted(paths), lambda name, index: rng.random() < 0.3)
     assert len({name.casefold() for name in names}) == len(paths)
     assert all(name[0] != "." and not set(name) & set("/\\\0") and len(name.encode()) <= 255 for name in names)
 
@@ -227,6 +230,41 @@ def test_no_earlier_work_is_lost(run, command, refused, tmp_path):
     poster().save(tmp_path / "poster.jpg")
     assert "another picture" in refused("decompose", tmp_path / "poster.jpg", *options)
     assert meta(boxes.parent)["names"] == ["My logo"]
+
+
+def test_a_result_keeps_its_folder_when_a_namesake_comes_or_goes(run, tmp_path):
+    def go(folder):
+        found = lf.decompose(tmp_path / folder, run, tmp_path / "out", boxes=BOXES)
+        return found["written"], found["skipped"], sorted(path.name for path in (tmp_path / "out").iterdir())
+
+    (tmp_path / "in").mkdir()
+    poster((60, 50)).save(tmp_path / "in/a.png")
+    assert go("in") == (1, 0, ["a"])
+    poster((70, 50)).save(tmp_path / "in/a.jpg")
+    assert go("in") == (1, 1, ["a", "a.jpg"])
+    (tmp_path / "in").rename(tmp_path / "moved")
+    (tmp_path / "moved/a.png").unlink()
+    assert go("moved") == (0, 1, ["a", "a.jpg"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "message"),
+    [
+        ("a.PSD", "", [], "a.PSD is no flat picture"),
+        ("a.jsonl", "\n", [], "holds no requests"),
+        ("a.jsonl", '{"image": "a.png"}\n{"bboxes": []}', [], "line 2: the key image is missing"),
+        ("a.jsonl", '{"image": "a.png", "boxes": []}', [], "did you mean bboxes"),
+        ("a.jsonl", '{"image": "a.png"}', ["--start", 2], "past the last request"),
+        ("a.png", "", ["--boxes", "absent.json"], "absent.json: No such file"),
+        ("a.png", "", ["--image-dir", "."], "is for a JSONL file"),
+        ("in/notes.txt", "", [], "holds no images, only other files such as notes.txt"),
+    ],
+)
+def test_files_are_checked_before_the_model_is_opened(name, content, options, message, tmp_path, refused):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(content)
+    words = "decompose", tmp_path / name.partition("/")[0], "--model", tmp_path / "none", "--out", tmp_path / "out"
+    assert message in refused(*words, *options) and not (tmp_path / "out").exists()
 
 
 def test_a_designers_folder_is_not_refused_as_a_whole(tmp_path, caplog):

@@ -11,7 +11,10 @@ import pyora
 import pytest
 from PIL import Image
 from psd_tools import PSDImage
-from psd_tools.constants import BlendMode
+from psd_tools.constants import BlendMode, Tag
+from psd_tools.psd import descriptor as psd
+from psd_tools.psd.tagged_blocks import TaggedBlock
+from psd_tools.terminology import Unit
 
 import layered_flux as lf
 from layered_flux.data.files import DesignFiles
@@ -111,16 +114,39 @@ def test_other_programs_documents_with_groups_opacity_and_hidden_layers(tmp_path
     assert len(files) == caplog.text.count("'dark' blends by") == 2
 
 
+def test_a_psd_layers_overlay_and_outer_stroke_are_drawn_with_a_warning(tmp_path, caplog):
+    def effect(kind, colour, more=()):
+        rgb = psd.Descriptor(zip((b"Rd  ", b"Grn ", b"Bl  "), map(psd.Double, colour), strict=True), classID=b"RGBC")
+        fields = {b"enab": psd.Bool(True), b"present": psd.Bool(True), b"Md  ": psd.Enumerated(b"BlnM", b"Nrml")}
+        fields |= {b"Opct": psd.UnitFloat(100.0, Unit.Percent), b"Clr ": rgb, **dict(more)}
+        return psd.Descriptor(fields, classID=kind)
+
+    stroke = {b"Styl": psd.Enumerated(b"FStl", b"OutF"), b"PntT": psd.Enumerated(b"FrFl", b"SClr")}
+    effects = psd.DescriptorBlock2(classID=b"null")
+    effects[b"masterFXSwitch"], effects[b"SoFi"] = psd.Bool(True), effect(b"SoFi", (0, 255, 0))
+    effects[b"FrFX"] = effect(b"FrFX", (0, 0, 255), stroke | {b"Sz  ": psd.UnitFloat(3.0, Unit.Pixels)})
+    document, tag = PSDImage.new("RGBA", (30, 30)), Tag.OBJECT_BASED_EFFECTS_LAYER_INFO
+    document.create_pixel_layer(Image.new("RGBA", (30, 30), "white"), "paper")
+    square = document.create_pixel_layer(Image.new("RGBA", (10, 10), "red"), "square", 10, 10)
+    square.tagged_blocks[tag] = TaggedBlock(key=tag, data=effects)
+    document.save(tmp_path / "a.psd")
+    design = lf.read_design(tmp_path / "a.psd")
+    assert np.abs(np.subtract(design.boxes, [(7, 7, 23, 23)])).max() <= 1
+    assert design.image[15, [3, 8, 15]].tolist() == [[255, 255, 255], [0, 0, 255], [0, 255, 0]]
+    assert "of the effects of 'square', only strokes and overlays are drawn" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("stack", "message"),
     [
+        ('<image w="8" h="8"><layer opacity="0,5" x="nan" name="n" src="a"/></image>', "x='nan' of the layer 'n'"),
         ('<!DOCTYPE a [<!ENTITY b "c">]><image w="8" h="8"/>', "DOCTYPE"),
         ('<image w="8" h="8"><stack><layer src="../a.png"/></stack></image>', "points outside"),
         ('<image w="90000" h="90000"/>', "the limits are"),
         ('<image w="8" h="8"><stack><layer src="a.png"/></stack></image>', "a.png"),
         (" " * 2**23, "larger than the limit"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_bad_openraster_is_refused(stack, message, tmp_path):
     with zipfile.ZipFile(tmp_path / "a.ora", "w", zipfile.ZIP_DEFLATED) as archive:

@@ -65,7 +65,7 @@ def test_npz(save, colour, tmp_path, pixels, refused, monkeypatch):
 
 def test_large_arrays_are_mapped_or_refused(tmp_path, monkeypatch, refused):
     monkeypatch.setattr(arrays, "MAPPED_BYTES", 1000)
-    monkeypatch.setattr(arrays, "MAX_ARRAY_BYTES", 1000)
+    monkeypatch.setattr("trainkeel.npz.MAX_ARRAY_BYTES", 1000)
     values = np.zeros((10, 100, 100), np.uint8)
     np.save(tmp_path / "a.npy", values)
     np.savez(tmp_path / "a.npz", values)

@@ -111,7 +111,7 @@ def test_bad_weights_files(tmp_path):
     torch.save({"fc.weight": torch.zeros(1000, 2048)}, tmp_path / "other.pth")
     torch.save([1], tmp_path / "list.pth")
     (tmp_path / "empty.pth").touch()
-    cases = {"other": "do not fit", "list": "not a state dict", "empty": "cannot be read", "absent": "no such file"}
+    cases = {"other": "do not fit", "list": "not a state dict", "empty": "is damaged", "absent": "no such file"}
     for name, message in cases.items():
         with pytest.raises(UserError, match=rf"^weights=.*{name}\.pth.*{message}.*$"):
             inception(tmp_path / f"{name}.pth")

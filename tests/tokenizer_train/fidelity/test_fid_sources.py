@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tokenizer_train import fid
-from trainkeel import UserError
-from trainkeel.vision import DataConfig, npz, open_images
+from trainkeel import UserError, npz
+from trainkeel.vision import DataConfig, open_images
 
 
 def numbers(scores):

@@ -15,7 +15,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainkeel.errors import UserError, suggestion
 from trainkeel.files import PathLike
-from trainkeel.yaml_text import BOOLEANS, Text, check_growth, guess, parse_value, read_yaml, write_yaml
+from trainkeel.references import check_growth
+from trainkeel.yaml_text import BOOLEANS, MAX_DEPTH, Text, guess, parse_value, read_yaml, write_yaml
 
 T = TypeVar("T")
 KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
@@ -67,7 +68,9 @@ def load_config(
         check_growth(OmegaConf.to_container(merged))
         values = OmegaConf.to_container(merged, resolve=True)
     except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]:.200}") from error
+    except RecursionError:
+        raise UserError("the config's ${...} references are nested too deeply") from None
     return typing.cast(T, _convert(schema, values, ""))
 
 
@@ -144,6 +147,8 @@ def _options(hint: Any) -> tuple[Any, ...]:
 
 def _hint(schema: Any, key: str, origin: str) -> Any:
     """The type at a dotted key, which may end inside a dict or a tuple."""
+    if key.count(".") > MAX_DEPTH:
+        raise UserError(f"{origin}{key[:40]}... is past the limit of {MAX_DEPTH} levels")
     hint = schema
     for part in key.split("."):
         inner = {typing.get_origin(option) or option: typing.get_args(option) for option in _options(hint)}
@@ -155,8 +160,8 @@ def _hint(schema: Any, key: str, origin: str) -> Any:
             hint = items[0]
         else:
             known = list(_keys(schema))
-            same_name = [name for name in known if name.endswith(f".{key}")]
-            raise UserError(f"{origin}unknown key {key}; {suggestion((same_name or [key])[0], known)}")
+            same_name = [name for name in known if name.endswith(f".{key.lower()}")]
+            raise UserError(f"{origin}unknown key {key}; {suggestion((same_name or [key.lower()])[0], known)}")
     return hint
 
 

@@ -1,8 +1,9 @@
 """YAML read without guessing types, and with limits."""
 
-import math
+import logging
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import yaml
@@ -10,10 +11,11 @@ import yaml
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, read_text
 
+log = logging.getLogger(__name__)
 MAX_BYTES = 2**18
-MAX_NODES = 10_000  # With aliases expanded.
+MAX_NODES = 10_000  # By `weight`, with aliases expanded.
 MAX_DEPTH = 32
-MAX_GROWTH = 4096
+MAX_BRACKETS = 32  # In a value with references: the time of OmegaConf's parser grows steeply with their nesting.
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -25,6 +27,11 @@ class Text(str):
     @property
     def is_null(self) -> bool:
         return not self.quoted and self.strip().lower() in ("", "~", "null", "none")
+
+
+def weight(text: str) -> int:
+    """For how many values a text counts against a limit: one, and one more for every 256 characters."""
+    return 1 + len(text) // 256
 
 
 def guess(value: Any) -> Any:
@@ -56,6 +63,8 @@ def read_yaml(path: PathLike) -> dict[str, Any]:
     values = parse_value(text, str(path))
     if not isinstance(values, dict) and values != "":
         raise UserError(f"{path}: expected lines of `key: value`")
+    if not values:
+        log.warning("%s is empty, so it sets nothing", path)
     return values or {}
 
 
@@ -88,11 +97,14 @@ def parse_value(text: str, origin: str) -> Any:
 
 def _build(node: yaml.Node, origin: str, budget: Iterator[int], depth: int) -> Any:
     where = f"{origin}, line {node.start_mark.line + 1}"
-    if next(budget, None) is None or depth > MAX_DEPTH:
+    cost = weight(node.value) if isinstance(node, yaml.ScalarNode) else 1
+    if next(islice(budget, cost - 1, None), None) is None or depth > MAX_DEPTH:
         raise UserError(f"{where}: past the limit of {MAX_NODES:,} values or {MAX_DEPTH} levels")
     if not re.fullmatch(r"tag:yaml.org,2002:\w+", node.tag):
         raise UserError(f"{where}: the tag {node.tag} is not allowed")
     if isinstance(node, yaml.ScalarNode):
+        if "${" in node.value and sum(map(node.value.count, "{[")) > MAX_BRACKETS:
+            raise UserError(f"{where}: a value with ${{...}} is past the limit of {MAX_BRACKETS} opening brackets")
         text = Text(node.value)
         text.quoted = node.style is not None
         return text
@@ -110,15 +122,3 @@ def _build(node: yaml.Node, origin: str, budget: Iterator[int], depth: int) -> A
             raise UserError(f"{where}: only mappings can be merged with <<")
         values = base | values
     return values
-
-
-def check_growth(values: Any) -> None:
-    """Refuse `${...}` references that could multiply: a few lines of them expand without bound."""
-    if _growth(values) > MAX_GROWTH:
-        raise UserError(f"the config's ${{...}} references could expand more than {MAX_GROWTH:,}-fold")
-
-
-def _growth(value: Any) -> int:
-    if isinstance(value, dict):
-        return math.prod(map(_growth, value.values()))
-    return max(1, str(value).count("${"))

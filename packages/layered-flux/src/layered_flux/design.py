@@ -1,6 +1,6 @@
 """A layered design: what the generator makes, what training reads and what a model returns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -9,10 +9,11 @@ import numpy as np
 from PIL import Image
 
 from layered_flux.boxes import Box, Size, window
-from layered_flux.pictures import on_grey, size_of
+from layered_flux.pictures import check_size, on_grey, size_of
 from trainkeel.errors import UserError
 
 MAX_LAYERS = 1000
+MAX_LAYER_PIXELS = 2**31  # Of all layers together, which take 8 GiB.
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,12 +98,20 @@ class Design:
         return on_grey(self.merged) if self.flat is None else self.flat
 
 
+def check_layers(sizes: Sequence[Size], name: object) -> None:
+    """Before any layer is decoded: a small file can describe very many, or very large ones."""
+    if len(sizes) > MAX_LAYERS + 1:  # One may be the background.
+        raise UserError(f"{name} has more than the limit of {MAX_LAYERS:,} layers")
+    for size in (size for size in sizes if min(size) > 0):
+        check_size(size, f"a layer of {name}")
+    if sum(max(width, 0) * max(height, 0) for width, height in sizes) > MAX_LAYER_PIXELS:
+        raise UserError(f"the layers of {name} have more than the limit of {MAX_LAYER_PIXELS:,} pixels together")
+
+
 def from_stack(stack: Iterable[Layer], size: Size, name: str) -> Design:
     """The design of a document's layers. The lowest is the background if it covers the canvas."""
     layers = []
-    for count, layer in enumerate(stack):
-        if count > MAX_LAYERS:
-            raise UserError(f"{name} has more than the limit of {MAX_LAYERS:,} layers")
+    for layer in stack:
         x0, y0, x1, y1 = layer.box
         box = max(x0, 0), max(y0, 0), min(x1, size[0]), min(y1, size[1])
         if box[0] < box[2] and box[1] < box[3] and (visible := layer.within(box).tightened()):

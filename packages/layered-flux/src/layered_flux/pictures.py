@@ -9,7 +9,7 @@ from PIL import Image
 from layered_flux.boxes import Size
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
-from trainkeel.vision.layout import reading
+from trainkeel.reading import reading
 from trainkeel.vision.pictures import on_eight_bit_scale, open_picture, orientation_of, picture_values, upright
 
 Picture = PathLike | Image.Image | np.ndarray

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import os
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from trainkeel.errors import UserError
-from trainkeel.vision.arrays import Mapped, map_npy
-from trainkeel.vision.config import MAX_ARRAY_BYTES
-from trainkeel.vision.npz import open_rows, readable
+from trainkeel.npz import open_npz
+from trainkeel.vision.arrays import Mapped, map_member, map_npy
 from trainkeel.vision.sources import PYTHON_OBJECT
 from trainkeel.vision.store import uniform
 
@@ -91,11 +89,7 @@ def _read(path: Path, key: str) -> np.ndarray | Mapped:
         raise UserError(f"{key}={path}: {'expected an .npy or .npz file' if path.exists() else 'no such file'}")
     if path.suffix.lower() == ".npy":
         return map_npy(path)
-    with readable(path), zipfile.ZipFile(path) as archive:
-        names = [name.removesuffix(".npy") for name in archive.namelist()]
-    if (name := names[0] if len(names) == 1 else next((name for name in KEYS if name in names), None)) is None:
-        raise UserError(f"{path}: no array is named {', '.join(KEYS)}; it holds {', '.join(names) or 'nothing'}")
-    with open_rows(path, name) as (shape, dtype, chunks):
-        if math.prod(shape) * dtype.itemsize > MAX_ARRAY_BYTES:
-            raise UserError(f"{path} unpacks to more than the limit of {MAX_ARRAY_BYTES:,} bytes; save it as .npy")
-        return np.concatenate(list(chunks)) if shape and 0 not in shape else np.empty(shape, dtype)
+    with open_npz(path) as npz:
+        if (name := npz.first_of(list(npz.members) if len(npz.members) == 1 else KEYS)) is None:
+            raise npz.lacks(KEYS)
+        return map_member(npz, name)

@@ -5,7 +5,7 @@ That much is the original's format. Ours add `about`, a JSON text with the versi
 
 import dataclasses
 import json
-import zipfile
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,9 @@ import torch
 from tokenizer_train.models.layout import TokenLayout
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
-from trainkeel.vision.npz import open_rows, readable, write_npz
+from trainkeel.json_text import parse_json
+from trainkeel.npz import Npz, npy_header, open_npz
+from trainkeel.vision.npz import write_npz
 
 FORMAT, VERSION = "tokenizer-train-tokens", 1
 
@@ -44,14 +46,12 @@ class TokenFile:
 
     def __init__(self, path: PathLike, length: int) -> None:
         self.path, self.length = path, length
-        with open_rows(path, "data") as (shape, dtype, _):
+        with open_npz(path) as npz:
+            shape, _, dtype = npz.header("data")
             if len(shape) != 2 or dtype.kind not in "iu" or shape[0] == 0:
                 raise UserError(f"{path}: expected integers [images, crops·L + 1] in data, got {dtype} {list(shape)}")
-        with readable(path), np.load(path) as arrays, zipfile.ZipFile(path) as archive:
-            self.about: dict[str, Any] = json.loads(str(arrays["about"])) if "about" in arrays else {}
-            self.fingerprint = f"{shape}-{archive.getinfo('data.npy').CRC:08x}"
-        if self.about.get("version", VERSION) > VERSION:
-            raise UserError(f"{path} has format version {self.about['version']}; this package reads up to {VERSION}")
+            self.about = _read_about(npz) if "about" in npz else {}
+            self.fingerprint = f"{shape}-{npz.info('data').CRC:08x}"
         self.count, width = shape[0], shape[1] - 1
         written = TokenLayout(**self.about["layout"]).length if self.about else length
         if written != length or width < length or width % length:
@@ -59,8 +59,8 @@ class TokenFile:
             raise UserError(f"{path} has {found}, which do not divide into crops of {length} tokens")
 
     def chunks(self) -> Iterator[np.ndarray]:
-        with open_rows(self.path, "data") as (_, _, chunks):
-            yield from chunks
+        with open_npz(self.path) as npz:
+            yield from npz.chunks("data")
 
     def checked_chunks(self, layout: TokenLayout, num_classes: int) -> Iterator[np.ndarray]:
         """Its rows, once ids and labels are known to be in range."""
@@ -76,6 +76,18 @@ class TokenFile:
             yield chunk
 
 
+def _read_about(npz: Npz) -> dict[str, Any]:
+    about = parse_json(str(npz.read("about")), f"{npz.path}/about")
+    if isinstance(about, dict) and isinstance(version := about.get("version"), int) and version > VERSION:
+        raise UserError(f"{npz.path} has format version {version}; this package reads up to {VERSION}")
+    match about:
+        case {"layout": dict(layout), "classes": list(), "tokenizer": str()}:
+            fields = {field.name for field in dataclasses.fields(TokenLayout)}
+            if layout.keys() == fields and all(isinstance(value, int) for value in layout.values()):
+                return dict(about)
+    raise UserError(f"{npz.path}: about does not give the layout, classes and tokenizer of a token file")
+
+
 def read_tokens(path: PathLike, length: int) -> tuple[np.ndarray, np.ndarray]:
     """Tokens [images, crops, length] and labels [images] of a token file, both int64."""
     rows = np.concatenate(list(TokenFile(path, length).chunks())).astype(np.int64)
@@ -84,24 +96,34 @@ def read_tokens(path: PathLike, length: int) -> tuple[np.ndarray, np.ndarray]:
 
 @dataclass
 class TokenSet:
-    """The rows `indices` of an uncompressed array of token rows, in memory or mapped from a .npy file."""
+    """The rows `indices` of an uncompressed array of token rows, in memory or in a .npy file."""
 
     name: str
     source: np.ndarray | Path
     length: int
     indices: np.ndarray | None = None
 
-    def _rows(self) -> np.ndarray:
-        if isinstance(self.source, Path):
-            self.source = np.load(self.source, mmap_mode="r")
-        return np.asarray(self.source)
-
     def __len__(self) -> int:
-        return len(self._rows() if self.indices is None else self.indices)
+        if self.indices is not None:
+            return len(self.indices)
+        if not isinstance(self.source, Path):
+            return len(self.source)
+        with self.source.open("rb") as file:
+            return npy_header(file, self.name).shape[0]
+
+    def _rows(self, indices: np.ndarray) -> np.ndarray:
+        if not isinstance(self.source, Path):
+            return np.asarray(self.source[indices])
+        # Read, not mapped: in shuffled order, all of a mapped file would soon count as this process's memory.
+        with self.source.open("rb", buffering=0) as file:
+            (_, width), _, dtype = npy_header(file, self.name)
+            start, size = file.tell(), width * dtype.itemsize
+            rows = b"".join(os.pread(file.fileno(), size, start + size * row) for row in indices.tolist())
+        return np.frombuffer(rows, dtype).reshape(len(indices), width)
 
     def load_batch(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> dict[str, np.ndarray]:
         """`tokens` [B, L] and `labels` [B]: of the crop that each seed picks, or of the first."""
-        rows = self._rows()[indices if self.indices is None else self.indices[indices]].astype(np.int64)
+        rows = self._rows(indices if self.indices is None else self.indices[indices]).astype(np.int64)
         crops = rows[:, :-1].reshape(len(rows), -1, self.length)
         picks = 0 if seeds is None else (seeds % np.uint64(crops.shape[1])).astype(np.int64)
         return {"tokens": crops[np.arange(len(rows)), picks], "labels": rows[:, -1]}

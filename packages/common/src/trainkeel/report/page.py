@@ -8,10 +8,12 @@ from typing import Any
 
 import PIL.Image
 
+from trainkeel.csv_text import csv_bytes
 from trainkeel.files import PathLike, atomic_file, check_output
 from trainkeel.metrics import list_media
+from trainkeel.reading import reading
 from trainkeel.report.curves import COLOURS, plot_metric
-from trainkeel.report.runs import RunRecord, compare, read_runs, to_csv
+from trainkeel.report.runs import RunRecord, compare, read_runs
 
 EARLIER_PICTURES = 3
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -30,11 +32,12 @@ def write_report(
     records = read_runs(paths)
     out = check_output(out or Path(paths[0] if len(paths) == 1 else "") / "report.html")
     table = compare(records)
+    page = _page(records, table)
     if csv is not None:
         with atomic_file(csv) as file:
-            file.write(to_csv(table))
+            file.write(csv_bytes([table[0], *(row.values() for row in table)]))
     with atomic_file(out) as file:
-        file.write(_page(records, table).encode(errors="replace"))
+        file.write(page.encode(errors="replace"))
     return out
 
 
@@ -93,7 +96,7 @@ def _media(run: RunRecord, alone: bool) -> Iterable[str]:
 
 
 def _picture(path: Path, name: str) -> str:
-    with PIL.Image.open(path) as image:
+    with reading(path, "an image"), PIL.Image.open(path) as image:
         small = image.width < 560  # Shown enlarged, where smoothing would hide what the model drew.
     return _image(path.read_bytes(), path.suffix[1:], name, "pixels" if small else "")
 

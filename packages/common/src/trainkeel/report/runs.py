@@ -1,21 +1,17 @@
 """Run folders as the report sees them, and the table that compares them."""
 
-import csv
-import io
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from trainkeel.checkpoints import run_checkpoints, score
 from trainkeel.config import flatten
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, read_json, read_text, to_json
 from trainkeel.metrics import METRICS, read_metrics
+from trainkeel.yaml_text import guess, parse_value
 
 
 @dataclass(frozen=True)
@@ -62,11 +58,12 @@ def _find(path: Path, depth: int) -> Iterator[Path]:
 def _read(folder: Path, name: str) -> RunRecord:
     config, results = folder / "config.yaml", folder / "results.json"
     text = read_text(config) if config.exists() else ""
-    try:
-        values = flatten(yaml.safe_load(text) or {})
-    except (yaml.YAMLError, AttributeError) as error:
-        raise UserError(f"{config} is not the config of a run") from error
-    return RunRecord(name, folder, text, values, read_metrics(folder), read_json(results) if results.exists() else {})
+    values, outcome = guess(parse_value(text, str(config))) or {}, read_json(results) if results.exists() else {}
+    if not isinstance(values, dict):
+        raise UserError(f"{config} is not the config of a run")
+    if not isinstance(outcome, dict) or not isinstance(outcome.get("metrics", {}), dict):
+        raise UserError(f"{results} does not hold the results of a run")
+    return RunRecord(name, folder, text, flatten(values), read_metrics(folder), outcome)
 
 
 def compare(runs: Sequence[RunRecord]) -> list[dict[str, Any]]:
@@ -74,13 +71,3 @@ def compare(runs: Sequence[RunRecord]) -> list[dict[str, Any]]:
     keys = dict.fromkeys(key for run in runs for key in run.config)
     differing = [key for key in keys if len({to_json(run.config[key]) for run in runs if key in run.config}) > 1]
     return [{"run": run.name, **{key: run.config.get(key) for key in differing}, **run.summary()} for run in runs]
-
-
-def to_csv(rows: Sequence[dict[str, Any]]) -> bytes:
-    def cell(value: Any) -> Any:
-        # A spreadsheet would run text that starts like a formula.
-        return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
-
-    text = io.StringIO()
-    csv.writer(text).writerows(map(cell, row) for row in [list(rows[0]), *(list(row.values()) for row in rows)])
-    return text.getvalue().encode(errors="replace")

@@ -1,21 +1,20 @@
 """Sources that are one array of images: in memory, or in a .npy or .npz file."""
 
-import math
 import struct
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from trainkeel.errors import UserError
-from trainkeel.vision.config import MAX_ARRAY_BYTES
+from trainkeel.npz import Npz, npy_header, open_npz
+from trainkeel.reading import reading
 from trainkeel.vision.labels import labels_from_values
-from trainkeel.vision.layout import Header, channels_first, npy_header, reading
-from trainkeel.vision.listing import check_member
+from trainkeel.vision.layout import Header, channels_first
 from trainkeel.vision.store import Group, Labels, Store, Survey, spread
 
 HASHED_BYTES = 2**26  # Of a larger array, the fingerprint covers evenly spaced images.
@@ -92,33 +91,41 @@ class ArrayStore(Store):
 
 def map_npy(path: Path) -> Mapped:
     with reading(path, "a .npy file"), path.open("rb") as file:
-        shape, fortran, dtype = _whole_header(file, path.stat().st_size, str(path))
+        shape, fortran, dtype = npy_header(file, str(path), path.stat().st_size)
         return Mapped(path.absolute(), file.tell(), shape, fortran, dtype)
 
 
-def open_npz(path: Path, channels: int | None, name: str | None = None) -> ArrayStore:
+def map_member(npz: Npz, key: str) -> np.ndarray | Mapped:
+    """An array of a .npz file: mapped if it is large and uncompressed, else read whole."""
+    info, path = npz.info(key), Path(npz.path)
+    if info.compress_type != zipfile.ZIP_STORED or info.file_size <= MAPPED_BYTES:
+        return npz.read(key, "; save it uncompressed")
+    with npz.open(key) as (file, header), path.open("rb") as raw:
+        raw.seek(info.header_offset + 26)  # The member follows a local header of 30 bytes, its name and an extra field.
+        start = info.header_offset + 30 + sum(struct.unpack("<HH", raw.read(4))) + file.tell()
+    return Mapped(path.absolute(), start, *header)
+
+
+def open_npz_images(path: Path, channels: int | None, name: str | None = None) -> ArrayStore:
     """The file's images, with its test split if it has one. `name` replaces the path in the names of the splits."""
-    with reading(path, "a .npz file"), zipfile.ZipFile(path) as archive:
-        members = {check_member(info.filename, path).removesuffix(".npy").lower(): info for info in archive.infolist()}
+    with open_npz(path) as npz:
 
         def load(keys: tuple[str, ...]) -> np.ndarray | None:
-            key = next((key for key in keys if key in members), None)
-            return None if key is None else np.array(_array(_member(path, archive, members[key])))
+            return None if (key := npz.first_of(keys)) is None else npz.read(key)
 
         def split(keys: Keys, title: str) -> ArrayStore | None:
-            if (key := next((key for key in keys if key in members), None)) is None:
+            if (key := npz.first_of(list(keys))) is None:
                 return None
-            store = ArrayStore(title, _member(path, archive, members[key]), channels)
+            store = ArrayStore(title, map_member(npz, key), channels)
             if (values := load(keys[key])) is not None:
                 store.labels = array_labels(values, len(store), title, load(CLASS_KEYS))
             return store
 
         test = split(TEST_KEYS, f"{name or path}:test")
-        keys: Keys = dict.fromkeys(members, ()) if len(members) == 1 else TRAIN_KEYS
+        keys: Keys = dict.fromkeys(npz.members, ()) if len(npz.members) == 1 else TRAIN_KEYS
         train = split(keys, f"{name or path}:train" if test else name or str(path))
     if train is None:
-        found = ", ".join(members) or "nothing"
-        raise UserError(f"{path}: no array is named {', '.join(TRAIN_KEYS)}; it holds {found}")
+        raise npz.lacks(list(TRAIN_KEYS))
     train.test = test
     return train
 
@@ -136,28 +143,3 @@ def array_labels(values: np.ndarray, count: int, name: str, classes: np.ndarray 
 
 def _array(data: np.ndarray | Mapped) -> np.ndarray:
     return data.array if isinstance(data, Mapped) else data
-
-
-def _whole_header(file: IO[bytes], size: int, name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    shape, fortran, dtype = npy_header(file, name)
-    if file.tell() + math.prod(shape) * dtype.itemsize > size:
-        raise UserError(f"{name} is cut short: {size:,} bytes cannot hold an array of the shape {shape}")
-    return shape, fortran, dtype
-
-
-def _member(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> np.ndarray | Mapped:
-    name = f"{path}/{info.filename}"
-    with archive.open(info) as file:
-        shape, fortran, dtype = _whole_header(file, info.file_size, name)
-        start = file.tell()
-        if info.compress_type != zipfile.ZIP_STORED or info.file_size <= MAPPED_BYTES:
-            if info.file_size > MAX_ARRAY_BYTES:
-                raise UserError(
-                    f"{name} unpacks to more than the limit of {MAX_ARRAY_BYTES:,} bytes; save it uncompressed"
-                )
-            file.seek(0)
-            return np.lib.format.read_array(file, allow_pickle=False)
-    with path.open("rb") as raw:  # The member follows a local header of 30 bytes, its name and an extra field.
-        raw.seek(info.header_offset + 26)
-        start += info.header_offset + 30 + sum(struct.unpack("<HH", raw.read(4)))
-    return Mapped(path.absolute(), start, shape, fortran, dtype)

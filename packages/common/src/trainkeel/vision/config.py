@@ -10,7 +10,6 @@ EIGHT_BIT = (0.0, 255.0)
 
 MAX_PIXELS = 2**27  # In one stored image.
 MAX_IMAGE_BYTES = 2**31  # Of one image, encoded or decoded.
-MAX_ARRAY_BYTES = 2**33  # Of an array that cannot be memory-mapped.
 MAX_SIDE = 8192  # Of data.image_size.
 MAX_CLASSES = 2**20
 

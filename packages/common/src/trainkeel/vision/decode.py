@@ -6,8 +6,10 @@ from typing import IO
 import numpy as np
 
 from trainkeel.files import PathLike
+from trainkeel.npz import npy_header
+from trainkeel.reading import reading
 from trainkeel.vision import tiff
-from trainkeel.vision.layout import Header, channels_last, image_shape, npy_header, reading
+from trainkeel.vision.layout import Header, channels_last, image_shape
 from trainkeel.vision.pictures import decode_picture, on_eight_bit_scale, open_picture, picture_header
 
 NPY_MAGIC = b"\x93NUM"

@@ -12,7 +12,7 @@ from zlib import error as ZlibError
 
 from trainkeel.errors import UserError
 from trainkeel.files import atomic_file
-from trainkeel.vision.arrays import ArrayStore, open_npz
+from trainkeel.vision.arrays import ArrayStore, open_npz_images
 from trainkeel.vision.idx import open_idx_folder
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ MAX_BYTES = 2**26  # The largest file unpacks to 47 MB.
 
 
 def open_sample() -> ArrayStore:
-    return open_npz(Path(__file__).with_name("sample.npz"), 1, "sample")
+    return open_npz_images(Path(__file__).with_name("sample.npz"), 1, "sample")
 
 
 def open_fashion_mnist() -> ArrayStore:

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -18,6 +17,8 @@ from torch import Tensor, nn
 from trainkeel.errors import UserError, import_extra
 from trainkeel.factories import call_factory, is_factory
 from trainkeel.files import PathLike
+from trainkeel.reading import reading
+from trainkeel.torch.pickles import read_torch
 
 INCEPTION = "inception"
 INCEPTION_FEATURES = 2048
@@ -181,13 +182,10 @@ def _read_weights(weights: PathLike) -> dict[str, Tensor]:
     if not path.is_file():
         raise UserError(f"weights={path}: no such file")
     try:
-        state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise UserError(
-            f"weights={path} is damaged or holds objects besides tensors, which are never loaded"
-        ) from error
-    except Exception as error:
-        raise UserError(f"weights={path} cannot be read: {_cause(error)}") from error
+        with reading(path, "safetensors"):
+            state = load_file(path) if path.suffix.lower() == ".safetensors" else read_torch(path)
+    except UserError as error:
+        raise UserError(f"weights={error}") from error
     if not isinstance(state, Mapping) or not all(isinstance(value, Tensor) for value in state.values()):
         raise UserError(f"weights={path} is not a state dict: expected names and tensors only")
     return dict(state)

@@ -5,7 +5,6 @@ import os
 import zipfile
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -13,14 +12,16 @@ import numpy as np
 
 from trainkeel.errors import UserError, suggestion
 from trainkeel.files import decode_text, read_text
+from trainkeel.reading import read_member, reading, zip_members
 from trainkeel.vision.config import MAX_IMAGE_BYTES
 from trainkeel.vision.decode import decode, read_header
 from trainkeel.vision.labels import LABEL_FILES, labels_for_files
-from trainkeel.vision.layout import Header, reading
-from trainkeel.vision.listing import check_member, is_ignored, portable, select_images
+from trainkeel.vision.layout import Header
+from trainkeel.vision.listing import READABLE, is_ignored, portable, select_images, suffix
 from trainkeel.vision.store import Store, Survey, group_headers
 
 MAX_LABEL_BYTES = 2**28
+FOLDED_LABEL_FILES = {name.lower() for name in LABEL_FILES}
 
 
 class FileStore(Store):
@@ -72,6 +73,7 @@ class FolderStore(FileStore):
         names = select_images(sizes, str(root), LABEL_FILES)
         super().__init__(str(root), names, [sizes[name] for name in names], channels)
         self.root = root.resolve()
+        self._spellings = {name.lower(): name for name in sizes if name.lower() in FOLDED_LABEL_FILES}
         self.labels = labels_for_files(names, self.name, self._find)
 
     def open(self, index: int) -> IO[bytes]:
@@ -79,7 +81,8 @@ class FolderStore(FileStore):
 
     def _find(self, name: str, parents: int) -> tuple[str, str] | None:
         for folder in [self.root, *self.root.parents][: parents + 1]:
-            if os.path.isfile(path := folder / name):  # noqa: PTH113 (False, not an error, where access is denied)
+            path = folder / (self._spellings.get(name.lower(), name) if folder == self.root else name)
+            if os.path.isfile(path):  # noqa: PTH113 (False, not an error, where access is denied)
                 return str(path), read_text(path, MAX_LABEL_BYTES)
         return None
 
@@ -103,9 +106,7 @@ class ZipStore(FileStore):
         self.path = path.absolute()
         self._handle: tuple[int, zipfile.ZipFile] | None = None
         with reading(path, "a zip archive"):
-            infos = self._archive().infolist()
-        members = {check_member(_member_name(info), path): info for info in infos}
-        members = {name: info for name, info in members.items() if not info.is_dir() and not is_ignored(name)}
+            members = {name: info for name, info in zip_members(self._archive(), path).items() if not is_ignored(name)}
         if not inner and len(tops := {name.partition("/")[0] for name in members}) == 1 and not tops & set(members):
             inner = tops.pop()  # Zipping a folder wraps its content in its name.
         prefix = f"{inner}/" if inner else ""
@@ -117,14 +118,13 @@ class ZipStore(FileStore):
         super().__init__(str(path / inner), names, [inside[name].file_size for name in names], channels)
         self.members = [inside[name].filename for name in names]
 
+        others = {name.lower(): name for name in members if suffix(name) not in READABLE}
+
         def find(name: str, parents: int) -> tuple[str, str] | None:
             for folder in PurePosixPath(inner, name).parents[: parents + 1]:
-                if info := members.get(str(folder / name)):
-                    where = str(path / folder / name)
-                    if info.file_size > MAX_LABEL_BYTES:
-                        raise UserError(f"{where} is larger than the limit of {MAX_LABEL_BYTES:,} bytes")
-                    with reading(where, "text"):
-                        return where, decode_text(self._archive().read(info))
+                if found := others.get(str(folder / name).lower()):
+                    with reading(where := str(path / found), "text"):
+                        return where, decode_text(read_member(self._archive(), members[found], where, MAX_LABEL_BYTES))
             return None
 
         self.labels = labels_for_files(names, self.name, find)
@@ -140,11 +140,3 @@ class ZipStore(FileStore):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_handle": None}
-
-
-def _member_name(info: zipfile.ZipInfo) -> str:
-    """Many tools write UTF-8 names without the flag that says so, and zipfile then reads them as code page 437."""
-    if not info.flag_bits & 0x800:
-        with suppress(UnicodeError):
-            return info.filename.encode("cp437").decode()
-    return info.filename

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from trainkeel.errors import UserError
+from trainkeel.npz import MAX_ARRAY_BYTES
+from trainkeel.reading import reading
 from trainkeel.vision.arrays import ArrayStore, Mapped, array_labels
-from trainkeel.vision.config import MAX_ARRAY_BYTES
-from trainkeel.vision.layout import reading
 from trainkeel.vision.listing import is_ignored
 
 TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -1,6 +1,5 @@
 """Class labels: from values, dataset.json, folder names or Kaggle's ImageNet files."""
 
-import json
 import logging
 import re
 from collections.abc import Callable, Sequence
@@ -10,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from trainkeel.errors import UserError, suggestion
+from trainkeel.json_text import parse_json
+from trainkeel.lookalikes import warn_of_lookalikes
 from trainkeel.vision.config import MAX_CLASSES
 from trainkeel.vision.listing import portable
 from trainkeel.vision.store import Labels
@@ -44,6 +45,7 @@ def labels_from_values(values: Sequence[Any], where: str, classes: Sequence[Any]
         names = [_text(name) for name in (range(high + 1) if classes is None else classes)]
     else:
         names = sorted(set(texts.values()))
+        warn_of_lookalikes(names, where, "classes")
         places = {name: place for place, name in enumerate(names)}
         ids = {value: places[text] for value, text in texts.items()}
     return Labels(np.array([ids[value] for value in values], np.int64), tuple(names))
@@ -97,19 +99,10 @@ def labels_from_folders(names: Sequence[str], source: str) -> Labels | None:
     return Labels(np.array([places[top] for top in tops], np.int64), tuple(classes))
 
 
-def parse_json(text: str, where: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{where}, line {error.lineno}: not valid JSON ({error.msg})") from error
-    except (RecursionError, ValueError) as error:
-        raise UserError(f"{where} is nested too deeply, or holds too long a number") from error
-
-
 def _text(value: Any) -> str:
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
-    return portable(str(int(value) if isinstance(value, bool) else value)).strip()
+    return portable(str(int(value) if isinstance(value, bool) else value)).replace("\0", "").strip()
 
 
 def _from_manifest(names: Sequence[str], where: str, text: str) -> Labels | None:
@@ -132,6 +125,8 @@ def _from_manifest(names: Sequence[str], where: str, text: str) -> Labels | None
     values = [listed.get(name, any_case.get(name.lower())) for name in map(portable, names)]
     if None in values:
         raise UserError(f"{where} has no label for {names[values.index(None)]} ({values.count(None)} such images)")
+    if absent := sorted(any_case.keys() - {portable(name).lower() for name in names}):
+        logger.warning("%s labels %d image(s) that are not there, such as %s", where, len(absent), absent[0])
     return labels_from_values(values, where)
 
 

@@ -1,13 +1,13 @@
 """What a stored image is: its size, its number type and which axis holds the channels."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import IO, Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainkeel.errors import UserError
+from trainkeel.reading import reading as reading
 from trainkeel.vision.config import MAX_IMAGE_BYTES, MAX_PIXELS
 
 
@@ -30,18 +30,6 @@ class Header(NamedTuple):
         if math.prod(shape) * dtype.itemsize > MAX_IMAGE_BYTES:
             raise UserError(f"{name} is larger than the limit of {MAX_IMAGE_BYTES:,} bytes for one image")
         return cls(height, width, channels, dtype not in (np.uint8, np.bool_))
-
-
-@contextmanager
-def reading(name: object, what: str) -> Iterator[None]:
-    """Turn whatever a decoder raises on a damaged file into one line that names the file."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        reason = " ".join(str(getattr(error, "strerror", None) or error).split()) or type(error).__name__
-        raise UserError(f"{name} cannot be read as {what}: {reason}") from error
 
 
 def channels_first(shape: Sequence[int], channels: int | None, name: str) -> bool:
@@ -83,13 +71,3 @@ def is_one_image(shape: tuple[int, ...], channels: int | None) -> bool:
     if len(shape) == 3:
         return shape[2] <= 3 or (channels != 1 and channels in shape[::2])
     return len(shape) == 2
-
-
-def npy_header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """Shape, Fortran order and type of a .npy file, which is left at its first value."""
-    first_version = np.lib.format.read_magic(file) == (1, 0)
-    read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
-    shape, fortran, dtype = read(file)
-    if dtype.hasobject:
-        raise UserError(f"{name} holds pickled Python objects, which are never loaded; save a plain array")
-    return shape, fortran, dtype

@@ -37,14 +37,6 @@ def is_ignored(name: str) -> bool:
     return any(part.startswith(".") or part.lower() in SYSTEM_FILES for part in name.split("/"))
 
 
-def check_member(name: str, archive: Path) -> str:
-    """The plain form of a name in an archive. One that points outside the archive is refused."""
-    parts = name.replace("\\", "/").split("/")
-    if ".." in parts:
-        raise UserError(f"{archive} is refused: its member {name!r} points outside the archive")
-    return "/".join(part for part in parts if part not in ("", "."))
-
-
 def walk(root: Path) -> dict[str, int]:
     """The size of each file below `root`, by relative name. Links are followed, but not back to a folder above."""
     sizes = {}

@@ -8,9 +8,10 @@ import numpy as np
 from PIL import Image
 
 from trainkeel.errors import UserError
+from trainkeel.reading import reading
 from trainkeel.vision.arrays import ArrayStore, array_labels
 from trainkeel.vision.labels import labels_from_values
-from trainkeel.vision.layout import Header, channels_last, reading
+from trainkeel.vision.layout import Header, channels_last
 from trainkeel.vision.pictures import picture_values
 from trainkeel.vision.store import Store, Survey, group_headers, spread
 

@@ -11,10 +11,11 @@ import numpy as np
 
 from trainkeel.errors import UserError
 from trainkeel.files import decode_text
+from trainkeel.json_text import parse_json
+from trainkeel.reading import check_member, reading
 from trainkeel.vision.folders import FileStore
-from trainkeel.vision.labels import labels_from_folders, labels_from_values, parse_json
-from trainkeel.vision.layout import reading
-from trainkeel.vision.listing import READABLE, check_member, is_ignored, is_image, log_skipped, suffix
+from trainkeel.vision.labels import labels_from_folders, labels_from_values
+from trainkeel.vision.listing import READABLE, is_ignored, is_image, log_skipped, suffix
 
 PICKLES = {"pkl", "pickle", "pyd", "pth", "pt", "ckpt", "joblib"}
 LABEL_FIELDS = ("label", "cls", "class", "class_id", "category")

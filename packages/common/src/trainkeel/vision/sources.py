@@ -11,11 +11,12 @@ from typing import Any
 
 from trainkeel.errors import UserError
 from trainkeel.factories import call_factory, is_factory
+from trainkeel.reading import reading
 from trainkeel.vision import idx
-from trainkeel.vision.arrays import ArrayStore, map_npy, open_npz
+from trainkeel.vision.arrays import ArrayStore, map_npy, open_npz_images
 from trainkeel.vision.fashion import open_fashion_mnist, open_sample
 from trainkeel.vision.folders import FolderStore, SingleFile, ZipStore
-from trainkeel.vision.layout import is_one_image, reading
+from trainkeel.vision.layout import is_one_image
 from trainkeel.vision.listing import READABLE, UNREADABLE, is_ignored, is_image, suffix, walk
 from trainkeel.vision.objects import open_object
 from trainkeel.vision.shards import ShardStore
@@ -92,7 +93,7 @@ def _open_file(path: Path, channels: int | None) -> Store:
     if kind == "tgz" or ".tar." in path.name.lower():
         raise UserError(f"{path}: a compressed tar archive cannot be read at random; decompress it to a .tar first")
     if kind == "npz":
-        return open_npz(path, channels)
+        return open_npz_images(path, channels)
     if kind == "idx" or idx.IMAGES.fullmatch(path.name):
         return idx.open_idx(path, channels)
     if kind == "npy" and not is_one_image((mapped := map_npy(path)).shape, channels):

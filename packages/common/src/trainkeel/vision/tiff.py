@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ImageSequence
 
 from trainkeel.errors import UserError, import_extra
-from trainkeel.vision.config import MAX_ARRAY_BYTES
+from trainkeel.npz import MAX_ARRAY_BYTES
 from trainkeel.vision.layout import Header, channels_last, is_one_image
 from trainkeel.vision.pictures import ORIENTATION, decode_picture, open_picture, upright
 

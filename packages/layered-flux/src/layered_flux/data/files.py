@@ -7,7 +7,7 @@ from typing import Self
 
 from layered_flux.data.ora import read_ora
 from layered_flux.data.psd import read_psd
-from layered_flux.data.records import read_lines, text_at
+from layered_flux.data.records import LISTINGS, locate, read_lines, text_at
 from layered_flux.data.samples import METADATA, WHOLE, Sample
 from layered_flux.design import Design
 from layered_flux.digests import digest_of, file_digest, held_out
@@ -43,7 +43,7 @@ class DesignFiles:
             items = _in_folder(root)
         elif not root.exists():
             raise UserError(f"{key}={source} does not exist")
-        elif suffix(root.name) == "jsonl":
+        elif suffix(root.name) in LISTINGS:
             items = _listed(root)
         else:
             items = [(root.name, root)] if suffix(root.name) in READERS else []
@@ -84,7 +84,7 @@ def _in_folder(root: Path) -> list[tuple[str, Sample | Path]]:
     loose = [name for name in names if name.rpartition("/")[0] not in folders]
     documents = [name for name in loose if suffix(name) in READERS]
     if folders or documents:
-        log_skipped([name for name in loose if suffix(name) not in (*READERS, "jsonl", "json")], str(root))
+        log_skipped([name for name in loose if suffix(name) not in (*READERS, *LISTINGS)], str(root))
     samples = [(portable(name or root.resolve().name), Sample.open(root / name)) for name in sorted(folders)]
     return [*samples, *((portable(name), root / name) for name in documents)]
 
@@ -94,5 +94,5 @@ def _listed(path: Path) -> list[tuple[str, Sample | Path]]:
     for where, record in read_lines(path):
         if not (name := PureWindowsPath(text_at(record, "sample_dir", where)).as_posix()).strip("."):
             raise UserError(f"{where}: sample_dir is missing")
-        items.append((portable(name), Sample.open(path.parent / name, record, where)))
+        items.append((portable(name), Sample.open(locate([path.parent], name), record, where)))
     return items

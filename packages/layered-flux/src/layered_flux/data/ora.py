@@ -2,24 +2,28 @@
 
 import io
 import logging
+import math
 import re
 import zipfile
 from collections.abc import Iterator
-from pathlib import Path
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
 
-from layered_flux.design import Design, Layer, from_stack
+from layered_flux.design import MAX_LAYERS, Design, Layer, check_layers, from_stack
 from layered_flux.frame import Frame
 from layered_flux.pictures import MAX_PIXELS, check_size, decode_rgba, resized, write_png
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, atomic_file
-from trainkeel.vision.layout import reading
-from trainkeel.vision.listing import check_member
+from trainkeel.reading import check_member, read_member, reading, zip_members
+from trainkeel.vision.pictures import open_picture
 
 log = logging.getLogger(__name__)
 MAX_XML_BYTES = 2**22
+MAX_PNG_BYTES = 8 * MAX_PIXELS
 NOT_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -42,15 +46,41 @@ def write_ora(design: Design, path: PathLike) -> None:
             archive.writestr(name, png.getvalue())
 
 
+class _Entry(NamedTuple):
+    source: str
+    x: int
+    y: int
+    opacity: float
+    name: str
+
+
 def read_ora(path: PathLike) -> Design:
     """Its visible layers, with groups opened and opacity in their alpha."""
-    path = Path(path)
     with reading(path, "OpenRaster"), zipfile.ZipFile(path) as archive:
-        parser = ElementTree.XMLParser(target=_WithoutEntities())
-        root = ElementTree.fromstring(_member(archive, "stack.xml", path, MAX_XML_BYTES), parser)
-        size = int(root.attrib["w"]), int(root.attrib["h"])
+        members = zip_members(archive, path)
+
+        def member(name: str) -> zipfile.ZipInfo:
+            if name not in members:
+                raise UserError(f"{path} lacks {name}")
+            return members[name]
+
+        def picture_size(name: str) -> tuple[int, int]:
+            with archive.open(member(name)) as file:
+                return open_picture(file, f"{path}/{name}").size
+
+        def layer(entry: _Entry) -> Layer:
+            where = f"{path}/{entry.source}"
+            pixels = decode_rgba(io.BytesIO(read_member(archive, member(entry.source), where, MAX_PNG_BYTES)), where)
+            pixels[..., 3] = np.rint(pixels[..., 3] * entry.opacity)
+            return Layer.at(pixels, entry.x, entry.y, entry.name)
+
+        text = read_member(archive, member("stack.xml"), f"{path}/stack.xml", MAX_XML_BYTES)
+        root = ElementTree.fromstring(text, ElementTree.XMLParser(target=_WithoutEntities()))
+        size = round(_number(root, "w", 0, path)), round(_number(root, "h", 0, path))
         check_size(size, path)
-        return from_stack(_layers(archive, root, path, 1.0), size, str(path))
+        entries = list(islice(_entries(root, path, 1.0), MAX_LAYERS + 2))
+        check_layers([picture_size(entry.source) for entry in entries], path)
+        return from_stack(map(layer, entries), size, str(path))
 
 
 class _WithoutEntities(ElementTree.TreeBuilder):
@@ -58,29 +88,26 @@ class _WithoutEntities(ElementTree.TreeBuilder):
         raise ValueError("its stack.xml has a DOCTYPE, which could expand without bound")
 
 
-def _layers(archive: zipfile.ZipFile, parent: ElementTree.Element, path: Path, opacity: float) -> Iterator[Layer]:
+def _entries(parent: ElementTree.Element, path: PathLike, opacity: float) -> Iterator[_Entry]:
     for node in reversed(parent):
         if node.get("visibility") == "hidden":
             continue
-        name, share = node.get("name", ""), opacity * min(max(float(node.get("opacity", 1)), 0), 1)
+        name, share = node.get("name", ""), opacity * min(max(_number(node, "opacity", 1, path), 0), 1)
         if (mode := node.get("composite-op", "svg:src-over")) != "svg:src-over":
             log.warning("%s: %r blends by %s, and is read as a normal layer", path, name, mode)
         if node.tag == "stack":
-            yield from _layers(archive, node, path, share)
-        elif node.tag == "layer":
-            source = check_member(node.attrib["src"], path)
-            pixels = decode_rgba(io.BytesIO(_member(archive, source, path, 8 * MAX_PIXELS)), f"{path}/{source}")
-            pixels[..., 3] = np.rint(pixels[..., 3] * share)
-            yield Layer.at(pixels, round(float(node.get("x", 0))), round(float(node.get("y", 0))), name)
+            yield from _entries(node, path, share)
+        elif node.tag == "layer" and "src" in node.attrib:
+            x, y = (round(_number(node, key, 0, path)) for key in "xy")
+            yield _Entry(check_member(node.attrib["src"], path), x, y, share, name)
         else:
             log.warning("%s: the %s %r has no pixels, and is left out", path, node.tag, name)
 
 
-def _member(archive: zipfile.ZipFile, name: str, path: Path, limit: int) -> bytes:
-    member = archive.NameToInfo.get(name) or archive.NameToInfo.get(f"/{name}")  # pyora writes the slash.
-    if member is None:
-        raise UserError(f"{path} lacks {name}")
-    if member.file_size > limit:
-        raise UserError(f"{path}: {name} is larger than the limit of {limit:,} bytes")
-    with archive.open(member) as file:
-        return file.read(limit)
+def _number(node: ElementTree.Element, key: str, default: float, path: PathLike) -> float:
+    text = node.get(key, str(default))
+    with suppress(ValueError):
+        # Below 1, a comma can only be a locale's decimal mark.
+        if math.isfinite(value := float(text.replace(",", ".") if key == "opacity" else text)):
+            return value
+    raise UserError(f"{path}: {key}={text!r:.40} of the {node.tag} {node.get('name', '')!r:.40} is not a number")

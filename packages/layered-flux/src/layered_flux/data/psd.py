@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from layered_flux.design import Design, Layer, from_stack
+from layered_flux.design import Design, Layer, check_layers, from_stack
 from layered_flux.pictures import check_size
 from trainkeel.files import PathLike, atomic_file
-from trainkeel.vision.layout import reading
+from trainkeel.reading import reading
 
 log = logging.getLogger(__name__)
 MAX_NAME = 255
@@ -35,6 +35,8 @@ def read_psd(path: PathLike) -> Design:
     with reading(path, "a PSD file"):
         document = PSDImage.open(path)
         check_size(document.size, path)
+        drawn = (layer for layer in document.descendants() if layer.is_visible() and not layer.is_group())
+        check_layers([layer.size for layer in drawn], path)
         return from_stack(_layers(document, document.size, Path(path), 1.0), document.size, str(path))
 
 

@@ -1,52 +1,38 @@
 """JSON objects as users write them."""
 
 import json
+import os
 import re
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from trainkeel.errors import UserError
 from trainkeel.files import read_text
+from trainkeel.json_text import parse_json
+from trainkeel.vision.listing import portable
 
-
-def parse_json(text: str, where: str, one_line: bool = False) -> Any:
-    try:
-        return json.loads(text, object_pairs_hook=_object)
-    except json.JSONDecodeError as error:
-        line = "" if one_line else f", line {error.lineno}"
-        raise UserError(f"{where}{line}: not valid JSON ({error.msg})") from error
-    except RecursionError as error:
-        raise UserError(f"{where} is nested too deeply") from error
-    except ValueError as error:
-        raise UserError(f"{where}: {error}") from error
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Keys count without their case, and only once."""
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if (key := key.strip().lower()) in found:
-            raise ValueError(f"the key {key} is there twice")
-        found[key] = value
-    return found
+LISTINGS = ("jsonl", "ndjson", "json")
+MAX_OBJECT_BYTES = 2**24
+MAX_LISTING_BYTES = 2**31
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    return as_object(parse_json(read_text(path, 2**24), str(path)), str(path))
+    return as_object(parse_json(read_text(path, MAX_OBJECT_BYTES), str(path), fold_keys=True), str(path))
 
 
 def read_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """The objects of a JSONL file, or of a JSON list, each after the words that locate it."""
-    text = read_text(path, 2**31)
+    text = read_text(path, MAX_LISTING_BYTES)
     if re.match(r"\s*\[", text):
-        for number, value in enumerate(parse_json(text, str(path)), 1):
+        for number, value in enumerate(parse_json(text, str(path), fold_keys=True), 1):
             yield f"{path}, item {number}", as_object(value, f"{path}, item {number}")
         return
     for number, line in enumerate(text.split("\n"), 1):
         if line := line.strip().lstrip("\ufeff"):  # Files that were joined have marks in the middle.
             where = f"{path}, line {number}"
-            yield where, as_object(parse_json(line, where, one_line=True), where)
+            yield where, as_object(parse_json(line, where, fold_keys=True, one_line=True), where)
 
 
 def as_object(value: Any, where: str) -> dict[str, Any]:
@@ -60,4 +46,28 @@ def text_at(record: dict[str, Any], key: str, where: str) -> str:
     value = record.get(key)
     if isinstance(value, dict | list | bool):
         raise UserError(f"{where}: {key} must be text")
-    return "" if value is None else str(value).encode(errors="replace").decode().replace("\0", "").strip()
+    return "" if value is None else portable(str(value).encode(errors="replace").decode()).replace("\0", "").strip()
+
+
+def as_number(value: Any) -> Any:
+    """A number that was saved as text or as 3.0, as that number. Anything else stays as it is."""
+    if isinstance(value, str) and re.fullmatch(r"\s*[+-]?\d{1,15}(\.\d*)?\s*", value):
+        value = float(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def as_numbers(values: Any) -> Any:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    return list(map(as_number, values)) if isinstance(values, list) else values
+
+
+def _spellings(name: str) -> list[str]:
+    """How a listed path may stand on this disk: with accents composed or not, and with Windows' separators."""
+    names = (unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
+    return list(dict.fromkeys(spelling for name in names for spelling in (name, name.replace("\\", "/"))))
+
+
+def locate(roots: Sequence[Path], name: str) -> Path:
+    """The first place where a listed path exists, else the first where it could."""
+    places = [root / spelling for root in roots for spelling in _spellings(name)]
+    return next((place for place in places if os.path.exists(place)), places[0])  # noqa: PTH110 (it never raises)

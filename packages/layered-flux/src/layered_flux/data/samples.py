@@ -1,12 +1,13 @@
 """The original's sample folders: metadata.json, whole_image.png, base_image.png and a PNG for each layer."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple, Self
 
-from layered_flux.boxes import Box, checked_box, snap, xywh_to_xyxy
-from layered_flux.data.records import as_object, read_object, text_at
-from layered_flux.design import MAX_LAYERS, Design, Layer
+from layered_flux.boxes import Box, checked_box, snap, xywh_to_xyxy, xyxy_to_xywh
+from layered_flux.data.records import as_number, as_numbers, as_object, locate, read_object, text_at
+from layered_flux.design import MAX_LAYERS, Design, Layer, check_layers
 from layered_flux.pictures import check_size, on_grey, read_rgba, resized, size_of, write_png
 from trainkeel.errors import UserError
 from trainkeel.files import to_json
@@ -34,14 +35,14 @@ class Sample:
     def open(cls, folder: Path, record: dict[str, Any] | None = None, where: str = "") -> Self:
         if record is None:
             record, where = read_object(folder / METADATA), str(folder / METADATA)
-        if isinstance(version := record.get("version"), int) and version > VERSION:
+        if isinstance(version := as_number(record.get("version")), int) and version > VERSION:
             raise UserError(f"{where} has format version {version}; this layered-flux reads up to {VERSION}")
         layers = record.get("layers")
         if not isinstance(layers, list) or len(layers) > MAX_LAYERS:
             raise UserError(f"{where}: expected a list of at most {MAX_LAYERS:,} layers under the key layers")
         entries = tuple(_entry(folder, layer, index, f"{where}, layer {index}") for index, layer in enumerate(layers))
         sample = cls(folder, entries, text_at(record, "whole_caption", where), text_at(record, "base_caption", where))
-        if missing := [file for file in sample.files if not file.is_file()]:
+        if missing := [file for file in sample.files if not os.path.isfile(file)]:  # noqa: PTH113 (it never raises)
             raise UserError(f"{missing[0]} is missing")
         return sample
 
@@ -53,6 +54,8 @@ class Sample:
         """Without `crop`, each layer fills the canvas, and keeps any pixels that its file has outside its box."""
         flat = on_grey(read_rgba(self.folder / WHOLE))
         size, layers = size_of(flat), []
+        kept = (snap(entry.box, size, 1) if crop else (0, 0, *size) for entry in self.entries)
+        check_layers([xyxy_to_xywh(box)[2:] for box in kept], self.folder)
         for file, box, caption in self.entries:
             checked_box(box, size, str(file))
             pixels, own = read_rgba(file), (box[2] - box[0], box[3] - box[1])
@@ -68,13 +71,16 @@ class Sample:
 
 def _entry(folder: Path, layer: Any, index: int, where: str) -> Entry:
     layer = as_object(layer, where)
-    x0, y0, x1, y1 = checked_box(layer.get("box"), None, where)
+    x0, y0, x1, y1 = checked_box(as_numbers(layer.get("box")), None, where)
     box = xywh_to_xyxy((round(x0), round(y0), max(round(x1) - round(x0), 1), max(round(y1) - round(y0), 1)))
-    number = layer.get("layer_idx", index)
-    name = text_at(layer, "image_path", where) or f"layer_{number if isinstance(number, int) else index:02d}.png"
+    if not (name := text_at(layer, "image_path", where)):
+        number = index if layer.get("layer_idx") is None else as_number(layer["layer_idx"])
+        if not isinstance(number, int):
+            raise UserError(f"{where}: layer_idx must be a whole number, got {number!r:.40}")
+        name = f"layer_{number:02d}.png"
     path = PureWindowsPath(name)  # It takes both separators. A path from another machine counts by its last part.
     parts = (path.name,) if path.anchor or ".." in path.parts else path.parts
-    return Entry(folder.joinpath(*parts), box, text_at(layer, "caption", where))
+    return Entry(locate([folder], "/".join(parts)), box, text_at(layer, "caption", where))
 
 
 def write_sample(design: Design, folder: Path) -> None:

@@ -58,7 +58,7 @@ def decompose(
     kinds = _formats(formats)
     if start < 1 or (end is not None and end < start) or (box_size is not None and box_size < 1):
         raise UserError("--start and --box-size must be at least 1, and --end at least --start")
-    requests = read_requests(source, image_dir)
+    requests = read_requests(source, image_dir, out)
     single = requests[0].image == Path(source)
     if not (requests := requests[start - 1 : end]):
         raise UserError(f"--start {start} is past the last request in {source}")

@@ -21,7 +21,7 @@ from layered_flux.stored import Stored, dtype_of
 from trainkeel.errors import UserError
 from trainkeel.files import sha256
 from trainkeel.progress import Progress
-from trainkeel.vision.layout import reading
+from trainkeel.reading import reading
 
 log = logging.getLogger(__name__)
 Proposer = Callable[[Image.Image], Any]  # From the picture in RGB to boxes, in either form of a boxes file.

@@ -4,18 +4,20 @@ import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from layered_flux.boxes import checked_box
-from layered_flux.data.records import parse_json, read_lines, text_at
+from layered_flux.data.records import LISTINGS, as_numbers, locate, read_lines, read_object, text_at
 from layered_flux.data.samples import METADATA, WHOLE, Sample
 from layered_flux.design import MAX_LAYERS
 from layered_flux.digests import digest_of
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, read_text
+from trainkeel.json_text import parse_json
 from trainkeel.vision.listing import READABLE, UNREADABLE, select_images, suffix, walk
 
 log = logging.getLogger(__name__)
@@ -50,14 +52,14 @@ def named_boxes(values: Any, where: str) -> list[NamedBox]:
         place, entry = f"{where}, box {number}", value if isinstance(value, dict) else {"box": value}
         if "box" not in entry:
             raise UserError(f"{place}: the key box is missing")
-        box = entry["box"].tolist() if hasattr(entry["box"], "tolist") else entry["box"]
+        box = as_numbers(entry["box"])
         x0, y0, x1, y1 = (int(v) if v == int(v) else float(v) for v in checked_box(box, None, place))
         found.append(NamedBox((x0, y0, x1, y1), text_at(entry, "name", place)))
     return found
 
 
 def read_boxes(path: PathLike) -> list[NamedBox]:
-    return named_boxes(parse_json(read_text(path, MAX_BOX_BYTES), str(path)), str(path))
+    return named_boxes(parse_json(read_text(path, MAX_BOX_BYTES), str(path), fold_keys=True), str(path))
 
 
 def with_names(boxes: Sequence[NamedBox]) -> list[NamedBox]:
@@ -72,44 +74,62 @@ def safe_name(name: str) -> str:
     return name or "_"
 
 
-def folder_names(paths: Sequence[str]) -> list[str]:
-    """A result folder for each relative path: without its extension, unless another would have the same."""
+def folder_names(paths: Sequence[str], is_its: Callable[[str, int], bool] = lambda name, index: False) -> list[str]:
+    """A result folder for each relative path: without its extension, unless another would have the same.
+
+    Args:
+        is_its: Whether a folder holds an earlier result of the path at an index. The path then keeps that folder.
+    """
     known = (*READABLE, "psd", "psb", "ora")
-    names = [safe_name(path.rpartition(".")[0] if suffix(path) in known else path) for path in paths]
-    for longer in (safe_name, lambda path: safe_name(f"{path}-{digest_of(path)[:8]}")):
+    stems = [path.rpartition(".")[0] if suffix(path) in known else path for path in paths]
+    choices = [
+        [safe_name(name) for name in (stem, path, f"{path}-{digest_of(path)[:8]}")]
+        for stem, path in zip(stems, paths, strict=True)
+    ]
+    owners: dict[str, int] = {}
+    for index, own in enumerate(choices):
+        if kept := next((name for name in own if name.casefold() not in owners and is_its(name, index)), None):
+            owners[kept.casefold()], choices[index] = index, [kept] * len(own)
+    names = [own[0] for own in choices]
+    for turn in (1, 2):
         counts = Counter(name.casefold() for name in names)
-        names = [longer(path) if counts[name.casefold()] > 1 else name for name, path in zip(names, paths, strict=True)]
+        names = [own[turn] if counts[name.casefold()] > 1 else name for name, own in zip(names, choices, strict=True)]
     return names
 
 
-def read_requests(source: PathLike, image_dir: PathLike | None = None) -> list[Request]:
+def read_requests(source: PathLike, image_dir: PathLike | None = None, out: PathLike | None = None) -> list[Request]:
+    """A folder's pictures keep the names that their earlier results have in `out`."""
     path = Path(source)
     if not path.exists():
         raise UserError(f"{path} does not exist")
-    if path.is_file() and suffix(path.name) in ("jsonl", "ndjson", "json"):
+    if path.is_file() and suffix(path.name) in LISTINGS:
         return _listed(path, [Path(image_dir)] if image_dir else [path.parent, Path()])
     if image_dir:
         raise UserError("--image-dir is for a JSONL file of requests")
     if path.is_file() and suffix(path.name) in NOT_FLAT:
         raise UserError(f"{path} is no flat picture; export a PNG to decompose it")
-    return _in_folder(path) if path.is_dir() else [Request(safe_name(path.stem), path, None)]
+    return _in_folder(path, out) if path.is_dir() else [Request(safe_name(path.stem), path, None)]
 
 
-def _in_folder(root: Path) -> list[Request]:
+def _in_folder(root: Path, out: PathLike | None) -> list[Request]:
     """Sample folders bring their boxes and captions. Earlier results are passed over."""
     files = [name.rpartition("/") for name in walk(root)]
     results = {folder for folder, _, name in files if name == META}
     samples = {f for f, _, name in files if name == METADATA} & {f for f, _, name in files if name == WHOLE}
     loose = ["".join(parts) for parts in files if parts[0] not in results | samples]
     if samples:
-        loose = [name for name in loose if suffix(name) not in ("json", "jsonl")]
+        loose = [name for name in loose if suffix(name) not in LISTINGS]
     # A layered file or an array is no flat picture. A picture in a format that we cannot read fails on its own.
     for name in (name for name in loose if suffix(name) in NOT_FLAT):
         log.warning("%s is left out; export a flat PNG to decompose it", root / name)
     unreadable = [name for name in loose if suffix(name) in UNREADABLE - {*NOT_FLAT}]
     loose = [name for name in loose if suffix(name) not in (*NOT_FLAT, *UNREADABLE)]
     images = (select_images(loose, str(root)) if loose or not (samples or unreadable) else []) + sorted(unreadable)
-    names = folder_names([folder or root.resolve().name for folder in sorted(samples)] + images)
+    pictures = [f"{folder}/{WHOLE}".lstrip("/") for folder in sorted(samples)] + images
+    names = folder_names(
+        [folder or root.resolve().name for folder in sorted(samples)] + images,
+        lambda name, index: out is not None and _is_result_of(Path(out, name), root, pictures[index]),
+    )
     requests = []
     for name, folder in zip(names, sorted(samples), strict=False):
         sample = Sample.open(root / folder)
@@ -120,29 +140,30 @@ def _in_folder(root: Path) -> list[Request]:
     ]
 
 
+def _is_result_of(folder: Path, root: Path, picture: str) -> bool:
+    with suppress(UserError):  # No result, or a damaged one, which its own picture will name.
+        match read_object(folder / META):
+            case {"request": {"source": str(source)}}:  # By its end too, since the pictures may have moved.
+                return source.endswith(f"/{picture}") or source == str((root / picture).resolve())
+    return False
+
+
 def _listed(path: Path, roots: Sequence[Path]) -> list[Request]:
     requests = []
     seen: dict[str, str] = {}
     for where, record in read_lines(path):
         if not (file := text_at(record, "image", where)):
             raise UserError(f"{where}: the key image is missing")
-        places = [root / spelling for root in roots for spelling in (file, file.replace("\\", "/"))]
-        image = next((place for place in places if _is_file(place)), places[0])
+        image = locate(roots, file)
         name = safe_name(text_at(record, "sample_or_stem", where) or image.stem)
         if name.casefold() in seen:
             raise UserError(f"{where}: the result {name} is also that of {seen[name.casefold()]}; set sample_or_stem")
         seen[name.casefold()] = where.rpartition(", ")[2]
-        if "bboxes" not in record and (near := [key for key in record if "box" in key]):
-            raise UserError(f"{where}: unknown key {near[0]}; did you mean bboxes?")
+        for key, near in (("bboxes", ".*box.*"), ("whole_caption", "caption|prompt")):
+            if key not in record and (others := [other for other in record if re.fullmatch(near, other)]):
+                raise UserError(f"{where}: unknown key {others[0]}; did you mean {key}?")
         boxes = None if record.get("bboxes") is None else named_boxes(record["bboxes"], where)
         requests.append(Request(name, image, boxes, text_at(record, "whole_caption", where)))
     if not requests:
         raise UserError(f"{path} holds no requests")
     return requests
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # Such as a name that is too long. Reading it will say so.
-        return False

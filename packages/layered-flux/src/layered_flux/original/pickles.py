@@ -9,17 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainkeel.errors import UserError
-from trainkeel.vision.layout import reading
-
-
-def read_torch(path: Path) -> Any:
-    """A file of `torch.save` that holds only tensors and plain values."""
-    with reading(path, "a torch file"):
-        try:
-            return torch.load(path, "cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            raise UserError(f"{path} is refused: it is damaged, or holds more than tensors and plain values") from error
+from trainkeel.reading import reading
+from trainkeel.torch.pickles import read_torch as read_torch
 
 
 def read_pickle(path: Path) -> Any:

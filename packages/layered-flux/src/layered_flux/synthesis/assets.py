@@ -14,7 +14,7 @@ from layered_flux.design import Layer
 from layered_flux.digests import file_digest, held_out
 from layered_flux.pictures import check_size, read_rgba, resized, size_of
 from trainkeel.errors import UserError
-from trainkeel.vision.layout import reading
+from trainkeel.reading import reading
 from trainkeel.vision.listing import select_images, suffix, walk
 from trainkeel.vision.pictures import open_picture
 

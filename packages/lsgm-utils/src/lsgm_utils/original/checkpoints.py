@@ -1,8 +1,6 @@
 """The original's checkpoints, as models and as exports."""
 
 import argparse
-import pickle
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +20,7 @@ from trainkeel.checkpoints import write_export
 from trainkeel.config import load_config, to_dict
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
+from trainkeel.torch.pickles import read_torch
 from trainkeel.vision.keys import Overrides, absolute_paths, named_keys
 from trainkeel.vision.trained import Weights
 
@@ -85,20 +84,9 @@ def _convert(path: Path, ema: bool, overrides: Overrides) -> tuple[LSGM, TrainCo
 
 
 def _read(path: Path) -> Mapping[str, Any]:
-    if not path.is_file():
-        raise UserError(f"{path} is a folder; name the .pt file in it" if path.exists() else f"{path} does not exist")
     scalar = np.float64(0).__reduce__()[0]  # NumPy 2 moved it, and files may name it in either place.
     names = ((scalar, f"numpy.{place}.multiarray.scalar") for place in ("core", "_core"))
-    allowed: list[Any] = [argparse.Namespace, np.dtype, np.dtypes.Float64DType, *names]
-    try:
-        with torch.serialization.safe_globals(allowed):
-            saved = torch.load(path, "cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        found = re.search(r"GLOBAL ([\w.]+)", str(error))
-        cause = f"holds a {found[1]}, which is never loaded" if found else "is damaged, or is no torch checkpoint"
-        raise UserError(f"{path} {cause}") from error
-    except Exception as error:  # A torn file fails in many ways.
-        raise UserError(f"{path} cannot be read: {str(error).strip().partition('. ')[0] or 'it is empty'}") from error
+    saved = read_torch(path, [argparse.Namespace, np.dtype, np.dtypes.Float64DType, *names])
     if not isinstance(saved, Mapping) or not {"args", "vae_state_dict"} <= saved.keys():
         raise UserError(f"{path} is not a checkpoint of LSGM: it lacks args or vae_state_dict")
     return saved

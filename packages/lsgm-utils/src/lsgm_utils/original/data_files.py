@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from trainkeel.errors import UserError, import_extra
+from trainkeel.npz import MAX_ARRAY_BYTES
+from trainkeel.reading import reading
 from trainkeel.vision.arrays import ArrayStore
-from trainkeel.vision.config import MAX_ARRAY_BYTES
 from trainkeel.vision.decode import decode, read_header
-from trainkeel.vision.layout import Header, reading
+from trainkeel.vision.layout import Header
 from trainkeel.vision.store import Store, Survey, group_headers, spread
 
 OMNIGLOT_SIDE = 28

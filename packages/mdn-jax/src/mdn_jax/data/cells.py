@@ -10,6 +10,7 @@ Decimal = Literal[".", ","]
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "missing", "<na>", "-", "–", "—", "?", "."}
 MISSING |= {"#div/0!", "#value!", "#num!", "#nv"}
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\ufeff"))
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # As East Asian keyboards type digits and signs.
 _SPELLINGS: dict[Decimal, re.Pattern[str]] = {
     ".": re.compile(
         r"[+-]?(?:(?:[1-9]\d{0,2}(?:[, '’]\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[ed][+-]?\d+)?|[+-]?inf(?:inity)?"
@@ -29,7 +30,7 @@ def clean(cell: str) -> str:
 
 def _readings(cell: str) -> dict[Decimal, float]:
     """The number under each decimal mark that fits."""
-    text = clean(cell).lower().replace("−", "-").replace("\u202f", " ").replace("\u2009", " ")
+    text = clean(cell).translate(_FULL_WIDTH).lower().replace("−", "-").replace("\u202f", " ").replace("\u2009", " ")
     if text.startswith(("'", '="')):  # A spreadsheet's ways to keep a number as text.
         text = text.strip("'=\"")
     fits = (mark for mark, spelling in _SPELLINGS.items() if len(text) < 400 and spelling.fullmatch(text))
@@ -38,6 +39,10 @@ def _readings(cell: str) -> dict[Decimal, float]:
 
 def is_number(cell: str) -> bool:
     return bool(_readings(cell))
+
+
+def is_missing(cell: str) -> bool:
+    return clean(cell).lower() in MISSING
 
 
 def decimal_marks(cells: Iterable[str]) -> set[Decimal]:
@@ -55,7 +60,7 @@ def read_number(cell: str, decimal: Decimal | None) -> float:
         return readings[decimal]
     if decimal is None and len(values := set(readings.values())) == 1:
         return values.pop()
-    if clean(cell).lower() in MISSING:
+    if is_missing(cell):
         return math.nan
     if len(readings) == 2:
         either = " or ".join(f"{value:g}" for value in sorted(readings.values()))

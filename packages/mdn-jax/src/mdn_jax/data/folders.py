@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from mdn_jax.data.npz import read_npz
 from mdn_jax.data.tasks import Outcome, stack_observations
 from mdn_jax.rows import Rows, concatenate_rows, values_of
 from trainkeel.errors import UserError
 from trainkeel.files import TEMPORARY, atomic_file, read_json, write_json
+from trainkeel.npz import read_npz
 
 log = logging.getLogger(__name__)
 DESCRIPTION, FORMAT, VERSION = "simulations.json", "mdn-jax-simulations", 1
 SAME = ("task", "task_kwargs", "seed", "chunk")  # What decides a row's values.
+FIELDS: dict[str, type] = {"simulations": int, "parameters": list, "support": list}
+FIELDS |= dict.fromkeys((*SAME, "observations", "summary"), object)
 Arrays = dict[str, Any]
 
 
@@ -24,8 +26,12 @@ def read_description(folder: Path) -> dict[str, Any]:
     about = read_json(folder / DESCRIPTION) if (folder / DESCRIPTION).is_file() else None
     if not isinstance(about, dict) or about.get("format") != FORMAT:
         raise UserError(f"{folder} is not a folder that `mdn-jax simulate` wrote")
-    if about["version"] > VERSION:
-        raise UserError(f"{folder} has format version {about['version']}; this mdn-jax reads up to {VERSION}")
+    if isinstance(version := about.get("version"), int) and version > VERSION:
+        raise UserError(f"{folder} has format version {version}; this mdn-jax reads up to {VERSION}")
+    for key in (key for key, kind in FIELDS.items() if key not in about or not isinstance(about[key], kind)):
+        raise UserError(f"{folder / DESCRIPTION} is damaged: {key} is missing or of the wrong kind")
+    if len(about["parameters"]) != len(about["support"]) or not all(isinstance(x, str) for x in about["parameters"]):
+        raise UserError(f"{folder / DESCRIPTION} is damaged: expected a name and a support for each parameter")
     return about
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from mdn_jax.config import DataConfig
 from mdn_jax.data.cells import clean
 from mdn_jax.data.folders import observation_of
-from mdn_jax.data.npz import read_npz
 from mdn_jax.data.sources import gather_rows, group_rows, other_columns
 from mdn_jax.data.tables import Table, read_table
 from trainkeel.errors import UserError
+from trainkeel.npz import read_npz
 
 if TYPE_CHECKING:
     from mdn_jax.observations import Layout

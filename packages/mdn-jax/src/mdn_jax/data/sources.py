@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from mdn_jax.config import DataConfig
 from mdn_jax.data import folders
 from mdn_jax.data.cells import clean
-from mdn_jax.data.npz import read_npz
 from mdn_jax.data.simulations import Simulations, checked
 from mdn_jax.data.tables import Table, read_table
 from mdn_jax.rows import Rows, stack_rows
 from trainkeel.errors import UserError
+from trainkeel.lookalikes import warn_of_lookalikes
+from trainkeel.npz import read_npz
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +98,7 @@ def group_rows(table: Table, name: str) -> dict[str, list[int]]:
         if not (label := clean(cell)):
             raise UserError(f"{table.path}, row {table.lines[row]}, column {name}: the cell is empty")
         groups.setdefault(label, []).append(row)
+    warn_of_lookalikes(groups, f"{table.path}, column {name}", "observations")
     return groups
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mdn_jax.data.cells import Decimal, Unreadable, clean, decimal_marks, is_number, read_number
+from mdn_jax.data.cells import Decimal, Unreadable, clean, decimal_marks, is_missing, is_number, read_number
 from trainkeel.errors import UserError, suggestion
 from trainkeel.files import PathLike, read_text
 
@@ -107,13 +107,18 @@ def read_table(path: PathLike, expected: Sequence[str] = (), decimal: Decimal | 
             (_survey(text, mark, expected) for mark in DELIMITERS), key=lambda s: s[0]
         )
         rows = list(islice(_rows(text, delimiter), start, None))
+        if '"' in text and any("\n" in cell for _, cells in rows for cell in cells):
+            _check_quotes(path, text, delimiter)
     except csv.Error as error:
         raise UserError(f"{path} is not a CSV table: {error}") from error
     header = [clean(cell) for cell in rows.pop(0)[1]] if has_header else []
     if header:
         header[0] = header[0].removeprefix("# ").strip()  # As numpy.savetxt writes it.
         rows = [row for row in rows if row[1][0].strip() != header[0] or [clean(c) for c in row[1]] != header]
-    rows = [row for row in rows if not row[1][0].startswith("#") or _is_data(row[1])]
+    comments = {line for line, cells in rows if cells[0].startswith("#") and not _is_row(cells)}
+    if comments:
+        log.info("%s: skipped %d comment line(s), the first being row %d", path, len(comments), min(comments))
+        rows = [row for row in rows if row[0] not in comments]
     if len(rows) > 1 and TOTAL.fullmatch(clean(rows[-1][1][0])):
         log.warning("%s: left out row %d, which looks like a total", path, rows.pop()[0])
     if not rows:
@@ -149,9 +154,22 @@ def _rows(text: str, delimiter: str) -> Iterator[Line]:
             yield reader.line_num, cells
 
 
+def _check_quotes(path: Path, text: str, delimiter: str) -> None:
+    """A cell may hold a line break, but one that a stray quote opens swallows the rows after it."""
+    reader, start = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True), 1
+    try:
+        for _ in reader:
+            start = reader.line_num + 1
+    except csv.Error:
+        raise UserError(f"{path}, row {start}: a quote is not closed at the end of its cell") from None
+
+
 def _survey(text: str, delimiter: str, expected: Sequence[str]) -> tuple[tuple[float, ...], str, int, bool]:
     """How well the delimiter fits, the row at which the table starts, and whether that row is a header."""
-    rows = [cells for _, cells in islice(_rows(text, delimiter), LOOKAHEAD)]
+    try:
+        rows = [cells for _, cells in islice(_rows(text, delimiter), LOOKAHEAD)]
+    except csv.Error:  # With the wrong delimiter, a row of a wide table is one cell that is too long.
+        return (-1,), delimiter, 0, False
     wanted = set(map(_fold, expected))
     matches = [len(wanted & {_fold(clean(cell).removeprefix("# ")) for cell in cells}) for cells in rows]
     best = max(matches, default=0)
@@ -172,8 +190,13 @@ def _survey(text: str, delimiter: str, expected: Sequence[str]) -> tuple[tuple[f
 
 def _is_data(cells: list[str]) -> bool:
     """Whether more of the cells are numbers than words; a label in front is allowed."""
-    words = [cell for cell in cells if cell.strip() and not is_number(cell)]
+    words = [cell for cell in cells if not is_missing(cell) and not is_number(cell)]
     return any(map(is_number, cells)) and (len(words) <= 1 or 2 * len(words) <= len(cells))
+
+
+def _is_row(cells: list[str]) -> bool:
+    """Whether cells that start with # are no comment: spreadsheets write #N/A, and people #1."""
+    return is_missing(cells[0]) or _is_data(cells) or (len(cells) > 1 and cells[0][1:].isdecimal())
 
 
 def _filled(cells: list[str]) -> int:

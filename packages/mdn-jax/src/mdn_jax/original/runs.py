@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mdn_jax.data.npz import read_npz
 from mdn_jax.observations import Layout, given_statistics
 from mdn_jax.original.checkpoints import GENERATOR, SHARED, read_params
 from mdn_jax.original.networks import OriginalNetworks, Tree
@@ -19,6 +18,7 @@ from mdn_jax.scaling import identity_scaling
 from mdn_jax.supports import NAMED
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
+from trainkeel.npz import read_npz
 
 log = logging.getLogger(__name__)
 SUPPORTS = {"gaussian": "real", "gamma": "positive", "beta": "unit", "negative_binomial": "count"}

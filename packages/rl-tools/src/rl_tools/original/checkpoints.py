@@ -1,6 +1,5 @@
 """An agent from the original's latest.pt."""
 
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from rl_tools.original.keys import load_original_state
 from trainkeel.config import load_config
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
+from trainkeel.torch.pickles import read_torch
 
 
 def load_original(
@@ -37,14 +37,7 @@ def load_original(
 
 
 def _read_weights(path: Path) -> dict[str, torch.Tensor]:
-    if not path.is_file():
-        raise UserError(f"{path} is not a file")
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise UserError(f"{path} holds more than tensors and plain values, so it is not safe to load") from error
-    except Exception as error:  # A damaged file raises almost anything.
-        raise UserError(f"{path} is damaged, or not a checkpoint ({type(error).__name__})") from error
+    saved = read_torch(path)
     if not isinstance(saved, dict) or not isinstance(saved.get("agent_state_dict"), dict):
         raise UserError(f"{path} has no agent_state_dict; expected the original's latest.pt")
     return dict(saved["agent_state_dict"])

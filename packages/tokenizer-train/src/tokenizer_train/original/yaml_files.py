@@ -9,7 +9,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from tokenizer_train.original.arithmetic import calculate
 from trainkeel.errors import UserError
-from trainkeel.yaml_text import Text, check_growth, guess, parse_value, read_yaml
+from trainkeel.references import check_growth
+from trainkeel.yaml_text import Text, guess, parse_value, read_yaml
 
 
 def load_config(argv: Sequence[str] | None = None) -> DictConfig:
@@ -45,7 +46,9 @@ def merge(layers: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any]) -> 
         for key, value in overrides.items():
             OmegaConf.update(config, key, guess(value))
     except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]:.200}") from error
+    except RecursionError:
+        raise UserError("the config's ${...} references are nested too deeply") from None
     check_growth(OmegaConf.to_container(config))
     assert isinstance(config, DictConfig)
     return config

@@ -1,6 +1,5 @@
 """One side of a comparison, and the file that caches it."""
 
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +9,8 @@ import numpy as np
 
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, atomic_file
+from trainkeel.npz import Npz, open_npz
 from trainkeel.vision.features import INCEPTION, INCEPTION_FEATURES
-from trainkeel.vision.npz import readable
 
 FORMAT_VERSION = 1
 
@@ -94,26 +93,22 @@ def read_statistics(path: Path, network: str) -> Side | None:
 
 
 def _read_arrays(path: Path) -> Mapping[str, np.ndarray]:
-    with readable(path), zipfile.ZipFile(path) as archive:
-        keys = [key for key in ARRAYS if f"{key}.npy" in archive.namelist()]
+    with open_npz(path) as npz:
+        keys = [key for key in ARRAYS if key in npz]
         if not (moments := [key for key in ("mu", "sigma") if key in keys]):
             return {}
         if len(moments) == 1:
             raise UserError(f"{path}: statistics need both mu and sigma, but it has only {moments[0]}")
         arrays = {}
         for key in keys if "format_version" in keys else moments:  # Another tool may mean other things by the rest.
-            arrays[key] = _read_array(archive, key, path)
+            arrays[key] = _read_array(npz, key, path)
             if key == "format_version" and arrays[key] != FORMAT_VERSION:
                 raise UserError(f"{path} has format version {arrays[key]}; this release reads {FORMAT_VERSION}")
     return arrays
 
 
-def _read_array(archive: zipfile.ZipFile, key: str, path: Path) -> np.ndarray:
-    try:
-        with archive.open(f"{key}.npy") as file:
-            array: np.ndarray = np.lib.format.read_array(file, allow_pickle=False)
-    except MemoryError:
-        raise UserError(f"{path}: {key} is too large for the memory, or its header is damaged") from None
+def _read_array(npz: Npz, key: str, path: Path) -> np.ndarray:
+    array = npz.read(key)
     kinds, axes = ARRAYS[key]
     if array.dtype.kind not in kinds or array.ndim != axes or (key == "image_size" and len(array) != 2):
         raise UserError(f"{path}: {key} cannot be {array.dtype} of the shape {list(array.shape)}")

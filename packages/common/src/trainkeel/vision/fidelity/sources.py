@@ -1,7 +1,6 @@
 """From what the user named to batches of pixels, cached statistics, or both."""
 
 import os
-import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,12 +10,13 @@ import torch
 from torch import Tensor
 
 from trainkeel.errors import UserError
+from trainkeel.npz import open_npz
 from trainkeel.ranks import Ranks
 from trainkeel.torch import Batches
 from trainkeel.vision import DataConfig, ImageSet, open_images
 from trainkeel.vision.features import to_uint8
 from trainkeel.vision.fidelity.side import Side, read_statistics
-from trainkeel.vision.npz import open_rows, readable
+from trainkeel.vision.layout import Header
 
 Size = tuple[int, int]  # Height, width.
 
@@ -95,8 +95,8 @@ def _of_set(images: ImageSet) -> Source:
 
 def _open_npz(path: Path, network: str, size: Size | None) -> Source:
     statistics = read_statistics(path, network)
-    with readable(path), zipfile.ZipFile(path) as archive:
-        has_samples = f"{SAMPLES}.npy" in archive.namelist()
+    with open_npz(path) as npz:
+        has_samples = SAMPLES in npz
     if statistics is None:
         return _of_samples(path, size) if has_samples else _of_set(_open_images(path, size))
     source = _of_samples(path, None) if has_samples else Source(str(path), statistics.image_size)
@@ -107,16 +107,18 @@ def _open_npz(path: Path, network: str, size: Size | None) -> Source:
 
 
 def _of_samples(path: Path, size: Size | None) -> Source:
-    with open_rows(path, SAMPLES) as (shape, dtype, _):
-        if dtype != np.uint8:
-            raise UserError(f"{path}: {SAMPLES} holds {dtype}, but samples are uint8 [n, H, W, 1 or 3]")
+    with open_npz(path) as npz:
+        shape, _, dtype = npz.header(SAMPLES)
+    if dtype != np.uint8:
+        raise UserError(f"{path}: {SAMPLES} holds {dtype}, but samples are uint8 [n, H, W, 1 or 3]")
     if len(shape) != 4 or shape[3] not in (1, 3) or 0 in shape:
         return _of_set(_open_images(path, size))  # Another layout, or an error that describes it.
+    Header.checked(shape[1:], dtype, str(path))
     require_two(str(path), shape[0])
 
     def batches(batch_size: int, ranks: Ranks) -> Iterator[Tensor]:
-        with open_rows(path, SAMPLES) as (_, _, chunks):
-            for turn, rows in enumerate(_regrouped(chunks, batch_size)):
+        with open_npz(path) as npz:
+            for turn, rows in enumerate(_regrouped(npz.chunks(SAMPLES), batch_size)):
                 if turn % ranks.size == ranks.rank:
                     yield _cropped(rows, size)
 

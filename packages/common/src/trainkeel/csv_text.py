@@ -1,0 +1,17 @@
+"""CSV that a spreadsheet shows as it is."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable
+from typing import Any
+
+FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+
+
+def csv_bytes(rows: Iterable[Iterable[Any]], line_end: str = "\r\n") -> bytes:
+    """UTF-8. Text that a spreadsheet would run as a formula gets a leading `'`."""
+    text = io.StringIO()
+    safe = ([f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in row] for row in rows)
+    csv.writer(text, lineterminator=line_end).writerows(safe)
+    return text.getvalue().encode(errors="replace")

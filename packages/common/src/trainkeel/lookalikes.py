@@ -1,0 +1,19 @@
+"""Names in a user's file that differ so little that one is likely a slip."""
+
+import logging
+import unicodedata
+from collections.abc import Iterable
+
+log = logging.getLogger(__name__)
+
+
+def warn_of_lookalikes(names: Iterable[str], where: str, kind: str) -> None:
+    """Warn of the first two that differ only in case, spacing or a final dot. They stay apart: a and A may be meant."""
+    seen: dict[str, str] = {}
+    for name in names:
+        folded = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
+        if (earlier := seen.setdefault(folded, name)) != name:
+            log.warning(
+                "%s: %r and %r are taken for two %s; if they are one, spell them alike", where, earlier, name, kind
+            )
+            return

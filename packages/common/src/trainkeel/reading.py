@@ -1,0 +1,48 @@
+"""What all readers of users' files share: one line for a damaged file, and archives that stay inside themselves."""
+
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from trainkeel.errors import UserError
+
+
+@contextmanager
+def reading(name: object, what: str) -> Iterator[None]:
+    """Turn whatever a decoder raises on a damaged file into one line that names the file."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(getattr(error, "strerror", None) or error).split()) or type(error).__name__
+        raise UserError(f"{name} cannot be read as {what}: {reason}") from error
+
+
+def check_member(name: str, archive: object) -> str:
+    """The plain form of a name in an archive. One that points outside the archive is refused."""
+    parts = name.replace("\\", "/").split("/")
+    if ".." in parts:
+        raise UserError(f"{archive} is refused: its member {name!r} points outside the archive")
+    return "/".join(part for part in parts if part not in ("", "."))
+
+
+def zip_members(archive: zipfile.ZipFile, path: object) -> dict[str, zipfile.ZipInfo]:
+    """The files of an archive by their plain names."""
+    members = {check_member(_member_name(info), path): info for info in archive.infolist()}
+    return {name: info for name, info in members.items() if not info.is_dir()}
+
+
+def read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, name: object, max_bytes: int) -> bytes:
+    if info.file_size > max_bytes:
+        raise UserError(f"{name} is larger than the limit of {max_bytes:,} bytes")
+    with archive.open(info) as file:
+        return file.read(info.file_size + 1)  # Without a size, zipfile inflates far past what the archive declares.
+
+
+def _member_name(info: zipfile.ZipInfo) -> str:
+    """Many tools write UTF-8 names without the flag that says so, and zipfile then reads them as code page 437."""
+    if not info.flag_bits & 0x800:
+        with suppress(UnicodeError):
+            return info.filename.encode("cp437").decode()
+    return info.filename
