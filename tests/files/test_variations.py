@@ -18,7 +18,8 @@ from mdn_jax.data.tables import read_table
 from tests.files.oversized import Config
 from tokenizer_train.token_files import TokenSet
 from trainkeel import UserError, load_config
-from trainkeel.vision import arrays, open_images
+from trainkeel.vision import DataConfig as ImageConfig
+from trainkeel.vision import arrays, image_set, open_data, open_images
 
 NFD = unicodedata.normalize("NFD", "é")
 
@@ -119,3 +120,9 @@ def test_arrays_are_found_in_any_case_and_large_ones_stay_on_the_disk(tmp_path, 
     np.save(tmp_path / "rows.npy", rows)
     batch = TokenSet("", tmp_path / "rows.npy", 2, np.array([1, 3])).load_batch(np.array([1, 0]))
     assert (batch["tokens"].tolist(), batch["labels"].tolist()) == ([[9, 10], [3, 4]], [11, 5])
+
+
+def test_no_part_of_a_large_folder_is_kept_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(image_set, "CACHE_BYTES", 10 * 8 * 8)
+    data = open_data(ImageConfig(str(pictures(tmp_path, *(f"{index}.png" for index in range(20))))))
+    assert len(data.validation) < 10 and not data.validation.in_memory and not data.train.in_memory

@@ -12,7 +12,7 @@ from trainkeel.vision.objects import DatasetStore
 from trainkeel.vision.recipe import Recipe, check_finite
 from trainkeel.vision.store import Labels, Store, Survey, uniform
 
-CACHE_BYTES = 2**28  # A set that is no larger, once resized, is decoded once and kept.
+CACHE_BYTES = 2**28  # A source that is no larger, once resized, is decoded once and kept.
 
 
 class ImageSet:
@@ -55,7 +55,9 @@ class ImageSet:
             and store.images.dtype != np.bool_
             and not recipe.as_pictures
         )
-        small = len(rows) * self._kept_pixels(survey) * recipe.channels * (4 if deep else 1) <= CACHE_BYTES
+        # By the whole source, so that the held-out share of a large one does not grow in memory with it.
+        count = len(rows) if self._fits_as_stored else len(store)
+        small = count * self._kept_pixels(survey) * recipe.channels * (4 if deep else 1) <= CACHE_BYTES
         direct = self._fits_as_stored and crop != "random"
         self.in_memory = small or (direct and isinstance(store, ArrayStore) and isinstance(store.data, np.ndarray))
         if small and self._fits_as_stored and deep:
