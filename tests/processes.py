@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -19,8 +20,19 @@ def python(*args, ranks=1):
     return [sys.executable, *(launcher if ranks > 1 else []), *map(str, args)]
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def accelerate(*args, ranks):
+    """Its launcher for several processes; without a GPU they run on the CPU."""
+    options = ["--multi_gpu", f"--num_processes={ranks}", f"--main_process_port={free_port()}"]
+    return python("-m", "accelerate.commands.launch", *options, *args)
+
+
 def run(command, status=0, **options):
-    done = subprocess.run(command, env=ENV, capture_output=True, text=True, timeout=300, **options)
+    done = subprocess.run(command, env=ENV, capture_output=True, text=True, timeout=600, **options)
     assert status is None or done.returncode == status, done.stderr[-3000:]
     return done
 
@@ -61,5 +73,5 @@ def outcome(out):
     rows = [{key: value for key, value in row.items() if not key.startswith("time/")} for row in read_metrics(out)]
     manifest = json.loads((Path(out) / "checkpoints" / f"step_{saved_step(out):08d}" / "manifest.json").read_text())
     files = {name: digest for name, digest in manifest["sha256"].items() if name != "config.json"}
-    assert rows and any(name.endswith(".safetensors") for name in files)
+    assert rows and any(name.endswith((".safetensors", ".distcp")) for name in files)
     return rows, files

@@ -4,7 +4,8 @@ import json
 import logging
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -12,13 +13,14 @@ from typing import Any, Literal
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, check_output, clear_temporaries, remove_folder, to_json
 from trainkeel.ranks import Ranks
-from trainkeel.sealed import MANIFEST, find_damage, read_manifest, write_sealed
-from trainkeel.state import FolderState, State, read_tree, write_tree
+from trainkeel.sealed import MANIFEST, Draft, find_damage, read_manifest
+from trainkeel.state import FolderState, Snapshot, State, load_part, read_tree
 
 log = logging.getLogger(__name__)
 ABOUT = "config.json"
 CHECKPOINT, EXPORT = "trainkeel-checkpoint", "trainkeel-export"
 Ranking = tuple[str, Literal["min", "max"]]  # A metric, and which way is better.
+Buffers = dict[str, dict[str, Any]]  # Copies of tensors, by part and key.
 
 
 class Checkpoint:
@@ -56,7 +58,8 @@ class Checkpoint:
         self._require([name])
         return read_tree(self.path, name)
 
-    def load_into(self, state: State) -> None:
+    def load_into(self, state: State, sharded: bool = False) -> None:
+        """With `sharded`, every rank calls it and reads only its shards."""
         self._require(state)
         for name, part in state.items():
             if isinstance(part, FolderState):
@@ -66,7 +69,7 @@ class Checkpoint:
                 self._require((f"{name}.{key}" for key in part), [f"{name}.{key}" for key in saved])
                 part.update(saved)
             else:
-                part.load_state_dict(self.read(name))
+                load_part(self.path, name, part, sharded)
 
     def _require(self, names: Iterable[str], saved: Iterable[str] | None = None) -> None:
         if missing := sorted(set(names) - set(self.about["parts"] if saved is None else saved)):
@@ -87,6 +90,8 @@ class Checkpoints:
         self, folder: PathLike, keep: int = 2, ranking: Ranking | None = None, ranks: Ranks | None = None
     ) -> None:
         self.folder, self.keep, self.ranking, self.ranks = Path(folder), max(keep, 1), ranking, ranks or Ranks()
+        self._buffers: Buffers = {}
+        self._writing: Future[None] | None = None
 
     def all(self) -> list[Checkpoint]:
         """Oldest first, not verified."""
@@ -100,19 +105,59 @@ class Checkpoints:
 
     def latest(self) -> Checkpoint | None:
         """The newest that verifies. It is an error if there are some and none does."""
+        self.wait()
         return self.ranks.on_main(lambda: _first_intact(self.all()[::-1], self.folder))
 
-    def save(self, step: int, state: State, metrics: Mapping[str, float] | None = None, **about: Any) -> None:
-        """Write the checkpoint of `step`, and only then prune. `about` adds plain values to its description."""
+    def save(
+        self,
+        step: int,
+        state: State,
+        metrics: Mapping[str, float] | None = None,
+        *,
+        background: bool = False,
+        **about: Any,
+    ) -> None:
+        """Write the checkpoint of `step`, and only then prune. `about` adds plain values to its description.
+
+        Args:
+            background: Return once the tensors are copied, and let a thread write them. `wait` for it at the end.
+        """
+        self.wait()
         about = {"step": step, "metrics": metrics or {}, "ranking": self.ranking, "processes": self.ranks.size, **about}
-        _write(self.folder / f"step_{step:08d}", CHECKPOINT, state, about, self.ranks)
-        self.ranks.on_main(self._prune)
+        target, buffers = self.folder / f"step_{step:08d}", self._buffers if background else None
+        seal = _begin(target, CHECKPOINT, state, about, self.ranks, buffers)
+
+        def finish() -> None:
+            seal()
+            self._prune()
+
+        if not background:
+            self.ranks.on_main(finish)
+        elif self.ranks.is_main:
+            pool = ThreadPoolExecutor(1, "checkpoint")
+            self._writing = pool.submit(finish)
+            pool.shutdown(wait=False)
+
+    @property
+    def failed(self) -> bool:
+        """On rank 0, whether `wait` would raise."""
+        return self._writing is not None and self._writing.done() and self._writing.exception() is not None
+
+    def wait(self, alone: bool = False) -> None:
+        """Return when the last save is on the disk, or raise its error. Every rank calls it, unless `alone`."""
+        (Ranks() if alone else self.ranks).on_main(self._join)
+
+    def _join(self) -> None:
+        if self._writing is not None:
+            self._writing.exception()  # If Ctrl-C ends this wait, the next one takes it up.
+            writing, self._writing = self._writing, None
+            writing.result()
 
     def restore(self, state: State, checkpoint: Checkpoint | None = None) -> int:
         """Load `checkpoint`, by default the latest, into the state. Returns its step, or 0 if there is none."""
         checkpoint = checkpoint or self.latest()
         if checkpoint is not None:
-            self.ranks.on_all(lambda: checkpoint.load_into(state))
+            self.ranks.on_all(lambda: checkpoint.load_into(state, self.ranks.sharded))
         step = checkpoint.step if checkpoint else 0
         self.ranks.on_main(lambda: self._clear_after(step))
         return step
@@ -132,22 +177,38 @@ class Checkpoints:
                 remove_folder(checkpoint.path)
 
 
-def _write(target: Path, kind: str, state: State, about: Mapping[str, Any], ranks: Ranks) -> None:
+def _begin(
+    target: Path, kind: str, state: State, about: Mapping[str, Any], ranks: Ranks, buffers: Buffers | None = None
+) -> Callable[[], None]:
+    """Do the share of a save that needs all ranks and the live state, and return the rest, for rank 0."""
     for name in state:
         if not re.fullmatch(r"[\w-]+", name) or f"{name}.json" in (ABOUT, MANIFEST):
             raise ValueError(f"{name!r} cannot name a part: use letters, digits, _ and -, and not config or manifest")
+    description, snapshots = to_json({**about, "parts": list(state)}, indent=1), list[Snapshot]()
 
-    def fill(folder: Path) -> None:
+    def own_files(folder: Path) -> None:
         for name, part in state.items():
             if isinstance(part, FolderState):
                 (folder / name).mkdir(exist_ok=True)
                 part.save_to(folder / name)
-            elif ranks.is_main:
-                write_tree(folder, name, part if isinstance(part, dict) else part.state_dict())
-        if ranks.is_main:
-            (folder / ABOUT).write_text(to_json({**about, "parts": list(state)}, indent=1))
+            elif ranks.is_main or ranks.sharded:
+                kept = buffers.setdefault(name, {}) if buffers is not None and ranks.is_main else None
+                snapshots.append(Snapshot(name, part if isinstance(part, dict) else part.state_dict(), kept))
 
-    write_sealed(target, kind, fill, ranks)
+    def shards(folder: Path) -> None:
+        for snapshot in snapshots:
+            snapshot.write_shards(folder)
+
+    def rest(folder: Path) -> None:
+        for snapshot in snapshots:
+            snapshot.write(folder)
+        (folder / ABOUT).write_text(description)
+
+    draft = Draft(target, ranks)
+    draft.fill(own_files)
+    if ranks.sharded:  # Apart, so that no rank waits in a collective for one that has failed.
+        draft.fill(shards)
+    return lambda: draft.seal(kind, rest)
 
 
 def _first_intact(candidates: list[Checkpoint], folder: Path, unread: Collection[str] = ()) -> Checkpoint | None:
@@ -209,5 +270,5 @@ def write_export(folder: PathLike, state: State, **about: Any) -> Path:
         ours = {MANIFEST, *files} if kind == EXPORT else set()
         if others := sorted(path.name for path in folder.iterdir() if path.name not in ours):
             raise UserError(f"{folder} holds {others[0]}, which is no part of an export; choose an empty folder")
-    _write(folder, EXPORT, state, about, Ranks())
+    _begin(folder, EXPORT, state, about, Ranks())()
     return folder

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from trainkeel.errors import RunError
+from trainkeel.errors import RunError, UserError
 from trainkeel.files import PathLike, write_json
 from trainkeel.metrics import scalars
 from trainkeel.progress import Progress
@@ -31,6 +31,7 @@ class Trainer(ABC):
     info: Mapping[str, Any] = {}
     identity: Mapping[str, str] = {}
     metric_modes: Mapping[str, Literal["min", "max"]] = {}
+    shardable = False  # Whether it follows `run.strategy=fsdp`.
     fault: Exception | None = None  # A step may set it, on all ranks, if the state is whole: it is saved, then raised.
 
     @abstractmethod
@@ -112,6 +113,8 @@ def fit(trainer: Trainer, config: HasRun, out: PathLike | None = None) -> dict[s
     state = {**trainer.state, "log_window": window}
     about: dict[str, Any] = {"info": trainer.info, "identity": trainer.identity, "metric_modes": trainer.metric_modes}
     with closing(trainer):
+        if config.run.strategy == "fsdp" and not trainer.shardable:
+            raise UserError("run.strategy=fsdp is for large models, and this command does not shard its own; use ddp")
         run = Run(out, config, ranks=ranks, **about)
         if not ranks.on_main(lambda: bool(run.checkpoints and run.checkpoints.all())):
             trainer.initialise()
@@ -157,7 +160,7 @@ def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int
                     log.info("step %d: %s", step, ", ".join(f"{name} {value:.4g}" for name, value in found.items()))
             if last or stop or _due(step, config.save_every) or (evaluate and run.is_best()):
                 window.read()
-                run.save(step, state)
+                run.save(step, state, background=config.save_in_background and not (last or stop))
             elif means is not None:
                 run.flush()
             progress.update(step, note)

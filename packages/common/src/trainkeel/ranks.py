@@ -13,6 +13,7 @@ class Ranks:
 
     rank = 0
     size = 1
+    sharded = False  # Whether each holds only a share of the large tensors.
 
     @property
     def is_main(self) -> bool:

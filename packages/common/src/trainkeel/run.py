@@ -66,7 +66,10 @@ class Run:
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._stack.__exit__(*error)
+        with self._stack:
+            if self.checkpoints is not None:
+                # The lock must outlive the writer. After an error the other ranks may be gone: none is waited for.
+                self.checkpoints.wait(alone=error[0] is not None)
 
     def _claim(self, stack: ExitStack) -> None:
         if self.folder is None:
@@ -121,8 +124,9 @@ class Run:
 
     def is_best(self) -> bool:
         """Whether the step that was logged last beats every checkpoint."""
-        if (store := self.checkpoints) is None:
+        if (store := self.checkpoints) is None or self.ranking is None:
             return False
+        store.wait()
 
         def compare() -> bool:
             return score(self.metrics, self.ranking) > max((c.score(self.ranking) for c in store.all()), default=-1e308)
@@ -130,12 +134,18 @@ class Run:
         return self.ranks.on_main(compare)
 
     def should_stop(self) -> bool:
-        """Whether a signal came or `run.max_minutes` have passed; the same answer on every rank."""
+        """Whether a signal came or `run.max_minutes` have passed; the same answer on every rank.
+
+        It raises the error of a save that has failed in the background.
+        """
         minutes = self.config.run.max_minutes
         late = minutes is not None and time.monotonic() - self._began >= 60 * minutes
-        reason = max(self.ranks.gather(next(iter(self._signals.received), int(late))))
+        mine = next(iter(self._signals.received), int(late)), bool(self.checkpoints and self.checkpoints.failed)
+        reason, failed = map(max, zip(*self.ranks.gather(mine), strict=True))
+        if failed:
+            self.wait()
         self.signal = reason if reason > 1 else None
-        return reason > 0
+        return bool(reason > 0)
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -146,15 +156,24 @@ class Run:
         finally:
             self._signals.patient = True
 
-    def save(self, step: int, state: State) -> None:
-        """Write a checkpoint. Call it last in a step, so that it covers the step's logs."""
+    def wait(self) -> None:
+        """Return when the last checkpoint is on the disk."""
+        if self.checkpoints is not None:
+            self.checkpoints.wait()
+
+    def save(self, step: int, state: State, background: bool = False) -> None:
+        """Write a checkpoint. Call it last in a step, so that it covers the step's logs.
+
+        Args:
+            background: As for `Checkpoints.save`; leaving the context waits for it.
+        """
         self._require_restored()
         if self.checkpoints is None:
             return
         self.ranks.on_main(lambda: self.flush(sync=True))
         about = {"info": self._info, "identity": self._identity, "optimizers": self._settings}
         metrics = self.metrics if step == self._step else {}
-        self.checkpoints.save(step, state, metrics, config=to_dict(self.config), **about)
+        self.checkpoints.save(step, state, metrics, background=background, config=to_dict(self.config), **about)
 
     def _require_restored(self) -> None:
         if self._settings is None:

@@ -14,14 +14,15 @@ class RunConfig:
     log_every: int = at_least(50, 1)  # A row holds the means of the steps since the last.
     eval_every: int = at_least(500, 0)  # 0: only at the end.
     save_every: int = at_least(500, 0)  # 0: only at the end, on a stop and for a new best.
+    save_in_background: bool = True  # Training goes on while a copy is written, which costs that much host memory.
     keep: int = at_least(2, 1)  # The newest checkpoints, besides the best.
     best_metric: str | None = None
     best_mode: Literal["auto", "min", "max"] = "auto"
     init_from: str | None = None  # A run or an export whose weights a new run starts from.
     device: str = "auto"  # cpu, cuda, cuda:1, mps, ...
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"  # auto is bf16 on a GPU that has it, else fp32.
     compile: bool = False
-    strategy: Literal["ddp"] = "ddp"
+    strategy: Literal["ddp", "fsdp"] = "ddp"  # Each rank holds the whole model, or a shard of it.
 
 
 class HasRun(Protocol):

@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -18,17 +19,38 @@ VERSION = 1
 def write_sealed(target: Path, kind: str, fill: Callable[[Path], object], ranks: Ranks | None = None) -> None:
     """Let every rank `fill` a temporary folder, which becomes `target` once all of it is on the disk."""
     ranks = ranks or Ranks()
-    target = target.resolve()
-    folder = ranks.on_main(lambda: temporary_beside(target))
-    try:
-        ranks.on_main(lambda: folder.mkdir(parents=True))
-        ranks.on_all(lambda: fill(folder))
-        ranks.on_main(lambda: _seal(folder, target, kind))
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"could not write {target}: {error}; what was saved before is intact") from error
-    finally:
-        if ranks.is_main:
-            shutil.rmtree(folder, ignore_errors=True)
+    draft = Draft(target, ranks)
+    draft.fill(fill)
+    ranks.on_main(lambda: draft.seal(kind))
+
+
+class Draft:
+    """`write_sealed` in two steps, of which the second needs only rank 0 and may run in another thread."""
+
+    def __init__(self, target: Path, ranks: Ranks) -> None:
+        self.target, self.ranks = target.resolve(), ranks
+        self.folder = ranks.on_main(lambda: temporary_beside(self.target))
+
+    def fill(self, fill: Callable[[Path], object]) -> None:
+        with self._or_nothing():
+            self.ranks.on_main(lambda: self.folder.mkdir(parents=True, exist_ok=True))
+            self.ranks.on_all(lambda: fill(self.folder))
+
+    def seal(self, kind: str, finish: Callable[[Path], object] = lambda folder: None) -> None:
+        with self._or_nothing():
+            finish(self.folder)
+            _seal(self.folder, self.target, kind)
+
+    @contextmanager
+    def _or_nothing(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self.ranks.is_main:
+                shutil.rmtree(self.folder, ignore_errors=True)
+            if isinstance(error, OSError | SafetensorError):
+                raise RunError(f"could not write {self.target}: {error}; what was saved before is intact") from error
+            raise
 
 
 def _seal(folder: Path, target: Path, kind: str) -> None:

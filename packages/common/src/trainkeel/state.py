@@ -1,10 +1,12 @@
-"""Nested state as a JSON file and a safetensors file. Nothing is pickled."""
+"""Nested state as a JSON file and a safetensors file."""
 
+import importlib
 import json
 import math
 import shutil
 import sys
 from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -34,17 +36,49 @@ Part = Stateful | FolderState | dict[str, Any]
 State = Mapping[str, Part]
 
 
+class Snapshot:
+    """A part's state, as the outline and the tensors that its files will hold.
+
+    Args:
+        buffers: Copies the tensors into these, and keeps them for the next snapshot, so that training may go on while
+            it is written. Without them it refers to the live tensors.
+    """
+
+    def __init__(self, name: str, tree: Any, buffers: dict[str, Any] | None = None) -> None:
+        self.name, found = name, dict[str, Any]()
+        self.outline = json.dumps(_encode(tree, (name,), found), allow_nan=False)
+        self.sharded = {key: x for key, x in found.items() if _is_sharded(x)}
+        self.tensors = {key: x for key, x in found.items() if key not in self.sharded}
+        if buffers is not None:
+            self.tensors = {key: _copy(x, buffers.pop(key, None)) for key, x in self.tensors.items()}
+            buffers.clear()
+            buffers.update(self.tensors)
+
+    def write(self, folder: Path) -> None:
+        """NAME.json and, if there are tensors, NAME.safetensors with their dotted paths as keys."""
+        outline, weights = folder / f"{self.name}.json", folder / f"{self.name}.safetensors"
+        outline.write_text(self.outline)
+        if self.tensors:
+            _write_tensors(weights, dict(self.tensors))
+            shutil.copymode(outline, weights)  # safetensors makes its files private, whatever the umask.
+
+    def write_shards(self, folder: Path) -> None:
+        """NAME.shards, for the tensors that are split over ranks. Every rank calls it."""
+        if self.sharded:
+            _shards().write_shards(folder / f"{self.name}.shards", self.sharded)
+
+
 def write_tree(folder: Path, name: str, tree: Any) -> None:
-    """Write NAME.json and, if there are tensors, NAME.safetensors with their dotted paths as keys."""
-    tensors: dict[str, Any] = {}
-    outline, weights = folder / f"{name}.json", folder / f"{name}.safetensors"
-    outline.write_text(json.dumps(_encode(tree, (name,), tensors), allow_nan=False))
-    if tensors:
-        _write_tensors(weights, tensors)
-        shutil.copymode(outline, weights)  # safetensors makes its files private, whatever the umask.
+    Snapshot(name, tree).write(folder)
 
 
-def read_tree(folder: Path, name: str) -> Any:
+def load_part(folder: Path, name: str, part: Stateful, sharded: bool) -> None:
+    tree = read_tree(folder, name, sharded)
+    part.load_state_dict(_shards().placed_like(part, tree) if sharded else tree)
+
+
+def read_tree(folder: Path, name: str, sharded: bool = False) -> Any:
+    """Tensors that were saved in shards come back whole, or with `sharded` split over the present ranks."""
     files: dict[str, Any] = {}
 
     def tensor(key: str, framework: str) -> Any:
@@ -52,12 +86,14 @@ def read_tree(folder: Path, name: str) -> Any:
             files[framework] = safe_open(folder / f"{name}.safetensors", framework)
         return files[framework].get_tensor(key)
 
+    shards = cache(lambda: _shards().read_shards(folder / f"{name}.shards", sharded))
     readers: dict[str, Callable[[Any], Any]] = {
         "$dict": dict,
         "$tuple": tuple,
         "$float": float,
         "$bytes": bytes.fromhex,
         "$torch": lambda key: tensor(key, "pt").clone(),  # Off the mapped file, and aligned as it was when saved.
+        "$shards": lambda key: shards()[key],
         "$numpy": lambda key: tensor(key, "np").copy(),
         "$scalar": lambda key: tensor(key, "np")[()],
     }
@@ -77,7 +113,9 @@ def _encode(value: Any, path: tuple[Any, ...], tensors: dict[str, Any]) -> Any:
         while key in tensors:  # {"a.b": x} and {"a": {"b": y}} have the same dotted path.
             key += "'"
         tensors[key] = value if is_torch else np.asarray(value, order="C")
-        return {"$torch" if is_torch else "$scalar" if isinstance(value, np.generic) else "$numpy": key}
+        if is_torch:
+            return {"$shards" if _is_sharded(value) else "$torch": key}
+        return {"$scalar" if isinstance(value, np.generic) else "$numpy": key}
     if isinstance(value, float) and not math.isfinite(value):
         return {"$float": str(value)}
     if value is None or type(value) in (bool, int, float, str):
@@ -94,6 +132,27 @@ def _encode(value: Any, path: tuple[Any, ...], tensors: dict[str, Any]) -> Any:
         return {"$dict": [[_encode(key, (*path, key), tensors), item] for key, item in values.items()]}
     where = ".".join(map(str, path))
     raise TypeError(f"cannot save {where}: it is a {type(value).__name__}, not a tensor, an array or a plain value")
+
+
+def _is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def _shards() -> Any:
+    return importlib.import_module("trainkeel.torch.shard_files")  # By name: the core itself needs no torch.
+
+
+def _copy(tensor: Any, buffer: Any) -> Any:
+    """Filling memory that is already mapped is several times quicker than making a new copy."""
+    fits = type(buffer) is np.ndarray if isinstance(tensor, np.ndarray) else hasattr(buffer, "copy_")
+    fits = fits and (buffer.shape, buffer.dtype) == (tensor.shape, tensor.dtype)
+    if isinstance(tensor, np.ndarray):
+        buffer = buffer if fits else np.empty_like(tensor)
+        np.copyto(buffer, tensor)
+        return buffer
+    if not fits:
+        buffer = sys.modules["torch"].empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+    return buffer.copy_(tensor.detach())
 
 
 def _write_tensors(path: Path, tensors: dict[str, Any]) -> None:

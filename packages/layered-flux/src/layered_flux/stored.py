@@ -39,13 +39,18 @@ PIXEL_IDLE = ("sampling.true_cfg", "sampling.guidance", "sampling.adapter_scale"
 
 
 def new_model(
-    config: TrainConfig, device: torch.device, dtype: torch.dtype, tuning: Tuning | None = None, offload: bool = False
+    config: TrainConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    tuning: Tuning | None = None,
+    offload: bool = False,
+    on_host: bool = False,
 ) -> LayeredFlux:
     """A pixel model with random weights, or a frozen FLUX in `dtype`."""
     if config.model.codec == "vae":
         from layered_flux.models.pretrained import flux_model
 
-        return flux_model(config, tuning, device, dtype, offload)
+        return flux_model(config, tuning, device, dtype, offload, on_host)
     if offload:
         raise UserError("offloading is for FLUX models; this one has the pixel codec")
     network, codec = pixel_network(config.model), PixelCodec(config.model.grid)

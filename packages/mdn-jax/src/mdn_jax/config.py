@@ -102,4 +102,4 @@ class TrainConfig:
     eval: EvalConfig = EvalConfig()
 
     def __post_init__(self) -> None:
-        require(self.run.precision != "bf16", "run.precision", "densities need float32; use fp32 or auto")
+        require(self.run.precision in ("auto", "fp32"), "run.precision", "densities need float32; use fp32 or auto")

@@ -10,6 +10,7 @@ from trainkeel.torch.gradients import average_gradients, gradient_norms  # noqa:
 from trainkeel.torch.muon import Muon  # noqa: E402
 from trainkeel.torch.passes import evaluating, in_turns, mean_of  # noqa: E402
 from trainkeel.torch.runtime import Runtime  # noqa: E402
+from trainkeel.torch.sharding import load_whole, shard, unsharded  # noqa: E402
 from trainkeel.torch.updater import Updater  # noqa: E402
 from trainkeel.torch.weights import fingerprint, load_matching  # noqa: E402
 
@@ -26,5 +27,8 @@ __all__ = [
     "gradient_norms",
     "in_turns",
     "load_matching",
+    "load_whole",
     "mean_of",
+    "shard",
+    "unsharded",
 ]

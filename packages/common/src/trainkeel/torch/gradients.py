@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from trainkeel.torch.sharding import is_sharded, local
+
 BUCKET_BYTES = 2**27
 
 
@@ -37,4 +39,13 @@ def _buckets(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
 def gradient_norms(model: nn.Module) -> dict[str, Tensor]:
     """The L2 norm of each parameter's gradient, left on its device."""
     grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    return dict(zip(grads, torch._foreach_norm(list(grads.values())), strict=True)) if grads else {}
+    return dict(zip(grads, gradient_norms_of(list(grads.values())), strict=True)) if grads else {}
+
+
+def gradient_norms_of(gradients: list[Tensor]) -> Tensor:
+    """[len(gradients)]. They are all whole or all sharded."""
+    norms = torch.stack(torch._foreach_norm([local(gradient) for gradient in gradients]))
+    if is_sharded(gradients[0]):
+        dist.all_reduce(norms.square_())
+        norms.sqrt_()
+    return norms

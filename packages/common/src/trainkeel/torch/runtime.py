@@ -1,10 +1,8 @@
 """Where and with whom a process computes."""
 
-import atexit
 import dataclasses
 import os
 from collections.abc import Callable
-from functools import cache
 from typing import Any, TypeVar, cast
 
 import torch
@@ -14,6 +12,7 @@ from torch import Tensor
 from trainkeel.errors import RunError, UserError
 from trainkeel.ranks import Ranks
 from trainkeel.run_config import RunConfig
+from trainkeel.torch._joining import join
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,8 +29,9 @@ class Runtime(Ranks):
         config = config or RunConfig()
         self.device = _device(config.device)
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            self.device, self._control = _join(cpu=self.device.type != "cuda")
+            self.device, self._control = join(cpu=self.device.type != "cuda")
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
+            self.sharded = config.strategy == "fsdp"
         if self.device.type == "cpu":
             # Having freed a block this large, glibc keeps smaller ones for reuse. Else it hands a step's tensors back
             # to the system, and the next step waits while their pages are mapped and zeroed again.
@@ -40,6 +40,8 @@ class Runtime(Ranks):
         if precision == "auto":  # On a CPU without the instructions for it, bfloat16 is ten times slower.
             fast = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
             precision = "bf16" if fast else "fp32"
+        if self.device.type == "cuda":  # With bfloat16 around them, the float32 products that remain can be TF32.
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision != "fp32"
         name = self.device.type if self.size > 1 else str(self.device)
         self.config = dataclasses.replace(config, device=name, precision=precision)
 
@@ -54,7 +56,10 @@ class Runtime(Ranks):
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self._control)
+        try:
+            dist.all_gather_object(values, value, group=self._control)
+        except RuntimeError as error:
+            raise RunError(f"rank {self.rank} has lost another rank; the same command continues the run") from error
         return values
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -83,15 +88,3 @@ def _device(name: str) -> torch.device:
     if device.type != "cpu" and not found:
         raise UserError(f"run.device={name}: torch finds no such device here")
     return device
-
-
-@cache
-def _join(cpu: bool) -> tuple[torch.device, Any]:
-    """This rank's device, and a group on the CPU for agreeing on things without waiting for a GPU."""
-    from accelerate import PartialState
-
-    state = PartialState(cpu=cpu)  # Without `cpu`, every rank of a CPU job believes that it is alone.
-    if state.num_processes != int(os.environ["WORLD_SIZE"]):
-        raise RunError(f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {state.num_processes} processes have joined")
-    atexit.register(state.destroy_process_group)
-    return torch.device("cpu") if cpu else state.device, None if cpu else dist.new_group(backend="gloo")

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from trainkeel.state import Part
 from trainkeel.torch.ema import EMA
-from trainkeel.torch.gradients import average_gradients
+from trainkeel.torch.gradients import average_gradients, gradient_norms_of
+from trainkeel.torch.sharding import is_sharded, local, unsharded
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -18,19 +19,21 @@ class Updater(Generic[M]):
 
     Args:
         name: Of its parts in a checkpoint.
+        model: Under FSDP, what `shard` has returned.
         ema_half_life: In updates; 0 keeps no average.
     """
 
     def __init__(self, name: str, model: M, ema_half_life: float = 0) -> None:
         self.name, self.model = name, model
         self.parameters = [p for p in model.parameters() if p.requires_grad]
+        self._sharded = any(map(is_sharded, model.parameters()))
         self.optimizers: dict[str, torch.optim.Optimizer] = {}
         self.ema = EMA(model, ema_half_life) if ema_half_life else None
 
     @property
     def best(self) -> M:
-        """The weights to evaluate."""
-        return self.ema.average if self.ema else self.model
+        """The weights to evaluate. If they are sharded this gathers a whole copy, so every rank must ask."""
+        return unsharded(self.ema.average if self.ema else self.model)
 
     @property
     def state(self) -> Mapping[str, Part]:
@@ -43,18 +46,20 @@ class Updater(Generic[M]):
 
     def backward(self, loss: Tensor) -> None:
         """Gradients for this model alone: the others that the loss passes through stay frozen."""
-        loss.backward(inputs=self.parameters)
+        loss.backward(inputs=None if self._sharded else self.parameters)  # Shards are no part of the graph.
 
     def gather_gradients(self) -> Tensor:
         """Average the gradients over ranks, and return their norm."""
-        average_gradients(p for p in self.parameters if p.grad is not None)
         gradients = [p.grad for p in self.parameters if p.grad is not None]
+        if any(map(is_sharded, gradients)):  # The backward pass has averaged those.
+            return gradient_norms_of(gradients).norm()
+        average_gradients(p for p in self.parameters if p.grad is not None)
         return nn.utils.get_total_norm(gradients, foreach=not self.parameters[0].is_mps)
 
     def apply(self, count: int, norm: Tensor, clip: float = 0) -> None:
         """Do update number `count`, from 1, with the gradients' `norm` cut to `clip` unless that is 0."""
-        if clip:
-            nn.utils.clip_grads_with_norm_(self.parameters, clip, norm, foreach=not self.parameters[0].is_mps)
+        if clip and (gradients := [local(p.grad) for p in self.parameters if p.grad is not None]):
+            torch._foreach_mul_(gradients, (clip / (norm + 1e-6)).clamp(max=1))
         for optimizer in self.optimizers.values():
             optimizer.step()
             optimizer.zero_grad()

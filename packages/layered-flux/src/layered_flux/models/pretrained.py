@@ -63,16 +63,22 @@ def base_identity(base: BaseConfig) -> dict[str, str]:
 
 
 def flux_model(
-    config: TrainConfig, tuning: Tuning | None, device: torch.device, dtype: torch.dtype, offload: bool = False
+    config: TrainConfig,
+    tuning: Tuning | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    offload: bool = False,
+    on_host: bool = False,
 ) -> LayeredFlux:
     """The frozen model, with `tuning` merged into it.
 
     Args:
         offload: Keep the blocks and the text encoders in the host's memory, and bring each to the device as it runs.
+        on_host: Leave the network's weights there, for FSDP to take its shards from.
     """
     base = config.base
     check_base(base)
-    home = torch.device("cpu") if offload else device
+    home = torch.device("cpu") if offload or on_host else device
     for_backbone: Loras = [(path, read_lora(Path(path))) for path in base.loras]
     for_adapter: Loras = []
     if tuning is not None:

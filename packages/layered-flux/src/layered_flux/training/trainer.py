@@ -23,8 +23,10 @@ from layered_flux.training.updater import Updater
 from trainkeel.errors import UserError
 from trainkeel.loop import Trainer
 from trainkeel.media import Image
+from trainkeel.ranks import Ranks
 from trainkeel.seeding import seed_globals
-from trainkeel.torch import Runtime, evaluating, mean_of
+from trainkeel.torch import Runtime, evaluating, load_whole, mean_of, shard
+from trainkeel.torch.sharding import outer_weights
 from trainkeel.vision.store import usable_cores
 
 
@@ -45,11 +47,14 @@ def _check_layers(designs: Designs, slots: int) -> None:
 
 
 class LayerTrainer(Trainer):
-    info = INFO
+    info, shardable = INFO, True
 
     def __init__(self, config: TrainConfig, designs: Designs, held: Designs, runtime: Runtime) -> None:
         self.ranks = self.runtime = runtime
         self.designs, self.held = designs, held
+        self._scorers = Ranks() if runtime.sharded else runtime  # A sharded network runs on all ranks at once.
+        if config.run.strategy == "fsdp" and config.model.codec != "vae" and config.optimizer.name == "prodigy":
+            raise UserError("optimizer.name=prodigy needs whole weights; with run.strategy=fsdp use adamw or muon")
         self.metric_modes = {metric_name(name): "max" for name in NAMES}
         for some in (designs, held):
             _check_layers(some, config.model.slots)
@@ -60,15 +65,21 @@ class LayerTrainer(Trainer):
         self.workers: int = workers
         self.config = config = replace(config, run=runtime.config, data=replace(config.data, workers=workers))
         seed_globals(config.run.seed, "weights")
-        self.model = new_model(config, runtime.device, dtype_of(runtime))
+        self.model = new_model(config, runtime.device, dtype_of(runtime), on_host=runtime.sharded)
         if isinstance(held, DesignFiles):  # Now: once a run has begun, mending a file would make it other data.
             runtime.on_all(self._check_held_out)
         network = self.model.network.train()
         self.tuned = Tuned(network, config.lora) if config.model.codec == "vae" else None
-        for trunk in filter(None, (network.backbone, network.adapter)):
+        trunks = [trunk for trunk in (network.backbone, network.adapter) if trunk]
+        for trunk in trunks:
             trunk.gradient_checkpointing = config.gradient_checkpointing
-        self.updater = Updater(PART, network, config.optimizer, config.run.steps)
-        self.state = {**self.updater.state, PART: self.tuned or network}
+        # A fine-tune shards what is frozen. Its LoRAs are small, and Prodigy needs them whole.
+        loras = [p for p in network.parameters() if self.tuned and p.requires_grad]
+        for parameter in loras:
+            parameter.data = parameter.data.to(runtime.device)
+        shards = shard(network, [block for trunk in trunks for block in trunk.blocks], runtime, loras)
+        self.updater = Updater(PART, shards, config.optimizer, config.run.steps)
+        self.state = {**self.updater.state, PART: self.tuned or shards}
         self.identity = {"data.source or synth": designs.fingerprint, "the held-out data": held.fingerprint}
         if self.tuned:
             from layered_flux.models.pretrained import base_identity
@@ -89,7 +100,7 @@ class LayerTrainer(Trainer):
         for key in ("slots", "grid", "layers", "heads", "mlp_ratio", "pixel_dim"):
             if (theirs := getattr(stored.config.model, key)) != getattr(ours, key):
                 raise UserError(f"run.init_from={origin} has model.{key}={theirs}, not {getattr(ours, key)}")
-        self.model.network.load_state_dict(stored.read(PART))
+        load_whole(self.updater.model, stored.read(PART))
 
     def prepare(self, folder: Path | None) -> None:
         config, prompts = self.config, self.model.prompts
@@ -126,7 +137,7 @@ class LayerTrainer(Trainer):
     def _scored(self) -> Iterator[Design]:
         """This rank's share of the designs that are scored during training."""
         indices = spread(len(self.held), self.config.eval.training_designs)
-        return read_ahead(self.held, indices[self.runtime.rank :: self.runtime.size], self.workers)
+        return read_ahead(self.held, indices[self._scorers.rank :: self._scorers.size], self.workers)
 
     def evaluate(self, step: int) -> dict[str, Any]:
         def score() -> tuple[Scores, dict[int, tuple[Design, Design]]]:
@@ -134,12 +145,12 @@ class LayerTrainer(Trainer):
             for number, truth in enumerate(self._scored()):
                 result = self.model.decompose(truth.image, truth.boxes, truth.caption, seed=self.config.run.seed)
                 scores += score_design(truth, result, result.boxes)
-                if (place := number * self.runtime.size + self.runtime.rank) < self.config.eval.pictures:
+                if (place := number * self._scorers.size + self._scorers.rank) < self.config.eval.pictures:
                     shown[place] = result, truth
             return scores, shown
 
-        with evaluating(self.model), self.runtime.autocast():
-            found = self.runtime.on_all(score)
+        with evaluating(self.model), outer_weights(self.model.network), self.runtime.autocast():
+            found = self._scorers.on_all(score)
         values: dict[str, Any] = {metric_name(k): v for k, v in sum((x for x, _ in found), Scores()).means().items()}
         if shown := {place: pair for _, pairs in found for place, pair in pairs.items()}:
             for side, name in enumerate(("layers", "true_layers")):

@@ -27,9 +27,9 @@ class Guard:
 
     def judge(self, values: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         """Whether to skip the step, the same on every rank, and the values to log."""
-        now = torch.stack([value.detach().float() for value in values.values()])
+        now = self.runtime.sum(torch.stack([value.detach().float() for value in values.values()])) / self.runtime.size
         bad, zero = ~now.isfinite(), now.new_zeros(())
-        skip = self.runtime.sum(bad.sum()) > 0
+        skip = bad.any()
         self.in_a_row, self.total = (self.in_a_row + 1) * skip, self.total + skip
         if self.buffers:
             kept = torch.where(skip, self._before, torch.cat(self.buffers))
@@ -40,7 +40,6 @@ class Guard:
         return skip, {**dict(zip(values, shown, strict=True)), "skipped_steps": skip.float()}
 
     def state_dict(self) -> dict[str, Any]:
-        # Each rank has values of its own, and only rank 0's are saved; they are only ever logged in a NaN's place.
         return {"in_a_row": self.in_a_row, "total": self.total, "last": self.last}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -35,8 +35,8 @@ class SpectralPenalty:
                 for _ in range(FIRST_ITERATIONS if first else ITERATIONS):
                     right = F.normalize(matrices.mT @ left, dim=1, eps=1e-30)
                     left = F.normalize(matrices @ right, dim=1, eps=1e-30)
-                # A kernel that starts at zero would otherwise lose its vector for good.
-                self.vectors[shape] = torch.where(left.any(1, keepdim=True), left, self.vectors[shape])
+                # A kernel that is zero, or that overflows, would otherwise lose its vector for good.
+                self.vectors[shape] = torch.where(left.norm(dim=1, keepdim=True) > 0, left, self.vectors[shape])
             values.append((left.mT @ matrices @ right).sum())
         return torch.stack(values).sum()
 

@@ -29,7 +29,8 @@ class PatchGAN(nn.Module):
         layers: list[nn.Module] = [nn.Conv2d(channels, widths[0], 4, 2, 1), nn.LeakyReLU(0.2)]
         for i, width in enumerate(widths[1:], 1):
             convolution = nn.Conv2d(widths[i - 1], width, 4, 2 if i < config.layers else 1, 1, bias=False)
-            layers += [convolution, nn.BatchNorm2d(width), nn.LeakyReLU(0.2)]
+            # It only ever trains, so running statistics would do nothing but differ between ranks.
+            layers += [convolution, nn.BatchNorm2d(width, track_running_stats=False), nn.LeakyReLU(0.2)]
         self.main = nn.Sequential(*layers, nn.Conv2d(widths[-1], 1, 4, 1, 1))
         for layer in self.main:
             if isinstance(layer, nn.Conv2d):

@@ -20,7 +20,7 @@ from tokenizer_train.training.token_cache import file_tokens, open_token_files
 from tokenizer_train.training.updater import Updater
 from trainkeel.errors import UserError
 from trainkeel.seeding import seed_globals
-from trainkeel.torch import Batches, Runtime, evaluating, fingerprint, mean_of
+from trainkeel.torch import Batches, Runtime, evaluating, fingerprint, load_whole, mean_of, shard, unsharded
 from trainkeel.vision import ImageSet, open_data, workers_for
 from trainkeel.vision.data import data_identity
 from trainkeel.vision.row_cache import cached_rows
@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 
 class PriorStage(Stage):
+    shardable = True
+
     def __init__(
         self, config: PriorTrainConfig, source: Stored, runtime: Runtime, data: object = None, preset: str | None = None
     ) -> None:
@@ -53,7 +55,8 @@ class PriorStage(Stage):
         seed_globals(config.run.seed, "init")
         self.prior = Prior(config.model, tokenizer.layout, len(self.classes)).to(runtime.device)
         self._nats = runtime.compiled(self.prior.nats)
-        self.updater = Updater("prior", self.prior, config.optimizer, config.planned_steps)
+        halves = [half for block in self.prior.ar_model.blocks for half in (block.attn1, block.ffn)]
+        self.updater = Updater("prior", shard(self.prior, halves, runtime), config.optimizer, config.planned_steps)
         self.check_sampling(tokenizer)
         self.monitor = Monitor(config, runtime, validation, tokenizer.shape, config.eval.sample_reference)
         self.state = {"tokenizer": tokenizer, **self.updater.state}
@@ -86,8 +89,11 @@ class PriorStage(Stage):
             raise UserError(f"{path} holds no prior for run.init_from or from_companion to start from")
         if "tokenizer" in parts and fingerprint(parts["tokenizer"]) != fingerprint(self.tokenizer):
             log.warning("%s has another tokenizer than --from, so its ids may mean other things", path)
-        anew = start_from(self.prior, self.classes, "prior", path, parts["prior"], classes["prior"])
-        self.initialised_anew["prior"] = anew
+        prior = unsharded(self.updater.model)
+        self.initialised_anew["prior"] = start_from(
+            prior, self.classes, "prior", path, parts["prior"], classes["prior"]
+        )
+        load_whole(self.updater.model, prior.state_dict())
         self.updater.restart_average()
 
     def prepare(self, folder: Path | None) -> None:
@@ -123,6 +129,6 @@ class PriorStage(Stage):
 
     def evaluate(self, step: int) -> Mapping[str, Any]:
         classes = self.classes if self.config.label_dropout < 1 else ()
-        with evaluating(self.updater.best):
-            generator = ImageGenerator(self.tokenizer, self.updater.best, classes, self.config.sampling)
+        with evaluating(prior := self.updater.best):
+            generator = ImageGenerator(self.tokenizer, prior, classes, self.config.sampling)
             return self.monitor.prior(generator, self.held_out)

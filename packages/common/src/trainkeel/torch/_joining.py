@@ -1,0 +1,53 @@
+"""Joining the other ranks of a launcher, also after it has restarted them."""
+
+import atexit
+import os
+import time
+import uuid
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from trainkeel.errors import RunError
+
+
+@cache
+def join(cpu: bool) -> tuple[torch.device, Any]:
+    """This rank's device, and a group on the CPU for agreeing on things without waiting for a GPU."""
+    from accelerate import PartialState
+
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and not dist.is_initialized():
+        store, rank, size = next(dist.rendezvous("env://"))
+        fresh = dist.PrefixStore(_attempt(store, rank, size), store)
+        dist.init_process_group("gloo" if cpu else "nccl", store=fresh, rank=rank, world_size=size)
+    state = PartialState(cpu=cpu)  # Without `cpu`, every rank of a CPU job believes that it is alone.
+    if state.num_processes != int(os.environ["WORLD_SIZE"]):
+        raise RunError(f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {state.num_processes} processes have joined")
+    atexit.register(state.destroy_process_group)
+    # Ranks wait here while one of them lists or writes a large data set. A rank that dies is noticed at once.
+    control = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    return torch.device("cpu") if cpu else state.device, control
+
+
+def _attempt(store: dist.Store, rank: int, size: int) -> str:
+    """A name that the live ranks share, and that no earlier start has used.
+
+    torchrun keeps its store over a restart, so a rank that is early would find a dead rank's address there and hang.
+    Its count of restarts cannot tell starts apart, since it differs between nodes.
+    """
+    name, deadline = uuid.uuid4().hex, time.monotonic() + store.timeout.total_seconds()
+    if rank:
+        store.set(f"trainkeel/asks/{rank}", name)
+        attempt = store.get(f"trainkeel/answer/{name}").decode()
+        store.add(f"trainkeel/joined/{attempt}", 1)
+        return attempt
+    while store.add(f"trainkeel/joined/{name}", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise RunError(f"not all of the {size} processes have joined")
+        for asker in store.multi_get([f"trainkeel/asks/{other}" for other in range(1, size)]):
+            store.set(f"trainkeel/answer/{asker.decode()}", name)
+        time.sleep(0.02)
+    return name

@@ -1,0 +1,123 @@
+"""Kill each trainer again and again, and compare what it ends with to an undisturbed run. Linux only."""
+
+import argparse
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from trainkeel import read_metrics
+
+# A name, and the command that trains it. `{NAME}` stands for a short run of that one.
+TRAINERS = {
+    "tokenizer": "tokenizer_train train --preset tiny-prologue data.crop=random data.flip=true",
+    "prior": "tokenizer_train train-prior --from {tokenizer}",
+    "vae": "lsgm_utils train --preset tiny",
+    "score-prior": "lsgm_utils train-prior --from {vae}",
+    "layers": "layered_flux train --preset tiny",
+    "agent": "rl_tools train --preset tiny",
+    "posterior": "mdn_jax train --preset tiny",
+}
+SHARDABLE, JAX = ("prior", "layers"), "posterior"
+
+
+def command(name: str, folder: Path, ranks: int = 1) -> list[str]:
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    words = TRAINERS[name].split()
+    for index, word in enumerate(words):
+        if word.startswith("{"):
+            words[index] = str(folder / word.strip("{}"))
+            finish([*command(word.strip("{}"), folder), "--out", words[index], "run.steps=10"])
+    return [sys.executable, *(launcher if ranks > 1 else []), "-m", *words]
+
+
+def finish(words: list[str]) -> None:
+    if (done := subprocess.run(words, capture_output=True, text=True)).returncode:
+        raise SystemExit(f"{' '.join(words)} failed:\n{done.stderr[-2000:]}")
+
+
+def saved_step(out: Path) -> int:
+    return max((int(path.name[5:]) for path in out.glob("checkpoints/step_*")), default=0)
+
+
+def family(pid: int) -> list[int]:
+    """torchrun's workers have process groups of their own, and would outlive it."""
+    found = [pid]
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):
+            found += [member for child in listing.read_text().split() for member in family(int(child))]
+    return found
+
+
+def kill_once(words: list[str], out: Path, moment: int, rng: random.Random) -> None:
+    """In turn: while it writes its second checkpoint, soon after its first, and while it starts."""
+    before = saved_step(out)
+    with subprocess.Popen([*words, "--out", out], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+
+        def wait_until(condition: Callable[[], bool]) -> None:
+            while not condition():
+                if process.poll() is not None:
+                    raise SystemExit(f"{' '.join(words)} ended with {process.returncode} before it could be killed")
+                time.sleep(0.001)
+
+        began = time.time()
+        if moment == 2:
+            wait_until(lambda: (out / "config.yaml").stat().st_mtime > began)
+        else:
+            wait_until(lambda: saved_step(out) > before)
+        if moment == 0:
+            wait_until(lambda: any(out.glob("checkpoints/.tmp-*")))
+        else:
+            time.sleep(rng.uniform(0, 0.05))
+        for pid in family(process.pid):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+def outcome(out: Path) -> object:
+    """The logged values but for the clock's, and the last checkpoint's checksums. Orbax's files name the time."""
+    rows = [{key: value for key, value in row.items() if not key.startswith("time/")} for row in read_metrics(out)]
+    files = json.loads((out / "checkpoints" / f"step_{saved_step(out):08d}" / "manifest.json").read_text())["sha256"]
+    return rows, {name: digest for name, digest in files.items() if "/orbax/" not in name}
+
+
+def soak(name: str, kills: int, ranks: int, strategy: str, seed: int) -> bool:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, rng = Path(temporary), random.Random(seed)
+        keys = [f"run.steps={10 * kills + 20}", "run.save_every=3", "run.log_every=2", f"run.strategy={strategy}"]
+        words = [*command(name, folder, ranks), *keys]
+        for kill in range(kills):
+            kill_once(words, folder / "killed", kill % 3, rng)
+        for out in ("killed", "straight"):
+            finish([*words, "--out", str(folder / out)])
+        return outcome(folder / "killed") == outcome(folder / "straight")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="tools/hatch run soak", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all: {', '.join(TRAINERS)}")
+    parser.add_argument("--kills", type=int, default=30, help="on one process; a third as many on three ranks")
+    parser.add_argument("--seed", type=int, default=0)
+    args, failed = parser.parse_args(), False
+    if unknown := [name for name in args.names if name not in TRAINERS]:
+        parser.error(f"unknown trainer {unknown[0]}")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    for name in args.names or TRAINERS:
+        ways = [(1, "ddp"), *[(3, "ddp")] * (name != JAX), *[(3, "fsdp")] * (name in SHARDABLE)]
+        for ranks, strategy in ways:
+            kills = max(args.kills // ranks, 1)
+            same = soak(name, kills, ranks, strategy, args.seed)
+            print(f"{name}, {ranks} × {strategy}, {kills} kills: {'identical' if same else 'DIFFERENT'}", flush=True)
+            failed |= not same
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
