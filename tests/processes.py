@@ -31,8 +31,8 @@ def accelerate(*args, ranks):
     return python("-m", "accelerate.commands.launch", *options, *args)
 
 
-def run(command, status=0, **options):
-    done = subprocess.run(command, env=ENV, capture_output=True, text=True, timeout=600, **options)
+def run(command, status=0, env=ENV, **options):
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600, **options)
     assert status is None or done.returncode == status, done.stderr[-3000:]
     return done
 

@@ -141,7 +141,7 @@ def test_own_data_as_documents_objects_and_code(designs, tmp_path, command, refu
 
     factory = f"data.source={__name__}:own_designs"
     command(*words, "--out", tmp_path / "b", factory, "data.source_kwargs.count=5")
-    assert "to let it run" in refused("eval", tmp_path / "b")
+    assert "--allow-code" in refused("eval", tmp_path / "b")
     assert command("eval", tmp_path / "b", factory)["designs"] == 1
     lf.train(tmp_path / "c", preset="tiny", overrides=words[3:], data=own_designs(5))
     assert fingerprint(weights(tmp_path / "c")) == fingerprint(weights(tmp_path / "b"))

@@ -203,8 +203,10 @@ def test_code_in_a_stored_config_runs_only_when_named(tmp_path, monkeypatch, com
         "run.best_metric=fid",
     )
     named = ["data.source=my_pictures:make", "eval.features=my_pictures:network"]
-    assert f"add {named[1]}" in refused("eval", "t", named[0]) and f"add {named[0]}" in refused("eval", "t", named[1])
-    assert f"add {named[0]}" in refused("train-prior", "--from", "t", "--out", "p")
+    assert named[1] in refused("eval", "t", named[0]) and named[0] in refused("eval", "t", named[1])
+    assert named[0] in refused("train-prior", "--from", "t", "--out", "p")
+    command("tokenize", "t", "--out", "tokens.npz", "--allow-code")
+    command("train-prior", "--from", "t", "--out", "allowed", "--allow-code", "run.steps=1", "eval.shown=0")
     found = command("eval", "t", *named)["reconstruction_fid"]
     assert found["fid"] == pytest.approx(open_checkpoint("t").about["metrics"]["eval/fid"]) and found["fid"] > 0
     command("train-prior", *SHORT, "--from", "t", "--out", "p", named[0])

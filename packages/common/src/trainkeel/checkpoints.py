@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, check_output, clear_temporaries, remove_folder, to_json
+from trainkeel.hub import local_folder
 from trainkeel.ranks import Ranks
 from trainkeel.sealed import MANIFEST, Draft, find_damage, read_manifest
 from trainkeel.state import FolderState, Snapshot, State, load_part, read_tree
@@ -235,10 +236,11 @@ def open_checkpoint(path: PathLike, which: str | int = "best", unread: Collectio
     """Verify and open an export, a checkpoint, or one of a run's checkpoints.
 
     Args:
+        path: Also `OWNER/NAME`, an export on the Hugging Face Hub.
         which: For a run: `best` (the last, if the run ranks none), `last`, or a step.
         unread: Parts with folders of their own that the caller will not read. They need not verify, or be there.
     """
-    path = Path(path)
+    path = local_folder(path)
     if not path.is_dir():
         raise UserError(f"{path} is not a folder" if path.exists() else f"{path} does not exist")
     if (path / "checkpoints").is_dir():

@@ -5,14 +5,33 @@ import io
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
 from trainkeel.errors import RunError, UserError, suggestion
 from trainkeel.files import to_json
 
 Handler = Callable[[argparse.Namespace], Any]
+TRAINING = ("preset", "config", "overrides")
+
+
+def calling(package: ModuleType, function: str, only: Sequence[str] = ()) -> Handler:
+    """A handler that passes a command's arguments, by their names, to a function that it imports only then."""
+
+    def handler(args: argparse.Namespace) -> Any:
+        names = only or vars(args).keys() - {"handler", "print_config"}
+        return getattr(package, function)(**{name: getattr(args, name) for name in names})
+
+    return handler
+
+
+def add_allow_code(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.add_argument("--allow-code", action="store_true", help="import the code of yours that the model names")
+    return parser
 
 
 class _Parser(argparse.ArgumentParser):
@@ -61,14 +80,21 @@ class CommandLine:
         parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as run.steps=2000")
         return parser
 
-    def add_reading(self, name: str, handler: Handler, summary: str, overrides: bool = True) -> argparse.ArgumentParser:
+    def add_reading(self, name: str, handler: Handler, summary: str) -> argparse.ArgumentParser:
         """A command on a trained model: DIR, --checkpoint, --weights and overrides."""
+        parser = self._add_model(name, handler, summary)
+        parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="changes to its config")
+        return parser
+
+    def add_export(self, handler: Handler) -> None:
+        parser = self._add_model("export", handler, "write weights and config for sharing")
+        parser.add_argument("--out", metavar="FOLDER", required=True)
+
+    def _add_model(self, name: str, handler: Handler, summary: str) -> argparse.ArgumentParser:
         parser = self.add(name, handler, summary)
-        parser.add_argument("path", metavar="DIR", type=Path, help="a run folder, a checkpoint or an export")
+        parser.add_argument("path", metavar="DIR", help="a run folder, a checkpoint, an export, or one's id on the Hub")
         parser.add_argument("--checkpoint", default="best", help="best (the default), last or a step")
         parser.add_argument("--weights", default="auto", choices=["auto", "ema", "raw"], help="auto: EMA if kept")
-        if overrides:
-            parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="changes to its config")
         return parser
 
     def add_presets(self, folder: Path) -> None:
@@ -84,6 +110,7 @@ class CommandLine:
         """Run one command and return its exit status."""
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot spell is no failure.
+        warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's. Ours is lower, and refuses them.
         is_main = os.environ.get("RANK", "0") == "0"
         for name in ("trainkeel", self.program.replace("-", "_")):
             logger = logging.getLogger(name)
@@ -91,7 +118,8 @@ class CommandLine:
             logger.setLevel(logging.INFO if is_main else logging.ERROR)
         try:
             args = self._parse(list(sys.argv[1:] if argv is None else argv))
-            result = args.handler(args)
+            with redirect_stdout(sys.stderr):  # What a user's environment or simulator prints is no part of the result.
+                result = args.handler(args)
         except (UserError, RunError, OSError) as error:
             print(f"{self.program}: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
             return 2 if isinstance(error, UserError | PermissionError | FileNotFoundError) else 1

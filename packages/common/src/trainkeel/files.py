@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from trainkeel.errors import UserError
+from trainkeel.json_text import parse_json
 
 PathLike = str | os.PathLike[str]
 TEMPORARY = ".tmp-"
@@ -100,21 +101,18 @@ def read_text(path: PathLike, max_bytes: int = 2**28) -> str:
     """A user's text file, in any encoding that `decode_text` knows."""
     try:
         with Path(path).open("rb") as file:
-            raw = file.read(max_bytes + 1)
+            raw = bytearray()  # In pieces: one read would reserve all that the limit allows.
+            while len(raw) <= max_bytes and (piece := file.read(2**20)):
+                raw += piece
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from error
     if len(raw) > max_bytes:
         raise UserError(f"{path} is larger than the limit of {max_bytes:,} bytes")
-    return decode_text(raw)
+    return decode_text(bytes(raw))
 
 
 def read_json(path: PathLike) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from error
-    except RecursionError as error:
-        raise UserError(f"{path} is nested too deeply") from error
+    return parse_json(read_text(path), str(path))
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from trainkeel._process import LOCK, Signals, lock_folder
+from trainkeel._wandb import WandbLogger, import_wandb
 from trainkeel.checkpoints import Checkpoints, Ranking, score
 from trainkeel.config import to_dict, to_yaml
 from trainkeel.errors import UserError, suggestion
@@ -55,6 +56,9 @@ class Run:
         self.signal: int | None = None  # The one that stopped the run, on any rank.
         self._info, self._identity = info or {}, identity or {}
         self._logger: MetricLogger | None = None
+        self._wandb: WandbLogger | None = None
+        if config.run.wandb:
+            import_wandb()  # If it is missing, that is said before anything is written.
         self._settings: Settings | None = None
         self._step = 0
 
@@ -104,6 +108,9 @@ class Run:
             with atomic_file(self.folder / "config.yaml") as file:
                 file.write(to_yaml(self.config).encode())
         self._logger = self._stack.enter_context(MetricLogger(self.folder, self._step))
+        if self.config.run.wandb and self._step < self.config.run.steps:
+            self._wandb = wandb = WandbLogger(self.folder, self.config.run.wandb, to_dict(self.config))
+            self._stack.push(lambda error, *_: wandb.close(failed=error is not None))
 
     def seed(self, step: int) -> None:
         """Seed the global generators for this step and rank."""
@@ -116,6 +123,8 @@ class Run:
         self._step = step
         if self._logger and history:
             self._logger.log(step, values)
+        if self._wandb and history:
+            self._wandb.log(step, values)
 
     def flush(self, sync: bool = False) -> None:
         """End the current step's row, so that readers of the logs see it."""

@@ -19,6 +19,7 @@ class RunConfig:
     best_metric: str | None = None
     best_mode: Literal["auto", "min", "max"] = "auto"
     init_from: str | None = None  # A run or an export whose weights a new run starts from.
+    wandb: str | None = None  # Also log to this Weights & Biases PROJECT, or ENTITY/PROJECT.
     device: str = "auto"  # cpu, cuda, cuda:1, mps, ...
     precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"  # auto is bf16 on a GPU that has it, else fp32.
     compile: bool = False

@@ -20,11 +20,18 @@ def derive_seed(*parts: int | str) -> int:
 
 def seed_globals(*parts: int | str) -> None:
     """Seed the global generators of Python, numpy and, if it has been imported, torch."""
-    seed = derive_seed(*parts)
+    seed_cpu(seed := derive_seed(*parts))
+    # `manual_seed` also queues a call, with a formatted stack, for each kind of device that is absent.
+    if (torch := sys.modules.get("torch")) is not None and torch.accelerator.is_available():
+        torch.manual_seed(seed)
+
+
+def seed_cpu(seed: int) -> None:
+    """Seed the global CPU generators."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     if (torch := sys.modules.get("torch")) is not None:
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
 
 
 @contextmanager
@@ -32,10 +39,7 @@ def seeded(seed: int) -> Iterator[None]:
     """Seed the global CPU generators for a block, such as a user's random augmentation, and put them back after."""
     torch: Any = sys.modules.get("torch")
     before = random.getstate(), np.random.get_state(), torch.get_rng_state() if torch else None
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    if torch:
-        torch.default_generator.manual_seed(seed)
+    seed_cpu(seed)
     try:
         yield
     finally:

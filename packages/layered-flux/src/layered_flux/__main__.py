@@ -1,23 +1,20 @@
 """The `layered-flux` command. Each verb is one Python call."""
 
 import sys
-import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import layered_flux as lf
-from trainkeel.cli import CommandLine
+from trainkeel.cli import TRAINING, CommandLine, add_allow_code, calling
 
-
-def _pick(args: Namespace, names: str) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in names.split()}
+_call = partial(calling, lf)
 
 
 def _decompose(args: Namespace) -> dict[str, Any]:
-    names = "source model out boxes prompt formats proposer seed box_size image_dir start end offload checkpoint"
-    results = lf.decompose(**_pick(args, f"{names} overrides"))
+    results: dict[str, Any] = _call("decompose")(args)
     args.status = 1 if results["failed"] else 0
     return results
 
@@ -33,7 +30,6 @@ def _add_fid(parser: ArgumentParser) -> None:
 
 def _command_line() -> CommandLine:
     cli = CommandLine("layered-flux", "Splits a flat design into RGBA layers.")
-    training = "preset config overrides"
 
     parser = cli.add("decompose", _decompose, "split pictures into layers")
     parser.add_argument("source", metavar="INPUT", help="an image, a folder, or a JSONL file of requests")
@@ -52,14 +48,10 @@ def _command_line() -> CommandLine:
     _add_offload(parser)
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as sampling.steps=14")
 
-    cli.add_training(
-        "train",
-        lambda args: lf.train_config(**_pick(args, training)),
-        lambda args: lf.train(args.out, **_pick(args, training)),
-        "train a pixel model, or fine-tune FLUX",
-    )
+    summary = "train a pixel model, or fine-tune FLUX"
+    cli.add_training("train", _call("train_config", TRAINING), _call("train"), summary)
 
-    parser = cli.add("synth", lambda args: lf.synth(**_pick(args, f"out n start sheet {training}")), "make designs")
+    parser = cli.add("synth", _call("synth"), "make designs")
     parser.add_argument("--out", metavar="DIR", required=True, help="gets one sample folder for each design")
     parser.add_argument("--n", type=int, help="how many (default: synth.count)")
     parser.add_argument("--start", metavar="INDEX", type=int, default=0, help="of the first (default: 0)")
@@ -68,38 +60,20 @@ def _command_line() -> CommandLine:
     parser.add_argument("--config", metavar="FILE", action="append", default=[], help="YAML; later files win")
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as synth.art=FOLDER")
 
-    reading, fid = "path checkpoint weights", "features feature_weights"
-    parser = cli.add_reading(
-        "eval",
-        lambda args: lf.evaluate_model(**_pick(args, f"{reading} {fid} offload overrides")),
-        "score a model beside the baselines, as JSON",
-    )
+    parser = cli.add_reading("eval", _call("evaluate_model"), "score a model beside the baselines, as JSON")
+    add_allow_code(parser)
     _add_fid(parser)
     _add_offload(parser)
 
-    parser = cli.add(
-        "score",
-        lambda args: lf.evaluate(**_pick(args, f"truth_dir predicted_dir {fid}")),
-        "score result folders beside the baselines, as JSON",
-    )
+    parser = cli.add("score", _call("evaluate"), "score result folders beside the baselines, as JSON")
     parser.add_argument("truth_dir", metavar="TRUTH", help="layered designs")
     parser.add_argument("predicted_dir", metavar="RESULTS", help="a folder of the same name for each")
     _add_fid(parser)
 
-    parser = cli.add_reading(
-        "export",
-        lambda args: lf.export(**_pick(args, f"{reading} out")),
-        "write the trained weights and config for sharing",
-        overrides=False,
-    )
-    parser.add_argument("--out", metavar="FOLDER", required=True)
+    cli.add_export(_call("export"))
 
-    parser = cli.add(
-        "import",
-        lambda args: lf.import_original(args.config, args.out),
-        "convert CLD or SynLayers weights to an export",
-    )
-    parser.add_argument("config", metavar="FILE", help="the original's infer.yaml")
+    parser = cli.add("import", _call("import_original"), "convert CLD or SynLayers weights to an export")
+    parser.add_argument("path", metavar="FILE", help="the original's infer.yaml")
     parser.add_argument("--out", metavar="FOLDER", required=True)
 
     cli.add_presets(Path(__file__).with_name("presets"))
@@ -107,7 +81,6 @@ def _command_line() -> CommandLine:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's. Ours is lower, and refuses them.
     return _command_line().main(argv)
 
 

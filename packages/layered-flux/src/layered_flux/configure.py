@@ -1,19 +1,14 @@
 """From a preset, files and overrides to a config."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from layered_flux.config import TrainConfig
 from trainkeel.config import load_config
-from trainkeel.files import PathLike
+from trainkeel.keys import Overrides, Sources, absolute_paths, as_list
 from trainkeel.presets import Presets
-from trainkeel.vision.keys import Overrides, absolute_paths
 
 PRESETS = Presets(Path(__file__).with_name("presets"))
-Source = PathLike | Mapping[str, Any] | TrainConfig
-Sources = Source | Sequence[Source]
 PATH_KEYS = {
     "run": ["init_from"],
     "data": ["source", "eval_source"],
@@ -24,7 +19,7 @@ PATH_KEYS = {
 
 def train_config(preset: str | None = None, config: Sources = (), overrides: Overrides = ()) -> TrainConfig:
     """The config of `train` and `synth`. `config` is one or more YAML files, mappings or configs."""
-    sources = [config] if isinstance(config, str) or not isinstance(config, Sequence) else config
+    sources = as_list(config)
     return load_config(TrainConfig, *PRESETS.layers(preset, "train"), *sources, overrides=overrides)
 
 

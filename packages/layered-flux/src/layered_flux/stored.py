@@ -18,10 +18,11 @@ from trainkeel.checkpoints import write_export
 from trainkeel.config import to_dict
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, sha256
+from trainkeel.keys import Overrides
 from trainkeel.sealed import MANIFEST
+from trainkeel.stored import Weights
 from trainkeel.torch import Runtime
-from trainkeel.vision.keys import Overrides
-from trainkeel.vision.trained import TrainedModel, Weights
+from trainkeel.vision.trained import ImageModel
 
 log = logging.getLogger(__name__)
 PACKAGE, PART = "layered-flux", "network"
@@ -62,7 +63,7 @@ def dtype_of(runtime: Runtime) -> torch.dtype:
     return torch.bfloat16 if runtime.config.precision == "bf16" else torch.float32
 
 
-class Stored(TrainedModel[Any]):
+class Stored(ImageModel[Any]):
     """A verified checkpoint or export of this package."""
 
     config: TrainConfig
@@ -127,12 +128,12 @@ def export(path: PathLike, out: PathLike, *, checkpoint: str | int = "best", wei
     return Stored(path, checkpoint, weights).export(out, [PART])
 
 
-def import_original(config: PathLike, out: PathLike) -> Path:
+def import_original(path: PathLike, out: PathLike) -> Path:
     """Write the trained weights that an `infer.yaml` names as an export, which refers to the frozen ones."""
     from layered_flux.models.pretrained import base_identity, check_base, check_tuning
     from layered_flux.original.loading import translate
 
-    settings, tuning = translate(config)
+    settings, tuning = translate(path)
     check_base(settings.base)
     check_tuning(settings, tuning)
     about = {"step": 0, "metrics": {}, "identity": base_identity(settings.base), "info": INFO}

@@ -1,18 +1,15 @@
 """From a preset, files and overrides to the config of a stage."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lsgm_utils.config import PriorTrainConfig, StageConfig, TrainConfig
+from lsgm_utils.config import PriorTrainConfig, TrainConfig
 from trainkeel.config import load_config
-from trainkeel.files import PathLike
+from trainkeel.keys import Overrides, Sources, as_list
 from trainkeel.presets import Presets
-from trainkeel.vision.keys import Overrides
 
 PRESETS = Presets(Path(__file__).with_name("presets"))
-Source = PathLike | Mapping[str, Any] | StageConfig
-Sources = Source | Sequence[Source]
 PATH_KEYS = {
     "run": ["init_from"],
     "data": ["source", "eval_source"],
@@ -23,19 +20,15 @@ PATH_KEYS = {
 
 def train_config(preset: str | None = None, config: Sources = (), overrides: Overrides = ()) -> TrainConfig:
     """The config of `train`. `config` is one or more YAML files, mappings or configs."""
-    return load_config(TrainConfig, *PRESETS.layers(preset, "train"), *_as_list(config), overrides=overrides)
+    return load_config(TrainConfig, *PRESETS.layers(preset, "train"), *as_list(config), overrides=overrides)
 
 
 def prior_config(
     preset: str | None = None, config: Sources = (), overrides: Overrides = (), base: Mapping[str, Any] | None = None
 ) -> PriorTrainConfig:
     """The config of `train-prior`, as for `train_config`. `base` holds what follows from `--from`, under all else."""
-    layers = [base or {}, *PRESETS.layers(preset, "train-prior"), *_as_list(config)]
+    layers = [base or {}, *PRESETS.layers(preset, "train-prior"), *as_list(config)]
     found = load_config(PriorTrainConfig, *layers, overrides=overrides)
     if not (found.latents.source or found.autoencoder.source):
         return found
     return load_config(PriorTrainConfig, {"run.best_metric": "eval/latent_nll"}, *layers, overrides=overrides)
-
-
-def _as_list(config: Sources) -> list[Any]:
-    return [config] if isinstance(config, str) or not isinstance(config, Sequence) else list(config)

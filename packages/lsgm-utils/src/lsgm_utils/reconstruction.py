@@ -11,10 +11,10 @@ from lsgm_utils.models.building import Networks
 from lsgm_utils.stored import Stored, require_shape
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
+from trainkeel.keys import Overrides
+from trainkeel.stored import Weights
 from trainkeel.vision import Subset, workers_for
-from trainkeel.vision.keys import Overrides
 from trainkeel.vision.round_trips import check_request, write_round_trips
-from trainkeel.vision.trained import Weights
 
 
 def reconstruct(
@@ -38,12 +38,12 @@ def reconstruct(
         split: train, validation, test or all. The default is all of a `source`, else test.
         n: At most so many, evenly spread; by default 32 for a picture and otherwise all.
     """
-    stored = Stored(path, checkpoint, weights, overrides, ["data."])
+    stored = Stored(path, checkpoint, weights, overrides, ["data."], allow_code)
     if "vae" not in stored.info:
         raise UserError(f"{path} is a prior on an array of latents, so it has no autoencoder")
     config, runtime = stored.config, stored.runtime()
     out = check_request(out, n, [source, config.data.source, config.data.eval_source])
-    model = stored.model(allow_code, networks).to(runtime.device)
+    model = stored.model(networks).to(runtime.device)
     whole = require_shape(stored.open_split(source, split, default="test"), model.vae)
 
     def trips(images: Subset) -> Iterator[Tensor]:

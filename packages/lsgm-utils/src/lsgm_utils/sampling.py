@@ -14,13 +14,13 @@ from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.stored import Stored
 from trainkeel.errors import RunError, UserError
 from trainkeel.files import PathLike, check_output
+from trainkeel.keys import Overrides
 from trainkeel.seeding import derive_seed
+from trainkeel.stored import Weights
 from trainkeel.torch import Runtime, in_turns
 from trainkeel.vision import to_pixels
-from trainkeel.vision.keys import Overrides
 from trainkeel.vision.npz import write_npz
 from trainkeel.vision.output import MAX_SAMPLES, check_image_file, write_images
-from trainkeel.vision.trained import Weights
 
 STAGE_1_KEYS = {"sampling.temperature", "sampling.batch_statistics"}
 
@@ -63,12 +63,12 @@ def sample(
         raise UserError(f"--n must be from 1 to {MAX_SAMPLES:,}, got {n}")
     if temperature is not None and not 0 <= temperature < np.inf:
         raise UserError(f"--temperature must be at least 0, got {temperature}")
-    stored = Stored(path, checkpoint, weights, overrides, ["sampling."])
+    stored = Stored(path, checkpoint, weights, overrides, ["sampling."], allow_code)
     idle = sorted(key for key in stored.changed - STAGE_1_KEYS if key.startswith("sampling."))
     if idle and "prior" not in stored.info:
         raise UserError(f"{idle[0]} is for a score-based prior, and {path} holds a VAE alone; see train-prior")
     config, runtime = stored.config, stored.runtime()
-    model = stored.model(allow_code, networks).to(runtime.device)
+    model = stored.model(networks).to(runtime.device)
     if temperature is not None:
         model.sampling = dataclasses.replace(model.sampling, temperature=temperature)
     chunks = in_turns(draw_samples(model, n, seed, config.eval.batch_size, runtime), n, runtime, "sampling")

@@ -26,9 +26,10 @@ from lsgm_utils.original.data_files import read_original_data
 from trainkeel.config import load_config, to_dict
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
+from trainkeel.stored import Weights, untrusted_code
 from trainkeel.vision import ImageSet
 from trainkeel.vision.store import Store
-from trainkeel.vision.trained import TrainedModel, Weights
+from trainkeel.vision.trained import ImageModel
 
 PACKAGE = "lsgm-utils"
 PARTS = ("vae", "prior")
@@ -54,7 +55,7 @@ def require_shape(images: ImageSet, vae: VAE | Autoencoder | None) -> ImageSet:
     return images
 
 
-class Stored(TrainedModel[TrainConfig | PriorTrainConfig]):
+class Stored(ImageModel[TrainConfig | PriorTrainConfig]):
     """A verified checkpoint or export of this package."""
 
     package, schemas, trained_parts, path_keys = PACKAGE, (TrainConfig, PriorTrainConfig), PARTS, PATH_KEYS
@@ -66,39 +67,39 @@ class Stored(TrainedModel[TrainConfig | PriorTrainConfig]):
     def read_source(self, path: Path) -> Store | None:
         return read_data(path)
 
-    def model(self, allow_code: bool = False, networks: Networks = None) -> LSGM:
+    def model(self, networks: Networks = None) -> LSGM:
         with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's generator alone.
-            parts = self.vae(allow_code, own_network(networks, "vae")), self._prior(allow_code, networks)
+            parts = self.vae(own_network(networks, "vae")), self._prior(networks)
         return LSGM(*parts, self.config.sampling, self.config.likelihood).eval()
 
-    def vae(self, allow_code: bool, own: Any) -> VAE | Autoencoder | None:
+    def vae(self, own: Any) -> VAE | Autoencoder | None:
         if self.info["format"] > FORMAT:
             raise UserError(f"{self.path} has model format {self.info['format']}; upgrade {PACKAGE} to read it")
         if (about := self.info.get("vae")) is None:
             return None
         if "config" in about:
             config = load_config(VAEConfig, about["config"])
-            self._refuse_code(config.backbone, allow_code or own is not None)
+            self._refuse_code(config.backbone, own)
             return self._loaded(build_vae(config, tuple(about["shape"]), own), "vae")
         assert isinstance(self.config, PriorTrainConfig)
         if about["diffusers"]:
             made = build_diffusers(about["diffusers"])
         else:
             source, kwargs = str(self.config.autoencoder.source), self.config.autoencoder.kwargs
-            self._refuse_code(source, allow_code or own is not None)
+            self._refuse_code(source, own)
             made = made_by_user(own, source, kwargs, "autoencoder.source", "vae")
         return self._loaded(build_autoencoder(made, tuple(about["shape"])), "vae")
 
-    def _prior(self, allow_code: bool, networks: Networks) -> ScorePrior | None:
+    def _prior(self, networks: Networks) -> ScorePrior | None:
         if not isinstance(config := self.config, PriorTrainConfig):
             return None
         own, shape = own_network(networks, "prior"), tuple(self.info["prior"]["shape"])
-        self._refuse_code(config.model.arch, allow_code or own is not None)
+        self._refuse_code(config.model.arch, own)
         return self._loaded(build_prior(config.model, build_sde(config.sde), shape, own), "prior")
 
-    def _refuse_code(self, name: str, allowed: bool) -> None:
-        if not allowed and name not in ("light", "nvae", "mlp", "ncsnpp", OWN_OBJECT):
-            raise UserError(f"{self.path} names the code {name}; if you trust it, pass --allow-code (allow_code=True)")
+    def _refuse_code(self, name: str, own: object) -> None:
+        if own is None and not self.allow_code and name not in ("light", "nvae", "mlp", "ncsnpp", OWN_OBJECT):
+            raise untrusted_code(self.path, name)
 
     def _loaded(self, model: M, part: str) -> M:
         try:
@@ -133,7 +134,7 @@ def load_model(
         allow_code: Import the `module:factory` that the model names for a network.
         networks: Your own networks, as for `train`, to load the weights into.
     """
-    return Stored(path, checkpoint, weights).model(allow_code, networks).to(device)
+    return Stored(path, checkpoint, weights, allow_code=allow_code).model(networks).to(device)
 
 
 def export(path: PathLike, out: PathLike, *, checkpoint: str | int = "best", weights: Weights = "auto") -> Path:

@@ -1,24 +1,21 @@
 """From a preset, files and overrides to a config."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from mdn_jax.config import TrainConfig
-from trainkeel.config import flatten, load_config
+from trainkeel.config import load_config
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike
+from trainkeel.keys import Overrides, Source, Sources, as_list, named_keys
 from trainkeel.presets import Presets
 
 PRESETS = Presets(Path(__file__).with_name("presets"))
-Source = PathLike | Mapping[str, Any] | TrainConfig
-Sources = Source | Sequence[Source]
-Overrides = Sequence[str] | Mapping[str, Any]
 
 
 def train_config(preset: str | None = None, config: Sources = (), overrides: Overrides = ()) -> TrainConfig:
     """The config of `train` and `simulate`. `config` is one or more YAML files, mappings or configs."""
-    given = [config] if isinstance(config, str) or not isinstance(config, Sequence) else config
+    given = as_list(config)
     layers: list[Any] = [as_layer(source) for source in given]
     own = load_config(TrainConfig, *layers, overrides=overrides).data
     # The user's data replaces a preset's task.
@@ -28,11 +25,6 @@ def train_config(preset: str | None = None, config: Sources = (), overrides: Ove
 
 def as_layer(source: Source) -> Any:
     return vars(source) if isinstance(source, TrainConfig) else source
-
-
-def named_keys(overrides: Overrides) -> set[str]:
-    items = flatten(overrides) if isinstance(overrides, Mapping) else overrides
-    return {item.partition("=")[0].strip() for item in items}
 
 
 def reading_config(saved: Mapping[str, Any], overrides: Overrides, allowed: tuple[str, ...]) -> TrainConfig:

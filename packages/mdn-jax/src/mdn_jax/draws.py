@@ -1,8 +1,5 @@
 """Posterior draws with their names: the summary table, and the files that they are saved as."""
 
-import csv
-import io
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdn_jax.rows import Rows, values_of
+from trainkeel.csv_text import csv_bytes
 from trainkeel.errors import UserError, import_extra
 from trainkeel.files import PathLike, atomic_file, check_output, temporary_beside
 
@@ -72,10 +70,10 @@ class Draws:
             if path.suffix.lower() == ".npz":
                 np.savez(file, version=VERSION, draws=self.values, names=self.names, observations=self.labels)
                 return path
-            file.write(_csv([["observation", "draw", *self.names]]))
+            file.write(csv_bytes([["observation", "draw", *self.names]], "\n"))
             pattern = ",".join(["%d", *["%.9g"] * len(self.names)])
             for label, draws in zip(self.labels, self.values, strict=True):
-                start = _csv([[label, ""]]).decode().removesuffix("\n").replace("%", "%%")
+                start = csv_bytes([[label, ""]], "\n").decode().removesuffix("\n").replace("%", "%%")
                 numbered = np.column_stack([np.arange(len(draws)), draws])
                 file.write(((start + pattern + "\n") * len(draws) % tuple(numbered.ravel().tolist())).encode())
         return path
@@ -83,7 +81,7 @@ class Draws:
     def save_summary(self, path: PathLike) -> Path:
         rows, path = self.summary(), check_output(path, ".csv")
         with atomic_file(path) as file:
-            file.write(_csv([list(rows[0]), *(list(row.values()) for row in rows)]))
+            file.write(csv_bytes([list(rows[0]), *(list(row.values()) for row in rows)], "\n"))
         return path
 
     def to_arviz(self) -> Any:
@@ -112,13 +110,3 @@ def _shown(value: Any, sd: float) -> str:
         return "".join(character if character.isprintable() else " " for character in value)
     places = 2 - int(np.floor(np.log10(sd))) if sd > 0 else 0
     return f"{value:.{max(places, 0)}f}" if places <= 8 and abs(value) < 1e9 else f"{value:.5g}"
-
-
-def _csv(rows: list[list[Any]]) -> bytes:
-    def cell(value: Any) -> Any:
-        # A spreadsheet would run text that starts like a formula.
-        return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
-
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(cell, row) for row in rows)
-    return text.getvalue().encode(errors="replace")

@@ -11,7 +11,7 @@ import numpy as np
 
 from mdn_jax import diagnostics
 from mdn_jax.config import TrainConfig
-from mdn_jax.configure import Overrides, named_keys, reading_config
+from mdn_jax.configure import reading_config
 from mdn_jax.data.builtin_tasks import TASKS, get_task
 from mdn_jax.data.simulating import draw_simulations
 from mdn_jax.data.simulations import Simulations
@@ -21,12 +21,14 @@ from mdn_jax.devices import find_devices
 from mdn_jax.networks import features
 from mdn_jax.posterior import Posterior
 from mdn_jax.rows import Rows, take
-from mdn_jax.stored import Which, open_model, read_posterior
+from mdn_jax.stored import open_model, read_posterior
 from mdn_jax.training.problem import Problem
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, atomic_file, check_output, write_json
+from trainkeel.keys import Overrides, named_keys
 from trainkeel.media import Image
 from trainkeel.seeding import derive_seed
+from trainkeel.stored import Weights, untrusted_code
 
 log = logging.getLogger(__name__)
 DIAGNOSTICS, VERSION = "diagnostics.json", 1
@@ -60,7 +62,7 @@ def evaluate(
     *,
     overrides: Overrides = (),
     checkpoint: str | int = "best",
-    weights: Which = "auto",
+    weights: Weights = "auto",
     plots: PathLike | None = None,
     allow_code: bool = False,
     task: Task | None = None,
@@ -84,7 +86,7 @@ def evaluate(
         source = data.source if "data.source" in named else data.eval_source or (None if data.task else data.source)
         if task is None and data.task and ("data.task" in named or not source):
             if data.task not in TASKS and "data.task" not in named and not allow_code:
-                raise UserError(f"{path} needs to import {data.task}; if you trust it, pass --allow-code")
+                raise untrusted_code(path, f"data.task={data.task}")
             task = get_task(data.task, **data.task_kwargs)
         if task:
             seed, n = derive_seed(config.run.seed, "eval"), config.eval.simulations

@@ -10,17 +10,19 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from mdn_jax.configure import Overrides, named_keys, reading_config
+from mdn_jax.configure import reading_config
 from mdn_jax.data.observed import read_observations
 from mdn_jax.data.simulations import as_numbers
 from mdn_jax.devices import find_devices
 from mdn_jax.draws import SUFFIXES, Draws, import_arviz
 from mdn_jax.observations import Layout
 from mdn_jax.rows import Rows, take, values_of
-from mdn_jax.stored import Which, open_model, read_posterior
+from mdn_jax.stored import open_model, read_posterior
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, atomic_file, check_output
+from trainkeel.keys import Overrides, named_keys
 from trainkeel.media import Image
+from trainkeel.stored import Weights
 
 log = logging.getLogger(__name__)
 MAX_VALUES = 5 * 10**8
@@ -37,7 +39,7 @@ def infer(
     plot: PathLike | None = None,
     overrides: Overrides = (),
     checkpoint: str | int = "best",
-    weights: Which = "auto",
+    weights: Weights = "auto",
     allow_code: bool = False,
     summary: nn.Module | None = None,
 ) -> Draws:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -18,9 +18,9 @@ from trainkeel.config import load_config, to_dict
 from trainkeel.errors import UserError
 from trainkeel.factories import call_factory
 from trainkeel.files import PathLike
+from trainkeel.stored import Weights, untrusted_code
 
 PACKAGE, VERSION = "mdn-jax", 1
-Which = Literal["auto", "ema", "raw"]
 
 
 def describe(spec: Spec) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def load_model(
     path: PathLike,
     *,
     checkpoint: str | int = "best",
-    weights: Which = "auto",
+    weights: Weights = "auto",
     allow_code: bool = False,
     summary: nn.Module | None = None,
 ) -> Posterior:
@@ -63,7 +63,9 @@ def load_model(
     return read_posterior(open_model(path, checkpoint), weights, allow_code, summary)
 
 
-def read_posterior(found: Checkpoint, weights: Which, allow_code: bool, summary: nn.Module | None = None) -> Posterior:
+def read_posterior(
+    found: Checkpoint, weights: Weights, allow_code: bool, summary: nn.Module | None = None
+) -> Posterior:
     info = found.about["info"]
     names, families, layout = tuple(info["names"]), tuple(info["families"]), load_config(Layout, info["layout"])
     architecture: Architecture
@@ -75,8 +77,7 @@ def read_posterior(found: Checkpoint, weights: Which, allow_code: bool, summary:
             if config.summary == OWN_MODULE:
                 raise UserError(f"{found.path} was trained with a Flax module as its summary; pass it as summary=")
             if not allow_code:
-                advice = "if you trust it, pass --allow-code (allow_code=True)"
-                raise UserError(f"{found.path} needs to import {config.summary}; {advice}")
+                raise untrusted_code(found.path, f"model.summary={config.summary}")
             summary = build_summary(config)
         architecture = Networks(config, families, layout, summary)
     spec = Spec(names, parse_supports(info["supports"], names), layout, architecture)
@@ -90,7 +91,7 @@ def build_summary(config: ModelConfig) -> nn.Module:
     return module
 
 
-def _read_weights(found: Checkpoint, weights: Which) -> dict[str, Any]:
+def _read_weights(found: Checkpoint, weights: Weights) -> dict[str, Any]:
     if weights == "raw" and "raw" not in found:
         raise UserError(f"{found.path} holds one set of weights; leave out --weights raw")
     return dict(found.read("model")["weights"] | (found.read("raw")["weights"] if weights == "raw" else {}))
@@ -100,7 +101,7 @@ def save_posterior(posterior: Posterior, folder: PathLike) -> Path:
     return write_export(folder, {"model": {"weights": posterior.weights}}, step=0, info=describe(posterior.spec))
 
 
-def export(path: PathLike, out: PathLike, *, checkpoint: str | int = "best", weights: Which = "auto") -> Path:
+def export(path: PathLike, out: PathLike, *, checkpoint: str | int = "best", weights: Weights = "auto") -> Path:
     """Write a run's weights and config, without the optimiser's state, to the folder `out`."""
     found = open_model(path, checkpoint)
     about = {key: found.about[key] for key in ("step", "info", "config", "identity", "metrics") if key in found.about}

@@ -1,20 +1,16 @@
 """From a preset, files and overrides to a config."""
 
 import os
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rl_tools.config import TrainConfig
-from trainkeel.config import flatten, load_config, to_dict
-from trainkeel.files import PathLike
+from trainkeel.config import load_config, to_dict
+from trainkeel.keys import Overrides, Source, Sources, as_list, named_keys
 from trainkeel.presets import Presets
 from trainkeel.yaml_text import read_yaml
 
 PRESETS = Presets(Path(__file__).with_name("presets"))
-Source = PathLike | Mapping[str, Any] | TrainConfig
-Sources = Source | Sequence[Source]
-Overrides = Sequence[str] | Mapping[str, Any]
 
 
 def train_config(preset: str | None = None, config: Sources = (), overrides: Overrides = ()) -> TrainConfig:
@@ -22,7 +18,7 @@ def train_config(preset: str | None = None, config: Sources = (), overrides: Ove
 
     A run's length is `run.steps` or `env.steps`, whichever was set last; if one source sets both, the shorter.
     """
-    sources = [config] if isinstance(config, str) or not isinstance(config, Sequence) else list(config)
+    sources = as_list(config)
     layers: list[Any] = [*PRESETS.layers(preset, "train"), *sources]
     merged = load_config(TrainConfig, *layers, overrides=overrides)
     named = [keys & {"run.steps", "env.steps"} for keys in (*map(_keys, layers), named_keys(overrides))]
@@ -32,11 +28,6 @@ def train_config(preset: str | None = None, config: Sources = (), overrides: Ove
     if last == {"env.steps"} and merged.env.steps:
         return load_config(TrainConfig, merged, {"run.steps": merged.most_updates})
     return merged
-
-
-def named_keys(overrides: Overrides) -> set[str]:
-    items = flatten(overrides) if isinstance(overrides, Mapping) else overrides
-    return {item.partition("=")[0].strip() for item in items}
 
 
 def _keys(source: Source) -> set[str]:

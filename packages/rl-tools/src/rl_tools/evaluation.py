@@ -1,4 +1,4 @@
-"""`eval` and `play`: a stored agent in its environment."""
+"""`eval`, `play` and `record`: a stored agent in its environment."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from rl_tools.configure import Overrides
 from rl_tools.envs.making import EnvSource, with_source
 from rl_tools.envs.pool import Pool
 from rl_tools.envs.task import Row
@@ -15,12 +14,16 @@ from rl_tools.episodes import episode_seeds, play_episodes, score_episodes
 from rl_tools.models.agent import Agent
 from rl_tools.spaces.actions import Actions
 from rl_tools.spaces.observations import Observations
-from rl_tools.stored import Stored, Weights
-from rl_tools.video import check_video, video_writer
+from rl_tools.stored import CHANGEABLE, Stored
+from rl_tools.video import check_video, frame_pixels, video_writer
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
+from trainkeel.keys import Overrides
 from trainkeel.seeding import derive_seed, seeded
+from trainkeel.stored import Weights
 from trainkeel.torch import Runtime
+
+MAX_RECORDED_BYTES = 2**31
 
 
 def evaluate(
@@ -42,9 +45,9 @@ def evaluate(
         `mean_return`, `std_return`, `mean_length`, the means of `env.log_info`, each episode's `returns`, and the
         checkpoint's `step` and `env_steps`.
     """
-    stored = Stored(path, checkpoint, weights, overrides)
+    stored = Stored(path, checkpoint, weights, overrides, CHANGEABLE, allow_code)
     config = stored.config
-    with _session(stored, config.eval_instances, env, allow_code) as (agent, pool):
+    with _session(stored, config.eval_instances, env) as (agent, pool):
         return _results(stored, play_episodes(agent, pool, episode_seeds(config.eval, "test"), config.eval))
 
 
@@ -63,10 +66,10 @@ def play(
     if episodes < 1:
         raise UserError(f"--episodes must be at least 1, got {episodes}")
     video = None if video is None else check_video(video)
-    stored = Stored(path, checkpoint, weights, overrides)
+    stored = Stored(path, checkpoint, weights, overrides, CHANGEABLE, allow_code)
     config = dataclasses.replace(stored.config.eval, episodes=episodes)
     with (
-        _session(stored, 1, env, allow_code, render=video is not None) as (agent, pool),
+        _session(stored, 1, env, render=video is not None) as (agent, pool),
         video_writer(video, pool.about.fps) if video else nullcontext() as write,
     ):
         watch = _camera(agent, pool, write) if write else None
@@ -74,12 +77,48 @@ def play(
     return _results(stored, summaries) | ({"video": video} if video else {})
 
 
+def record(
+    path: PathLike,
+    *,
+    episodes: int = 1,
+    image_size: int | tuple[int, int] | None = None,
+    checkpoint: str | int = "best",
+    weights: Weights = "auto",
+    overrides: Overrides = (),
+    env: EnvSource = None,
+    allow_code: bool = False,
+) -> dict[str, Any]:
+    """As `play`, but return the frames as `images`, uint8 [N, H, W, 3], with each one's `episode`, [N].
+
+    Args:
+        image_size: A side, or height and width, to resize the frames to.
+    """
+    size = (image_size, image_size) if isinstance(image_size, int) else image_size
+    if episodes < 1 or (size is not None and (len(size) != 2 or min(size) < 1)):
+        raise UserError(f"episodes and each side of image_size must be at least 1, got {episodes} and {image_size}")
+    stored = Stored(path, checkpoint, weights, overrides, CHANGEABLE, allow_code)
+    config = dataclasses.replace(stored.config.eval, episodes=episodes)
+    images, starts = [], []
+
+    def keep(frame: Any) -> None:
+        images.append(frame_pixels(frame, size))
+        if len(images) * images[0].nbytes > MAX_RECORDED_BYTES:
+            raise UserError(f"the frames pass the limit of {MAX_RECORDED_BYTES:,} bytes; lower episodes or image_size")
+
+    with _session(stored, 1, env, render=True) as (agent, pool):
+        film = _camera(agent, pool, keep)
+
+        def watch(row: Row) -> None:
+            starts.append(bool(row["is_first"]))
+            film(row)
+
+        summaries = play_episodes(agent, pool, episode_seeds(config, "test"), config, watch)
+    return _results(stored, summaries) | {"images": np.stack(images), "episode": np.cumsum(starts) - 1}
+
+
 @contextmanager
-def _session(
-    stored: Stored, count: int, source: EnvSource, allow_code: bool, render: bool = False
-) -> Iterator[tuple[Agent, Pool]]:
-    if not allow_code:
-        stored.refuse_unnamed_code(["env.wrappers"] + ["env.id"] * (source is None))
+def _session(stored: Stored, count: int, source: EnvSource, render: bool = False) -> Iterator[tuple[Agent, Pool]]:
+    stored.refuse_unnamed_code(["env.wrappers"] + ["env.id"] * (source is None))
     config, agent = with_source(stored.config.env, source), stored.agent().to(Runtime(stored.config.run).device)
     # An environment may draw from the global generators.
     seed, count = derive_seed(stored.config.eval.seed, "globals"), 1 if config.single else count

@@ -3,33 +3,24 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tokenizer_train as tt
-from trainkeel.cli import CommandLine
+from trainkeel.cli import TRAINING, CommandLine, add_allow_code, calling
+
+_call = partial(calling, tt)
 
 SETTING = "a sampling shorthand such as oc:10:1.5, sc:0.7:3.75:0.2 or nt:0.85, or unguided"
 
 
-def _pick(args: Namespace, *names: str) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in names}
-
-
-def _training(args: Namespace) -> dict[str, Any]:
-    return _pick(args, "preset", "config", "overrides")
-
-
-def _reading(args: Namespace, *names: str) -> dict[str, Any]:
-    return _pick(args, "path", "checkpoint", "weights", *names)
-
-
 def _prior_config(args: Namespace) -> Any:
-    if args.tokenizer is None:
-        return tt.prior_config(**_training(args))
+    if args.source is None:
+        return _call("prior_config", TRAINING)(args)
     from tokenizer_train.training.commands import resolve_prior
 
-    return resolve_prior(args.tokenizer, args.out, **_training(args))[2]
+    return resolve_prior(args.source, args.out, args.preset, args.config, args.overrides)[2]
 
 
 def _add_images(parser: ArgumentParser, default: str) -> None:
@@ -41,22 +32,11 @@ def _add_images(parser: ArgumentParser, default: str) -> None:
 def _command_line() -> CommandLine:
     cli = CommandLine("tokenizer-train", "Image tokenizers and their autoregressive prior.")
 
-    cli.add_training(
-        "train",
-        lambda args: tt.train_config(**_training(args)),
-        lambda args: tt.train(args.out, **_training(args)),
-        "train a tokenizer",
-    )
-    parser = cli.add_training(
-        "train-prior",
-        _prior_config,
-        lambda args: tt.train_prior(args.tokenizer, args.out, **_training(args)),
-        "train a prior on a tokenizer's tokens",
-    )
-    parser.add_argument("--from", dest="tokenizer", metavar="DIR", type=Path, help="the tokenizer's run or export")
+    cli.add_training("train", _call("train_config", TRAINING), _call("train"), "train a tokenizer")
+    parser = cli.add_training("train-prior", _prior_config, _call("train_prior"), "train a prior on its tokens")
+    add_allow_code(parser).add_argument("--from", dest="source", metavar="DIR", help="the tokenizer's run or export")
 
-    names = "n", "out", "classes", "seed", "setting", "variations", "overrides"
-    parser = cli.add_reading("sample", lambda args: tt.sample(**_reading(args, *names)), "draw new images")
+    parser = cli.add_reading("sample", _call("sample"), "draw new images")
     parser.add_argument("--n", type=int, default=64, help="how many (default: 64)")
     parser.add_argument("--out", metavar="FILE", required=True, help="a .png grid or an .npz")
     parser.add_argument("--class", dest="classes", metavar="C", action="append", help="a name or a number; repeatable")
@@ -64,32 +44,21 @@ def _command_line() -> CommandLine:
     parser.add_argument("--setting", help=SETTING)
     parser.add_argument("--variations", metavar="K", type=int, default=1, help="K images in a row share a prologue")
 
-    parser = cli.add_reading(
-        "reconstruct",
-        lambda args: tt.reconstruct(**_reading(args, "out", "source", "split", "n", "overrides")),
-        "pass images through a tokenizer",
-    )
+    parser = add_allow_code(cli.add_reading("reconstruct", _call("reconstruct"), "pass images through a tokenizer"))
     parser.add_argument("--out", metavar="FILE", required=True, help="a .png of pairs, or an .npz")
     parser.add_argument("--n", type=int, help="at most so many (default: 32 for a .png, else all)")
     _add_images(parser, "test")
 
-    parser = cli.add_reading(
-        "tokenize",
-        lambda args: tt.tokenize(**_reading(args, "out", "source", "split", "crops", "overrides")),
-        "write a token file",
-    )
+    parser = add_allow_code(cli.add_reading("tokenize", _call("tokenize"), "write a token file"))
     parser.add_argument("--out", metavar="FILE", required=True, help="an .npz")
     parser.add_argument("--crops", default="center", choices=["center", "flip", "random", "ten"])
     _add_images(parser, "train")
 
-    parser = cli.add_reading(
-        "eval", lambda args: tt.evaluate(**_reading(args, "split", "setting", "overrides")), "score a model, as JSON"
-    )
+    parser = add_allow_code(cli.add_reading("eval", _call("evaluate"), "score a model, as JSON"))
     parser.add_argument("--split", default="test", choices=["test", "validation"])
     parser.add_argument("--setting", help=SETTING)
 
-    options = "a", "b", "features", "weights", "batch_size", "device", "image_size", "save_statistics"
-    parser = cli.add("fid", lambda args: tt.fid(**_pick(args, *options)), "compare two sets of images, as JSON")
+    parser = cli.add("fid", _call("fid"), "compare two sets of images, as JSON")
     parser.add_argument("a", metavar="A", help="the samples: a folder, an .npz or cached statistics")
     parser.add_argument("b", metavar="B", help="the reference, likewise")
     parser.add_argument("--features", default="inception", help="inception (the default), timm/NAME or a hub id")
@@ -99,22 +68,10 @@ def _command_line() -> CommandLine:
     parser.add_argument("--image-size", type=int, help="crop images of mixed sizes to this")
     parser.add_argument("--save-statistics", metavar="FILE", help="cache B's statistics in this .npz")
 
-    parser = cli.add_reading(
-        "export",
-        lambda args: tt.export(**_reading(args, "out")),
-        "write weights and config for sharing",
-        overrides=False,
-    )
-    parser.add_argument("--out", metavar="FOLDER", required=True)
+    cli.add_export(_call("export"))
 
-    parser = cli.add(
-        "import",
-        lambda args: tt.import_original(
-            **_training(args), **_pick(args, "tokenizer", "out", "prior", "weights", "prior_weights")
-        ),
-        "convert the original's checkpoint folders to an export",
-    )
-    parser.add_argument("tokenizer", metavar="TOKENIZER", help="its folder, or hf://Zyriix/prologue/FOLDER")
+    parser = cli.add("import", _call("import_original"), "convert the original's checkpoint folders to an export")
+    parser.add_argument("path", metavar="TOKENIZER", help="its folder, or hf://Zyriix/prologue/FOLDER")
     parser.add_argument("--prior", metavar="FOLDER", help="the prior's folder, likewise")
     parser.add_argument("--out", metavar="FOLDER", required=True)
     parser.add_argument("--preset", metavar="NAME", help="default: the one of a released folder's name")

@@ -1,6 +1,6 @@
 """From a preset, files and overrides to the config of a stage."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -8,13 +8,10 @@ from tokenizer_train.config import PriorTrainConfig, StageConfig, TrainConfig
 from tokenizer_train.original.translate import Translator, translate_layers
 from tokenizer_train.phases import parse_phases
 from trainkeel.config import load_config
-from trainkeel.files import PathLike
+from trainkeel.keys import Overrides, Sources, absolute_paths, as_list
 from trainkeel.presets import Presets
-from trainkeel.vision.keys import Overrides, absolute_paths
 
 PRESETS = Presets(Path(__file__).with_name("presets"))
-Source = PathLike | Mapping[str, Any] | StageConfig
-Sources = Source | Sequence[Source]
 PATH_KEYS = {
     "run": ["init_from"],
     "data": ["source", "eval_source"],
@@ -26,7 +23,7 @@ C = TypeVar("C", bound=StageConfig)
 
 def train_config(preset: str | None = None, config: Sources = (), overrides: Overrides = ()) -> TrainConfig:
     """The config of `train`. `config` is one or more YAML files (ours or the original's), mappings or configs."""
-    layers, overrides = translate_layers(as_list(config), overrides, Translator.tokenizer_stage)
+    layers, overrides = translate_layers(split_sources(config), overrides, Translator.tokenizer_stage)
     layers = [*PRESETS.layers(preset, "train"), *layers]
     phases = parse_phases(load_config(TrainConfig, *layers, overrides=overrides).phases)
     total = {"run.steps": sum(phase.num_steps for phase in phases)}
@@ -37,7 +34,7 @@ def prior_config(
     preset: str | None = None, config: Sources = (), overrides: Overrides = (), data: Mapping[str, Any] | None = None
 ) -> PriorTrainConfig:
     """The config of `train-prior`, as for `train_config`. `data` is the tokenizer's, which lies under all else."""
-    layers, overrides = translate_layers(as_list(config), overrides, Translator.prior_stage)
+    layers, overrides = translate_layers(split_sources(config), overrides, Translator.prior_stage)
     preset_layers = PRESETS.layers(preset, "train-prior")
     return load_config(PriorTrainConfig, {"data": data or {}}, *preset_layers, *layers, overrides=overrides)
 
@@ -46,20 +43,20 @@ def imported_configs(
     preset: str | None, config: Sources, overrides: Overrides, with_prior: bool
 ) -> tuple[TrainConfig, PriorTrainConfig | None]:
     """The configs of trained networks. How they were trained does not matter, so none of that can be refused."""
-    layers, ours = translate_layers(as_list(config), overrides, Translator.trained_tokenizer)
+    layers, ours = translate_layers(split_sources(config), overrides, Translator.trained_tokenizer)
     # With a prior, overrides in our style are its. Any variant can have these phases.
     layers = [*PRESETS.layers(preset, "train"), *layers, {"phases": "1:DO_PRIOR_AR:1"}]
     first = load_config(TrainConfig, *layers, overrides=() if with_prior else ours)
     if not with_prior:
         return first, None
-    layers, ours = translate_layers(as_list(config), overrides, Translator.trained_prior)
+    layers, ours = translate_layers(split_sources(config), overrides, Translator.trained_prior)
     layers = [{"data": first.data}, *PRESETS.layers(preset, "train-prior"), *layers]
     return first, load_config(PriorTrainConfig, *layers, overrides=ours)
 
 
-def as_list(config: Sources) -> list[Any]:
+def split_sources(config: Sources) -> list[Any]:
     """Each source on its own. `a.yaml,b.yaml` is two files, as in the original's scripts."""
-    sources = [config] if isinstance(config, str) or not isinstance(config, Sequence) else config
+    sources = as_list(config)
     return [part for x in sources for part in (x.split(",") if isinstance(x, str) and not Path(x).exists() else [x])]
 
 

@@ -10,11 +10,11 @@ from tokenizer_train.datasets import stored_images
 from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.stored import Stored
 from trainkeel.files import PathLike
+from trainkeel.keys import Overrides
+from trainkeel.stored import Weights
 from trainkeel.torch import Batches, Runtime
 from trainkeel.vision import Subset, workers_for
-from trainkeel.vision.keys import Overrides
 from trainkeel.vision.round_trips import check_request, write_round_trips
-from trainkeel.vision.trained import Weights
 
 
 def round_trips(
@@ -38,6 +38,7 @@ def reconstruct(
     overrides: Overrides = (),
     checkpoint: str | int = "best",
     weights: Weights = "auto",
+    allow_code: bool = False,
 ) -> dict[str, Any]:
     """Reconstruct images into `out`; without it, return them as `images`.
 
@@ -46,8 +47,9 @@ def reconstruct(
         source: By default the model's own data.
         split: train, validation, test or all. The default is all of a `source`, else test.
         n: At most so many, evenly spread; by default 32 for a picture and otherwise all.
+        allow_code: Import the `module:factory` that the model names for its data or its scores.
     """
-    stored = Stored(path, checkpoint, weights, overrides, ["data."])
+    stored = Stored(path, checkpoint, weights, overrides, ["data."], allow_code)
     out = check_request(out, n, [source, stored.config.data.source, stored.config.data.eval_source])
     whole, runtime = stored_images(stored, "tokenizer", source, split, default="test"), stored.runtime()
     tokenizer = stored.tokenizer().to(runtime.device)

@@ -11,12 +11,12 @@ from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.stored import Stored
 from trainkeel.errors import UserError, suggestion
 from trainkeel.files import PathLike
+from trainkeel.keys import Overrides
 from trainkeel.seeding import derive_seed
+from trainkeel.stored import Weights
 from trainkeel.torch import Runtime, in_turns
 from trainkeel.vision import to_pixels
-from trainkeel.vision.keys import Overrides
 from trainkeel.vision.output import MAX_SAMPLES, check_image_file, write_images
-from trainkeel.vision.trained import Weights
 
 
 def balanced_labels(generator: ImageGenerator, count: int) -> Tensor:

@@ -16,7 +16,8 @@ from tokenizer_train.models.tokenizer import Tokenizer
 from trainkeel.config import load_config, to_dict
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
-from trainkeel.vision.trained import TrainedModel, Weights
+from trainkeel.stored import Weights
+from trainkeel.vision.trained import ImageModel
 
 PACKAGE = "tokenizer-train"
 PARTS = ("tokenizer", "prior")
@@ -39,7 +40,7 @@ def describe(
     return info | ({"prior": {"config": to_dict(prior.config), "classes": list(prior_classes)}} if prior else {})
 
 
-class Stored(TrainedModel[TrainConfig | PriorTrainConfig]):
+class Stored(ImageModel[TrainConfig | PriorTrainConfig]):
     """A verified checkpoint or export of this package."""
 
     package, schemas, trained_parts, path_keys = PACKAGE, (TrainConfig, PriorTrainConfig), PARTS, PATH_KEYS

@@ -13,11 +13,11 @@ from tokenizer_train.stored import Stored
 from tokenizer_train.token_files import row_dtype, write_tokens
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, check_output
+from trainkeel.keys import Overrides
 from trainkeel.seeding import batch_at
+from trainkeel.stored import Weights
 from trainkeel.torch import Batches, Runtime, fingerprint, in_turns
 from trainkeel.vision import ImageSet, Subset, workers_for
-from trainkeel.vision.keys import Overrides
-from trainkeel.vision.trained import Weights
 
 CROPS = {"center": 1, "flip": 2, "random": 1, "ten": 10}
 
@@ -80,14 +80,16 @@ def tokenize(
     overrides: Overrides = (),
     checkpoint: str | int = "best",
     weights: Weights = "auto",
+    allow_code: bool = False,
 ) -> dict[str, Any]:
     """Write the token file `out` (.npz) for the images of `source`, by default those that the model trained on.
 
     Args:
         split: train, validation, test or all. The default is all of a `source`, else train.
         crops: center, flip (the centre and its mirror), ten, or random (one, as `data.crop` and `data.flip` say).
+        allow_code: Import the `module:factory` that the model names for its data or its scores.
     """
-    stored = Stored(path, checkpoint, weights, overrides, ["data."])
+    stored = Stored(path, checkpoint, weights, overrides, ["data."], allow_code)
     out = check_output(out, ".npz", inputs=(source, stored.config.data.source, stored.config.data.eval_source))
     whole = source is not None or "data.source" in stored.changed
     if crops == "random" and (

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate, default_conve
 
 from trainkeel.errors import UserError
 from trainkeel.ranks import Ranks
-from trainkeel.seeding import batch_at, seeded
+from trainkeel.seeding import batch_at, seed_cpu, seeded
 
 Request = tuple[NDArray[np.int64], NDArray[np.uint64] | None]  # Indices, and a seed for each.
 
@@ -103,10 +103,17 @@ def _stream(reader: "_Reader", requests: Iterable[Request], workers: int, device
         for batch in iterator:
             if isinstance(batch, UserError):
                 raise batch
-            yield tree_map_only(torch.Tensor, lambda x: x.to(device, non_blocking=device.type == "cuda"), batch)
+            yield tree_map_only(torch.Tensor, lambda x: _send(x, device), batch)
     finally:
         if workers:
             iterator._shutdown_workers()
+
+
+def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory a copy queues behind the GPU's work, so the host can load the next batch meanwhile."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 class _Reader(Dataset[Any]):
@@ -119,13 +126,14 @@ class _Reader(Dataset[Any]):
             if hasattr(self.dataset, "load_batch"):
                 return default_convert(self.dataset.load_batch(indices, seeds))
             pairs = zip(indices.tolist(), (indices if seeds is None else seeds).tolist(), strict=True)
-            return default_collate([self._example(index, seed) for index, seed in pairs])
+            with seeded(0):  # Once for the batch: putting the generators back costs far more than seeding them.
+                return default_collate([self._example(index, seed) for index, seed in pairs])
         except UserError as error:
             return error  # Raised in a worker, it would come back with a traceback in its message.
 
     def _example(self, index: int, seed: int) -> Any:
-        with seeded(seed):
-            return self.dataset[index]
+        seed_cpu(seed)
+        return self.dataset[index]
 
 
 def _leave_signals_to_parent(worker: int) -> None:

@@ -33,7 +33,8 @@ def shard(model: M, blocks: Iterable[nn.Module], ranks: Ranks, replicated: Colle
 
     # FSDP's modules cannot be copied, and swap their weights as they run.
     view = _copy_with(model, {name: nn.Parameter(p.to("meta")) for name, p in model.named_parameters()})
-    for module in (*blocks, model):
+    units: list[nn.Module] = [*blocks, model]
+    for module in units:
         module.register_forward_hook(_without_views)
         fully_shard(module, mesh=mesh(), ignored_params=set(replicated))
     return _copy_with(view, dict(model.named_parameters()), dict(model.named_buffers()))

@@ -52,7 +52,7 @@ class Updater(Generic[M]):
         """Average the gradients over ranks, and return their norm."""
         gradients = [p.grad for p in self.parameters if p.grad is not None]
         if any(map(is_sharded, gradients)):  # The backward pass has averaged those.
-            return gradient_norms_of(gradients).norm()
+            return gradient_norms_of(gradients).square().sum().sqrt()
         average_gradients(p for p in self.parameters if p.grad is not None)
         return nn.utils.get_total_norm(gradients, foreach=not self.parameters[0].is_mps)
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainkeel.errors import UserError
-from trainkeel.reading import reading as reading
 from trainkeel.vision.config import MAX_IMAGE_BYTES, MAX_PIXELS
 
 

@@ -15,8 +15,8 @@ from layered_flux.stored import SAMPLING_KEYS, Stored
 from trainkeel.errors import UserError
 from trainkeel.factories import find_factory, is_factory
 from trainkeel.files import PathLike, check_output
-from trainkeel.vision.keys import Overrides
-from trainkeel.vision.trained import Weights
+from trainkeel.keys import Overrides
+from trainkeel.stored import Weights
 
 log = logging.getLogger(__name__)
 

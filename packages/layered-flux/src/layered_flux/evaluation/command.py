@@ -11,9 +11,9 @@ from layered_flux.sources import GENERATED_FOR_EVAL, Designs, open_data, open_de
 from layered_flux.stored import SAMPLING_KEYS, Stored, dtype_of
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
+from trainkeel.keys import Overrides
 from trainkeel.progress import Progress
-from trainkeel.vision.keys import Overrides
-from trainkeel.vision.trained import Weights
+from trainkeel.stored import Weights
 
 EVAL_KEYS = ("data.source", "data.eval_source", "synth.", "eval.designs", "run.seed", *SAMPLING_KEYS)
 
@@ -28,14 +28,16 @@ def evaluate_model(
     features: str | nn.Module | None = None,
     feature_weights: PathLike | None = None,
     offload: bool = False,
+    allow_code: bool = False,
 ) -> dict[str, Any]:
     """Score a run or an export, and the baselines, on its held-out designs.
 
     Args:
         data: Other designs, all of which are scored; as is a `data.source` among the overrides.
         features: As for `evaluate`.
+        allow_code: Import the `module:factory` that the model names for its data or its scores.
     """
-    stored = Stored(path, checkpoint, weights, overrides, EVAL_KEYS)
+    stored = Stored(path, checkpoint, weights, overrides, EVAL_KEYS, allow_code)
     config, runtime, designs = stored.config, stored.runtime(), _designs(stored, data)
     tally = Tally(features, feature_weights, str(runtime.device))
     model = stored.model(runtime.device, dtype_of(runtime), offload)

@@ -25,10 +25,10 @@ from layered_flux.models.transparent import TransparentDecoder
 from layered_flux.models.trunk import FluxShape, Trunk
 from layered_flux.models.tuning import Tuning
 from layered_flux.models.weights import WeightFiles, check_loras, fill, merged
-from layered_flux.original.pickles import read_torch
 from trainkeel.errors import UserError
 from trainkeel.files import read_json
-from trainkeel.vision.layout import reading
+from trainkeel.reading import reading
+from trainkeel.torch.pickles import read_torch
 
 Loras = Sequence[tuple[object, Lora]]
 TRAINED = ("the backbone's trained LoRA", "the adapter's trained LoRA")

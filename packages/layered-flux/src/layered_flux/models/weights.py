@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from layered_flux.models.lora import Lora
 from trainkeel.errors import UserError
 from trainkeel.files import read_json
-from trainkeel.vision.layout import reading
+from trainkeel.reading import reading
 
 STEM = "diffusion_pytorch_model.safetensors"
 

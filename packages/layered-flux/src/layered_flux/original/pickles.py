@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from trainkeel.reading import reading
-from trainkeel.torch.pickles import read_torch as read_torch
 
 
 def read_pickle(path: Path) -> Any:

@@ -3,15 +3,15 @@
 import shutil
 from typing import Any
 
-from layered_flux.configure import Sources, train_config
+from layered_flux.configure import train_config
 from layered_flux.data.samples import LISTING, METADATA, write_sample
 from layered_flux.pictures import write_png
 from layered_flux.sheets import design_rows
 from layered_flux.synthesis.generator import DesignGenerator
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, atomic_file, check_output, read_json, temporary_beside, write_json
+from trainkeel.keys import Overrides, Sources, named_keys
 from trainkeel.progress import Progress
-from trainkeel.vision.keys import Overrides, named_keys
 from trainkeel.vision.listing import is_ignored
 
 MARK, VERSION = "synth.json", 1

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from layered_flux.boxes import Size
 from layered_flux.pictures import opaque, to_bytes
-from trainkeel.vision.layout import reading
+from trainkeel.reading import reading
 
 SUPERSAMPLING = 2
 # Whether the points (u, v), from -1 to 1 over the box, are in the shape. k, in [0, 1), sets its proportions.

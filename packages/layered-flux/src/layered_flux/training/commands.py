@@ -3,15 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from layered_flux.configure import Sources, train_config, with_absolute_paths
+from layered_flux.configure import train_config, with_absolute_paths
 from layered_flux.sources import PYTHON_OBJECT, open_data
 from layered_flux.stored import Stored
 from layered_flux.training.trainer import LayerTrainer
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, check_output
+from trainkeel.keys import Overrides, Sources, named_keys
 from trainkeel.loop import fit
 from trainkeel.torch import Runtime
-from trainkeel.vision.keys import Overrides, named_keys
 
 
 def train(

@@ -22,12 +22,12 @@ from lsgm_utils.sampling import draw_samples
 from lsgm_utils.stored import Stored, require_shape
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
+from trainkeel.keys import Overrides
+from trainkeel.stored import Weights
 from trainkeel.torch import Runtime, in_turns
 from trainkeel.vision import ImageSet, Subset, workers_for
 from trainkeel.vision.fidelity import Scorer
-from trainkeel.vision.keys import Overrides
 from trainkeel.vision.pixel_scores import pixel_features, principal_distance, real_features, shrink
-from trainkeel.vision.trained import Weights
 
 log = logging.getLogger(__name__)
 EVAL_KEYS = ("data.", "eval.", "likelihood.", "sampling.", "latents.", "run.seed")
@@ -53,7 +53,7 @@ def evaluate(
     """
     if split not in ("test", "validation"):
         raise UserError(f"split: expected test or validation, got {split!r}")
-    stored = Stored(path, checkpoint, weights, overrides, EVAL_KEYS)
+    stored = Stored(path, checkpoint, weights, overrides, EVAL_KEYS, allow_code)
     stored.refuse_unnamed_code(["eval.features", "eval.sample_reference"])
     config, runtime = stored.config, stored.runtime()
     if idle := sorted(stored.changed & {"eval.images", "eval.tol", "eval.shown"}):
@@ -62,7 +62,7 @@ def evaluate(
         require_traceable(config.likelihood.trace, math.prod(stored.info["prior"]["shape"]), "likelihood.trace")
         if config.likelihood.solver != "dopri5":
             log.warning("fixed steps bias the likelihood, and no standard error covers that; compare with dopri5")
-    model = stored.model(allow_code, networks).to(runtime.device)
+    model = stored.model(networks).to(runtime.device)
     train: ImageSet | LatentSet
     test: ImageSet | LatentSet
     if model.vae is None:

@@ -20,9 +20,9 @@ from trainkeel.checkpoints import write_export
 from trainkeel.config import load_config, to_dict
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
+from trainkeel.keys import Overrides, absolute_paths, named_keys
+from trainkeel.stored import Weights
 from trainkeel.torch.pickles import read_torch
-from trainkeel.vision.keys import Overrides, absolute_paths, named_keys
-from trainkeel.vision.trained import Weights
 
 IMPORT_KEYS = ("data.", "eval.", "likelihood.", "sampling.")
 OUR_BUFFERS = ("prior.active", "prior.mean", "prior.std")  # The original saves no mask, and does not standardise.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lsgm_utils.configure import PATH_KEYS, Sources, train_config
+from lsgm_utils.configure import PATH_KEYS, train_config
 from lsgm_utils.models.building import Networks, own_network
 from lsgm_utils.stored import Stored, read_data
 from lsgm_utils.training.origin import open_origin, resolve_request, saved_key
@@ -10,10 +10,10 @@ from lsgm_utils.training.prior_stage import PriorStage
 from lsgm_utils.training.vae_stage import VAEStage
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
+from trainkeel.keys import Overrides, Sources, absolute_paths
 from trainkeel.loop import fit
 from trainkeel.torch import Runtime
 from trainkeel.vision import open_data
-from trainkeel.vision.keys import Overrides, absolute_paths
 
 
 def train(
@@ -60,12 +60,12 @@ def train_prior(
             tensor). None takes the config's, or the copy that a continued run holds.
         preset: By default the VAE's, if no `config` is given.
         networks: `{"prior": module}` replaces `model.arch`; "vae" is a pair like the one that the VAE was trained with.
-        allow_code: Import the `module:factory` that the VAE names as its backbone.
+        allow_code: Import the `module:factory` that the VAE names as its backbone or its data.
     """
     Stored.refuse_other_stage(out, 2)
-    request = resolve_request(source, out, preset, config, overrides, data is not None)
+    request = resolve_request(source, out, preset, config, overrides, data is not None, allow_code)
     runtime = Runtime(request.config.run)
-    origin = open_origin(request, data, own_network(networks, "vae"), allow_code)
+    origin = open_origin(request, data, own_network(networks, "vae"))
     sigma2_max = saved_key(out, "sde", "sigma2_max") or "auto"
     return _fit(PriorStage(origin, runtime, own_network(networks, "prior"), request.preset, sigma2_max), out)
 

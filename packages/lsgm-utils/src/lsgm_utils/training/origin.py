@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from lsgm_utils.config import PriorTrainConfig
-from lsgm_utils.configure import PATH_KEYS, Sources, prior_config
+from lsgm_utils.configure import PATH_KEYS, prior_config
 from lsgm_utils.latents import SUFFIXES, LatentSet, split_latents
 from lsgm_utils.models.autoencoder import KEY, Autoencoder, is_diffusers_folder, load_diffusers
 from lsgm_utils.models.building import build_autoencoder, made_by_user
@@ -21,13 +21,13 @@ from trainkeel.config import to_dict
 from trainkeel.errors import UserError
 from trainkeel.factories import is_factory
 from trainkeel.files import PathLike
+from trainkeel.keys import Overrides, Sources, absolute_paths
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import fingerprint
 from trainkeel.vision import ImageSet, open_data
 from trainkeel.vision.data import data_identity
-from trainkeel.vision.keys import Overrides, absolute_paths, inherited_data
 from trainkeel.vision.sources import PYTHON_OBJECT
-from trainkeel.vision.trained import refuse_seen_examples
+from trainkeel.vision.trained import inherited_data, refuse_seen_examples
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,16 @@ class Origin:
 
 
 def resolve_request(
-    source: Any, out: PathLike | None, preset: str | None, config: Sources, overrides: Overrides, own_data: bool = False
+    source: Any,
+    out: PathLike | None,
+    preset: str | None,
+    config: Sources,
+    overrides: Overrides,
+    own_data: bool = False,
+    allow_code: bool = False,
 ) -> Request:
     base = _outside_keys(source)
-    stored = None if base or source is None else Stored(source)
+    stored = None if base or source is None else Stored(source, allow_code=allow_code)
     if not (preset or config or base):
         preset = stored.info.get("preset") if stored else _saved_preset(out)
     asked = prior_config(preset, config, overrides, base)
@@ -73,7 +79,7 @@ def resolve_request(
         return Request(absolute_paths(asked, PATH_KEYS), preset, given=given)
     if source is None and not continued:
         raise UserError("--from is required: a VAE's run or export, a diffusers autoencoder, or an array of latents")
-    stored = stored or Stored(str(out), "last")
+    stored = stored or Stored(str(out), "last", allow_code=allow_code)
     if source is not None and "vae" not in stored.info:
         raise UserError(f"{source} is a prior on an array, and holds no VAE; to start from it, use run.init_from")
     saved = to_dict(stored.config)
@@ -114,7 +120,7 @@ def _outside_keys(source: Any) -> dict[str, Any]:
     return {KEY: os.fspath(source)} if is_factory(os.fspath(source)) else {}
 
 
-def open_origin(request: Request, data: object, own_vae: Any, allow_code: bool) -> Origin:
+def open_origin(request: Request, data: object, own_vae: Any) -> Origin:
     config, stored = request.config, request.stored
     if config.latents.source:
         if data is not None or config.data.source != "sample" or config.data.eval_source:
@@ -126,7 +132,7 @@ def open_origin(request: Request, data: object, own_vae: Any, allow_code: bool) 
     seed_globals(config.run.seed, "autoencoder")  # A factory that leaves weights random must repeat them on resume.
     images = config.data
     if stored is not None:
-        vae = stored.vae(allow_code, own_vae)
+        vae = stored.vae(own_vae)
     else:
         networks = _outside_networks(config, request.given)
         channels = getattr(getattr(networks, "config", None), "in_channels", None)

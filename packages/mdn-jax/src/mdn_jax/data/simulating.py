@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mdn_jax.config import DataConfig
-from mdn_jax.configure import Overrides, Sources, train_config
+from mdn_jax.configure import train_config
 from mdn_jax.data import folders
 from mdn_jax.data.builtin_tasks import task_maker
 from mdn_jax.data.simulations import Simulations, checked
@@ -16,6 +16,7 @@ from mdn_jax.data.workers import Source, check_sendable, run_chunks
 from mdn_jax.supports import parse_supports
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, check_output, to_json, write_json
+from trainkeel.keys import Overrides, Sources
 from trainkeel.progress import Progress
 
 log = logging.getLogger(__name__)

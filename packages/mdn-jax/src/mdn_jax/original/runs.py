@@ -62,11 +62,11 @@ def load_original(
 
 
 def import_original(
-    run_dir: PathLike, out: PathLike, *, statistics: PathLike | None = None, names: Sequence[str] | None = None
+    path: PathLike, out: PathLike, *, statistics: PathLike | None = None, names: Sequence[str] | None = None
 ) -> Path:
     """Convert a run of the original to an export. `statistics` is an .npz with `x_mean` and `x_std`."""
     given = read_npz(statistics, ("x_mean", "x_std")) if statistics else {}
-    return load_original(run_dir, x_mean=given.get("x_mean"), x_std=given.get("x_std"), names=names).save(out)
+    return load_original(path, x_mean=given.get("x_mean"), x_std=given.get("x_std"), names=names).save(out)
 
 
 def _per_coordinate(folder: Path) -> Tree:

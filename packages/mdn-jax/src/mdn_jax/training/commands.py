@@ -9,7 +9,7 @@ from typing import Any, Literal
 import flax.linen as nn
 
 from mdn_jax.config import TrainConfig
-from mdn_jax.configure import Overrides, Sources, train_config
+from mdn_jax.configure import train_config
 from mdn_jax.data.builtin_tasks import get_task
 from mdn_jax.data.simulating import draw_simulations
 from mdn_jax.data.simulations import Simulations, checked
@@ -22,6 +22,7 @@ from mdn_jax.training.trainer import PosteriorTrainer
 from trainkeel import loop
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, check_output, read_json
+from trainkeel.keys import Overrides, Sources
 
 log = logging.getLogger(__name__)
 

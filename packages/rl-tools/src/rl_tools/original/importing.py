@@ -7,7 +7,7 @@ from typing import Any
 from gymnasium import Space
 
 from rl_tools.config import TrainConfig
-from rl_tools.configure import PRESETS, Overrides, named_keys
+from rl_tools.configure import PRESETS
 from rl_tools.envs.pool import Pool
 from rl_tools.original.checkpoints import load_original
 from rl_tools.original.hydra import HydraConfig
@@ -17,6 +17,7 @@ from trainkeel.checkpoints import write_export
 from trainkeel.config import load_config, to_dict
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, check_output, read_json
+from trainkeel.keys import Overrides, named_keys
 
 # The original's name of a suite, and the preset that makes its environments.
 SUITES = {
@@ -30,7 +31,7 @@ UNKNOWN = "<unknown>"
 
 
 def import_original(
-    checkpoint: PathLike,
+    path: PathLike,
     out: PathLike,
     *,
     config: PathLike | None = None,
@@ -45,11 +46,11 @@ def import_original(
         overrides: `env.` and `eval.` keys, for an environment that is in none of the suites.
     """
     check_output(out, folder=True)
-    weights = Path(checkpoint) / "latest.pt" if Path(checkpoint).is_dir() else Path(checkpoint)
+    weights = Path(path) / "latest.pt" if Path(path).is_dir() else Path(path)
     if not weights.is_file():
         raise UserError(f"{weights} does not exist")
     beside = (weights.parent / name for name in (".hydra/config.yaml", "config.yaml"))
-    if (config := config or next((path for path in beside if path.is_file()), None)) is None:
+    if (config := config or next((file for file in beside if file.is_file()), None)) is None:
         raise UserError(f"there is no .hydra/config.yaml beside {weights}; name it with --config")
     if idle := sorted(key for key in named_keys(overrides) if not key.startswith(("env.", "eval."))):
         raise UserError(f"{idle[0]} cannot change in this command; only env. and eval. keys can")

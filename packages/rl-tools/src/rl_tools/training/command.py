@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from rl_tools.configure import Overrides, Sources, train_config
+from rl_tools.configure import train_config
 from rl_tools.envs.making import EnvSource, with_source
 from rl_tools.stored import PACKAGE
 from rl_tools.training.pace import steps_to_spend_budget
@@ -11,6 +11,7 @@ from rl_tools.training.trainer import AgentTrainer
 from trainkeel.checkpoints import open_checkpoint, run_checkpoints
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, check_output
+from trainkeel.keys import Overrides, Sources
 from trainkeel.loop import fit
 from trainkeel.run import refuse_busy
 

@@ -25,10 +25,10 @@ from tokenizer_train.training.perceptual import PerceptualLoss
 from tokenizer_train.training.token_cache import file_tokens, open_token_files
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
+from trainkeel.keys import Overrides
+from trainkeel.stored import Weights
 from trainkeel.vision import ImageSet, Subset, workers_for
-from trainkeel.vision.keys import Overrides
 from trainkeel.vision.pixel_scores import pixel_features, real_features, shrink
-from trainkeel.vision.trained import Weights
 
 
 def evaluate(
@@ -40,6 +40,7 @@ def evaluate(
     overrides: Overrides = (),
     checkpoint: str | int = "best",
     weights: Weights = "auto",
+    allow_code: bool = False,
 ) -> dict[str, Any]:
     """Score a tokenizer, a prior, or a tokenizer and its companion prior.
 
@@ -47,10 +48,11 @@ def evaluate(
         data: Replaces `data.source`, as in `train`.
         split: test (the source's own test set, else the held-out images), or validation.
         setting: A sampling shorthand, as in `sample`.
+        allow_code: Import the `module:factory` that the model names for its data or its scores.
     """
     if split not in ("test", "validation"):
         raise UserError(f"split: expected test or validation, got {split!r}")
-    stored = Stored(path, checkpoint, weights, overrides, EVAL_KEYS)
+    stored = Stored(path, checkpoint, weights, overrides, EVAL_KEYS, allow_code)
     stored.refuse_unnamed_code(["eval.features", "eval.reconstruction_reference", "eval.sample_reference"])
     evaluation = _Evaluation(stored, data, split)
     results: dict[str, Any] = {"step": stored.checkpoint.step, "weights": stored.weights_used}

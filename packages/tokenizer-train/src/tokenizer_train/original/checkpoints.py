@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from tokenizer_train.config import StageConfig
-from tokenizer_train.configure import Sources, as_list, imported_configs
+from tokenizer_train.configure import imported_configs, split_sources
 from tokenizer_train.models.config import PriorConfig, TokenizerConfig
 from tokenizer_train.models.layout import TokenLayout
 from tokenizer_train.models.prior import Prior
@@ -23,8 +23,8 @@ from trainkeel.checkpoints import write_export
 from trainkeel.config import load_config, to_dict
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, check_output
-from trainkeel.vision.keys import Overrides
-from trainkeel.vision.trained import Weights
+from trainkeel.keys import Overrides, Sources
+from trainkeel.stored import Weights
 
 KINDS = {"enc": "encoder", "dec": "decoder", "discriminator": "discriminator", "ar_model": "prior"}
 NOT_WEIGHTS = ("pos_select_mask", "uncond_ar_labels", "logit_mask", "codebook_size_per_pos")
@@ -136,12 +136,12 @@ def _weights_in_use(config: Sources, overrides: Overrides) -> dict[str, Any]:
         used.update({key: translator.get(key) for key in ("ema_reconstruction", "ema_sampling") if key not in used})
         return {}
 
-    translate_layers(as_list(config), overrides, note)
+    translate_layers(split_sources(config), overrides, note)
     return used
 
 
 def import_original(
-    tokenizer: PathLike,
+    path: PathLike,
     out: PathLike,
     *,
     prior: PathLike | None = None,
@@ -154,22 +154,21 @@ def import_original(
     """Convert the original's folders, local or `hf://OWNER/REPO/FOLDER`, to an export.
 
     Args:
+        path: The tokenizer's folder.
         prior: Without it, the export keeps the companion prior that the tokenizer's folder may hold.
         preset, config, overrides: The folders hold no config. A released folder's name implies its preset.
         weights, prior_weights: `auto` is as published: the tokenizer's EMA (but OneStage's raw weights), raw priors;
             or as `ema_reconstruction` and `ema_sampling` say.
     """
     check_output(out, folder=True)
-    if preset is None and not config and (preset := released_preset(prior or tokenizer)) is None:
-        raise UserError(
-            f"{prior or tokenizer} holds no config and is not named like a release: pass --config or --preset"
-        )
+    if preset is None and not config and (preset := released_preset(prior or path)) is None:
+        raise UserError(f"{prior or path} holds no config and is not named like a release: pass --config or --preset")
     stage1, stage2 = imported_configs(preset, config, overrides, with_prior=prior is not None)
     if isinstance(size := stage1.data.image_size, str) or isinstance(stage1.data.channels, str):
         raise UserError("data.image_size and data.channels must be set to import a tokenizer")
     shape = (stage1.data.channels, *((size, size) if isinstance(size, int) else size))
 
-    files = _Folder(fetch(tokenizer))
+    files = _Folder(fetch(path))
     used = _weights_in_use(config, overrides)
     published = False if preset == "prologue-onestage" or used.get("ema_reconstruction") is False else None
     ema = {"ema": True, "raw": False, "auto": published}[weights]

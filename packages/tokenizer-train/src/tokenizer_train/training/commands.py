@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenizer_train.config import PriorTrainConfig
-from tokenizer_train.configure import Sources, prior_config, train_config, with_absolute_paths
+from tokenizer_train.configure import prior_config, train_config, with_absolute_paths
 from tokenizer_train.stored import Stored
 from tokenizer_train.training.prior_stage import PriorStage
 from tokenizer_train.training.stage import Stage
@@ -14,13 +14,13 @@ from trainkeel.checkpoints import run_checkpoints
 from trainkeel.config import to_dict
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
+from trainkeel.keys import Overrides, Sources
 from trainkeel.loop import fit
 from trainkeel.run_config import HasRun
 from trainkeel.torch import Runtime
 from trainkeel.vision import open_data
-from trainkeel.vision.keys import Overrides, inherited_data
 from trainkeel.vision.sources import PYTHON_OBJECT
-from trainkeel.vision.trained import refuse_seen_examples
+from trainkeel.vision.trained import inherited_data, refuse_seen_examples
 
 
 def train(
@@ -41,26 +41,30 @@ def train(
 
 
 def train_prior(
-    tokenizer: PathLike | None,
+    source: PathLike | None,
     out: PathLike,
     *,
     preset: str | None = None,
     config: Sources = (),
     overrides: Overrides = (),
     data: object = None,
+    allow_code: bool = False,
 ) -> dict[str, Any]:
-    """Train a prior in `out` on the tokens of the run or export `tokenizer`; the rest is as for `train`.
+    """Train a prior in `out` on the tokens of the tokenizer in the run or export `source`.
 
     Args:
-        tokenizer: None, when a run continues, takes the copy that the run holds.
-        preset: By default the tokenizer's, if no `config` is given.
+        source: None, when a run continues, takes the copy that the run holds.
+        preset: By default the tokenizer's, if no `config` is given. It, `config`, `overrides` and `data` are as for
+            `train`.
+        allow_code: Import the `module:factory` that the tokenizer names as its data.
     """
     Stored.refuse_other_stage(out, 2)
-    source, preset, settings = resolve_prior(tokenizer, out, preset, config, overrides, data is not None)
+    stored, preset, settings = resolve_prior(source, out, preset, config, overrides, data is not None)
+    stored.allow_code = allow_code
     asked = prior_config(preset, config, overrides).data  # Without what it inherits from the tokenizer.
     keys = ["eval_source"] + ["source"] * (data is None)
-    source.refuse_unnamed_code([f"data.{key}" for key in keys if getattr(asked, key) != getattr(settings.data, key)])
-    stage = PriorStage(with_absolute_paths(settings), source, Runtime(settings.run), data, preset)
+    stored.refuse_unnamed_code([f"data.{key}" for key in keys if getattr(asked, key) != getattr(settings.data, key)])
+    stage = PriorStage(with_absolute_paths(settings), stored, Runtime(settings.run), data, preset)
     return _fit(stage, stage.config, out)
 
 

@@ -90,9 +90,8 @@ class PriorStage(Stage):
         if "tokenizer" in parts and fingerprint(parts["tokenizer"]) != fingerprint(self.tokenizer):
             log.warning("%s has another tokenizer than --from, so its ids may mean other things", path)
         prior = unsharded(self.updater.model)
-        self.initialised_anew["prior"] = start_from(
-            prior, self.classes, "prior", path, parts["prior"], classes["prior"]
-        )
+        anew = start_from(prior, self.classes, "prior", path, parts["prior"], classes["prior"])
+        self.initialised_anew["prior"] = anew
         load_whole(self.updater.model, prior.state_dict())
         self.updater.restart_average()
 

@@ -1,4 +1,4 @@
-"""Config keys that name data, as one stage hands them to the next."""
+"""The config arguments that every package's calls take, and the keys in them."""
 
 import dataclasses
 import os
@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trainkeel.config import flatten
+from trainkeel.files import PathLike
+from trainkeel.run_config import HasRun
 
+Source = PathLike | Mapping[str, Any] | HasRun  # A YAML file, its values, or a config.
+Sources = Source | Sequence[Source]
 Overrides = Sequence[str] | Mapping[str, Any]
 T = TypeVar("T")
 
 
-def inherited_data(data: Mapping[str, Any], new_source: bool) -> dict[str, Any]:
-    """A stored run's `data` keys; without those that belong to its source, if another takes its place."""
-    return {**data, "eval_source": None, "source_kwargs": {}} if new_source else dict(data)
+def as_list(config: Sources) -> list[Any]:
+    return [config] if isinstance(config, str) or not isinstance(config, Sequence) else list(config)
 
 
 def named_keys(overrides: Overrides) -> set[str]:

@@ -1,0 +1,36 @@
+"""Exports on the Hugging Face Hub."""
+
+import os
+import re
+from pathlib import Path
+
+from trainkeel.errors import UserError, import_extra
+from trainkeel.files import PathLike
+from trainkeel.sealed import MANIFEST, read_manifest
+
+_ID = re.compile(r"(hf:/+)?(\w[\w.-]*)/(\w[\w.-]*)(?:@([\w./-]+))?")
+
+
+def local_folder(path: PathLike) -> Path:
+    """A path as it is; for `OWNER/NAME[@REVISION]`, that repository's export in the Hub's cache.
+
+    Where a folder `OWNER` exists, the name is a path, and a mistyped one reaches no network. `hf://` in front of it
+    always means the Hub.
+    """
+    named = _ID.fullmatch(os.fspath(path))
+    if named is None or (not named[1] and Path(named[2]).exists()):
+        return Path(path).expanduser()
+    repository, here = f"{named[2]}/{named[3]}", f"{path} does not exist here, and"
+    try:
+        hub = import_extra("huggingface_hub", "common", "hub")
+        # The manifest names all that is fetched, and its folder names the commit that the rest must come from.
+        folder = Path(hub.hf_hub_download(repository, MANIFEST, revision=named[4])).parent
+        _, files = read_manifest(folder) or ("", {})
+        for name in files:
+            if not re.fullmatch(r"[\w-]+\.(json|safetensors)", name):
+                raise UserError(f"{name!r} is no part of an export")
+            hub.hf_hub_download(repository, name, revision=folder.name)
+    except Exception as error:  # Its HTTP library's errors have no common base.
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise UserError(f"{here} no export could be fetched from the Hub: {reason}") from error
+    return folder

@@ -1,0 +1,113 @@
+"""A trained model on disk, as the commands that read it need it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+from trainkeel.checkpoints import open_checkpoint, run_checkpoints, write_export
+from trainkeel.config import flatten, load_config, to_dict
+from trainkeel.errors import UserError
+from trainkeel.files import PathLike
+from trainkeel.keys import Overrides, named_keys
+from trainkeel.run_config import HasRun
+
+Weights = Literal["auto", "ema", "raw"]
+C = TypeVar("C", bound=HasRun)
+
+
+def untrusted_code(path: object, name: str) -> UserError:
+    return UserError(f"{path} needs to import {name}; if you trust it, pass --allow-code (allow_code=True)")
+
+
+class StoredModel(Generic[C]):
+    """A verified checkpoint or export, with its config as changed by `overrides`. A package subclasses it.
+
+    Its `info` must hold `package` and, if that has several, the `stage`, from 1.
+
+    Args:
+        allowed: The starts of the keys that may change; any other would do nothing, and is refused.
+        allow_code: Whether the user's code that it names may be imported.
+
+    Attributes:
+        named, changed: The keys that the overrides name, and those whose values they changed.
+        trained: The config without the overrides.
+    """
+
+    package: ClassVar[str]
+    schemas: ClassVar[Sequence[type[Any]]]  # The config of each stage,
+    trained_parts: ClassVar[Sequence[str]]  # and the network that it trains.
+    unread: ClassVar[Sequence[str]] = ()  # As for `open_checkpoint`.
+    # What the training machine resolved does not bind this one.
+    machine: ClassVar[Mapping[str, Any]] = {"run.device": "auto", "run.precision": "auto"}
+
+    def __init__(
+        self,
+        path: PathLike,
+        checkpoint: str | int = "best",
+        weights: Weights = "auto",
+        overrides: Overrides = (),
+        allowed: Sequence[str] = (),
+        allow_code: bool = False,
+    ) -> None:
+        self.path, self.weights, self.allow_code = Path(path).expanduser(), weights, allow_code
+        self.refuse_foreign()
+        self.checkpoint = open_checkpoint(path, checkpoint, self.unread)
+        self.info = self.checkpoint.about.get("info", {})
+        if self.info.get("package") != self.package:
+            raise UserError(f"{path} was not made by {self.package}")
+        self.stage: int = self.info.get("stage", 1)
+        if weights not in ("auto", "ema", "raw"):
+            raise UserError(f"weights: expected auto, ema or raw, got {weights!r}")
+        if weights not in ("auto", self.weights_used):
+            raise UserError(f"{path} holds only {self.weights_used} weights; leave out --weights")
+        self.named, self.trained, self.config = named_keys(overrides), self._load(()), self._load(overrides)
+        old, new = flatten(to_dict(self.trained)), flatten(to_dict(self.config))
+        self.changed = {key for key in new if old.get(key) != new[key]}
+        if idle := sorted(key for key in self.changed if not key.startswith(tuple(allowed))):
+            raise UserError(f"{idle[0]} cannot change in this command; only {', '.join(allowed)} can")
+
+    def _load(self, overrides: Overrides, **sections: Any) -> C:
+        saved = self.checkpoint.about["config"] | sections
+        config: C = load_config(self.schemas[self.stage - 1], saved, self.machine, overrides=overrides)
+        return config
+
+    def refuse_foreign(self) -> None:
+        """The place to say that `path` is in another project's format, and how to convert it."""
+
+    @classmethod
+    def refuse_other_stage(cls, out: PathLike, stage: int) -> None:
+        ours = {"package": cls.package, "stage": stage}
+        for checkpoint in run_checkpoints(Path(out)).all():
+            info = checkpoint.about.get("info", ours)
+            if any(info.get(key) != ours[key] for key in ours) and not checkpoint.damage():
+                raise UserError(f"{out} holds another kind of run; each stage needs an --out of its own")
+
+    def code_at(self, key: str) -> str | None:
+        """The user's code that the config names at this key, if any."""
+        return None
+
+    def refuse_unnamed_code(self, keys: Iterable[str]) -> None:
+        """A stored config may come from anyone: its code runs only if the caller allows that, or names it too."""
+        for key in keys:
+            if not self.allow_code and key not in self.named and (name := self.code_at(key)):
+                raise untrusted_code(self.path, f"{key}={name}")
+
+    @property
+    def weights_used(self) -> str:
+        """ema or raw, for the network that its stage trained."""
+        part = self.trained_parts[self.stage - 1]
+        return "ema" if self.part_name(part) != part else str(self.info.get("weights", "raw"))
+
+    def part_name(self, part: str) -> str:
+        return f"{part}_ema" if self.weights != "raw" and f"{part}_ema" in self.checkpoint else part
+
+    def read(self, part: str) -> dict[str, Any]:
+        return dict(self.checkpoint.read(self.part_name(part)))
+
+    def export(self, out: PathLike, parts: Iterable[str], **info: Any) -> Path:
+        """Write these networks and the config, without optimizers or history."""
+        config = to_dict(self.config)
+        config["run"] |= {"init_from": None, "wandb": None}
+        about = {key: self.checkpoint.about.get(key, {}) for key in ("step", "metrics", "identity")}
+        info = self.info | {"weights": self.weights_used} | info
+        return write_export(out, {part: self.read(part) for part in parts}, config=config, info=info, **about)
