@@ -1,7 +1,7 @@
 """The report's HTML. It has no script and loads nothing; all that comes from a run is escaped."""
 
 import base64
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import PIL.Image
 
 from trainkeel.csv_text import csv_bytes
 from trainkeel.files import PathLike, atomic_file, check_output
+from trainkeel.media import Image
 from trainkeel.metrics import list_media
 from trainkeel.reading import reading
 from trainkeel.report.curves import COLOURS, plot_metric
@@ -17,22 +18,29 @@ from trainkeel.report.runs import RunRecord, compare, read_runs
 
 EARLIER_PICTURES = 3
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+Content = str | Image | Sequence[Mapping[str, Any]]
 
 
 def write_report(
-    runs: PathLike | Sequence[PathLike], out: PathLike | None = None, *, csv: PathLike | None = None
+    runs: PathLike | Sequence[PathLike],
+    out: PathLike | None = None,
+    *,
+    csv: PathLike | None = None,
+    title: str | None = None,
+    sections: Mapping[str, Content] | None = None,
 ) -> Path:
     """Write the page about one or more runs, or all runs below a folder, and return its path.
 
     Args:
         out: By default report.html in the one folder given, or in the current folder for several.
         csv: Also write a row per run, with the differing config keys and the best metric.
+        sections: Your own, by heading, shown before the runs. Each is text, an `Image`, or a table as a list of rows.
     """
     paths = [runs] if isinstance(runs, str) or not isinstance(runs, Sequence) else list(runs)
     records = read_runs(paths)
     out = check_output(out or Path(paths[0] if len(paths) == 1 else "") / "report.html")
     table = compare(records)
-    page = _page(records, table)
+    page = _page(records, table, title, sections or {})
     if csv is not None:
         with atomic_file(csv) as file:
             file.write(csv_bytes([table[0], *(row.values() for row in table)]))
@@ -41,21 +49,30 @@ def write_report(
     return out
 
 
-def _page(runs: Sequence[RunRecord], table: list[dict[str, Any]]) -> str:
-    title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
+def _page(runs: Sequence[RunRecord], table: list[dict[str, Any]], title: str | None, own: Mapping[str, Content]) -> str:
+    title = escape(title or (runs[0].name if len(runs) == 1 else f"{len(runs)} runs"))
     # Runs of different kinds, such as two stages, share neither config keys nor axes.
     kinds: dict[tuple[str, ...], list[RunRecord]] = {}
     for run in runs:
         kinds.setdefault(tuple(sorted({key.split(".")[0] for key in run.config})), []).append(run)
-    sections = [
-        _section(group, table if len(kinds) == 1 else compare(group), len(kinds) > 1) for group in kinds.values()
-    ]
+    sections = [f"<h2>{escape(heading)}</h2>{_content(heading, content)}" for heading, content in own.items()]
+    titled = len(kinds) > 1 or bool(own)
+    sections += [_section(group, table if len(kinds) == 1 else compare(group), titled) for group in kinds.values()]
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
         f"<style>{Path(__file__).with_name('style.css').read_text()}</style><h1>{title}</h1>{''.join(sections)}</html>"
     )
+
+
+def _content(heading: str, content: Content) -> str:
+    if isinstance(content, str):
+        return "".join(f"<p>{escape(paragraph)}</p>" for paragraph in content.split("\n\n"))
+    if isinstance(content, Image):
+        return _image(content.data, "png", heading, "pixels")
+    columns = list(dict.fromkeys(name for row in content for name in row))
+    return _table(columns, ([row.get(name) for name in columns] for row in content))
 
 
 def _section(runs: Sequence[RunRecord], table: list[dict[str, Any]], titled: bool) -> str:
