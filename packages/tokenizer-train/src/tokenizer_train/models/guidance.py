@@ -57,6 +57,7 @@ class SamplingConfig:
     top_k: int = at_least(0, 0)  # 0 is all.
     top_p: float = within(1.0, 0, 1)
     unguided: str = "nt:1"  # The shorthand that `--setting unguided` stands for.
+    cuda_graph: bool = False  # On CUDA, replay the one-token step as a graph. Not yet run on a GPU.
 
     def options(self) -> dict[str, Any]:
         """Keyword arguments for `Prior.sample`."""
@@ -66,7 +67,8 @@ class SamplingConfig:
                 self.prologue_guidance, self.prologue_schedule, self.prologue_power, self.prologue_start
             )
         guidance = Guidance(self.guidance, self.schedule, self.power, self.start)
-        same = {key: getattr(self, key) for key in ("temperature", "prologue_temperature", "top_k", "top_p")}
+        names = "temperature", "prologue_temperature", "top_k", "top_p", "cuda_graph"
+        same = {key: getattr(self, key) for key in names}
         return {"guidance": guidance, "prologue_guidance": prologue, **same}
 
     def with_setting(self, setting: str | None) -> "SamplingConfig":
@@ -82,5 +84,5 @@ class SamplingConfig:
         if not values or not all(map(math.isfinite, values.values())):
             forms = ", ".join(":".join([kind, *keys]) for kind, (keys, _) in SHORTHANDS.items())
             raise UserError(f"setting {setting!r}: expected unguided or one of {forms}")
-        base = SamplingConfig(top_k=self.top_k, top_p=self.top_p, unguided=self.unguided)
+        base = SamplingConfig(top_k=self.top_k, top_p=self.top_p, unguided=self.unguided, cuda_graph=self.cuda_graph)
         return dataclasses.replace(base, **values | implied)

@@ -5,39 +5,15 @@ A condition that the whole batch shares has B = 1.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tokenizer_train.models.config import TransformerConfig
+from tokenizer_train.models.fused import dropout, gated_gelu, scaled_unit, unit
 from tokenizer_train.models.rope import rotate
-
-
-class _Unit(torch.autograd.Function):
-    """x / ‖x‖. Its derivative written out takes a third of the passes over memory that autograd's does."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        inverse = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min_(1e-12).reciprocal_()
-        y: Tensor = x * inverse
-        ctx.save_for_backward(y, inverse)
-        return y
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        y, inverse = ctx.saved_tensors
-        return torch.addcmul(grad, y, (grad * y).sum(-1, keepdim=True), value=-1).mul_(inverse)
-
-
-def unit(x: Tensor) -> Tensor:
-    """x at unit length along its last axis, in float32."""
-    if torch.compiler.is_compiling() or not x.requires_grad:
-        return F.normalize(x.float(), dim=-1)
-    y: Tensor = _Unit.apply(x.float())
-    return y
 
 
 def full_precision(x: Tensor) -> torch.autocast:
@@ -62,7 +38,7 @@ class Norm(nn.Module):
         return gain
 
     def forward(self, x: Tensor, c: Tensor | None = None) -> Tensor:
-        return unit(x) * self.gain(c)
+        return scaled_unit(x, self.gain(c))
 
 
 class Modulation(NamedTuple):
@@ -81,23 +57,31 @@ class LayerCache:
     keys: Tensor
     values: Tensor
     length: int = 0
+    # Set for a step whose shapes must not change: its index [1], and which positions it sees, [1, longest].
+    position: Tensor | None = None
+    visible: Tensor | None = None
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if self.position is not None:
+            return self.keys.index_copy_(2, self.position, k), self.values.index_copy_(2, self.position, v)
         start, self.length = self.length, self.length + k.shape[2]
         self.keys[:, :, start : self.length] = k
         self.values[:, :, start : self.length] = v
         return self.keys[:, :, : self.length], self.values[:, :, : self.length]
 
 
-def _scaled_linears(x: Tensor, gain: Tensor, *layers: tuple[Tensor, Tensor | None]) -> list[Tensor]:
-    """Each (weight, bias) applied to x·gain. A shared gain goes into the weights where they are smaller than x."""
-    if gain.numel() == x.shape[-1] and sum(weight.numel() for weight, _ in layers) < x.numel():
+def _normed_linears(x: Tensor, gain: Tensor, *layers: tuple[Tensor, Tensor | None]) -> list[Tensor]:
+    """Each (weight, bias) applied to unit(x)·gain. A shared gain goes into the weights if they are far smaller."""
+    if gain.numel() == x.shape[-1] and sum(weight.numel() for weight, _ in layers) < x.numel() / 4:
+        x = unit(x)
         return [F.linear(x, weight * gain.flatten(), bias) for weight, bias in layers]
-    x = x * gain
+    x = scaled_unit(x, gain)
     return [F.linear(x, weight, bias) for weight, bias in layers]
 
 
 class Attention(nn.Module):
+    """It and `GatedMLP` include the norm before them, whose gain they are given."""
+
     def __init__(self, config: TransformerConfig, bias: bool, causal: bool) -> None:
         super().__init__()
         self.heads, self.causal, self.dropout = config.heads, causal, config.attention_dropout
@@ -108,15 +92,15 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, gain: Tensor, rotation: Tensor, cache: LayerCache | None) -> Tensor:
         weights = self.to_q.weight, *self.to_kv.weight.chunk(2)
-        q, k, v = (y.unflatten(-1, (self.heads, -1)) for y in _scaled_linears(x, gain, *((w, None) for w in weights)))
+        q, k, v = (y.unflatten(-1, (self.heads, -1)) for y in _normed_linears(x, gain, *((w, None) for w in weights)))
         q = rotate(self.q_norm(q), rotation).to(v.dtype).transpose(1, 2)  # [B, H, L, d]
         k = rotate(self.k_norm(k), rotation).to(v.dtype).transpose(1, 2)
         v = v.transpose(1, 2)
         if cache is not None:
             k, v = cache.extend(k, v)
         # A cache takes a whole prefix first and single tokens after it, which may see every key.
-        causal = self.causal and q.shape[2] > 1
-        y = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout * self.training, is_causal=causal)
+        causal, mask = self.causal and q.shape[2] > 1, None if cache is None else cache.visible
+        y = F.scaled_dot_product_attention(q, k, v, mask, dropout_p=self.dropout * self.training, is_causal=causal)
         out: Tensor = self.proj(y.transpose(1, 2).flatten(2))
         return out
 
@@ -130,8 +114,8 @@ class GatedMLP(nn.Module):
     def forward(self, x: Tensor, gain: Tensor) -> Tensor:
         # Two products, not one that is split: the activation is much faster on contiguous halves.
         biases = (None, None) if self.fc1.bias is None else self.fc1.bias.chunk(2)
-        a, g = _scaled_linears(x, gain, *zip(self.fc1.weight.chunk(2), biases, strict=True))
-        out: Tensor = self.fc2(a * F.gelu(g, approximate="tanh"))
+        a, g = _normed_linears(x, gain, *zip(self.fc1.weight.chunk(2), biases, strict=True))
+        out: Tensor = self.fc2(gated_gelu(a, g))
         return out
 
 
@@ -150,10 +134,10 @@ class Block(nn.Module):
         return Modulation(self.adaln_1.gain(c), gates[0], self.adaln_mlp.gain(c), gates[1])
 
     def forward(self, x: Tensor, m: Modulation, rotation: Tensor, cache: LayerCache | None = None) -> Tensor:
-        x = self._add(x, self.attn1(unit(x), m.attention_gain, rotation, cache), m.attention_gate)
-        return self._add(x, self.ffn(unit(x), m.mlp_gain), m.mlp_gate)
+        x = self._add(x, self.attn1(x, m.attention_gain, rotation, cache), m.attention_gate)
+        return self._add(x, self.ffn(x, m.mlp_gain), m.mlp_gate)
 
     def _add(self, x: Tensor, branch: Tensor, gate: Tensor | None) -> Tensor:
         if self.training and self.dropout:
-            branch = F.dropout(branch, self.dropout)
-        return x + branch if gate is None else x + branch * gate
+            branch = dropout(branch, self.dropout)
+        return x + branch if gate is None else torch.addcmul(x, branch, gate)

@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from tokenizer_train.models.config import PriorConfig
 from tokenizer_train.models.drawing import draw
+from tokenizer_train.models.fused import linear_cross_entropy
 from tokenizer_train.models.guidance import Guidance
 from tokenizer_train.models.layers import full_precision
 from tokenizer_train.models.layout import TokenLayout
 from tokenizer_train.models.rope import line_positions, rotations
 from tokenizer_train.models.transformer import INIT_STD, Transformer
 from trainkeel.errors import UserError
+from trainkeel.torch.graphs import Graphs
 
 
 class Prior(nn.Module):
@@ -60,19 +62,27 @@ class Prior(nn.Module):
         return torch.cat([prologue + self.layout.visual_codes, separator, visual], 1)
 
     def forward(
-        self, tokens: Tensor, labels: Tensor | None, prologue_one_hot: Tensor | None = None, hide: Tensor | None = None
+        self,
+        tokens: Tensor,
+        labels: Tensor | None,
+        prologue_one_hot: Tensor | None = None,
+        hide: Tensor | None = None,
+        *,
+        scored: bool = False,
     ) -> Tensor:
         """Unmasked logits of each step given those before it, [B, T, V].
 
         Args:
             prologue_one_hot: [B, Z, Ks]; embeds the prologue in its place, so that gradients reach it.
             hide: [B] bool; in these rows every visual input becomes the separator (or, lacking one, zero).
+            scored: Return `nats` in place of the logits.
         """
         if tokens.shape[1:] != (self.layout.length,):
             raise UserError(f"expected rows of {self.layout.length} tokens, got the shape {list(tokens.shape)}")
         labels = tokens.new_full((len(tokens),), self.num_classes) if labels is None else labels
         z, kv, table = self.layout.prologue_length, self.layout.visual_codes, self.semantic_emb.weight
-        x = self.semantic_emb(self.to_sequence(tokens)[:, :-1])
+        sequence = self.to_sequence(tokens)
+        x = self.semantic_emb(sequence[:, :-1])
         if hide is not None:
             x = torch.cat([x[:, :z], torch.where(hide[:, None, None], table[-1] * self.separators, x[:, z:])], 1)
         if prologue_one_hot is not None:
@@ -81,14 +91,16 @@ class Prior(nn.Module):
         conditioning = self.ar_model.conditioning(self._condition(labels), len(x))
         h = self.ar_model.hidden(torch.cat([self._first_input(labels), x], 1), conditioning)
         with full_precision(h):
+            if scored:
+                return linear_cross_entropy(h.flatten(0, 1), self._head, sequence.flatten()).view_as(sequence)
             return F.linear(h, self._head)
 
     def nats(
         self, tokens: Tensor, labels: Tensor | None, prologue_one_hot: Tensor | None = None, hide: Tensor | None = None
     ) -> Tensor:
         """The cross-entropy of each step, [B, T]."""
-        logits, targets = self(tokens, labels, prologue_one_hot, hide), self.to_sequence(tokens)
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
+        nats: Tensor = self(tokens, labels, prologue_one_hot, hide, scored=True)
+        return nats
 
     def loss(self, tokens: Tensor, labels: Tensor | None, prologue_one_hot: Tensor | None = None) -> Tensor:
         """The mean cross-entropy in nats."""
@@ -107,6 +119,7 @@ class Prior(nn.Module):
         top_p: float = 1.0,
         prefix: Tensor | None = None,
         generator: torch.Generator | None = None,
+        cuda_graph: bool = False,
     ) -> Tensor:
         """Draw token rows [B, L] for labels [B].
 
@@ -117,6 +130,7 @@ class Prior(nn.Module):
             top_k: Draw among so many likeliest ids; 0 for all.
             top_p: Then among the fewest whose probability reaches this; 0 or 1 for all.
             prefix: [B, n], the first tokens, which stay as they are.
+            cuda_graph: On CUDA, record the transformer's one-token step and replay it.
         """
         layout, device, batch = self.layout, self._head.device, len(labels)
         z, kv = layout.prologue_length, layout.visual_codes
@@ -142,8 +156,16 @@ class Prior(nn.Module):
         known = self.to_sequence(prefix)
         sequence = F.pad(known, (0, self.steps - known.shape[1]), value=self.vocabulary - 1)
         x = torch.cat([self._first_input(labels), self.semantic_emb(known).repeat(copies, 1, 1)], 1)
+        graphs, positions = Graphs(), torch.arange(self.steps, device=device)[:, None]
+
+        def decode(x: Tensor, position: Tensor) -> list[Tensor]:
+            return [self.ar_model.hidden_at(x, position, conditioning, cache)]
+
         for step in range(known.shape[1], self.steps):
-            h = self.ar_model.hidden(x, conditioning, cache)[:, -1]
+            if cuda_graph and step > known.shape[1]:
+                h = graphs.run("decode", decode, x, positions[step])[0][:, -1]
+            else:
+                h = self.ar_model.hidden(x, conditioning, cache)[:, -1]
             if not z <= step < z + self.separators:
                 # The head is linear: guide the hidden states, then project once, onto this segment's ids only.
                 h = torch.lerp(h[batch:], h[:batch], scales[step]) if copies == 2 else h

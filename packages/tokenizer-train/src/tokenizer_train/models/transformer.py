@@ -1,5 +1,6 @@
 """The one transformer that serves as encoder, decoder and prior. Shapes are named as in `layers`."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tokenizer_train.models.config import TransformerConfig
-from tokenizer_train.models.layers import Block, LayerCache, Modulation, Norm, full_precision, unit
+from tokenizer_train.models.fused import dropout, scaled_unit
+from tokenizer_train.models.layers import Block, LayerCache, Modulation, Norm, full_precision
 
 INIT_STD = 0.02
 NEAR_ZERO = 1e-5  # Branches start almost closed, so that a deep stack begins as the identity.
@@ -85,12 +87,17 @@ class Transformer(nn.Module):
         if self.learnable_query is not None:
             x = torch.cat([x, self.learnable_query.expand(len(x), -1, -1)], 1)
         if self.training and self.config.embedding_dropout:
-            x = F.dropout(x, self.config.embedding_dropout)
-        start = cache[0].length if cache else 0
-        rotation = self.rotation[start : start + x.shape[1]]
+            x = dropout(x, self.config.embedding_dropout)
+        start, position = (cache[0].length, cache[0].position) if cache else (0, None)
+        rotation = self.rotation[start : start + x.shape[1]] if position is None else self.rotation[position]
         for i, (block, modulation) in enumerate(zip(self.blocks, conditioning.blocks, strict=True)):
             x = block(x, modulation, rotation, cache[i] if cache else None)
-        return x if conditioning.out_gain is None else unit(x) * conditioning.out_gain
+        return x if conditioning.out_gain is None else scaled_unit(x, conditioning.out_gain)
+
+    def hidden_at(self, x: Tensor, position: Tensor, conditioning: Conditioning, cache: list[LayerCache]) -> Tensor:
+        """`hidden` of one input [B, 1, D] at `position` [1], by the same kernels for every position."""
+        visible = torch.arange(cache[0].keys.shape[2], device=x.device)[None] <= position
+        return self.hidden(x, conditioning, [replace(layer, position=position, visible=visible) for layer in cache])
 
     def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
         x = self.hidden(x, self.conditioning(labels, len(x)))
@@ -103,4 +110,5 @@ class Transformer(nn.Module):
         mixed = device.type != "meta" and torch.is_autocast_enabled(device.type)
         dtype = torch.get_autocast_dtype(device.type) if mixed else torch.float32
         shape = 2, batch, self.config.heads, length, self.config.head_dim
-        return [LayerCache(*torch.empty(shape, dtype=dtype, device=device)) for _ in self.blocks]
+        # Zeros, since a mask does not hide a NaN.
+        return [LayerCache(*torch.zeros(shape, dtype=dtype, device=device)) for _ in self.blocks]

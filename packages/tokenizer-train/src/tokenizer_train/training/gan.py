@@ -1,6 +1,6 @@
 """The PatchGAN discriminator and its losses, with LeCam (Tseng et al., 2021) and R1 (Mescheder et al., 2018)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,13 @@ class DiscriminatorLoss(NamedTuple):
     fake_logits: Tensor
 
 
+def _drop_running_statistics(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """The original's checkpoints hold them, as do some of ours."""
+    for key in list(state):
+        if key.startswith(prefix) and key.endswith(("running_mean", "running_var", "num_batches_tracked")):
+            del state[key]
+
+
 class PatchGAN(nn.Module):
     def __init__(self, config: DiscriminatorConfig, channels: int) -> None:
         super().__init__()
@@ -35,6 +42,7 @@ class PatchGAN(nn.Module):
         for layer in self.main:
             if isinstance(layer, nn.Conv2d):
                 nn.init.normal_(layer.weight, std=0.02)
+        self.register_load_state_dict_pre_hook(_drop_running_statistics)
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.main(images)
