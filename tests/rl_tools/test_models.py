@@ -96,6 +96,18 @@ def test_the_written_out_loop(unimix):
     assert_same_function(lambda: observe(True), lambda: observe(False), *inputs, *weights)
 
 
+@pytest.mark.parametrize("actions", [spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete([2, 3])])
+def test_the_written_out_rollout(actions):
+    torch.manual_seed(0)
+    agent = rl_tools.Agent(rl_tools.train_config("tiny"), spaces.Box(-1, 1, (3,)), actions)
+    for weight in agent.parameters():
+        weight.detach().normal_(std=0.7)
+    start, found = torch.randn(7, agent.config.model.features), []
+    for agent.rssm.written_out in (True, False):
+        found.append(agent.behaviour.imagine(agent.rssm, start, 4, rl_tools.TorchNoise(0)))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
 def test_block_weights_start_by_the_fan_of_all_blocks():
     assert BlockLinear(256, 512, 4, shared=36).weight.std().item() == pytest.approx(400**-0.5, rel=0.02)
 

@@ -2,8 +2,11 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
+from rl_tools.models.rssm import Latent
 from rl_tools.training.replay import Replay
+from rl_tools.training.write_back import MOST, WriteBack
 from trainkeel import Checkpoints, open_checkpoint
 
 COLUMNS = {"number": ((2,), "int64"), "stoch": ((), "int64"), "deter": ((), "int64")}
@@ -85,3 +88,20 @@ def test_a_file_system_without_links_gets_copies(tmp_path, monkeypatch):
     store.save(1, {"replay": replay}), store.save(2, {"replay": fill(replay, 4)})
     shutil.rmtree(store.all()[0].path)
     assert store.restore({"replay": (loaded := ring())}) == 2 and contents(loaded) == contents(replay)
+
+
+def test_latents_that_are_held_back_start_windows_as_if_they_were_written():
+    rng, holders = np.random.default_rng(0), []
+    for _ in range(2):
+        replay = Replay({"stoch": ((2,), "uint8"), "deter": ((3,), "float16")}, 2, 16)
+        holders.append(WriteBack(replay, 4, torch.device("cpu")))
+    held, written = holders
+    for _ in range(MOST + 5):
+        place = (rng.integers(8, size=(5, 1)) + np.arange(3)) % 8, rng.integers(2, size=(5, 1))
+        torch.testing.assert_close(held.starts(place), written.starts(place), atol=0, rtol=0)
+        latent = Latent(torch.randn(5, 3, 2, 4), torch.randn(5, 3, 3))
+        for holder in holders:
+            holder.add(place, latent)
+        written.flush()
+    held.flush()
+    np.testing.assert_equal(held.replay.arrays, written.replay.arrays)

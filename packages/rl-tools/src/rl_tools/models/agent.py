@@ -14,7 +14,7 @@ from rl_tools.models.behaviour import Behaviour
 from rl_tools.models.coders import Decoder, Encoder
 from rl_tools.models.config import AgentConfig
 from rl_tools.models.heads import TwoHotHead
-from rl_tools.models.layers import Head, linear
+from rl_tools.models.layers import Head, linear, to_device
 from rl_tools.models.noise import Noise, TorchNoise
 from rl_tools.models.representation import Prototypes, barlow, infonce
 from rl_tools.models.rssm import RSSM, Latent, features, kl_losses
@@ -76,12 +76,16 @@ class Agent(nn.Module):
         return self.behaviour.return_range.device
 
     def compile_parts(self) -> None:
-        """Pass the coders and one step of each loop through `torch.compile`. Whole loops would take it very long."""
-        for module in (self.encoder, self.decoder, self.behaviour.actor):
-            module.forward = torch.compile(module.forward, dynamic=False)  # type: ignore[method-assign]
+        """Compile the coders, the behaviour's losses and one step of each loop. Whole loops would take very long."""
         self.rssm.written_out = False
-        for name in ("observe_step", "imagine_step"):
-            setattr(self.rssm, name, torch.compile(getattr(self.rssm, name), dynamic=False))
+        parts = [(module, "forward") for module in (self.encoder, self.decoder, self.behaviour.actor)]
+        for module, name in (
+            *parts,
+            (self.behaviour, "score"),
+            (self.rssm, "observe_step"),
+            (self.rssm, "imagine_step"),
+        ):
+            setattr(module, name, torch.compile(getattr(module, name), dynamic=False))
 
     @torch.no_grad()
     def act(
@@ -110,7 +114,7 @@ class Agent(nn.Module):
     def follow(self, rows: Mapping[str, Any], latent: Latent | None, noise: Noise) -> Latent:
         """The state after one more row of each of N environments, given as arrays [N, ...]."""
         names = ["is_first", "action", *(x.name for x in self.observations.encoded)]
-        batch = {name: torch.as_tensor(rows[name], device=self.device)[:, None] for name in names}
+        batch = {name: to_device(rows[name], self.device)[:, None] for name in names}
         stoch, deter = self.observe(batch, latent, noise=noise)
         return Latent(stoch[:, 0], deter[:, 0])
 

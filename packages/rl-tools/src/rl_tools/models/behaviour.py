@@ -1,7 +1,8 @@
 """The actor's and the critic's losses, on imagined rollouts. Time comes first here: [steps, N, ...]."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from rl_tools.models.config import LossConfig, ModelConfig
 from rl_tools.models.heads import Actor, TwoHotHead
 from rl_tools.models.noise import Noise
+from rl_tools.models.rollout import rollout
 from rl_tools.models.rssm import RSSM
 from rl_tools.spaces.actions import Actions
 
@@ -55,14 +57,28 @@ class Behaviour(nn.Module):
 
     def imagine(self, rssm: RSSM, start: Tensor, steps: int, noise: Noise) -> tuple[Tensor, Tensor]:
         """From features [N, F]: the features [steps + 1, N, F] and the actions [steps, N, A] between them."""
-        f, actions = start.new_empty(steps + 1, *start.shape), []
-        with torch.inference_mode():
-            f[0], views = start, rssm.views()
-            z, h = start.split([rssm.S * rssm.K, rssm.D], -1)
-            for i, gumbel in enumerate(noise.gumbel((steps, rssm.K, len(start) * rssm.S))):
-                actions.append(self.actor.choose(self.actor(f[i]), noise))
-                z, h = rssm.imagine_step(z, h, actions[-1], gumbel, views)
-                torch.cat([z, h], -1, out=f[i + 1])
+        gumbels = noise.gumbel((steps, rssm.K, len(start) * rssm.S))
+        by_step = [self.actor.draw(noise, (len(start),)) for _ in range(steps)]
+        args = start, gumbels, *(torch.stack(x) for x in zip(*by_step, strict=True))
+        plain = not rssm.written_out or (not start.is_meta and torch.is_autocast_enabled(start.device.type))
+        loop = partial(self._plain_loop, rssm) if plain else partial(rollout, rssm, self.actor)
+        if rssm.graphs:
+            f, actions = rssm.graphs.run(
+                ("imagine", plain), loop, *args, reads=[*rssm.parameters(), *self.parameters()]
+            )
+            return f, actions
+        with torch.no_grad():
+            f, actions = loop(*args)
+        return f, actions
+
+    def _plain_loop(self, rssm: RSSM, start: Tensor, gumbels: Tensor, *draws: Tensor) -> Sequence[Tensor]:
+        f, actions, views = start.new_empty(len(gumbels) + 1, *start.shape), [], rssm.views()
+        f[0] = start
+        z, h = (x.contiguous() for x in start.split([rssm.S * rssm.K, rssm.D], -1))
+        for i, (gumbel, *drawn) in enumerate(zip(gumbels, *draws, strict=True)):
+            actions.append(self.actor.pick(self.actor(f[i]), drawn))
+            z, h = rssm.imagine_step(z, h, actions[-1], gumbel, views)
+            torch.cat([z, h], -1, out=f[i + 1])
         return f, torch.stack(actions)
 
     def losses(
@@ -75,8 +91,20 @@ class Behaviour(nn.Module):
         noise: Noise,
     ) -> BehaviourResult:
         """Imagine from each of the `replayed` features [B, T, F]; `outcomes` predicts reward and continuation."""
-        gamma, critic = 1 - 1 / config.horizon, self.critic
         f, actions = self.imagine(rssm, replayed.detach().flatten(0, 1), config.imag_horizon, noise)
+        return self.score(f, actions, replayed, batch, outcomes, config)
+
+    def score(
+        self,
+        f: Tensor,
+        actions: Tensor,
+        replayed: Tensor,
+        batch: Mapping[str, Tensor],
+        outcomes: Callable[[Tensor], tuple[Tensor, Tensor]],
+        config: LossConfig,
+    ) -> BehaviourResult:
+        """`losses` of what `imagine` gave."""
+        gamma, critic = 1 - 1 / config.horizon, self.critic
         logits = critic(f[:-1])
         with torch.no_grad():
             reward, cont = outcomes(f)

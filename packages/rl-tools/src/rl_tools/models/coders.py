@@ -1,6 +1,6 @@
 """From named observations to an embedding e, and from a latent state back to observations."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -59,25 +59,27 @@ class Decoder(nn.Module):
             width = sum(x.shape[0] for x in self.vectors)
             self.mlp = Head(config.features, config.units_of(config.decoder), config.decoder.layers, width)
 
-    def forward(self, stoch: Tensor, deter: Tensor) -> dict[Input, Tensor]:
-        """Latents [B, T, ...] → each observation, on the scale of `_scaled`."""
-        outputs: dict[Input, Tensor] = {}
+    def forward(self, stoch: Tensor, deter: Tensor) -> list[Tensor]:
+        """Latents [B, T, ...] → each image and then each vector, on the scale of `_scaled`."""
+        outputs: list[Tensor] = []
         if self.images:
             joined = self.cnn(stoch.flatten(0, 1).flatten(1), deter.flatten(0, 1)).unflatten(0, deter.shape[:2])
             parts = joined.split([x.shape[2] for x in self.images], -1) if len(self.images) > 1 else [joined]
-            outputs |= {x: part.sigmoid() if x.is_pixels else part for x, part in zip(self.images, parts, strict=True)}
+            outputs += [part.sigmoid() if x.is_pixels else part for x, part in zip(self.images, parts, strict=True)]
         if self.vectors:
-            parts = self.mlp(features((stoch, deter))).split([x.shape[0] for x in self.vectors], -1)
-            outputs |= dict(zip(self.vectors, parts, strict=True))
+            outputs += self.mlp(features((stoch, deter))).split([x.shape[0] for x in self.vectors], -1)
         return outputs
 
+    def _outputs(self, latent: tuple[Tensor, Tensor]) -> Iterable[tuple[Input, Tensor]]:
+        return zip(self.images + self.vectors, self(*latent), strict=True)
+
     def predict(self, latent: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
-        return {x.name: output if x.is_pixels else symexp(output) for x, output in self(*latent).items()}
+        return {x.name: output if x.is_pixels else symexp(output) for x, output in self._outputs(latent)}
 
     def losses(self, latent: tuple[Tensor, Tensor], batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Squared errors, summed over an observation and averaged over rows."""
         losses = {}
-        for x, output in self(*latent).items():
+        for x, output in self._outputs(latent):
             errors = nn.functional.mse_loss(output, _scaled(batch[x.name], x), reduction="none")
             errors = errors if x.is_image else errors * (errors >= 1e-8)
             losses[x.name] = errors.sum() / output.shape[:2].numel()

@@ -45,7 +45,10 @@ class TwoHotHead(Head):
         """The prediction, from probabilities."""
         # Mirrored bins cancel first, so that uniform logits give exactly 0 although bins reach 4.85e8.
         half = len(self.bins) // 2
-        return p[..., :half].flip(-1).sub_(p[..., -half:]).mul_(-self.bins[-half:]).sum(-1)
+        lead = p[..., :half].flip(-1).sub_(p[..., -half:])
+        if p.is_cpu and not torch.is_autocast_enabled("cpu"):  # Elsewhere a product may round its inputs.
+            return lead @ -self.bins[-half:]
+        return lead.mul_(-self.bins[-half:]).sum(-1)
 
     def predict(self, f: Tensor) -> Tensor:
         return self.mean(self(f).softmax(-1))
@@ -82,15 +85,24 @@ class Actor(Head):
         groups = output[..., 2 * self.continuous :].movedim(-1, 0).split(self.classes) if self.classes else []
         return [log_unimix(logits, self.config.unimix, 0) for logits in groups]
 
-    def choose(self, output: Tensor, noise: Noise | None) -> Tensor:
-        """A draw from the distribution that `output` describes; without noise, its mode."""
-        parts = []
+    def draw(self, noise: Noise, rows: tuple[int, ...]) -> list[Tensor]:
+        """All the noise that actions [*rows, A] take."""
+        normal = [noise.normal((*rows, self.continuous))] if self.continuous else []
+        return normal + [noise.gumbel((count, *rows)) for count in self.classes]
+
+    def pick(self, output: Tensor, drawn: Sequence[Tensor]) -> Tensor:
+        """The action that `drawn` picks from the distribution that `output` describes; without any, its mode."""
+        parts: list[Tensor] = []
         if self.continuous:
             mean, std = self._normal(output)
-            parts.append(mean if noise is None else mean + std * noise.normal(mean.shape))
+            parts.append(mean + std * drawn[0] if drawn else mean)
         for log_p in self._choices(output):
-            parts.append(one_hot_max(log_p if noise is None else log_p + noise.gumbel(log_p.shape)))
+            parts.append(one_hot_max(log_p + drawn[len(parts)] if drawn else log_p))
         return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+
+    def choose(self, output: Tensor, noise: Noise | None) -> Tensor:
+        """A draw from the distribution that `output` describes; without noise, its mode."""
+        return self.pick(output, [] if noise is None else self.draw(noise, tuple(output.shape[:-1])))
 
     def log_prob_and_entropy(self, output: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         log_prob = entropy = output.new_zeros(())

@@ -13,6 +13,12 @@ from rl_tools.helpers.initialisation import weight_init_
 EPS = 1e-4
 
 
+def to_device(values: Any, device: torch.device) -> Tensor:
+    """An array or a tensor on `device`, without waiting for a GPU."""
+    x = torch.as_tensor(values)
+    return x.pin_memory().to(device, non_blocking=True) if x.is_cpu and device.type == "cuda" else x.to(device)
+
+
 def symlog(x: Tensor) -> Tensor:
     return x.sign() * x.abs().log1p()
 
@@ -26,6 +32,11 @@ def inverse_rms(x: Tensor, eps: Tensor) -> Tensor:
     return torch.addcmul(eps, norm, norm, value=1 / x.shape[-1]).rsqrt_()
 
 
+def silu(x: Tensor) -> Tensor:
+    """For use without gradients. On a CPU, torch's sigmoid and a product take half the time of its SiLU."""
+    return x.sigmoid().mul_(x) if x.is_cpu else F.silu(x)
+
+
 class _NormActOnCpu(torch.autograd.Function):
     """SiLU(RMSNorm(x)). torch has no CPU kernel for RMSNorm, but LayerNorm's gradient kernel nearly is one."""
 
@@ -34,7 +45,7 @@ class _NormActOnCpu(torch.autograd.Function):
         r = inverse_rms(x, eps)
         y = (x * r).mul_(gain)
         ctx.save_for_backward(x, gain, r, y)
-        return F.silu(y)
+        return silu(y)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
@@ -61,7 +72,7 @@ class NormAct(nn.Module):
             return F.silu(F.rms_norm(x.to(gain.dtype), gain.shape, gain, EPS)).to(x.dtype)
         if torch.is_grad_enabled():
             return _NormActOnCpu.apply(x, gain, self._eps)  # type: ignore[no-any-return]
-        return F.silu((x * inverse_rms(x, self._eps)).mul_(gain), inplace=True)
+        return silu((x * inverse_rms(x, self._eps)).mul_(gain))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm_act(x)

@@ -14,6 +14,7 @@ from rl_tools.models.config import ModelConfig
 from rl_tools.models.layers import BlockLinear, Head, Layer, NormAct, by_block
 from rl_tools.models.noise import Noise, draw
 from rl_tools.models.recurrence import Recurrence, Weights
+from trainkeel.torch.graphs import Graphs
 
 
 class Latent(NamedTuple):
@@ -41,8 +42,9 @@ class RSSM(nn.Module):
         super().__init__()
         D, U, G, self.S, self.K = config.D, config.U, config.blocks, config.stoch, config.K
         self.D, self.unimix = D, config.unimix
-        # Whether training takes the loop of recurrence.py. Turn it off to try another `advance` or `observe_step`.
+        # Whether training takes the loops of recurrence.py and rollout.py. Turn it off to try other steps.
         self.written_out = config.dyn_layers == config.obs_layers == 1
+        self.graphs: Graphs | None = None  # With them, training replays its loops as CUDA graphs.
         self.from_deter, self.from_stoch = Layer(D, U), Layer(self.S * self.K, U)
         self.from_action = Layer(action_width, U)
         self.hidden = nn.ModuleList(BlockLinear(D, D, G, 0 if i else 3 * U) for i in range(config.dyn_layers))
@@ -107,7 +109,8 @@ class RSSM(nn.Module):
         from_h, from_e = weight.split([self.D, embedding.shape[-1]], 1)
         es = F.linear(embedding.transpose(0, 1), from_e, bias)
         actions = self.from_action(action.transpose(0, 1).clamp(-1, 1) * keep)
-        quick = self.written_out and es.requires_grad and es.dtype == weight.dtype  # Not under autocast.
+        # Under autocast it would lose the faster products, which pays only where a graph saves the launches.
+        quick = self.written_out and es.requires_grad and (es.dtype == weight.dtype or self.graphs is not None)
         loop = self._written_out_loop if quick else self._plain_loop
         results = loop(z, h, keep, actions, es, noise.gumbel((T, self.K, B * self.S)), from_h.T)
         stoch, deter, logits = (x.transpose(0, 1).contiguous() for x in results)
@@ -142,8 +145,10 @@ class RSSM(nn.Module):
             last=self.posterior.last.weight.T,
             last_bias=self.posterior.last.bias,
         )
-        a = actions @ from_action + views.bias
-        return Recurrence.apply(z, h, keep, a, es, gumbels, self.unimix, *weights)  # type: ignore[no-any-return]
+        a, es = (x.to(views.bias.dtype) for x in (actions @ from_action + views.bias, es))
+        with torch.autocast("cpu" if a.is_meta else a.device.type, enabled=False):
+            found: Sequence[Tensor] = Recurrence.apply(self.graphs, self.unimix, z, h, keep, a, es, gumbels, *weights)
+        return found
 
 
 def kl_losses(posterior: Tensor, prior: Tensor, free: float) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,8 @@ from rl_tools.episodes import checked_actions, stack_rows
 from rl_tools.models.agent import Agent
 from rl_tools.models.noise import TorchNoise
 from rl_tools.models.rssm import Latent
-from rl_tools.training.replay import Arrays, Columns, Replay
+from rl_tools.training.replay import LATENTS, Arrays, Columns, Replay
+from rl_tools.training.write_back import WriteBack
 from trainkeel.seeding import derive_seed
 from trainkeel.state import read_tree, write_tree
 
@@ -32,16 +33,6 @@ def replay_columns(agent: Agent) -> Columns:
         "stoch": ((agent.rssm.S,), "uint8"),
         "deter": ((agent.rssm.D,), "float16"),
     }
-
-
-def pack(latent: Latent) -> Arrays:
-    """z as its classes, and h, which lies in ±1, at half precision."""
-    return {"stoch": latent.stoch.argmax(-1).byte().cpu().numpy(), "deter": latent.deter.half().cpu().numpy()}
-
-
-def unpack(arrays: Mapping[str, Any], agent: Agent) -> Latent:
-    stoch, deter = (torch.as_tensor(arrays[name], device=agent.device) for name in ("stoch", "deter"))
-    return Latent(torch.eye(agent.rssm.K, device=agent.device)[stoch.long()], deter.float())
 
 
 class _Episode:
@@ -65,6 +56,7 @@ class Collector:
 
     def __init__(self, agent: Agent, pool: Pool, replay: Replay, seed: int) -> None:
         self.agent, self.pool, self.replay, self.seed = agent, pool, replay, seed
+        self.write_back = WriteBack(replay, agent.rssm.K, agent.device)
         self.latent: Latent | None = None
         self.running = np.zeros(pool.count, bool)
         self._episodes = [_Episode(-1) for _ in range(pool.count)]
@@ -78,6 +70,7 @@ class Collector:
         actions = np.zeros((self.pool.count, self.agent.actions.width), np.float32)
         if self.latent is not None:
             actions[self.running] = checked_actions(self.agent.policy(self.latent, self._noise))[self.running]
+        self.write_back.flush()  # The environments need the actions, so the device has just been waited for.
         return actions
 
     def tick(self, actions: NDArray[np.float32]) -> list[dict[str, float]]:
@@ -94,7 +87,9 @@ class Collector:
         arrays: Arrays = stack_rows(rows.values()) | {"action": actions}
         with torch.inference_mode():  # Only here: an environment may have a network of its own to train.
             self.latent, self.running = self.agent.follow(arrays, self.latent, self._noise), ~arrays["is_last"]
-        self.replay.add(arrays | pack(self.latent))
+        place = np.full(self.pool.count, self.replay.end % self.replay.size), np.arange(self.pool.count)
+        self.replay.add(arrays | dict.fromkeys(LATENTS, 0))
+        self.write_back.add(place, self.latent)
         ended = {i: row["episode"] for i, row in rows.items() if "episode" in row}
         self._warn_of_missing_info(ended)
         return list(ended.values())

@@ -13,6 +13,7 @@ from rl_tools.models.rssm import Latent
 from rl_tools.training.laprop import LaProp, clip_adaptively
 from trainkeel.run_config import RunConfig
 from trainkeel.torch import Runtime, average_gradients
+from trainkeel.torch.graphs import Graphs
 
 
 class Learner:
@@ -30,6 +31,8 @@ class Learner:
         self.runtime = runtime or Runtime(RunConfig(device=str(agent.device), precision="fp32"))
         self.optimizer = LaProp([p for p in agent.parameters() if p.requires_grad], agent.config.optimizer)
         self.statistics: dict[str, Tensor] = {}
+        if agent.config.cuda_graphs and agent.device.type == "cuda":
+            agent.rssm.graphs = Graphs()
 
     def update(self, batch: Batch, start: Start = None, *, noise: Noise | None = None) -> dict[str, Tensor]:
         """Learn from one batch, and return its losses."""

@@ -18,10 +18,11 @@ from rl_tools.envs.making import EnvSource
 from rl_tools.envs.pool import Pool
 from rl_tools.episodes import episode_seeds, mean_of, play_episodes, score_episodes
 from rl_tools.models.agent import Agent
+from rl_tools.models.layers import to_device
 from rl_tools.models.noise import TorchNoise
 from rl_tools.open_loop import open_loop_media
 from rl_tools.stored import Stored, describe
-from rl_tools.training.collector import Collector, pack, replay_columns, unpack
+from rl_tools.training.collector import Collector, replay_columns
 from rl_tools.training.learner import Learner
 from rl_tools.training.pace import Pace
 from rl_tools.training.replay import Arrays, Replay
@@ -37,10 +38,11 @@ log = logging.getLogger(__name__)
 class _OfEachRank:
     """State that differs between ranks: each saves its own in a folder of its own."""
 
-    def __init__(self, runtime: Runtime, *parts: Replay | Collector) -> None:
-        self.runtime, self.parts = runtime, parts
+    def __init__(self, runtime: Runtime, collector: Collector) -> None:
+        self.runtime, self.write_back, self.parts = runtime, collector.write_back, (collector.replay, collector)
 
     def save_to(self, folder: Path) -> None:
+        self.write_back.flush()
         (folder := folder / f"rank{self.runtime.rank}").mkdir()
         for part in self.parts:
             part.save_to(folder)
@@ -88,7 +90,7 @@ class AgentTrainer(Trainer):
         self.pool.connect(agent.observations, agent.actions)
         self.collector = Collector(agent, self.pool, self.replay, self.seed)
         self.pace = Pace(config, self.collector, runtime)
-        experience = _OfEachRank(runtime, self.replay, self.collector)
+        experience = _OfEachRank(runtime, self.collector)
         self.state = {"agent": agent, "optimizer": self.learner, "replay": experience, "pace": self.pace}
         self.info = describe(agent)
         self.identity = {"the environment's pair of spaces": to_json(self.info["spaces"])}
@@ -109,7 +111,7 @@ class AgentTrainer(Trainer):
 
     def initialise(self) -> None:
         if (origin := self.config.run.init_from) is not None:
-            anew, _ = load_matching(self.agent, Stored(origin).weights())
+            anew, _ = load_matching(self.agent, Stored(origin).read("agent"))
             if len(anew) == len(self.agent.state_dict()):
                 raise UserError(f"run.init_from={origin} has no tensor that fits this agent")
             if anew:
@@ -130,10 +132,10 @@ class AgentTrainer(Trainer):
 
     def step(self, step: int) -> Mapping[str, Any]:
         seed, replay = derive_seed(self.seed, "update", step), self.config.replay
-        batch, start, place = self.replay.sample(self.batch_size, replay.length, np.random.default_rng(seed))
+        batch, _, place = self.replay.sample(self.batch_size, replay.length, np.random.default_rng(seed))
         noise = TorchNoise(seed, self.agent.device)
-        losses = self.learner.update(self._tensors(batch), unpack(start, self.agent), noise=noise)
-        self.replay.write_latents(place, pack(self.learner.latent))
+        losses = self.learner.update(self._tensors(batch), self.collector.write_back.starts(place), noise=noise)
+        self.collector.write_back.add(place, self.learner.latent)
         self.pace.due -= 1
         self.pace.collect()
         self.fault = self.pace.fault
@@ -168,9 +170,9 @@ class AgentTrainer(Trainer):
         scores = score_episodes(episodes) if len(episodes) == config.eval.episodes else {}
         if config.eval.open_loop and self.ranks.is_main:
             length, shown = min(config.eval.open_loop, len(self.replay) - 1), np.arange(min(self.pool.count, 4))
-            batch, start, _ = self.replay.windows(np.full(len(shown), self.replay.end - length), shown, length)
+            batch, _, place = self.replay.windows(np.full(len(shown), self.replay.end - length), shown, length)
             noise = TorchNoise(0, self.agent.device)
-            media = open_loop_media(self.agent, self._tensors(batch), unpack(start, self.agent), noise)
+            media = open_loop_media(self.agent, self._tensors(batch), self.collector.write_back.starts(place), noise)
         return {**{f"eval/{name}": value for name, value in scores.items()}, **media}
 
     def _play_validation(self) -> list[dict[str, float]]:
@@ -178,7 +180,7 @@ class AgentTrainer(Trainer):
         return play_episodes(self.agent, self._eval_pool, seeds, self.config.eval) if seeds else []
 
     def _tensors(self, arrays: Arrays) -> dict[str, torch.Tensor]:
-        return {name: torch.from_numpy(x).to(self.agent.device, non_blocking=True) for name, x in arrays.items()}
+        return {name: to_device(x, self.agent.device) for name, x in arrays.items()}
 
     def close(self) -> None:
         self._stack.close()
