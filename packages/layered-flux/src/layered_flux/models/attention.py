@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from layered_flux.models.kernels import rms_norm
+
 
 def rope(ids: Tensor, axes: Sequence[int], theta: float) -> Tensor:
     """Positions [..., 3] as the cosine and sine for each pair of features, [..., 1, head width / 2, 2]."""
@@ -41,7 +43,7 @@ class SlotAttention:
         image, text, heads = hidden_states, encoder_hidden_states, (attn.heads, -1)
         q, k, v = (linear(image).unflatten(-1, heads) for linear in (attn.to_q, attn.to_k, attn.to_v))
         # Under autocast, the norm has its fused kernel only in the dtype of its weight.
-        q, k = attn.norm_q(q.to(attn.norm_q.weight.dtype)), attn.norm_k(k.to(attn.norm_k.weight.dtype))
+        q, k = (rms_norm(norm, x.to(norm.weight.dtype)) for norm, x in ((attn.norm_q, q), (attn.norm_k, k)))
         if text is not None:
             q = torch.cat([attn.norm_added_q(attn.add_q_proj(text).unflatten(-1, heads)), q], 1)
             k = torch.cat([attn.norm_added_k(attn.add_k_proj(text).unflatten(-1, heads)), k], 1)
