@@ -11,7 +11,7 @@ from jax.scipy.linalg import solve_triangular
 from mdn_jax.distributions.marginals import Marginals
 from mdn_jax.distributions.special import HALF_LOG_2PI, log_normal_mass
 
-UNROLLED = 5  # Up to this size, substitution by hand beats one LAPACK call per matrix.
+UNROLLED = 5  # Up to this size, loops written out beat LAPACK calls and reductions.
 
 
 def invert_lower(matrices: Array) -> Array:
@@ -76,8 +76,15 @@ class GaussianMixture(struct.PyTreeNode):
         edges = jnp.cumsum(jnp.exp(self.log_weights))
         u = jax.random.uniform(pick, (n,), edges.dtype) * edges[-1]
         k = jnp.searchsorted(edges[:-1], u, side="right", method="compare_all")
-        z = jax.random.normal(noise, (n, 1, len(self.means)), edges.dtype)
-        return self.means.T[k] + (jnp.moveaxis(self.factor, -1, 0)[k] * z).sum(-1)
+        d = len(self.means)
+        z = jax.random.normal(noise, (n * d,), edges.dtype).reshape(n, d)  # XLA vectorises along the last axis only.
+
+        def chosen(values: Array) -> Array:
+            return jnp.moveaxis(values, -1, 0).at[k].get(mode="promise_in_bounds")
+
+        if d > UNROLLED:
+            return chosen(self.means) + (chosen(self.factor) * z[:, None]).sum(-1)
+        return chosen(self.means) + sum(chosen(self.factor[:, j]) * z[:, j, None] for j in range(d))
 
     def sample_straight_through(self, key: Array, n: int, temperature: float = 0.5) -> Array:
         """[n, ..., d] draws whose choice of component has the gradient of a Gumbel-softmax."""
