@@ -1,14 +1,27 @@
-"""Run benchmarks and print their tables. Without names: those of speed, which take a few minutes."""
+"""Run benchmarks and print their tables. Without names: the group speed, which holds every speed target."""
 
 import argparse
 import importlib
+import json
+import multiprocessing
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from tools.bench.harness import Row, machine, markdown
+from tools.bench.tables import fill, markdown, missed
 from trainkeel.files import write_json
 
+PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
 # A name, and the module that has a function of that name with _ for -.
 SPEED = {
+    "loop-overhead": "core_loop",
+    "loop-vs-lightning": "core_loop",
+    "checkpoint-stall": "core_checkpoint",
+    "matmul-share": "limit",
+    "help-time": "commands",
+    "demo-time": "commands",
     "prefix-entropy": "tokenizer_speed",
     "quantizer": "tokenizer_speed",
     "guided-sampling": "tokenizer_speed",
@@ -19,6 +32,7 @@ SPEED = {
     "layered-cache": "layered_speed",
     "layered-sampling": "layered_speed",
     "layered-loading": "layered_speed",
+    "originals": "originals",
 }
 QUALITY = {
     "tokenizer-cpu": "tokenizer_quality",
@@ -35,27 +49,63 @@ QUALITY = {
     "layered-clip-art": "layered_quality",
     "layered-lora": "layered_quality",
 }
+GROUPS = {
+    "speed": SPEED,
+    "compile": {"compiled-steps": "compiled"},
+    "data": {"data-growth": "data_growth"},
+    "quality": QUALITY,
+}
+KNOWN = {name: module for group in GROUPS.values() for name, module in group.items()}
 
 
-def main() -> None:
-    known = SPEED | QUALITY
+def measure(name: str) -> list[dict[str, Any]]:
+    from tools.bench.harness import machine
+
+    common = {"name": name, "peer": None, "machine": machine()}
+    rows = getattr(importlib.import_module(f"tools.bench.{KNOWN[name]}"), name.replace("-", "_"))()
+    return [common | row | {key: row.get(key) for key in ("ratio", "target")} | {"name": name} for row in rows]
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(prog="tools/hatch run bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"speed, quality, or any of: {', '.join(known)}")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(GROUPS)}, or any of: {', '.join(KNOWN)}")
     parser.add_argument("--json", metavar="FILE", type=Path, help="also write all rows here")
+    parser.add_argument("--write", action="store_true", help="put the rows into the tables of docs/benchmarks.md")
+    parser.add_argument("--rows", metavar="FILE", type=Path, action="append", default=[], help="add a --json's rows")
     args = parser.parse_args()
-    groups = {"speed": list(SPEED), "quality": list(QUALITY)}
-    names = [name for word in args.names or ["speed"] for name in groups.get(word, [word])]
-    if unknown := [name for name in names if name not in known]:
+    words = args.names or ([] if args.rows else ["speed"])
+    names = list(dict.fromkeys(name for word in words for name in GROUPS.get(word, [word])))
+    if unknown := [name for name in names if name not in KNOWN]:
         parser.error(f"unknown benchmark {unknown[0]}")
-    print(machine())
-    everything: list[Row] = []
+    try:
+        rows = [row for path in args.rows for row in json.loads(path.read_text()) if row["name"] not in names]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f"--rows takes a file that --json wrote: {error}")
+
+    failed = []
     for name in names:
-        rows = getattr(importlib.import_module(f"tools.bench.{known[name]}"), name.replace("-", "_"))()
-        print(f"\n{name}\n\n{markdown(rows)}", flush=True)
-        everything += [{"name": name, **row} for row in rows]
+        began = time.monotonic()
+        # A process for each, so that none inherits another's heap, caches or peers.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            future = pool.submit(importlib.import_module("tools.bench.__main__").measure, name)
+        if failure := future.exception():
+            print(f"{name} failed: {failure.__cause__ or failure}", file=sys.stderr)
+            failed.append(name)
+            continue
+        rows += (new := future.result())
+        print(f"\n{name}: {new[0]['machine']}; took {time.monotonic() - began:.0f} s\n\n{markdown(new)}", flush=True)
+        if args.json:  # Each time, since a group takes long.
+            write_json(args.json, rows)
     if args.json:
-        write_json(args.json, everything)
+        write_json(args.json, rows)
+    if args.write:
+        PAGE.write_text(fill(PAGE.read_text(), rows))
+    targets = [row for row in rows if row["target"] is not None]
+    print(f"\n{len(targets) - sum(map(missed, targets))} of {len(targets)} targets met")
+    if failed:
+        print(f"failed: {', '.join(failed)}", file=sys.stderr)
+    return int(bool(failed))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

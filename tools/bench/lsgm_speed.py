@@ -1,6 +1,7 @@
 """lsgm-utils' fixed trace probe and single backward pass, against the ways that they replace."""
 
 import math
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from torchdiffeq import odeint
 import lsgm_utils as lsgm
 from lsgm_utils.models.building import build_prior, build_vae
 from lsgm_utils.models.vae import VAE
-from tools.bench.harness import Row, race
+from tools.bench.harness import Row, device, race
 from trainkeel.vision import open_images
 
 RUNS = Path("runs/bench/lsgm-demo")
@@ -39,6 +40,7 @@ def _nll_in_t(prior: lsgm.ScorePrior, z: Tensor, redraw: bool) -> tuple[Tensor, 
 
 
 def lsgm_probes() -> list[Row]:
+    shutil.rmtree(RUNS, ignore_errors=True)
     lsgm.train(RUNS / "vae", preset="demo")
     lsgm.train_prior(RUNS / "vae", RUNS / "prior")
     model = lsgm.load_model(RUNS / "prior").requires_grad_(False)
@@ -59,23 +61,29 @@ def lsgm_probes() -> list[Row]:
     for name, solve in ways.items():
         nll, nfe = solve()
         error = float(nll.view(COPIES, IMAGES).var(0).mean().sqrt())
-        rows.append({"probe": name, "evaluations": nfe, "ratio": (rows[0]["evaluations"] if rows else nfe) / nfe})
-        rows[-1] |= {"mean nll": float(nll.mean()), "its standard error": error / math.sqrt(nll.numel())}
+        rows.append({"case": name, "evaluations": nfe})
+        if name == "fixed (ours)":
+            rows[-1] |= {"peer": "redrawn", "ratio": rows[0]["evaluations"] / nfe, "target": 20}
+        rows[-1] |= {"mean nll": f"{nll.mean():.2f}", "its standard error": error / math.sqrt(nll.numel())}
         rows[-1] |= {"standard error of one image": error}
-    return [*rows, {"probe": "exact trace (ours)", "evaluations": exact.nfe, "mean nll": float(exact.nll.mean())}]
+    return [*rows, {"case": "exact trace (ours)", "evaluations": exact.nfe, "mean nll": f"{exact.nll.mean():.2f}"}]
 
 
-def lsgm_backward() -> list[Row]:
-    """The `mnist` preset's networks, at a quarter of their width, on 8 images."""
+def _backward(case: str, width: int, images: int, repeats: int) -> list[Row]:
+    """`width` is the VAE's, and the prior has four times that, as in the `mnist` preset."""
     torch.manual_seed(0)
-    narrow = ["model.nvae.num_channels_enc=16", "model.nvae.num_channels_dec=16"]
+    torch.set_default_device(device())
+    narrow = [f"model.nvae.num_channels_{half}={width}" for half in ("enc", "dec")]
     vae = build_vae(lsgm.train_config("mnist", overrides=narrow).model, (1, 28, 28))
-    config = lsgm.prior_config("mnist", overrides=["model.num_channels=64", "model.dropout=0"])
+    config = lsgm.prior_config("mnist", overrides=[f"model.num_channels={4 * width}", "model.dropout=0"])
     prior = build_prior(config.model, lsgm.make_sde("vpsde"), vae.modelled_shape)
     for parameter in prior.network.parameters():  # Branches that start at zero would hide a wrong gradient.
-        torch.nn.init.normal_(parameter, std=0.03)
-    x, noise = vae.pixels.prepare(torch.rand(8, 1, 28, 28) * 2 - 1), [torch.randn(8, *s) for s in vae.latent_shapes]
-    draws = {"u": torch.rand(8), "noise": torch.randn(8, *prior.shape)}
+        torch.nn.init.normal_(parameter, std=0.48 / width)
+    x, noise = (
+        vae.pixels.prepare(torch.rand(images, 1, 28, 28) * 2 - 1),
+        [torch.randn(images, *s) for s in vae.latent_shapes],
+    )
+    draws = {"u": torch.rand(images), "noise": torch.randn(images, *prior.shape)}
     of_vae, of_prior = list(vae.parameters()), list(prior.parameters())
 
     def gradients(way: str) -> list[Tensor]:
@@ -91,8 +99,13 @@ def lsgm_backward() -> list[Row]:
         return [*first[: len(of_vae)], *second[: len(of_prior)]]
 
     ours, rows = torch.cat([g.flatten() for g in gradients("one")]), []
-    for way, name in (("two whole", "two backward() calls"), ("two", "two passes, each for its own network")):
+    for way, name in (("two whole", "two `backward()` calls"), ("two", "two passes, each for its own network")):
         theirs = torch.cat([g.flatten() for g in gradients(way)])
-        timed = race(lambda: gradients("one"), lambda: gradients(way), repeats=7)  # noqa: B023
-        rows.append({"peer": name, **timed, "relative difference": float((ours - theirs).norm() / theirs.norm())})
+        timed = race(lambda: gradients("one"), lambda: gradients(way), repeats)  # noqa: B023
+        difference = f"{(ours - theirs).norm() / theirs.norm():.0e}"
+        rows.append({"case": case, "peer": name, **timed, "target": 1.2, "gradients differ by": difference})
     return rows
+
+
+def lsgm_backward() -> list[Row]:
+    return _backward("a quarter of the width, 8 images", 16, 8, 11) + _backward("full width, 8 images", 64, 8, 5)

@@ -11,7 +11,7 @@ import gymnasium as gym
 import torch
 
 import rl_tools
-from tools.bench.harness import Row, fetch_peer, race
+from tools.bench.harness import Row, added_megabytes, compare, device, fetch_peer, in_turns
 
 VERSION, UPDATES = "0.8.4", 5
 B, T, D, WIDTH, LATENTS = 16, 16, 128, 64, 8
@@ -23,7 +23,7 @@ SHEEPRL = (
 )
 SETTINGS = f"""
 exp=dreamer_v3 env=gym env.id=CartPole-v1 env.num_envs=1 env.sync_env=True env.capture_video=False
-fabric.accelerator=cpu fabric.precision=32-true metric.log_level=0 buffer.memmap=False buffer.size=1000
+fabric.precision=32-true metric.log_level=0 buffer.memmap=False buffer.size=1000
 algo.mlp_keys.encoder=[state] algo.cnn_keys.encoder=[] algo.cnn_keys.decoder=[] algo.learning_starts=100
 algo.per_rank_batch_size={B} algo.per_rank_sequence_length={T} algo.dense_units={WIDTH} algo.mlp_layers=3
 algo.world_model.reward_model.mlp_layers=1 algo.world_model.discount_model.mlp_layers=1
@@ -33,7 +33,7 @@ algo.world_model.stochastic_size={LATENTS} algo.world_model.discrete_size={LATEN
 """
 # Its own command collects a batch; then its update runs on that batch whenever a line comes in.
 SERVER = f"""
-import os, sys
+import os, sys, torch
 from sheeprl.algos.dreamer_v3 import dreamer_v3
 from sheeprl.cli import run
 answers, update = os.fdopen(os.dup(1), "w"), dreamer_v3.train
@@ -42,6 +42,8 @@ def serve(*args, **kwargs):
     for _ in sys.stdin:
         for _ in range({UPDATES}):
             update(*args, **kwargs)
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
         print(file=answers, flush=True)
     os._exit(0)
 dreamer_v3.train = serve
@@ -53,12 +55,14 @@ def _our_updates() -> Callable[[], None]:
     sizes = {"deter": D, "hidden": WIDTH, "units": WIDTH, "stoch": LATENTS, "discrete": LATENTS, "blocks": 4}
     env = gym.make("CartPole-v1")
     config = rl_tools.train_config(overrides={"model": sizes, "model.img_layers": 1})  # As its prior has.
-    learner = rl_tools.Learner(rl_tools.Agent(config, env.observation_space, env.action_space))
+    learner = rl_tools.Learner(rl_tools.Agent(config, env.observation_space, env.action_space).to(device()))
     batch = {"observation": torch.randn(B, T, 4), "action": torch.eye(2)[torch.randint(2, (B, T))]}
     batch |= {
         "reward": torch.ones(B, T),
         **{f"is_{flag}": torch.rand(B, T) < 0.05 for flag in ("first", "last", "terminal")},
     }
+
+    batch = {name: x.to(device()) for name, x in batch.items()}
 
     def updates() -> None:
         for _ in range(UPDATES):
@@ -67,9 +71,11 @@ def _our_updates() -> Callable[[], None]:
     return updates
 
 
-def rl_vs_sheeprl() -> list[Row]:
-    env = {**os.environ, "PYTHONPATH": str(fetch_peer("sheeprl", *SHEEPRL))}
-    command = [sys.executable, "-c", SERVER, *SETTINGS.split(), f"num_threads={torch.get_num_threads()}"]
+def _race(threads: int) -> Row:
+    torch.set_num_threads(threads)
+    env = {**os.environ, "PYTHONPATH": str(fetch_peer("sheeprl", *SHEEPRL)), "OMP_NUM_THREADS": str(threads)}
+    command = [sys.executable, "-c", SERVER, *SETTINGS.split(), f"num_threads={threads}"]
+    command.append(f"fabric.accelerator={device().type}")
     pipe = subprocess.PIPE
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -84,5 +90,12 @@ def rl_vs_sheeprl() -> list[Row]:
                 if not line:
                     raise RuntimeError(f"sheeprl stopped: {Path(log.name).read_text()[-2000:]}")
 
-        times = race(_our_updates(), theirs, repeats=7)
-    return [{"case": f"{UPDATES} updates", "peer": f"sheeprl {VERSION}", **times, "target": 2}]
+        ours = _our_updates()
+        a, b = ([seconds / UPDATES for seconds in x] for x in in_turns(ours, theirs, repeats=15))
+    row = {"case": f"an update, {threads} thread{'s' * (threads > 1)}", "peer": f"sheeprl {VERSION}", **compare(a, b)}
+    return row | {"ours, MB": added_megabytes(ours), "target": 2}
+
+
+def rl_vs_sheeprl() -> list[Row]:
+    """On one thread, and on all."""
+    return [_race(threads) for threads in sorted({1, torch.get_num_threads()})]

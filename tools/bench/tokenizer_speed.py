@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import tokenizer_train as tt
-from tools.bench.harness import Row, peak_megabytes, race, use_peer
+from tools.bench.harness import Row, device, race, use_peer
 
 ROWS, LENGTH, CODES, CODE_DIM = 50_000, 256, 16_384, 14
 TRIE_ROWS = 500
@@ -32,18 +32,19 @@ def _trie(rows: list[list[int]]) -> object:
 
 
 def prefix_entropy() -> list[Row]:
-    peer = f"a Python trie, timed on {TRIE_ROWS} rows and scaled"
-    return [
-        {"case": "every row has a twin" if twins else "random rows", "peer": peer}
-        | race(_entropy(twins), partial(_trie, _tokens(twins)[:TRIE_ROWS].tolist()), scale=ROWS / TRIE_ROWS)
-        | {"target": 100, "ours, MB": peak_megabytes(partial(_entropy, twins))}
-        for twins in (False, True)
-    ]
+    rows: list[Row] = []
+    for twins, case in ((False, "prefix entropy, random rows"), (True, "prefix entropy, twin rows")):
+        times = race(_entropy(twins), partial(_trie, _tokens(twins)[:TRIE_ROWS].tolist()), scale=ROWS / TRIE_ROWS)
+        rows.append({"case": case, "peer": "a Python trie", **times, "peer, MB": None, "target": 100})
+    if most := max(row["ours, MB"] or 0 for row in rows):
+        memory = {"ours, MB": most, "ratio": 500 / most, "target": 1}
+        rows.append({"case": "prefix entropy, memory", "peer": "a budget of 500 MB", **memory})
+    return rows
 
 
 def _quantizer(ours: bool) -> Callable[[], object]:
     torch.manual_seed(0)
-    x = torch.randn(8, LENGTH, 768, requires_grad=True)
+    x = torch.randn(8, LENGTH, 768, device=device(), requires_grad=True)
     if ours:
         model: Any = tt.Quantizer(768, CODE_DIM, CODES)
     else:
@@ -53,6 +54,7 @@ def _quantizer(ours: bool) -> Callable[[], object]:
         from vector_quantize_pytorch import VectorQuantize
 
         model = VectorQuantize(768, CODES, CODE_DIM, use_cosine_sim=True, rotation_trick=False)
+    model.to(device())
 
     def work() -> None:
         found = model(x)
@@ -63,8 +65,12 @@ def _quantizer(ours: bool) -> Callable[[], object]:
 
 def quantizer() -> list[Row]:
     times = race(_quantizer(ours=True), _quantizer(ours=False), repeats=9)
-    memory = {f"{side}, MB": peak_megabytes(partial(_quantizer, side == "ours")) for side in ("ours", "peer")}
-    return [{"peer": f"vector-quantize-pytorch {version('vector-quantize-pytorch')}", **times, "target": 8, **memory}]
+    peer = f"vector-quantize-pytorch {version('vector-quantize-pytorch')}"
+    rows = [{"case": "quantizer", "peer": peer, **times, "target": 8}]
+    if times["ours, MB"]:
+        ratio = times["peer, MB"] / times["ours, MB"]
+        rows.append({"case": "quantizer, memory", "peer": peer, "ratio": ratio, "target": 1})
+    return rows
 
 
 def guided_sampling() -> list[Row]:
@@ -72,16 +78,17 @@ def guided_sampling() -> list[Row]:
 
     batch, scale = 16, 3.0
     config = tt.PriorConfig(layers=4, dim=128, heads=2, condition="constant")
-    prior = tt.Prior(config, tt.TokenLayout(LENGTH, CODES, 16, 1024), num_classes=1000).eval()
+    prior = tt.Prior(config, tt.TokenLayout(LENGTH, CODES, 16, 1024), num_classes=1000).eval().to(device())
     sizes: dict[str, Any] = {"hidden_size": config.dim, "intermediate_size": config.hidden_dim}
     sizes |= {"num_hidden_layers": config.layers, "num_attention_heads": config.heads, "vocab_size": prior.vocabulary}
     llama: Any = LlamaForCausalLM(LlamaConfig(**sizes, bos_token_id=None, eos_token_id=None)).eval()
-    labels = torch.arange(batch)
+    llama.to(device())
+    labels = torch.arange(batch, device=device())
 
     def theirs() -> None:
-        prompts = {"input_ids": labels[:, None], "negative_prompt_ids": torch.full((batch, 1), 1000)}
+        prompts = {"input_ids": labels[:, None], "negative_prompt_ids": torch.full((batch, 1), 1000, device=device())}
         tokens = llama.generate(**prompts, guidance_scale=scale, do_sample=True, top_k=0, max_new_tokens=prior.steps)
         assert tokens.shape == (batch, 1 + prior.steps)
 
     times = race(lambda: prior.sample(labels, guidance=tt.Guidance(scale)), theirs)
-    return [{"peer": f"transformers {version('transformers')} generate", **times, "target": 2}]
+    return [{"case": "guided sampling", "peer": f"transformers {version('transformers')}", **times, "target": 2}]

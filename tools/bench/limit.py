@@ -1,0 +1,114 @@
+"""How near each trainer's step comes to the machine's matrix-multiply rate, and where the rest of its time goes."""
+
+import math
+import statistics
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+from torch.utils.flop_counter import FlopCounterMode
+
+from tools.bench.harness import Row, Work, added_megabytes, device, in_turns, spread
+from tools.bench.trainers import KINDS, ready, stepper
+
+TARGETS = {"fp32": 0.8, "bf16": 0.5}  # Of the mid-size transformers.
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+SIDE = {"cpu": 1024, "cuda": 8192}  # Of square matrices that reach the device's full rate.
+aten: Any = torch.ops.aten
+
+
+def _attention_flops(products: int, q: torch.Size, k: torch.Size, causal: bool) -> int:
+    """What the result needs: neither the masked half nor the scores that the backward pass computes again."""
+    return products * 2 * math.prod(q) * k[-2] // (2 if causal else 1)
+
+
+# What torch's counter leaves out: a CPU's attention, and products in place. It gives each tensor as its shape.
+UNCOUNTED = {
+    aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, v, p=0, causal=False, **_: _attention_flops(
+        2, q, k, causal
+    ),
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda grad, q, k, *rest, **_: _attention_flops(
+        4, q, k, rest[4]
+    ),
+    aten.addmm_: lambda _, a, b, **__: 2 * math.prod(a) * b[-1],
+}
+
+
+def count_flops(work: Work) -> int:
+    with FlopCounterMode(display=False, custom_mapping=UNCOUNTED) as counter:
+        work()
+    return counter.get_total_flops()
+
+
+def _jax_flops(trainer: Any) -> float:
+    """By XLA's cost analysis, which counts the body of the scan once, and the validation pass."""
+    import jax
+
+    updater, flops = trainer.updaters["first"], []
+    advance = updater.advance
+
+    def analysed(*args: Any) -> Any:
+        learner, frozen, _, validation, _ = args
+        whole = jax.jit(updater._advance).lower(*args)
+        held_out = jax.jit(updater._validation_loss).lower(frozen | {"first": learner.average}, validation)
+        flops.extend(part.cost_analysis()["flops"] for part in (whole, held_out))
+        return advance(*args)
+
+    updater.advance = analysed
+    trainer.step(1)
+    updater.advance = advance
+    return float((flops[0] - flops[1]) * trainer.timetable.updates + flops[1])
+
+
+def _kind_of(operator: str) -> str:
+    if "attention" in operator:
+        return "attention"
+    if operator.endswith(("mm", "mm_", "mv")) or ("conv" in operator and "convert" not in operator):
+        return "products"
+    return "other operators" if operator.startswith("aten::") else "Python"
+
+
+def breakdown(work: Work) -> Row:
+    """Percent of one profiled call. On a GPU, of the time of its kernels."""
+    on_gpu = device().type == "cuda"
+    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as found, record_function("all"):
+        work()
+    times = Counter(dict.fromkeys(("products", "attention", "other operators", "Python"), 0))
+    for event in found.key_averages():
+        if event.device_type == torch.autograd.DeviceType.CPU:
+            times[_kind_of(event.key)] += event.self_device_time_total if on_gpu else event.self_cpu_time_total
+    return {f"{kind}, %": round(100 * time / times.total()) for kind, time in times.items()}
+
+
+def share(name: str, size: str, precision: str) -> Row:
+    side = SIDE.get(device().type, 2048)
+    a, b, out = torch.randn(3, side, side, dtype=DTYPES[precision], device=device())
+
+    def products() -> None:
+        for _ in range(4):
+            torch.mm(a, b, out=out)
+
+    with ready(name, size, {"run.precision": precision}) as trainer:
+        step = stepper(trainer)
+        if name == "posterior":
+            flops, where = _jax_flops(trainer), {}
+        else:
+            # Batches of designs differ in length, so the step that is counted is also the one that is timed.
+            step = partial(trainer.step, 2) if name == "flux" else step
+            step()
+            flops, where = count_flops(step), breakdown(step)
+        steps, rates = in_turns(step, products, repeats=5 if size == "mid" else 15)
+        megabytes = added_megabytes(step)
+    rates = [4 * 2 * side**3 / seconds for seconds in rates]
+    row = {"case": f"{name}, {size}, {precision}", "GFLOP": flops / 1e9, "step, s": spread(steps), "MB": megabytes}
+    row["rate, GFLOP/s"] = round(statistics.median(rates) / 1e9)
+    row["ratio"] = statistics.median(flops / seconds / rate for seconds, rate in zip(steps, rates, strict=True))
+    row["target"] = TARGETS[precision] if size == "mid" and name in ("tokenizer", "prior", "flux") else None
+    return {"peer": "`torch.mm`"} | row | where
+
+
+def matmul_share() -> list[Row]:
+    cases = [(name, size, precision) for size in ("mid", "cpu") for name in KINDS for precision in DTYPES]
+    return [share(*case) for case in cases if (case[0], case[2]) != ("posterior", "bf16")]  # mdn-jax refuses bf16.
