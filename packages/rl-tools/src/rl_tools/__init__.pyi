@@ -7,6 +7,7 @@ from .config import TrainConfig as TrainConfig
 from .configure import train_config as train_config
 from .evaluation import evaluate as evaluate
 from .evaluation import play as play
+from .evaluation import record as record
 from .helpers.console import Tee as Tee
 from .helpers.console import setup_console_log as setup_console_log
 from .helpers.counters import Every as Every

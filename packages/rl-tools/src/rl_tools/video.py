@@ -24,11 +24,18 @@ def check_video(path: PathLike) -> Path:
     return path
 
 
-def _picture(frame: NDArray[Any]) -> PIL.Image.Image:
+def frame_pixels(frame: NDArray[Any], size: tuple[int, int] | None = None) -> NDArray[np.uint8]:
+    """RGB [H, W, 3], resized to the height and width in `size`. Of a stack of grey frames it shows the last."""
     frame = frame[..., :3] if frame.shape[2:] in ((3,), (4,)) else frame.reshape(*frame.shape[:2], -1)[..., -1]
-    frame = (frame * 255 if frame.dtype.kind == "f" and frame.max() <= 1 else frame).clip(0, 255).astype(np.uint8)
+    if frame.dtype != np.uint8:
+        frame = (frame * 255 if frame.dtype.kind == "f" and frame.max() <= 1 else frame).clip(0, 255).astype(np.uint8)
+    picture = PIL.Image.fromarray(frame).convert("RGB")
+    return np.asarray(picture if size is None else picture.resize((size[1], size[0]), PIL.Image.Resampling.BILINEAR))
+
+
+def _picture(frame: NDArray[Any]) -> PIL.Image.Image:
     zoom = max(1, MIN_SIDE // min(frame.shape[:2]))
-    return PIL.Image.fromarray(frame.repeat(zoom, 0).repeat(zoom, 1)).convert("RGB")
+    return PIL.Image.fromarray(frame_pixels(frame).repeat(zoom, 0).repeat(zoom, 1))
 
 
 @contextmanager

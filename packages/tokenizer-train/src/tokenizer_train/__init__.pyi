@@ -1,3 +1,4 @@
+from .autoencoder import Autoencoder as Autoencoder
 from .compat import _unwrap as _unwrap
 from .compat import calc_grad_norm as calc_grad_norm
 from .compat import ema_update as ema_update

@@ -4,6 +4,7 @@ from .decode import read_image
 from .display import image_grid, to_pixels
 from .frechet import Moments, frechet_distance
 from .image_set import ImageSet
+from .pixel_frechet import pixel_frechet_distance
 from .similarity import psnr, ssim
 from .subsets import Subset, workers_for
 
@@ -17,6 +18,7 @@ __all__ = [
     "image_grid",
     "open_data",
     "open_images",
+    "pixel_frechet_distance",
     "psnr",
     "read_image",
     "ssim",
