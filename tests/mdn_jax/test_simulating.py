@@ -7,6 +7,7 @@ import pytest
 import mdn_jax
 from mdn_jax.config import DataConfig
 from mdn_jax.data.builtin_tasks import TASKS
+from mdn_jax.data.simulations import checked
 from mdn_jax.data.sources import read_source
 from trainkeel import UserError
 
@@ -74,3 +75,12 @@ def test_built_in_tasks_keep_to_their_supports_and_their_exact_posteriors_are_ca
     if task.reference:
         samples = np.stack([task.reference(rng, x, 50) for x in data.x])
         assert mdn_jax.diagnostics.coverage(data.theta, samples, [0.8]).mean() == pytest.approx(0.8, abs=0.04)
+
+
+def test_drawn_simulations_are_known_again_after_rounding_but_not_after_a_change():
+    theta, x = np.random.default_rng(0).normal(size=(2, 5000, 3)) * [1, 1e-9, 1e6]
+    known = checked(theta, x).rough_fingerprint()
+    assert (
+        checked(theta, x * np.random.default_rng(1).uniform(1 - 2e-7, 1 + 2e-7, x.shape)).rough_fingerprint() == known
+    )
+    assert known not in [checked(theta, other).rough_fingerprint() for other in (x * [1, 1.01, 1], x[::-1])]

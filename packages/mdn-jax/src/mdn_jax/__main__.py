@@ -28,7 +28,7 @@ def _command_line() -> CommandLine:
     parser.add_argument("--out", metavar="FILE", help="the draws, as .csv, .npz or ArviZ's .nc")
     parser.add_argument("--draws", type=int, default=4000, help="per observation (default: 4000)")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--summary", dest="summary_out", metavar="FILE", help="the summary table, as .csv")
+    parser.add_argument("--summary-out", metavar="FILE", help="the summary table, as .csv")
     parser.add_argument("--plot", metavar="FILE", help="a corner plot of the first observation, as .png")
     add_allow_code(parser)
 

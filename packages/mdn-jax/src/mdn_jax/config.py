@@ -78,7 +78,7 @@ class OptimizerConfig:
     # The largest norm of the gradient. An update whose gradient overflows is logged as skipped_updates.
     clip: float = at_least(2.0, 1e-6)
     # The decay of the weights' moving average, which is what is validated and kept.
-    ema: float = within(0.99, 0, 0.99999)
+    ema_decay: float = within(0.99, 0, 0.99999)
     batch_size: int = at_least(200, 1)  # Global; at most the training rows.
     copula_batch_size: int | None = at_least(None, 1)  # Of the copula's stage; null: batch_size.
     updates: int | None = at_least(None, 1)  # In each step. null: one epoch, but from 10 to 500.

@@ -52,7 +52,7 @@ class Draws:
             for line in lines
         ]
         more = len(self.labels) - SHOWN
-        return "\n".join(text + [f"... and {more:,} more observations; --summary FILE writes all"] * (more > 0))
+        return "\n".join(text + [f"... and {more:,} more observations; --summary-out FILE writes all"] * (more > 0))
 
     def save(self, path: PathLike) -> Path:
         """As .csv (a row per draw), .npz, or ArviZ's .nc."""

@@ -10,16 +10,16 @@ import jax
 import numpy as np
 
 from mdn_jax import diagnostics
-from mdn_jax.config import TrainConfig
+from mdn_jax.config import DataConfig, TrainConfig
 from mdn_jax.configure import reading_config
 from mdn_jax.data.builtin_tasks import TASKS, get_task
 from mdn_jax.data.simulating import draw_simulations
 from mdn_jax.data.simulations import Simulations
-from mdn_jax.data.sources import read_source
+from mdn_jax.data.sources import read_source, warn_if_trained_on
 from mdn_jax.data.tasks import Task
 from mdn_jax.devices import find_devices
 from mdn_jax.networks import features
-from mdn_jax.posterior import Posterior
+from mdn_jax.posterior import Posterior, Spec
 from mdn_jax.rows import Rows, take
 from mdn_jax.stored import open_model, read_posterior
 from mdn_jax.training.problem import Problem
@@ -42,7 +42,8 @@ class Monitor:
     def __init__(self, config: TrainConfig, problem: Problem, task: Task | None) -> None:
         self.config, self.task = config, task
         if source := config.data.eval_source:
-            self.data, self.origin = read_source(source, config.data), Path(source).name
+            self.data, self.origin = _read_for(problem.spec, source, config.data), Path(source).name
+            warn_if_trained_on(source, config.data, config.run.seed)
             _check_names(self.data, problem.spec.names, problem.spec.layout.names)
             problem.spec.layout.check_shape(_as_trained(self.data.x, problem.spec.layout.rows))
         else:  # Not fresh ones: a simulator may be slow.
@@ -81,6 +82,8 @@ def evaluate(
     saved = found.about.get("config", {})
     config = reading_config(saved, overrides, ("data.", "eval.", "run.seed", "run.device"))
     named, data = named_keys(overrides), config.data
+    if "data.simulations" in named:
+        raise UserError("data.simulations is for training; eval.simulations sets how many are judged")
     with jax.default_device(find_devices(config.run.device if "run.device" in named else "auto")[0]):
         posterior = read_posterior(found, weights, allow_code, summary)
         source = data.source if "data.source" in named else data.eval_source or (None if data.task else data.source)
@@ -92,7 +95,12 @@ def evaluate(
             seed, n = derive_seed(config.run.seed, "eval"), config.eval.simulations
             pairs, origin = draw_simulations(task, n, seed=seed, chunk=data.chunk), "fresh simulations"
         elif source:
+            for key in (key for key in named if key.startswith("data.task_kwargs")):
+                raise UserError(f"{key} does nothing when {source} is judged; also set data.task")
             pairs, origin = _read_held_out(source, config, posterior, found.about.get("identity", {}))
+            if origin != HELD_OUT and saved:
+                trained = reading_config(saved, (), ())
+                warn_if_trained_on(source, trained.data, trained.run.seed)
             if origin != HELD_OUT and Path(source).absolute() == Path(saved.get("data", {}).get("source") or ""):
                 log.warning("%s has changed since training, so rows that were trained on may be judged too", source)
         else:
@@ -106,15 +114,20 @@ def evaluate(
     return results
 
 
+def _read_for(spec: Spec, source: str, data: DataConfig) -> Simulations:
+    """With the model's names and supports, where the keys give none."""
+    supports = {name: support.plain() for name, support in zip(spec.names, spec.supports, strict=True)}
+    known: dict[str, Any] = {"parameters": data.parameters or spec.names}
+    known["observations"] = data.observations or spec.layout.names
+    known["support"] = {} if Path(source).is_dir() or known["parameters"] != spec.names else supports
+    return read_source(source, dataclasses.replace(data, **known))
+
+
 def _read_held_out(
     source: str, config: TrainConfig, posterior: Posterior, identity: dict[str, str]
 ) -> tuple[Simulations, str]:
-    supports = {name: support.plain() for name, support in zip(posterior.names, posterior.supports, strict=True)}
-    known: dict[str, Any] = {"parameters": config.data.parameters or posterior.names}
-    known["observations"] = config.data.observations or posterior.spec.layout.names
-    known["support"] = {} if Path(source).is_dir() or known["parameters"] != posterior.names else supports
-    pairs = read_source(source, dataclasses.replace(config.data, **known))
-    if pairs.fingerprint() == identity.get("data"):  # It was trained on the others.
+    pairs = _read_for(posterior.spec, source, config.data)
+    if identity.get("data") in (pairs.fingerprint(), pairs.rough_fingerprint()):  # It was trained on the others.
         return pairs.split(int(identity["data.eval_fraction"]) / len(pairs))[1], HELD_OUT
     return pairs, Path(source).name
 
@@ -163,6 +176,7 @@ def _c2st(posterior: Posterior, data: Simulations, task: Task | None, seed: int)
         ]
         return {"c2st": float(np.mean(scores)), "c2st_against": "exact draws"}
     # Without an exact posterior: can true pairs (θ*, x) be told from pairs (draw, x) of other simulations?
+    data = data.take(np.random.default_rng(seed).permutation(len(data)))  # The halves of a sorted table differ.
     x, half = posterior.accept(data.x), len(data) // 2
     inputs = np.asarray(features(posterior.spec.layout.scale(x.centred, posterior.weights["x"])))
     if inputs.shape[1] > C2ST_WIDTH:  # The classifier grows with the width, so keep the principal components.

@@ -16,6 +16,7 @@ from trainkeel.errors import UserError
 
 log = logging.getLogger(__name__)
 MARGIN = 0.25  # Of a column's scaled training range. Further out than this, an observation gets a warning.
+FAR = "%s lies far outside the training range, so the posterior there is not to be trusted"
 LIMIT = 1e3  # Scaled values are cut here, so that even an absurd observation gives finite results.
 
 
@@ -26,6 +27,16 @@ class Accepted(NamedTuple):
 
     def take(self, index: Any) -> "Accepted":
         return Accepted(take(self.centred, index))
+
+
+def by_name(table: Any, names: tuple[str, ...], what: str) -> Any:
+    """The named columns of a data frame or a mapping, along the last axis. An array stays as it is."""
+    if not hasattr(table, "keys"):
+        return table
+    keys = {str(key): key for key in table.keys()}  # noqa: SIM118
+    if missing := [name for name in names if name not in keys]:
+        raise UserError(f"{what} has no column {missing[0]}; the model takes {', '.join(names[:12])}")
+    return (jnp if is_traced(table) else np).stack([table[keys[name]] for name in names], -1)
 
 
 @dataclass(frozen=True)
@@ -54,12 +65,7 @@ class Layout:
 
     def in_order(self, x: Any) -> Any:
         """A data frame or a mapping as an array, with its columns matched by name."""
-        if not (self.names and hasattr(x, "keys")):
-            return x
-        keys = {str(key): key for key in x.keys()}  # noqa: SIM118
-        if missing := [name for name in self.names if name not in keys]:
-            raise UserError(f"the observation has no column {missing[0]}; the model takes {', '.join(self.names[:12])}")
-        return (jnp if is_traced(x) else np).stack([x[keys[name]] for name in self.names], -1)
+        return by_name(x, self.names, "the observation") if self.names else x
 
     def check_shape(self, x: Any) -> None:
         self.accept(x, {"origin": np.zeros(self.width), "time_origin": 0}, check=False)
@@ -108,12 +114,15 @@ class Layout:
                 raise UserError("an observation has no rows: its mask hides them all")
             if (odd := counts[(counts < least) | (counts > most)]).size:
                 log.warning("an observation has %d rows, but training saw %d to %d", odd[0], least, most)
+            start, span = float(stats["time_origin"]) + float(stats["time_shift"]), float(stats["time_span"])
+            times = x.times[x.mask]
+            if self.timed and (far_times := times[np.abs((times - start) / span - 0.5) > 0.5 + MARGIN]).size:
+                log.warning(FAR, f"the time {far_times[0]:g}")
         centred = columns - np.asarray(stats["origin"])
         far = (centred < np.asarray(stats["low"])) | (centred > np.asarray(stats["high"]))
         if far.any():
             row, column = np.argwhere(far)[0]
-            where = f"{self.name(column)} = {columns[row, column]:g}"
-            log.warning("%s lies far outside the training range, so the posterior there is not to be trusted", where)
+            log.warning(FAR, f"{self.name(column)} = {columns[row, column]:g}")
 
     def scale(self, x: Any, stats: dict[str, Any]) -> Any:
         """The networks' input [B, ...] from what `accept` gave, with all batch axes as one."""

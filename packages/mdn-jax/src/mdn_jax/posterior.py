@@ -15,12 +15,16 @@ from mdn_jax.compiling import compiled, is_traced
 from mdn_jax.distributions.copula import Density
 from mdn_jax.distributions.special import normal_score
 from mdn_jax.links import Link, Links
-from mdn_jax.observations import Accepted, Layout
+from mdn_jax.networks import Networks
+from mdn_jax.observations import Accepted, Layout, by_name
 from mdn_jax.scaling import Scaling
 from mdn_jax.supports import Support
+from trainkeel.checkpoints import write_export
+from trainkeel.config import to_dict
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
 
+PACKAGE, VERSION = "mdn-jax", 1
 CHUNK = 4096  # Draws that are made at once: few enough for their components to stay in the cache.
 
 
@@ -47,6 +51,24 @@ class Spec:
     @property
     def links(self) -> Links:
         return Links(tuple(map(Link, self.supports, self.architecture.families)))
+
+
+def describe(spec: Spec) -> dict[str, Any]:
+    """What a checkpoint needs, besides weights, to build the posterior again."""
+    architecture = spec.architecture
+    info = {"package": PACKAGE, "version": VERSION, "names": list(spec.names), "layout": to_dict(spec.layout)}
+    info |= {"supports": [support.plain() for support in spec.supports], "families": list(architecture.families)}
+    if isinstance(architecture, Networks):
+        return info | {"model": to_dict(architecture.config)}
+    return info | {"original": to_dict(architecture)}
+
+
+def in_parameter_order(theta: Any, names: tuple[str, ...]) -> Any:
+    """By name, but for a data frame that is given to a model whose parameters were never named."""
+    unnamed = names == tuple(f"theta_{j}" for j in range(len(names)))
+    if unnamed and hasattr(theta, "columns") and not set(names) <= set(theta.columns):
+        return theta
+    return by_name(theta, names, "theta")
 
 
 class Posterior(struct.PyTreeNode):
@@ -88,6 +110,7 @@ class Posterior(struct.PyTreeNode):
 
     def quantile(self, u: Any, x: Any) -> Array:
         """The least θ_j whose `cdf` reaches u_j, [..., d]. A last axis of 1, or a number, serves every parameter."""
+        u = in_parameter_order(u, self.names)
         if np.shape(u)[-1:] in ((), (1,)):
             u = (jnp if is_traced(u) else np).asarray(u) * np.ones(len(self.names))
         u = self._points(u)
@@ -99,9 +122,7 @@ class Posterior(struct.PyTreeNode):
 
     def save(self, folder: PathLike) -> Path:
         """Write a folder of safetensors and JSON, which `load_model` reads."""
-        from mdn_jax.stored import save_posterior
-
-        return save_posterior(self, folder)
+        return write_export(folder, {"model": {"weights": self.weights}}, step=0, info=describe(self.spec))
 
     def __repr__(self) -> str:
         return f"Posterior({', '.join(self.names)} | x of shape {self.spec.layout.shape})"
@@ -110,6 +131,7 @@ class Posterior(struct.PyTreeNode):
         return x.centred if isinstance(x, Accepted) else self.spec.layout.accept(x, self.weights["x"])
 
     def _points(self, points: Any) -> Any:
+        points = in_parameter_order(points, self.names)
         points = (jnp if is_traced(points) else np).asarray(points, float)
         if points.shape[-1:] != (len(self.names),):
             raise UserError(f"expected a last axis of {len(self.names)} ({', '.join(self.names)}), got {points.shape}")

@@ -1,6 +1,7 @@
 """Trained models on disk: runs, checkpoints and exports."""
 
 import dataclasses
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,37 +12,23 @@ from mdn_jax.config import BUILT_IN_SUMMARIES, OWN_MODULE, ModelConfig
 from mdn_jax.networks import Networks
 from mdn_jax.observations import Layout
 from mdn_jax.original.networks import OriginalNetworks
-from mdn_jax.posterior import Architecture, Posterior, Spec
+from mdn_jax.posterior import PACKAGE, VERSION, Architecture, Posterior, Spec, describe
 from mdn_jax.supports import parse_supports
 from trainkeel.checkpoints import Checkpoint, open_checkpoint, write_export
-from trainkeel.config import load_config, to_dict
+from trainkeel.config import load_config
 from trainkeel.errors import UserError
 from trainkeel.factories import call_factory
 from trainkeel.files import PathLike
-from trainkeel.stored import Weights, untrusted_code
+from trainkeel.stored import PRIVATE, Weights, check_origin, untrusted_code
 
-PACKAGE, VERSION = "mdn-jax", 1
-
-
-def describe(spec: Spec) -> dict[str, Any]:
-    """What a checkpoint needs, besides weights, to build the posterior again."""
-    architecture = spec.architecture
-    info = {"package": PACKAGE, "version": VERSION, "names": list(spec.names), "layout": to_dict(spec.layout)}
-    info |= {"supports": [support.plain() for support in spec.supports], "families": list(architecture.families)}
-    if isinstance(architecture, Networks):
-        return info | {"model": to_dict(architecture.config)}
-    return info | {"original": to_dict(architecture)}
+log = logging.getLogger(__name__)
 
 
 def open_model(path: PathLike, checkpoint: str | int = "best") -> Checkpoint:
     if (Path(path) / "post_mdn").is_dir():
         raise UserError(f"{path} looks like a run of the original; convert it with `{PACKAGE} import`")
     found = open_checkpoint(path, checkpoint)
-    info = found.about.get("info", {})
-    if info.get("package") != PACKAGE:
-        raise UserError(f"{path} was not made by {PACKAGE}")
-    if info["version"] > VERSION:
-        raise UserError(f"{path} has model version {info['version']}; this {PACKAGE} reads up to {VERSION}")
+    check_origin(found.about.get("info", {}), PACKAGE, VERSION, path)
     return found
 
 
@@ -94,17 +81,19 @@ def build_summary(config: ModelConfig) -> nn.Module:
 def _read_weights(found: Checkpoint, weights: Weights) -> dict[str, Any]:
     if weights == "raw" and "raw" not in found:
         raise UserError(f"{found.path} holds one set of weights; leave out --weights raw")
-    return dict(found.read("model")["weights"] | (found.read("raw")["weights"] if weights == "raw" else {}))
-
-
-def save_posterior(posterior: Posterior, folder: PathLike) -> Path:
-    return write_export(folder, {"model": {"weights": posterior.weights}}, step=0, info=describe(posterior.spec))
+    read = dict(found.read("model")["weights"] | (found.read("raw")["weights"] if weights == "raw" else {}))
+    model, names = found.about["info"].get("model", {}), found.about["info"]["names"]
+    if model.get("kind") == "copula" and model["copula"]["components"] and len(names) > 1 and "copula" not in read:
+        log.warning("%s was saved before its copula was trained, so it draws the parameters independently", found.path)
+    return read
 
 
 def export(path: PathLike, out: PathLike, *, checkpoint: str | int = "best", weights: Weights = "auto") -> Path:
     """Write a run's weights and config, without the optimiser's state, to the folder `out`."""
     found = open_model(path, checkpoint)
     about = {key: found.about[key] for key in ("step", "info", "config", "identity", "metrics") if key in found.about}
+    if "config" in about:
+        about["config"]["run"] |= PRIVATE
     return write_export(out, {"model": {"weights": _read_weights(found, weights)}}, **about)
 
 

@@ -41,10 +41,20 @@ def claim(folder: Path, about: dict[str, Any]) -> None:
         before = read_description(folder)
         for key in (key for key in SAME if before[key] != about[key]):
             raise UserError(f"{folder} was simulated with {key} {before[key]}, not {about[key]}; choose another --out")
+        if finished_chunks(folder):  # Until then the task may still be mended.
+            _check_same_task(folder, before, about)
         about = about | {"simulations": max(before["simulations"], about["simulations"])}
     elif any(not path.name.startswith((TEMPORARY, DESCRIPTION)) for path in folder.glob("*")):
         raise UserError(f"{folder} is not empty and holds no simulations; choose another --out")
     write_json(folder / DESCRIPTION, {"format": FORMAT, "version": VERSION, **about})
+
+
+def _check_same_task(folder: Path, before: dict[str, Any], about: dict[str, Any]) -> None:
+    """Its name does not tell: the code may have been edited, and a task given in Python has none."""
+    changed = [key for key in ("parameters", "support", "observations", "summary") if before[key] != about[key]]
+    if changed or not np.allclose(before.get("first_theta", about["first_theta"]), about["first_theta"], 1e-5, 0):
+        what = changed[0] if changed else "prior"
+        raise UserError(f"{folder} was simulated by a task that differs in its {what}; choose another --out")
 
 
 def finished_chunks(folder: Path) -> dict[int, range]:

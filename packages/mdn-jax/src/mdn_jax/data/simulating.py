@@ -3,15 +3,18 @@
 import json
 import logging
 import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from mdn_jax.config import DataConfig
 from mdn_jax.configure import train_config
 from mdn_jax.data import folders
 from mdn_jax.data.builtin_tasks import task_maker
 from mdn_jax.data.simulations import Simulations, checked
-from mdn_jax.data.tasks import Task
+from mdn_jax.data.tasks import Outcome, Task
 from mdn_jax.data.workers import Source, check_sendable, run_chunks
 from mdn_jax.supports import parse_supports
 from trainkeel.errors import UserError
@@ -20,6 +23,8 @@ from trainkeel.keys import Overrides, Sources
 from trainkeel.progress import Progress
 
 log = logging.getLogger(__name__)
+MAX_FIRST_FAILURES = 20
+Chunk = tuple[range, Sequence[Outcome]]
 
 
 def _chunks(count: int, size: int) -> list[range]:
@@ -71,10 +76,8 @@ def simulate(
     todo = [r for r in _chunks(data.simulations, data.chunk)[index::shards] if len(have.get(r.start, ())) < len(r)]
     done = 0
     with Progress("simulating", sum(map(len, todo)), unit="rows") as progress:
-        for rows, outcomes in run_chunks(source if workers else built, seed, data.chunk, todo, workers):
-            if not done and len(rows) >= 20 and all(outcome.error for outcome in outcomes):
-                # Saved, they would count as done once the bug is fixed.
-                raise UserError(f"every simulation in rows {rows.start} to {rows[-1]} failed: {outcomes[0].error}")
+        chunks = run_chunks(source if workers else built, seed, data.chunk, todo, workers)
+        for rows, outcomes in _unless_broken(chunks, proven=bool(have)):
             folders.write_chunk(folder, rows, folders.pack(rows, outcomes, built.summary))
             if rows.start in have:
                 folders.chunk_path(folder, have[rows.start]).unlink(missing_ok=True)
@@ -83,13 +86,35 @@ def simulate(
     return {"folder": folder, "new": done, **_conclude(folder)}
 
 
+def _unless_broken(chunks: Iterable[Chunk], proven: bool) -> Iterator[Chunk]:
+    """Hold failures back until a row succeeds: saved, they would count as done once a bug is mended.
+
+    Args:
+        proven: The simulator has worked before, so a few rows that are left may all fail.
+    """
+    held: list[Chunk] = []
+    for chunk in (rest := iter(chunks)):
+        held.append(chunk)
+        if not all(outcome.error for outcome in chunk[1]):
+            break
+        if sum(len(rows) for rows, _ in held) >= MAX_FIRST_FAILURES:
+            proven = False
+            break
+    if held and not proven and all(outcome.error for outcome in held[-1][1]):
+        (first, outcomes), last = held[0], held[-1][0]
+        raise UserError(f"every simulation in rows {first.start} to {last[-1]} failed: {outcomes[0].error}")
+    yield from held
+    yield from rest
+
+
 def _describe(task: Task, seed: int, chunk: int) -> dict[str, Any]:
-    d = len(task.run(seed, 0, chunk, [0], simulate=False)[0].theta)
+    d = len(first := task.run(seed, 0, chunk, [0], simulate=False)[0].theta)
     names = list(task.parameters) or [f"theta_{j}" for j in range(d)]
     if len(names) != d:
         raise UserError(f"the task names {len(names)} parameters, but its prior returns {d}")
     supports = [support.plain() for support in parse_supports(task.support, names)]
-    return {"parameters": names, "support": supports, "observations": list(task.observations), "summary": task.summary}
+    about = {"parameters": names, "support": supports, "observations": list(task.observations), "summary": task.summary}
+    return about | {"first_theta": np.nan_to_num(first).tolist()}
 
 
 def _conclude(folder: Path) -> dict[str, int]:

@@ -48,6 +48,16 @@ class Simulations:
             digest.update(b"" if array is None else np.ascontiguousarray(array).tobytes())
         return digest.hexdigest()[:32]
 
+    def rough_fingerprint(self) -> str:
+        """For simulations that are drawn again at each start: another machine rounds their last bits differently."""
+        words = []
+        for array in (self.theta, self.x.values if isinstance(self.x, Rows) else self.x):
+            values = np.nan_to_num(np.asarray(array, np.float64).reshape(len(array), -1), posinf=0, neginf=0)
+            scales = np.abs(values).mean(0) + 1e-30
+            order = np.cos(np.arange(len(values))) @ (values / scales).mean(1) / len(values) ** 0.5
+            words.append(f"{values.shape} {np.log(scales).mean():.4f} {order:.3f}")
+        return " ".join(words)
+
 
 def as_numbers(array: Any, name: str) -> NDArray[np.float64]:
     try:
@@ -79,7 +89,7 @@ def checked(
     theta, values = (array[:, None] if array.ndim == 1 else array for array in (theta, values))
     if theta.ndim != 2 or values.ndim < 2 or len(theta) != len(values) or not (theta.size and values.size):
         raise UserError(f"{origin}: expected theta [N, d] and x [N, ...], got {theta.shape} and {values.shape}")
-    names = _names(names or [f"theta_{j}" for j in range(theta.shape[1])], theta.shape[1], "parameters")
+    names = _names(names if len(names) else [f"theta_{j}" for j in range(theta.shape[1])], theta.shape[1], "parameters")
     columns = _names(columns, values.shape[-1], "observation columns") if len(columns) else ()
     supports = parse_supports(support, names)
     if isinstance(x, Rows):
@@ -94,7 +104,7 @@ def checked(
     if not usable.any():
         raise UserError(f"{origin}: every row holds a missing or infinite value")
     if not usable.all():
-        dropped = f"dropped {np.sum(~usable):,} of {len(usable):,} rows"
+        dropped = f"dropped {np.sum(~usable):,} of {len(usable):,} {'simulations' if isinstance(x, Rows) else 'rows'}"
         log.warning("%s: %s that hold NaN or inf, the first being row %d", origin, dropped, numbers[~usable][0])
     if max(np.abs(array[usable]).max() for array in (theta, values_of(x))) > 1e37:
         raise UserError(f"{origin} holds values beyond 1e37, which float32 cannot; rescale them or take logarithms")

@@ -19,6 +19,7 @@ from trainkeel.lookalikes import warn_of_lookalikes
 from trainkeel.npz import read_npz
 
 log = logging.getLogger(__name__)
+TABLE_KEYS: tuple[str, ...] = ("ignore", "group", "time")
 
 
 def read_source(source: str, data: DataConfig) -> Simulations:
@@ -30,6 +31,32 @@ def read_source(source: str, data: DataConfig) -> Simulations:
     arrays = read_npz(path, ("theta", "x"), ("mask", "times"))
     about: dict[str, Any] = {"names": data.parameters, "support": data.support, "columns": data.observations}
     return checked(arrays["theta"], folders.observation_of(arrays), **about, origin=str(path))
+
+
+def refuse_unread_keys(data: DataConfig, source: str | None) -> None:
+    """Refuse the keys that this kind of source would ignore. None is a task."""
+    unread, kind = TABLE_KEYS, "an NPZ file is read whole"
+    if source is None:
+        unread, kind = (*unread, "parameters", "observations", "support"), "a task declares its own names and supports"
+    elif Path(source).expanduser().is_dir():
+        unread, kind = (*unread, "parameters", "observations"), "a folder of simulations has its own names"
+    elif Path(source).suffix.lower() != ".npz":
+        return
+    for key in (key for key in unread if getattr(data, key)):
+        raise UserError(f"data.{key} describes a table in data.source; {kind}")
+
+
+def warn_if_trained_on(source: str, data: DataConfig, seed: int) -> None:
+    """Of a folder to be judged on, whose rows are those that a run with `data` and `seed` has drawn or read."""
+
+    def origin(folder: str | None) -> list[Any] | None:
+        if not folder or not Path(folder, folders.DESCRIPTION).expanduser().is_file():
+            return None
+        about = folders.read_description(Path(folder).expanduser())
+        return [about["task"], about["seed"]]
+
+    if (judged := origin(source)) and judged == (origin(data.source) if data.source else [data.task, seed]):
+        log.warning("%s has training's task and seed, so it repeats those rows; simulate with another run.seed", source)
 
 
 def _from_folder(folder: Path, data: DataConfig) -> Simulations:
@@ -76,8 +103,11 @@ def _from_table(path: Path, data: DataConfig) -> Simulations:
                 raise UserError(
                     f"{path}, row {lines[rows[same.argmin()]]}: the parameters change within one {data.group}"
                 )
-        x, firsts = gather_rows(table, x, groups, data.time), [rows[0] for rows in groups]
-        theta, lines = theta[firsts], lines[firsts]
+        x = gather_rows(table, x, groups, data.time)
+        whole = np.isfinite(x.values).all(-1) & (x.times is None or np.isfinite(x.times))
+        # Messages name a simulation by its first row that has a gap, if any has.
+        named = [rows[found[: len(rows)].argmin()] for rows, found in zip(groups, whole, strict=True)]
+        theta, lines = theta[named], lines[named]
     columns = list(data.observations) or [table.header[j] for j in observed]
     about: dict[str, Any] = {"names": data.parameters, "support": data.support, "columns": columns}
     return checked(theta, x, **about, origin=str(path), row_numbers=lines.tolist())

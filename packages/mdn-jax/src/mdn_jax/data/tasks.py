@@ -73,7 +73,7 @@ class Task:
                     for row in rows
                 ]
             if self.backend == "jax" and simulate:
-                thetas, xs = self._compiled(derive_seed(seed, "row") % 2**31, np.arange(start, start + size))
+                thetas, xs = self._run_compiled(derive_seed(seed, "row") % 2**31, np.arange(start, start + size))
                 return _unstack(np.asarray(thetas, float).reshape(size, -1), _to_numpy(xs), [r - start for r in rows])
             singles = [self._theta(seed, "row", row)[0] for row in rows]
             return [self.run_alone(t, seed, r) if simulate else _pending(t) for t, r in zip(singles, rows, strict=True)]
@@ -96,7 +96,10 @@ class Task:
     def _outcome(self, theta: NDArray[np.float64], seed: int, unit: str, index: int) -> Outcome:
         try:
             x = self._call(self.simulator, derive_seed(seed, "simulator", unit, index), theta.copy())
-            return Outcome(theta, None, "the simulator returned None") if x is None else Outcome(theta, _to_numpy(x))
+            # A bare NaN is a common way to report a failure, whatever the shape of a success.
+            if x is None or (values_of(x := _to_numpy(x)).ndim == 0 and not np.isfinite(x)):
+                return Outcome(theta, None, f"the simulator returned {x}")
+            return Outcome(theta, x)
         except (Exception, SystemExit) as error:
             return Outcome(theta, None, f"{type(error).__name__}: {error}"[:500])
 
@@ -107,6 +110,13 @@ class Task:
             return function(jax.random.fold_in(jax.random.key(seed % 2**31), seed >> 32), *args)
         with seeded(seed):
             return function(np.random.default_rng(seed), *args)
+
+    def _run_compiled(self, seed: int, rows: NDArray[Any]) -> Any:
+        try:
+            return self._compiled(seed, rows)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise UserError(f"the task cannot be vmapped and compiled, as backend=jax needs: {cause}") from error
 
     @cached_property
     def _compiled(self) -> Callable[[int, Any], Any]:

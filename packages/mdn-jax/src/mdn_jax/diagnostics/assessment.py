@@ -11,7 +11,7 @@ from scipy import stats
 
 from mdn_jax.compiling import compiled
 from mdn_jax.diagnostics.statistics import central_coverage, sbc_ranks, spread_ranks, tarp
-from mdn_jax.posterior import Posterior
+from mdn_jax.posterior import Posterior, in_parameter_order
 from mdn_jax.rows import values_of
 from trainkeel.errors import UserError
 
@@ -104,7 +104,8 @@ def _measure(posterior: Posterior, draws: int, seed: Any, theta: Any, other: Any
 
 def assess(posterior: Posterior, theta: Any, x: Any, *, draws: int = 500, seed: int = 0) -> Assessment:
     """Judge a posterior on pairs θ* [B, d] and x [B, ...] from prior and simulator that it has not seen."""
-    theta, count = np.asarray(theta, np.float64), len(values_of(x))
+    x = posterior.spec.layout.in_order(x)
+    theta, count = np.asarray(in_parameter_order(theta, posterior.names), np.float64), len(values_of(x))
     if theta.shape != (count, len(posterior.names)) or count < 2:
         raise UserError(f"expected theta [{count}, {len(posterior.names)}] with at least 2 rows, got {theta.shape}")
     if count * draws * theta.shape[1] > 2 * 10**8:
@@ -113,7 +114,10 @@ def assess(posterior: Posterior, theta: Any, x: Any, *, draws: int = 500, seed: 
         )
     x = posterior.accept(x)  # Checked once, and not in every chunk.
 
-    size, others = min(max(POINTS // draws, 1), count), np.roll(theta, 1, 0)
+    # A random other row, since in a sorted table the neighbour has nearly the same θ.
+    cycle = np.random.default_rng([seed, 3]).permutation(count)
+    partner = np.roll(cycle, 1)[np.argsort(cycle)]
+    size, others = min(max(POINTS // draws, 1), count), theta[partner]
     chunks = np.arange(-(-count // size) * size).reshape(-1, size) % count
     seeds = np.random.default_rng([seed, 2]).integers(2**31, size=len(chunks))
     parts = [
@@ -126,7 +130,7 @@ def assess(posterior: Posterior, theta: Any, x: Any, *, draws: int = 500, seed: 
         joint = spread_ranks(sbc_ranks(ranked[:, 0], ranked[:, 1:], seed=seed + 1), draws, seed + 1)[:, 0]
     with np.errstate(divide="ignore", invalid="ignore"):
         contraction = 1 - samples.var(1, dtype=np.float64, ddof=1).mean(0) / theta.var(0, ddof=1)
-        gain = found["own"] - np.roll(found["foreign"], -1, 0)
+        gain = found["own"] - found["foreign"][np.argsort(partner)]
     return Assessment(
         names=posterior.names,
         marginal=spread_ranks(sbc_ranks(theta, samples, seed=seed), draws, seed),

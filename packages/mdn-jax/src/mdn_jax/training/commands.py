@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import flax.linen as nn
 
-from mdn_jax.config import TrainConfig
+from mdn_jax.config import DataConfig, TrainConfig
 from mdn_jax.configure import train_config
 from mdn_jax.data.builtin_tasks import get_task
 from mdn_jax.data.simulating import draw_simulations
 from mdn_jax.data.simulations import Simulations, checked
-from mdn_jax.data.sources import read_source
+from mdn_jax.data.sources import read_source, refuse_unread_keys
 from mdn_jax.data.tasks import Task
 from mdn_jax.posterior import Posterior
 from mdn_jax.supports import Supports
@@ -89,7 +89,8 @@ def train(
     data = _simulations(settings, task)
     problem = build_problem(data, settings.model, settings.data.eval_fraction, summary)
     trainer = PosteriorTrainer(problem, settings, Monitor(settings, problem, task))
-    trainer.identity = {"data": data.fingerprint(), "data.eval_fraction": str(len(problem.validation))}
+    fingerprint = data.rough_fingerprint() if task else data.fingerprint()
+    trainer.identity = {"data": fingerprint, "data.eval_fraction": str(len(problem.validation))}
     trainer.identity |= {"data.support": str(trainer.info["supports"])}
     results = loop.fit(trainer, trainer.config, out)
     if "signal" not in results and (out / DIAGNOSTICS).exists():
@@ -109,9 +110,10 @@ def _settle_data(config: TrainConfig, task: Task | None) -> TrainConfig:
 
 def _simulations(config: TrainConfig, task: Task | None) -> Simulations:
     data = config.data
+    if not data.eval_source or Path(data.eval_source).is_dir():  # Else the keys may describe that file.
+        refuse_unread_keys(data, data.source)
+    elif task and data.support:
+        refuse_unread_keys(DataConfig(support=data.support), None)
     if task is None:
         return read_source(str(data.source), data)
-    for key in ("parameters", "observations", "ignore", "support", "group"):
-        if getattr(data, key):
-            raise UserError(f"data.{key} describes a data.source; a task declares its own names and supports")
     return draw_simulations(task, data.simulations, seed=config.run.seed, chunk=data.chunk)

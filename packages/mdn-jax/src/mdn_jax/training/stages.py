@@ -86,5 +86,5 @@ class Timetable:
         if optimizer.schedule == "cosine":
             total = max((self.config.run.steps if copula else self.first_end) - course.began, 1) * self.updates
             rate *= 0.01 + 0.99 * np.cos(np.pi / 2 * np.minimum(count / total, 1)) ** 2
-        ema = np.minimum(optimizer.ema, (count + 1) / (count + 10))  # A young average forgets faster.
+        ema = np.minimum(optimizer.ema_decay, (count + 1) / (count + 10))  # A young average forgets faster.
         return {"lr": rate.astype(np.float32), "ema": ema.astype(np.float32)}

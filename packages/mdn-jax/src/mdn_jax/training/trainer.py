@@ -14,8 +14,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from mdn_jax.config import TrainConfig
 from mdn_jax.devices import find_devices
 from mdn_jax.networks import Weights
-from mdn_jax.posterior import Posterior
-from mdn_jax.stored import describe, load_model, same_model
+from mdn_jax.posterior import Posterior, describe
+from mdn_jax.stored import load_model, same_model
 from mdn_jax.training.problem import Batch, Problem
 from mdn_jax.training.stages import Course, Name, Timetable
 from mdn_jax.training.updates import Learner, Updater
@@ -100,7 +100,12 @@ class PosteriorTrainer(Trainer):
         other = load_model(source, summary=self.problem.networks.module)
         if not same_model(other.spec, self.problem.spec):
             raise UserError(f"run.init_from={source} has other parameters, observations or model keys than this run")
-        weights = self.model["weights"] = jax.device_get(other.weights)
+        weights, layout = jax.device_get(other.weights), self.problem.spec.layout
+        varies = np.ptp(layout.columns(self.problem.train.x), axis=0) > 0
+        for column in np.flatnonzero(varies & (weights["x"]["used"] == 0)):
+            name = layout.name(int(column))
+            raise UserError(f"run.init_from={source} ignores {name}, which was constant in its data; start without it")
+        self.model["weights"] = weights
         self.learners.current = self.updaters["first"].start(weights["first"]), weights["base"]
 
     def prepare(self, folder: Path | None) -> None:
