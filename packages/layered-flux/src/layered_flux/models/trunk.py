@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from layered_flux.models.attention import SlotAttention, rope
 from layered_flux.models.inputs import Inputs
 from layered_flux.models.kernels import Gelu, ProjectedGelu
+from trainkeel.torch.products import with_fast_linears
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Trunk(nn.Module):
         for block in single:
             block.act_mlp = Gelu()
         self.transformer_blocks, self.single_transformer_blocks = nn.ModuleList(double), nn.ModuleList(single)
+        with_fast_linears(self)
 
     @property
     def blocks(self) -> list[nn.Module]:

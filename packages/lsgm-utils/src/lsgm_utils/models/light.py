@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lsgm_utils.models.config import LightConfig
 from lsgm_utils.models.vae import Shape
 from trainkeel.errors import UserError
+from trainkeel.torch.products import Linear
 
 MAX_DENSE_WEIGHTS = 2**28
 OUTPUT_FEATURES = 16  # For each pixel, where a distribution has more parameters than this.
@@ -53,5 +54,5 @@ def light_networks(config: LightConfig, shape: Shape, outputs: int) -> tuple[nn.
 
 
 def _dense(widths: list[int]) -> list[nn.Module]:
-    layers: list[nn.Module] = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.SiLU())]
+    layers: list[nn.Module] = [layer for pair in pairwise(widths) for layer in (Linear(*pair), nn.SiLU())]
     return layers[:-1]

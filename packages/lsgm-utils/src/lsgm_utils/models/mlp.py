@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from lsgm_utils.diffusion.sde import SDE
 from lsgm_utils.models.config import PriorConfig
 from lsgm_utils.models.embeddings import init_temb_fun
+from trainkeel.torch.products import Linear
 
 
 class Block(nn.Module):
@@ -13,7 +14,7 @@ class Block(nn.Module):
 
     def __init__(self, width: int, time: int, dropout: float) -> None:
         super().__init__()
-        self.into, self.film, self.out = nn.Linear(width, width), nn.Linear(time, 2 * width), nn.Linear(width, width)
+        self.into, self.film, self.out = Linear(width, width), Linear(time, 2 * width), Linear(width, width)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
@@ -33,8 +34,8 @@ class ScoreMLP(nn.Module):
         super().__init__()
         self.sde, width, time = sde, config.num_channels, 2 * config.embedding_dim
         embedding = init_temb_fun(config.embedding_type, config.embedding_scale, config.embedding_dim)
-        self.time = nn.Sequential(embedding, nn.Linear(config.embedding_dim, time), nn.SiLU())
-        self.stem, self.head = nn.Linear(size, width), nn.Linear(width, size)
+        self.time = nn.Sequential(embedding, Linear(config.embedding_dim, time), nn.SiLU())
+        self.stem, self.head = Linear(size, width), Linear(width, size)
         self.blocks = nn.ModuleList(Block(width, time, config.dropout) for _ in range(config.num_blocks))
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_tools.helpers.initialisation import weight_init_
+from trainkeel.torch import products
 
 EPS = 1e-4
 
@@ -79,7 +80,7 @@ class NormAct(nn.Module):
 
 
 def linear(inputs: int, outputs: int, scale: float = 1.0, bias: bool = True) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, bias)
+    layer = products.Linear(inputs, outputs, bias)
     weight_init_(layer)
     layer.weight.detach().mul_(scale)
     return layer
@@ -93,7 +94,7 @@ class Layer(NormAct):
         self.weight, self.bias = linear(inputs, outputs).parameters()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm_act(F.linear(x, self.weight, self.bias))
+        return self.norm_act(products.linear(x, self.weight, self.bias))
 
 
 def mlp(widths: Sequence[int]) -> nn.Sequential:

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from trainkeel.torch.products import linear, outer_sum, takes_onednn
+
 aten: Any = torch.ops.aten
 FEW = 2**14  # Below so many elements, the number of calls matters more than the passes.
 # GELU's tanh form is x·sigmoid(LINEAR·x + CUBIC·x³), and torch's sigmoid is five times as fast as its GELU on a CPU.
@@ -126,7 +128,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, h: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        buffer, at = torch.mm(h, weight.T, out=_large_matrix(len(h), len(weight))), targets[:, None]
+        at, plain = targets[:, None], not takes_onednn(h, weight)
+        buffer = torch.mm(h, weight.T, out=_large_matrix(len(h), len(weight))) if plain else linear(h, weight)
         nats = torch.log_softmax(buffer, -1, out=buffer).gather(1, at).neg_()
         ctx.save_for_backward(h, weight, buffer.exp_().scatter_(1, at, (-nats).expm1()))
         return nats[:, 0]
@@ -135,8 +138,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         (h, weight, slope), grad = ctx.saved_tensors, grad[:, None]
-        dh = (slope @ weight).mul_(grad) if ctx.needs_input_grad[0] else None
-        return dh, slope.T @ (h * grad) if ctx.needs_input_grad[1] else None, None
+        dh = linear(slope, weight.T).mul_(grad) if ctx.needs_input_grad[0] else None
+        return dh, outer_sum(slope, h * grad) if ctx.needs_input_grad[1] else None, None
 
 
 def linear_cross_entropy(h: Tensor, weight: Tensor, targets: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from tokenizer_train.models.config import TransformerConfig
 from tokenizer_train.models.fused import dropout, gated_gelu, scaled_unit, unit
 from tokenizer_train.models.rope import rotate
+from trainkeel.torch.products import Linear, linear
 
 
 def full_precision(x: Tensor) -> torch.autocast:
@@ -74,9 +75,9 @@ def _normed_linears(x: Tensor, gain: Tensor, *layers: tuple[Tensor, Tensor | Non
     """Each (weight, bias) applied to unit(x)·gain. A shared gain goes into the weights if they are far smaller."""
     if gain.numel() == x.shape[-1] and sum(weight.numel() for weight, _ in layers) < x.numel() / 4:
         x = unit(x)
-        return [F.linear(x, weight * gain.flatten(), bias) for weight, bias in layers]
+        return [linear(x, weight * gain.flatten(), bias) for weight, bias in layers]
     x = scaled_unit(x, gain)
-    return [F.linear(x, weight, bias) for weight, bias in layers]
+    return [linear(x, weight, bias) for weight, bias in layers]
 
 
 class Attention(nn.Module):
@@ -88,7 +89,7 @@ class Attention(nn.Module):
         self.to_q = nn.Linear(config.dim, config.dim, bias=False)
         self.to_kv = nn.Linear(config.dim, 2 * config.dim, bias=False)
         self.q_norm, self.k_norm = Norm(config.head_dim), Norm(config.head_dim)
-        self.proj = nn.Linear(config.dim, config.dim, bias=bias)
+        self.proj = Linear(config.dim, config.dim, bias=bias)
 
     def forward(self, x: Tensor, gain: Tensor, rotation: Tensor, cache: LayerCache | None) -> Tensor:
         weights = self.to_q.weight, *self.to_kv.weight.chunk(2)
@@ -109,7 +110,7 @@ class GatedMLP(nn.Module):
     def __init__(self, config: TransformerConfig, bias: bool) -> None:
         super().__init__()
         self.fc1 = nn.Linear(config.dim, 2 * config.hidden_dim, bias=bias)
-        self.fc2 = nn.Linear(config.hidden_dim, config.dim, bias=bias)
+        self.fc2 = Linear(config.hidden_dim, config.dim, bias=bias)
 
     def forward(self, x: Tensor, gain: Tensor) -> Tensor:
         # Two products, not one that is split: the activation is much faster on contiguous halves.

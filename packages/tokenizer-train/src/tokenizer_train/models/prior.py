@@ -17,6 +17,7 @@ from tokenizer_train.models.rope import line_positions, rotations
 from tokenizer_train.models.transformer import INIT_STD, Transformer
 from trainkeel.errors import UserError
 from trainkeel.torch.graphs import Graphs
+from trainkeel.torch.products import linear
 
 
 class Prior(nn.Module):
@@ -93,7 +94,7 @@ class Prior(nn.Module):
         with full_precision(h):
             if scored:
                 return linear_cross_entropy(h.flatten(0, 1), self._head, sequence.flatten()).view_as(sequence)
-            return F.linear(h, self._head)
+            return linear(h, self._head)
 
     def nats(
         self, tokens: Tensor, labels: Tensor | None, prologue_one_hot: Tensor | None = None, hide: Tensor | None = None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tokenizer_train.models.config import TransformerConfig
 from tokenizer_train.models.fused import dropout, scaled_unit
 from tokenizer_train.models.layers import Block, LayerCache, Modulation, Norm, full_precision
+from trainkeel.torch.products import Linear
 
 INIT_STD = 0.02
 NEAR_ZERO = 1e-5  # Branches start almost closed, so that a deep stack begins as the identity.
@@ -51,12 +52,12 @@ class Transformer(nn.Module):
         self.config, self.classes = config, classes
         dim, e = config.dim, condition_dim if classes else None
         self.cond_proj = nn.ModuleList([nn.Linear(classes, condition_dim), Norm(condition_dim)]) if classes else None
-        self.input_layer = nn.Linear(input_dim, dim) if input_dim else None
+        self.input_layer = Linear(input_dim, dim) if input_dim else None
         self.learnable_query = nn.Parameter(INIT_STD * torch.randn(1, queries, dim)) if queries else None
         self.blocks = [Block(config, e, not causal, causal) for _ in range(config.layers)]
         self.layers = nn.ModuleList(self.blocks)
         self.out_norm = Norm(dim, e) if output_dim or causal else None
-        self.out = nn.Linear(dim, output_dim, bias=not causal) if output_dim else None
+        self.out = Linear(dim, output_dim, bias=not causal) if output_dim else None
         self.register_buffer("rotation", rotation[:, None], persistent=False)  # The same for every head.
 
         closed = ("affine", "gate1", "gate_mlp") if classes else ("proj", "fc2")

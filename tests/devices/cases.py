@@ -1,0 +1,33 @@
+"""A trainer and its overrides for each way through a training step."""
+
+PROLOGUE = {
+    "phases": "60:DO_L1-DO_L2-DO_GAN_G-DO_PRIOR_ENC,DO_GAN_D-DO_PRIOR_AR:1,1",
+    "model": {"variant": "prologue", "condition": "constant"},
+    "optimizer.ema_half_life": 10,
+    "loss": {"adaptive_gan": True, "prologue_diversity": 0.1},
+    "discriminator.r1_every": 2,
+    "restart.every": 1,
+    "visual_dropout": 0.5,
+}
+LORA = {
+    "model": {"codec": "vae", "size": 32, "slots": 8, "text_length": 8},
+    "synth": {"count": 2, "elements": [1, 2]},
+    "base.random": True,
+    "data": {"shuffle_colours": False, "sort_window": 1},
+    "optimizer.name": "adamw",
+    "batch_size": 2,
+    "eval.designs": 0,
+}
+NCSNPP = {"backbone": "ncsnpp", "num_channels": 8, "channel_mult": [1]}
+PIXELS = {"env.id": "rl_tools.catch:Catch"}
+
+CASES = {
+    "tokenizer": ("tokenizer", PROLOGUE),
+    "prior": ("prior", {"model": {"dropout": 0.1, "embedding_dropout": 0.1, "condition": "label"}}),
+    "vae": ("vae", {}),
+    "score prior": ("score prior", {"model": NCSNPP, "objective.drop_inactive_var": True}),
+    "pixel flux": ("flux", {"synth.count": 12}),
+    "lora flux": ("flux", LORA),
+    "agent": ("agent", {"env.id": "Pendulum-v1"}),
+    "pixel agent": ("agent", PIXELS | {"model.rep_loss": "dreamerpro"}),
+}
