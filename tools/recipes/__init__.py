@@ -1,0 +1,1 @@
+"""Short studies across packages, on their public names. Each ends in one report."""
