@@ -34,7 +34,7 @@ def distribution(package: str) -> str:
 def requirements(clone: Path, package: str, extras: list[str]) -> set[str]:
     """The libraries that a package and those of its extras declare, the core's included."""
     project = tomllib.loads((clone / "packages" / package / "pyproject.toml").read_text())["project"]
-    found = set()
+    found = set[str]()
     for need in project["dependencies"] + [n for extra in extras for n in project["optional-dependencies"][extra]]:
         core = re.match(r"trainkeel-common(?:\[(.+)\])?", need)
         found |= requirements(clone, "common", core[1].split(",") if core[1] else []) if core else {need}

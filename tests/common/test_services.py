@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import pytest
 from tests.common import toys
 from tests.processes import ENV, python, run
 from trainkeel import UserError, open_checkpoint, read_metrics, write_export
+from trainkeel.keys import absolute_paths
 
 COMMIT = "c0ffee" * 6 + "abcd"
 
@@ -102,3 +105,19 @@ def test_wandb_gets_the_history_of_a_continued_run_under_one_id(tmp_path):
     rows = [row for path in files for row in wandb_history(path)]
     assert [(row["_step"], row["loss"]) for row in rows] == [(row["step"], row["loss"]) for row in read_metrics(out)]
     assert sum("picture" in row for row in rows) == 4
+
+
+def test_a_run_goes_on_when_wandb_stops(tmp_path, monkeypatch, caplog):
+    wandb = mock.Mock()
+    wandb.init.return_value.configure_mock(step=0, **{"log.side_effect": ConnectionResetError})
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    assert toys.train(tmp_path, "run.wandb=toys")["status"] == "finished"
+    assert caplog.text.count("Weights & Biases has stopped") == 1 and open_checkpoint(tmp_path, "last").step == 40
+
+
+def test_a_repository_id_stays_one_where_paths_become_absolute(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    for given, kept in [("me/model", "me/model"), ("hf://runs/a", "hf://runs/a"), ("runs/a", str(tmp_path / "runs/a"))]:
+        config = absolute_paths(toys.configure(f"run.init_from={given}"), {"run": ["init_from"]})
+        assert config.run.init_from == kept

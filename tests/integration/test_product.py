@@ -33,7 +33,7 @@ def test_the_core_needs_neither_torch_nor_jax():
         "import sys; sys.modules.update(torch=None, jax=None); from trainkeel import *; from trainkeel.vision import *"
     )
     done = run(python("-c", f"{script}; print(len(open_images('sample'))); import trainkeel.torch"), status=1)
-    assert done.stdout == "4000\n" and "pip install './packages/common[torch]'" in done.stderr
+    assert done.stdout == "4000\n" and "for the extra torch, run: pip install" in done.stderr
 
 
 def test_packages_pin_the_core_to_their_own_version():

@@ -16,7 +16,7 @@ from tools.bench.layered_quality import latent_error
 from trainkeel import fit, read_metrics
 from trainkeel.torch import Runtime, fingerprint
 
-QUICK = ["eval.training_designs=0", "run.log_every=1"]
+QUICK = ["eval.designs=0", "run.log_every=1"]
 
 
 def own_designs(count):
@@ -71,9 +71,9 @@ def test_a_fine_tune_overfits_leaves_the_base_alone_and_reloads(tmp_path):
 def test_an_import_trains_on_with_prodigy_from_where_it_was(imported, original, tmp_path):
     config = json.loads((imported / "config.json").read_text())["config"]
     keys = {"run.init_from": str(imported), "data.source": str(MODEL / "sample_000000"), "model.text_length": 8}
-    keys |= {"run.steps": 2, "batch_size": 1, "accumulation": 1, "lora.alpha": 12, "eval.training_designs": 0}
+    keys |= {"run.steps": 2, "batch_size": 1, "accumulation": 1, "lora.alpha": 12, "eval.designs": 0}
     results = lf.train(tmp_path, config=config, overrides=keys)
-    assert {"lr/prodigy_backbone", "lr/prodigy_adapter"} < results["metrics"].keys()
+    assert {"prodigy_backbone/lr", "prodigy_adapter/lr"} < results["metrics"].keys()
     got, want = lf.load_model(tmp_path).network.state_dict(), original.network.state_dict()
     assert fingerprint(got) != fingerprint(want)
     torch.testing.assert_close(got, want, atol=1e-4, rtol=0)

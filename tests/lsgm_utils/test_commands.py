@@ -57,7 +57,7 @@ def test_an_export_stands_alone_and_samples_follow_the_seed(runs, command, tmp_p
     same, other = (lsgm.sample(runs / "prior", 5, seed=seed)["images"] for seed in (3, 4))
     assert np.array_equal(np.load(tmp_path / "x.npz")["arr_0"], same) and not np.array_equal(same, other)
     cold = lsgm.sample(runs / "prior", 2, temperature=0, overrides=["sampling.solver=ancestral", "sampling.steps=20"])
-    assert np.array_equal(*cold["images"])
+    assert np.ptp(cold["images"], axis=0).max() <= 1  # A product may round its rows differently.
     state = torch.get_rng_state()
     raw, average = (lsgm.load_model(runs / "prior", weights=kind).prior.mixing_logit for kind in ("raw", "auto"))
     assert not torch.equal(raw, average) and torch.equal(torch.get_rng_state(), state)
@@ -71,7 +71,7 @@ def test_a_colour_folder_goes_through_every_command(command, tmp_path):
     command(
         "train", "--preset", "tiny", "--out", tmp_path / "vae", f"data.source={folder}", "data.image_size=8", *quick
     )
-    ncsnpp = "model.arch=ncsnpp", "model.num_channels=8", "model.fir=true", "objective.vae=frozen"
+    ncsnpp = "model.backbone=ncsnpp", "model.num_channels=8", "model.fir=true", "objective.vae=frozen"
     command("train-prior", "--from", tmp_path / "vae", "--out", tmp_path / "prior", *quick, *ncsnpp)
     assert command("eval", tmp_path / "prior")["likelihood"] == "probability of 8-bit values"
     command("sample", tmp_path / "prior", "--n", 4, "--out", tmp_path / "grid.png")
@@ -119,7 +119,7 @@ def test_fid_is_added_against_the_originals_statistics(runs, tmp_path, monkeypat
         ("train-prior --from {vae} sde.sde_type=vesde sampling.solver=ancestral", "not vesde"),
         ("train-prior --from {vae} sde.beta_end=0", "beta_start < beta_end"),
         ("train-prior --from {vae} objective.ema_prior=true", "objective.vae=disjoint"),
-        ("train-prior --from {vae} model.arch=ncsnpp", "too often for 2×7×7"),
+        ("train-prior --from {vae} model.backbone=ncsnpp", "too often for 2×7×7"),
         ("train-prior --from {vae} data.image_size=32", "the model takes 1×28×28"),
         ("train-prior --from {vae} latents.source=z.npy", "as well as --from"),
         ("sample {vae} sampling.solver=rk4", "holds a VAE alone"),

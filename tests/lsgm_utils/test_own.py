@@ -30,7 +30,7 @@ def test_any_encoder_decoder_and_score_network_plug_in_and_load_only_if_allowed(
     backbone = f"model.backbone={own.__name__}:pair", "model.kwargs.latents=5", "model.decoder_dist=dl"
     command("train", "--out", tmp_path / "vae", images, *backbone, *words(SMALL))
     second = "train-prior", "--from", tmp_path / "vae", "--out", tmp_path / "prior", *words(SMALL)
-    second += f"model.arch={own.__name__}:Score", "model.kwargs.size=5"
+    second += f"model.backbone={own.__name__}:Score", "model.kwargs.size=5"
     assert "--allow-code" in refused(*second) and not (tmp_path / "prior").exists()
     command(*second, "--allow-code")
     assert "--allow-code" in refused("eval", tmp_path / "prior")

@@ -146,7 +146,7 @@ def test_steps_that_are_not_finite_are_skipped_and_never_saved(tmp_path, calls):
         "networks": {"vae": (nn.Sequential(Faulty(calls), encoder), decoder)},
     }
     if len(calls) == 3:
-        assert lsgm.train(tmp_path, **arguments)["metrics"]["skipped_steps"] == 3 / 12
+        assert lsgm.train(tmp_path, **arguments)["metrics"]["skipped_updates"] == 3 / 12
     else:
         with pytest.raises(RunError, match="loss/kl is nan at step 9"):
             lsgm.train(tmp_path, **arguments)

@@ -43,11 +43,11 @@ def score_prior(out, keys):
 
 
 def pixels(out, keys):
-    layered_flux.train(out, preset="tiny", overrides={"synth.count": 24, "eval.pictures": 0} | keys)
+    layered_flux.train(out, preset="tiny", overrides={"synth.count": 24, "eval.shown": 0} | keys)
 
 
 def lora(out, keys):
-    own = {"lora.dropout": 0, "lora.rank": 4, "batch_size": 6, "eval.pictures": 0, "sampling.steps": 1}
+    own = {"lora.dropout": 0, "lora.rank": 4, "batch_size": 6, "eval.shown": 0, "sampling.steps": 1}
     layered_flux.train(out, preset="tiny-lora", overrides=own | {"gradient_checkpointing": True} | keys)
 
 

@@ -102,3 +102,29 @@ def test_a_diverging_run_stops_and_its_checkpoints_are_finite(work, train):
     for path in out.glob("checkpoints/*/*.safetensors"):
         assert not [key for key, x in load_file(path).items() if not np.isfinite(x).all()], path
     assert all(value is not None for row in read_metrics(out) for key, value in row.items() if "loss" in key)
+
+
+class Chunks:
+    """Files that never change once they are written, as a replay's rows."""
+
+    def __init__(self):
+        self.count = 0
+
+    def save_to(self, folder):
+        for path in (folder / str(number) for number in range(self.count)):
+            if not sealed.share_earlier(path):
+                path.write_text(path.name)
+
+    def load_from(self, folder):
+        self.count = len(list(folder.iterdir()))
+
+
+@pytest.mark.parametrize("keep", [2, 3])
+def test_damage_to_a_file_that_checkpoints_share_leaves_one_to_continue_from(tmp_path, keep):
+    store, chunks = Checkpoints(tmp_path, keep), Chunks()
+    for chunks.count in range(1, 6):
+        store.save(chunks.count, {"chunks": chunks})
+    older, _, newest = (tmp_path / f"step_0000000{step}" / "chunks" / "0" for step in (3, 4, 5))
+    assert keep == 2 or newest.samefile(older)
+    newest.write_text("x")
+    assert store.restore({"chunks": chunks}) == chunks.count == 4

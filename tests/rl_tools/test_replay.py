@@ -55,12 +55,12 @@ def test_latents_go_back_where_they_came_from():
 
 
 def test_checkpoints_share_chunks_and_an_old_one_outlives_the_wrap(tmp_path):
-    store, replay, seen = Checkpoints(tmp_path, keep=2, ranking=("score", "max")), ring(), {}
-    for step, rows in enumerate([50, 250, 20, 20], 1):
+    store, replay, seen = Checkpoints(tmp_path, keep=3, ranking=("score", "max")), ring(), {}
+    for step, rows in enumerate([50, 250, 20, 20, 20], 1):
         fill(replay, rows).arrays["deter"][:] += step
         store.save(step, {"replay": replay}, {"score": -step})
         seen[step] = contents(replay)
-    assert [checkpoint.step for checkpoint in store.all()] == [1, 3, 4]
+    assert [checkpoint.step for checkpoint in store.all()] == [1, 3, 4, 5]
     for checkpoint in store.all():
         open_checkpoint(checkpoint.path).load_into({"replay": (loaded := ring())})
         assert contents(loaded) == seen[checkpoint.step]

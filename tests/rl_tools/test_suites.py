@@ -96,7 +96,7 @@ def test_bad_keywords_are_named(repeat, mode, key):
 def test_a_missing_suite_names_its_extra(suite, monkeypatch):
     package, extra, task = SUITES[suite]
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(UserError, match=rf"^{package} is not installed.*rl-tools\[{extra}\]'$"):
+    with pytest.raises(UserError, match=rf"^{package} is not installed; for the extra {extra}, run: pip install "):
         factory(suite)(task)
 
 

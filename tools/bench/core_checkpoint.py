@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -25,7 +26,8 @@ def checkpoint_stall() -> list[Row]:
     PEERS.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=PEERS) as name:  # The usual temporary folder may be held in memory.
         (folder := Path(name, "ours")).mkdir()
-        checkpoints, state = Checkpoints(folder, keep=1), {"model": model, "optimizer": optimizer}
+        checkpoints = Checkpoints(folder, keep=1)
+        state: dict[str, Any] = {"model": model, "optimizer": optimizer}
 
         def ours() -> Elapsed:
             blocked = timed(lambda: checkpoints.save(next(steps), state, background=True))

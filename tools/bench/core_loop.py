@@ -75,7 +75,7 @@ class _WholeBatches(TensorDataset):
     """As the packages' own data is read. A DataLoader asks for `__getitems__`, and `Batches` for `load_batch`."""
 
     def load_batch(self, indices: Any, seeds: Any = None) -> tuple[Tensor, ...]:
-        return self[torch.as_tensor(indices)]
+        return tuple(self[torch.as_tensor(indices)])
 
     __getitems__ = load_batch
 

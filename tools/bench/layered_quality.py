@@ -45,7 +45,7 @@ def _beside_baselines(scores: dict[str, Any], minutes: Row) -> list[Row]:
 
 def layered_cpu() -> list[Row]:
     out, minutes = _train("cpu")
-    return _beside_baselines(lf.evaluate_model(out, overrides=["eval.designs=500"]), minutes)
+    return _beside_baselines(lf.evaluate_model(out, overrides=["eval.test_designs=500"]), minutes)
 
 
 def split_clip_art(folder: Path) -> tuple[Path, Path]:

@@ -25,7 +25,7 @@ def layered_cache() -> list[Row]:
                 "data.cache": cache,
             }
             keys |= {"model.size": 256, "model.text_length": 128, "synth.count": 7, "batch_size": 1, "accumulation": 1}
-            config = lf.train_config("cld", keys, {"lora": {"rank": 16, "alpha": 16}, "eval.training_designs": 0})
+            config = lf.train_config("cld", keys, {"lora": {"rank": 16, "alpha": 16}, "eval.designs": 0})
             trainer = LayerTrainer(config, *open_data(config), Runtime(config.run))
             with_text(trainer.model)
             trainer.prepare(Path(name, "run"))
@@ -44,8 +44,8 @@ def layered_sampling() -> list[Row]:
         model.network.adapter, noise = None, torch.randn(len(boxes), 16, 32, 32, device=device())
         tokens, inputs = condition.layout.pack(noise)[None], condition.inputs
         assert inputs.text is not None
-        arguments = tokens, *inputs.text, torch.ones(1), inputs.ids[0].float(), torch.zeros(128, 3), torch.tensor([4.0])
-        arguments = tuple(x.to(device()) for x in arguments)
+        given = tokens, *inputs.text, torch.ones(1), inputs.ids[0].float(), torch.zeros(128, 3), torch.tensor([4.0])
+        arguments = tuple(x.to(device()) for x in given)
 
         def ours() -> torch.Tensor:
             return model.sample(noise, condition, steps=1, true_cfg=1)

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tools.bench.harness import Row, Work, added_megabytes, device, in_turns, spread
 from tools.bench.trainers import KINDS, ready, stepper
+from trainkeel.torch.products import linear
 
 TARGETS = {"fp32": 0.8, "bf16": 0.5}  # Of the mid-size transformers.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -24,7 +25,7 @@ def _attention_flops(products: int, q: torch.Size, k: torch.Size, causal: bool) 
     return products * 2 * math.prod(q) * k[-2] // (2 if causal else 1)
 
 
-# What torch's counter leaves out: a CPU's attention, and products in place. It gives each tensor as its shape.
+# What torch's counter leaves out: a CPU's attention, oneDNN's products, and those in place. Tensors come as shapes.
 UNCOUNTED = {
     aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, v, p=0, causal=False, **_: _attention_flops(
         2, q, k, causal
@@ -32,6 +33,7 @@ UNCOUNTED = {
     aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda grad, q, k, *rest, **_: _attention_flops(
         4, q, k, rest[4]
     ),
+    torch.ops.mkldnn._linear_pointwise: lambda x, weight, *_, **__: 2 * math.prod(x) * weight[0],
     aten.addmm_: lambda _, a, b, **__: 2 * math.prod(a) * b[-1],
 }
 
@@ -39,21 +41,22 @@ UNCOUNTED = {
 def count_flops(work: Work) -> int:
     with FlopCounterMode(display=False, custom_mapping=UNCOUNTED) as counter:
         work()
-    return counter.get_total_flops()
+    return int(counter.get_total_flops())
 
 
 def _jax_flops(trainer: Any) -> float:
     """By XLA's cost analysis, which counts the body of the scan once, and the validation pass."""
     import jax
 
-    updater, flops = trainer.updaters["first"], []
+    updater, flops = trainer.updaters["first"], list[float]()
     advance = updater.advance
 
     def analysed(*args: Any) -> Any:
         learner, frozen, _, validation, _ = args
         whole = jax.jit(updater._advance).lower(*args)
         held_out = jax.jit(updater._validation_loss).lower(frozen | {"first": learner.average}, validation)
-        flops.extend(part.cost_analysis()["flops"] for part in (whole, held_out))
+        costs: list[Any] = [part.cost_analysis() for part in (whole, held_out)]
+        flops.extend(cost["flops"] for cost in costs)
         return advance(*args)
 
     updater.advance = analysed
@@ -65,7 +68,7 @@ def _jax_flops(trainer: Any) -> float:
 def _kind_of(operator: str) -> str:
     if "attention" in operator:
         return "attention"
-    if operator.endswith(("mm", "mm_", "mv")) or ("conv" in operator and "convert" not in operator):
+    if operator.endswith(("mm", "mm_", "mv", "linear_pointwise")) or ("conv" in operator and "convert" not in operator):
         return "products"
     return "other operators" if operator.startswith("aten::") else "Python"
 
@@ -77,7 +80,7 @@ def breakdown(work: Work) -> Row:
         work()
     times = Counter(dict.fromkeys(("products", "attention", "other operators", "Python"), 0))
     for event in found.key_averages():
-        if event.device_type == torch.autograd.DeviceType.CPU:
+        if event.device_type.name == "CPU":
             times[_kind_of(event.key)] += event.self_device_time_total if on_gpu else event.self_cpu_time_total
     return {f"{kind}, %": round(100 * time / times.total()) for kind, time in times.items()}
 
@@ -86,9 +89,9 @@ def share(name: str, size: str, precision: str) -> Row:
     side = SIDE.get(device().type, 2048)
     a, b, out = torch.randn(3, side, side, dtype=DTYPES[precision], device=device())
 
-    def products() -> None:
+    def products(multiply: Any) -> None:
         for _ in range(4):
-            torch.mm(a, b, out=out)
+            multiply(a, b)
 
     with ready(name, size, {"run.precision": precision}) as trainer:
         step = stepper(trainer)
@@ -99,14 +102,17 @@ def share(name: str, size: str, precision: str) -> Row:
             step = partial(trainer.step, 2) if name == "flux" else step
             step()
             flops, where = count_flops(step), breakdown(step)
-        steps, rates = in_turns(step, products, repeats=5 if size == "mid" else 15)
+        libraries = (partial(products, multiply) for multiply in (partial(torch.mm, out=out), linear))
+        steps, *times = in_turns(step, *libraries, repeats=5 if size == "mid" else 9)
         megabytes = added_megabytes(step)
-    rates = [4 * 2 * side**3 / seconds for seconds in rates]
+    default, ours = ([4 * 2 * side**3 / seconds for seconds in found] for found in times)
+    rates = max(default, ours, key=statistics.median)  # The limit is the faster library's.
     row = {"case": f"{name}, {size}, {precision}", "GFLOP": flops / 1e9, "step, s": spread(steps), "MB": megabytes}
     row["rate, GFLOP/s"] = round(statistics.median(rates) / 1e9)
+    row["of torch.mm's"] = flops / statistics.median(steps) / statistics.median(default)
     row["ratio"] = statistics.median(flops / seconds / rate for seconds, rate in zip(steps, rates, strict=True))
     row["target"] = TARGETS[precision] if size == "mid" and name in ("tokenizer", "prior", "flux") else None
-    return {"peer": "`torch.mm`"} | row | where
+    return {"peer": "the rate"} | row | where
 
 
 def matmul_share() -> list[Row]:

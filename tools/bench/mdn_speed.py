@@ -29,7 +29,7 @@ def mdn_vs_sbi() -> list[Row]:
     task, peer = mdn_jax.get_task("two_moons"), f"sbi {VERSION} nsf"
     data, test = (mdn_jax.draw_simulations(task, n, seed=seed) for seed, n in ((100, ROWS), (101, TEST_ROWS)))
     fit, posteriors = mdn_jax.fit, {}  # Imported before the clock starts.
-    seconds: dict[str, list[float]] = {model: [] for model in DRAW_TARGETS}
+    seconds: dict[Any, list[float]] = {model: [] for model in DRAW_TARGETS}
     for repeat in range(REPEATS):
         if repeat == REPEATS // 2:  # It takes minutes, so it trains once, amid our repeats.
             flow, theirs = _timed(partial(train_sbi, data, "nsf", 0))

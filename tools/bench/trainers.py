@@ -29,7 +29,7 @@ KINDS = {
     "vae": Kind("lsgm_utils", "training.commands"),
     "score prior": Kind("lsgm_utils", "training.commands", "vae"),
     "flux": Kind("layered_flux", "training.commands"),
-    "agent": Kind("rl_tools", "training.command"),
+    "agent": Kind("rl_tools", "training.commands"),
     "posterior": Kind("mdn_jax", "training.commands"),
 }
 TORCH = [name for name in KINDS if name != "posterior"]
@@ -52,7 +52,7 @@ SIZES: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
         "flux": (
             "cld",
             {"model.size": 256, "model.text_length": 128, "synth.count": 2, "batch_size": 1, "accumulation": 1}
-            | {"lora": {"rank": 16, "alpha": 16}, "eval.training_designs": 0, "gradient_checkpointing": False},
+            | {"lora": {"rank": 16, "alpha": 16}, "eval.designs": 0, "gradient_checkpointing": False},
         ),
         "agent": (
             "gpu-small",

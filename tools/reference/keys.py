@@ -43,7 +43,8 @@ def stages(package: Package) -> dict[str, list[Section]]:
 
 def sections(config: Any, prefix: str = "", fixed: bool = False, about: str = "") -> Iterator[Section]:
     """A config's own keys, with its values as their defaults, and then its sections'."""
-    schema, keys, inner = type(config), [], list[Section]()
+    schema: Any = type(config)
+    keys, inner = [], list[Section]()
     hints, comments = typing.get_type_hints(schema), _comments(schema)
     for field in dataclasses.fields(config):
         value, hint, comment = getattr(config, field.name), hints[field.name], comments.get(field.name, "")

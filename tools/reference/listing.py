@@ -5,6 +5,7 @@ import ast
 import importlib
 from collections.abc import Iterable, Iterator
 from inspect import Parameter
+from typing import Any
 from unittest import mock
 
 from tools.reference.keys import stages
@@ -67,7 +68,7 @@ def _parameters(text: str) -> list[Parameter]:
     function = ast.parse(f"def f({text}: ...").body[0]
     assert isinstance(function, ast.FunctionDef)
     a = function.args
-    kinds = [(a.posonlyargs, POSITIONAL[0]), (a.args, POSITIONAL[1]), ([a.vararg], VARIADIC[0])]
+    kinds: list[Any] = [(a.posonlyargs, POSITIONAL[0]), (a.args, POSITIONAL[1]), ([a.vararg], VARIADIC[0])]
     kinds += [(a.kwonlyargs, Parameter.KEYWORD_ONLY), ([a.kwarg], VARIADIC[1])]
     pairs = [*zip((a.posonlyargs + a.args)[::-1], a.defaults[::-1], strict=False)]
     defaults = {x.arg: ast.unparse(y) for x, y in [*pairs, *zip(a.kwonlyargs, a.kw_defaults, strict=True)] if y}

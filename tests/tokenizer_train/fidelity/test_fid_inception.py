@@ -76,7 +76,7 @@ def test_the_default_download_gives_pool_features_and_unbiased_logits(model, wei
 
 def test_a_weights_file_and_nameless_statistics(model, weights, a, tmp_path):
     np.savez(tmp_path / "adm.npz", mu=np.ones(2048), sigma=np.zeros((2048, 2048)), mu_s=np.ones(7))
-    scores = fid(a[:2], tmp_path / "adm.npz", weights=weights)
+    scores = fid(a[:2], tmp_path / "adm.npz", feature_weights=weights)
     features = model(torch.from_numpy(a[:2]).permute(0, 3, 1, 2))[0].double().numpy()
     expected = np.square(features.mean(0) - 1).sum() + features.var(0, ddof=1).sum()
     assert scores["fid"] == pytest.approx(expected, rel=1e-3)
@@ -85,7 +85,7 @@ def test_a_weights_file_and_nameless_statistics(model, weights, a, tmp_path):
 
 
 def test_a_failed_download_says_how_to_pass_a_file(a, b):
-    with pytest.raises(UserError, match=r"^.*no route.*6726825d\.pth and pass it as `fid --weights FILE`.*$"):
+    with pytest.raises(UserError, match=r"^.*no route.*6726825d\.pth and pass it as `fid --feature-weights FILE`.*$"):
         fid(a, b)
 
 

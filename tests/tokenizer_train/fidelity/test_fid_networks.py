@@ -114,7 +114,7 @@ def test_bad_networks(pixels, features, message):
 
 def test_a_missing_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(UserError, match=r"common\[fid\]"):
+    with pytest.raises(UserError, match='extra fid, run: pip install "timm'):
         load("timm/resnet18")
 
 

@@ -8,10 +8,10 @@ import torch
 from omegaconf import OmegaConf
 
 from tokenizer_train import adm_fid_evaluator, fid
-from tokenizer_train.fidelity import Scorer
 from trainkeel import RunError, UserError
 from trainkeel.torch import Runtime
 from trainkeel.vision import to_pixels
+from trainkeel.vision.fidelity import Scorer
 
 
 def on_three_ranks(network, action):

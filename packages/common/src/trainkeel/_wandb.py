@@ -1,8 +1,10 @@
 """A copy of a run's logs in Weights & Biases."""
 
 import io
+import logging
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ from trainkeel.errors import UserError, import_extra
 from trainkeel.files import atomic_file
 from trainkeel.media import Image, Video
 from trainkeel.metrics import scalars
+
+log = logging.getLogger(__name__)
 
 
 def import_wandb() -> Any:
@@ -35,11 +39,12 @@ class WandbLogger:
             )
         except self._wandb.Error as error:
             raise UserError(f"run.wandb={project}: {error}; WANDB_MODE=offline needs no account") from error
+        self._lost = False
         self._run.config.update(config, allow_val_change=True)
         self._first = self._run.step  # W&B cannot go back; the steps that a resume repeats have the same values.
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
-        if step < self._first:
+        if step < self._first or self._lost:
             return
         row: dict[str, Any] = scalars(values)
         for name, value in values.items():
@@ -47,7 +52,19 @@ class WandbLogger:
                 row[name] = self._wandb.Image(PIL.Image.open(io.BytesIO(value.data)))
             elif isinstance(value, Video):
                 row[name] = self._wandb.Video(io.BytesIO(value.data), format="gif")
-        self._run.log(row, step=step)
+        with self._may_fail():
+            self._run.log(row, step=step)
 
     def close(self, failed: bool) -> None:
-        self._run.finish(exit_code=int(failed))
+        if not self._lost:
+            with self._may_fail():
+                self._run.finish(exit_code=int(failed))
+
+    @contextmanager
+    def _may_fail(self) -> Iterator[None]:
+        """A scheduler's SIGTERM also ends W&B's service, and the run must still reach its checkpoint."""
+        try:
+            yield
+        except Exception as error:
+            self._lost = True
+            log.warning("Weights & Biases has stopped (%r); the run's own logs go on", error)

@@ -14,7 +14,7 @@ from trainkeel.errors import UserError
 from trainkeel.files import PathLike, check_output, clear_temporaries, remove_folder, to_json
 from trainkeel.hub import local_folder
 from trainkeel.ranks import Ranks
-from trainkeel.sealed import MANIFEST, Draft, find_damage, read_manifest
+from trainkeel.sealed import MANIFEST, Draft, find_damage, read_manifest, sharing
 from trainkeel.state import FolderState, Snapshot, State, load_part, read_tree
 
 log = logging.getLogger(__name__)
@@ -126,7 +126,10 @@ class Checkpoints:
         self.wait()
         about = {"step": step, "metrics": metrics or {}, "ranking": self.ranking, "processes": self.ranks.size, **about}
         target, buffers = self.folder / f"step_{step:08d}", self._buffers if background else None
-        seal = _begin(target, CHECKPOINT, state, about, self.ranks, buffers)
+        # The two newest share no file, so that one can stand in for the other.
+        *_, older, newest = None, None, *(checkpoint.path for checkpoint in self.all())
+        with sharing(older, newest) if self.keep > 1 else sharing(newest):
+            seal = _begin(target, CHECKPOINT, state, about, self.ranks, buffers)
 
         def finish() -> None:
             seal()

@@ -121,6 +121,7 @@ class CommandLine:
             with redirect_stdout(sys.stderr):  # What a user's environment or simulator prints is no part of the result.
                 result = args.handler(args)
         except (UserError, RunError, OSError) as error:
+            sys.last_value = error  # As for an error that nothing catches: exit hooks look there.
             print(f"{self.program}: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
             return 2 if isinstance(error, UserError | PermissionError | FileNotFoundError) else 1
         except KeyboardInterrupt:

@@ -11,14 +11,19 @@ from trainkeel.sealed import MANIFEST, read_manifest
 _ID = re.compile(r"(hf:/+)?(\w[\w.-]*)/(\w[\w.-]*)(?:@([\w./-]+))?")
 
 
-def local_folder(path: PathLike) -> Path:
-    """A path as it is; for `OWNER/NAME[@REVISION]`, that repository's export in the Hub's cache.
+def hub_id(path: PathLike) -> re.Match[str] | None:
+    """Whether it is `OWNER/NAME[@REVISION]`.
 
     Where a folder `OWNER` exists, the name is a path, and a mistyped one reaches no network. `hf://` in front of it
     always means the Hub.
     """
     named = _ID.fullmatch(os.fspath(path))
-    if named is None or (not named[1] and Path(named[2]).exists()):
+    return named if named and (named[1] or not Path(named[2]).exists()) else None
+
+
+def local_folder(path: PathLike) -> Path:
+    """A path as it is; for a repository's id, its export in the Hub's cache."""
+    if (named := hub_id(path)) is None:
         return Path(path).expanduser()
     repository, here = f"{named[2]}/{named[3]}", f"{path} does not exist here, and"
     try:

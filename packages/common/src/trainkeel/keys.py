@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from trainkeel.config import flatten
 from trainkeel.files import PathLike
+from trainkeel.hub import hub_id
 from trainkeel.run_config import HasRun
 
 Source = PathLike | Mapping[str, Any] | HasRun  # A YAML file, its values, or a config.
@@ -32,6 +33,7 @@ def absolute_paths(config: T, keys: Mapping[str, Sequence[str]]) -> T:
     def absolute(section: Any, names: Sequence[str]) -> Any:
         paths = {name: getattr(section, name) for name in names}
         paths = {name: os.path.expanduser(path) for name, path in paths.items() if path}  # noqa: PTH111
+        paths = {name: path for name, path in paths.items() if name != "init_from" or not hub_id(path)}
         local = {name: os.path.abspath(path) for name, path in paths.items() if _is_local(path)}  # noqa: PTH100
         return dataclasses.replace(section, **local)
 

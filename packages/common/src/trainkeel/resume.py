@@ -12,6 +12,14 @@ from trainkeel.state import State
 
 log = logging.getLogger(__name__)
 Settings = dict[str, list[dict[str, Any]]]
+# The keys of an identity are stored, so they never change; these say what they stand for.
+SUBJECTS = {
+    "--from": "the model of --from (leave that out to use the run's own copy)",
+    "env.spaces": "the environment's pair of spaces",
+    "data.eval_source": "the held-out data (data.eval_source or data.eval_fraction)",
+    "latents.eval_source": "the held-out data (latents.eval_source or data.eval_fraction)",
+    "tokens.eval_file": "the held-out data (tokens.eval_file or data.eval_fraction)",
+}
 
 
 def check_changes(
@@ -27,7 +35,7 @@ def check_changes(
             raise UserError(f"{key} was {old[key]} in this run and cannot become {new[key]}; {advice}")
     for key, fingerprint in identity.items():
         if about.get("identity", {}).get(key, fingerprint) != fingerprint:
-            raise UserError(f"{key} is not what this run was trained on; {advice}")
+            raise UserError(f"{SUBJECTS.get(key, key)} is not what this run was trained on; {advice}")
     if changed and (missing := [name for name in state if name not in checkpoint]):
         needs = f"needs {missing[0]}, which this run has not kept"
         raise UserError(f"changing {', '.join(changed)} {needs}; start a new run from it with run.init_from")

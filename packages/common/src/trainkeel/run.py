@@ -11,7 +11,7 @@ from trainkeel._process import LOCK, Signals, lock_folder
 from trainkeel._wandb import WandbLogger, import_wandb
 from trainkeel.checkpoints import Checkpoints, Ranking, score
 from trainkeel.config import to_dict, to_yaml
-from trainkeel.errors import UserError, suggestion
+from trainkeel.errors import RunError, UserError, suggestion
 from trainkeel.files import PathLike, atomic_file, check_output, clear_temporaries
 from trainkeel.metrics import METRICS, MetricLogger, scalars
 from trainkeel.ranks import Ranks
@@ -71,9 +71,13 @@ class Run:
 
     def __exit__(self, *error: Any) -> None:
         with self._stack:
-            if self.checkpoints is not None:
-                # The lock must outlive the writer. After an error the other ranks may be gone: none is waited for.
-                self.checkpoints.wait(alone=error[0] is not None)
+            if error[0] is None:
+                self.wait()  # The lock must outlive the writer.
+            elif self.checkpoints is not None:
+                try:
+                    self.checkpoints.wait(alone=True)  # The other ranks may be gone.
+                except RunError as second:
+                    log.error("%s", second)
 
     def _claim(self, stack: ExitStack) -> None:
         if self.folder is None:

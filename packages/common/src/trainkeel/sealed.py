@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -14,6 +15,7 @@ from trainkeel.ranks import Ranks
 
 MANIFEST = "manifest.json"
 VERSION = 1
+_donor: ContextVar[tuple[Path | None, Path | None]] = ContextVar("donor", default=(None, None))
 
 
 def write_sealed(target: Path, kind: str, fill: Callable[[Path], object], ranks: Ranks | None = None) -> None:
@@ -68,21 +70,30 @@ def _seal(folder: Path, target: Path, kind: str) -> None:
         shutil.rmtree(old)
 
 
-def _newest_beside(folder: Path) -> Path | None:
-    return max(folder.parent.glob("step_*"), key=lambda path: (len(path.name), path.name), default=None)
+@contextmanager
+def sharing(donor: Path | None, apart_from: Path | None = None) -> Iterator[None]:
+    """Let `share_earlier` link to the files of the checkpoint `donor`, unless they are also those of `apart_from`."""
+    token = _donor.set((donor, apart_from))
+    try:
+        yield
+    finally:
+        _donor.reset(token)
 
 
 def share_earlier(*paths: Path) -> bool:
-    """For `save_to`: hard-link these files to their namesakes in the checkpoint before, and say whether that worked.
+    """For `save_to`: hard-link these files to their namesakes in an earlier checkpoint, and say whether that worked.
 
     Use it for files whose name stands for their content. They are then not written again, and take up room until the
     last checkpoint that has them is pruned. A file that no longer verifies is not passed on.
     """
     folder = next((parent for parent in paths[0].parents if parent.name.startswith(TEMPORARY)), None)
-    if folder is None or (earlier := _newest_beside(folder)) is None or (manifest := read_manifest(earlier)) is None:
+    earlier, apart_from = _donor.get()
+    if folder is None or earlier is None or (manifest := read_manifest(earlier)) is None:
         return False
     names = [path.relative_to(folder).as_posix() for path in paths]
     try:
+        if apart_from and any(_same(earlier / name, apart_from / name) for name in names):
+            return False
         if any(name not in manifest[1] or sha256(earlier / name) != manifest[1][name] for name in names):
             return False
         for name in names:
@@ -96,10 +107,15 @@ def share_earlier(*paths: Path) -> bool:
 
 def _shared_checksums(folder: Path) -> dict[str, str]:
     """Of the files that `share_earlier` has just verified."""
-    if (earlier := _newest_beside(folder)) is None or (manifest := read_manifest(earlier)) is None:
-        return {}
-    both = (name for name in manifest[1] if (folder / name).is_file() and (earlier / name).is_file())
-    return {name: manifest[1][name] for name in both if (folder / name).samefile(earlier / name)}
+    found: dict[str, str] = {}
+    for earlier in sorted(folder.parent.glob("step_*"), key=lambda path: (len(path.name), path.name))[-2:]:
+        _, files = read_manifest(earlier) or ("", {})
+        found |= {name: digest for name, digest in files.items() if _same(folder / name, earlier / name)}
+    return found
+
+
+def _same(a: Path, b: Path) -> bool:
+    return a.is_file() and b.is_file() and a.samefile(b)
 
 
 def read_manifest(folder: Path) -> tuple[str, dict[str, str]] | None:

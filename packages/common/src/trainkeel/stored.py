@@ -12,6 +12,7 @@ from trainkeel.keys import Overrides, named_keys
 from trainkeel.run_config import HasRun
 
 Weights = Literal["auto", "ema", "raw"]
+PRIVATE = {"init_from": None, "wandb": None}  # The `run.` keys that an export leaves out.
 C = TypeVar("C", bound=HasRun)
 
 
@@ -19,10 +20,19 @@ def untrusted_code(path: object, name: str) -> UserError:
     return UserError(f"{path} needs to import {name}; if you trust it, pass --allow-code (allow_code=True)")
 
 
+def check_origin(info: Mapping[str, Any], package: str, version: int, path: object) -> None:
+    if info.get("package") != package:
+        raise UserError(f"{path} was not made by {package}")
+    if info.get("version", 1) > version:
+        raise UserError(
+            f"{path} has model version {info['version']}; this {package} reads up to {version}, so upgrade it"
+        )
+
+
 class StoredModel(Generic[C]):
     """A verified checkpoint or export, with its config as changed by `overrides`. A package subclasses it.
 
-    Its `info` must hold `package` and, if that has several, the `stage`, from 1.
+    Its `info` must hold `package`, `version` and, if there are several, the `stage`, from 1.
 
     Args:
         allowed: The starts of the keys that may change; any other would do nothing, and is refused.
@@ -34,6 +44,7 @@ class StoredModel(Generic[C]):
     """
 
     package: ClassVar[str]
+    version: ClassVar[int] = 1  # Of its `info` and of the names of its weights.
     schemas: ClassVar[Sequence[type[Any]]]  # The config of each stage,
     trained_parts: ClassVar[Sequence[str]]  # and the network that it trains.
     unread: ClassVar[Sequence[str]] = ()  # As for `open_checkpoint`.
@@ -53,8 +64,7 @@ class StoredModel(Generic[C]):
         self.refuse_foreign()
         self.checkpoint = open_checkpoint(path, checkpoint, self.unread)
         self.info = self.checkpoint.about.get("info", {})
-        if self.info.get("package") != self.package:
-            raise UserError(f"{path} was not made by {self.package}")
+        check_origin(self.info, self.package, self.version, path)
         self.stage: int = self.info.get("stage", 1)
         if weights not in ("auto", "ema", "raw"):
             raise UserError(f"weights: expected auto, ema or raw, got {weights!r}")
@@ -107,7 +117,7 @@ class StoredModel(Generic[C]):
     def export(self, out: PathLike, parts: Iterable[str], **info: Any) -> Path:
         """Write these networks and the config, without optimizers or history."""
         config = to_dict(self.config)
-        config["run"] |= {"init_from": None, "wandb": None}
+        config["run"] |= PRIVATE
         about = {key: self.checkpoint.about.get(key, {}) for key in ("step", "metrics", "identity")}
         info = self.info | {"weights": self.weights_used} | info
         return write_export(out, {part: self.read(part) for part in parts}, config=config, info=info, **about)

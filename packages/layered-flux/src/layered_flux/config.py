@@ -134,9 +134,9 @@ class SamplingConfig:
 
 @dataclass(frozen=True)
 class EvalConfig:
-    designs: int | None = at_least(None, 1)  # The most that `eval` scores. null: all, or 200 generated ones.
-    training_designs: int = within(64, 0, 200)  # The most that are scored during training.
-    pictures: int = within(6, 0, 64)  # Those of them that are shown.
+    test_designs: int | None = at_least(None, 1)  # The most that `eval` scores. null: all, or 200 generated ones.
+    designs: int = within(64, 0, 200)  # The most that are scored during training.
+    shown: int = within(6, 0, 64)  # Those of them that are shown.
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from trainkeel.vision.trained import ImageModel
 
 log = logging.getLogger(__name__)
 PACKAGE, PART = "layered-flux", "network"
-INFO = {"package": PACKAGE, "stage": 1}
+INFO = {"package": PACKAGE, "version": ImageModel.version, "stage": 1}
 SAMPLING_KEYS = (
     "sampling.",
     "base.flux",

@@ -11,7 +11,7 @@ from lsgm_utils.models.vae import VAE
 from lsgm_utils.pixels import fixed_thresholds
 from trainkeel.seeding import derive_seed
 from trainkeel.torch import Batches, Runtime
-from trainkeel.vision import Subset
+from trainkeel.vision.subsets import Subset
 
 Encoder = VAE | Autoencoder | None
 

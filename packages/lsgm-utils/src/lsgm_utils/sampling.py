@@ -15,11 +15,11 @@ from lsgm_utils.stored import Stored
 from trainkeel.errors import RunError, UserError
 from trainkeel.files import PathLike, check_output
 from trainkeel.keys import Overrides
+from trainkeel.npz_writer import write_npz
 from trainkeel.seeding import derive_seed
 from trainkeel.stored import Weights
 from trainkeel.torch import Runtime, in_turns
 from trainkeel.vision import to_pixels
-from trainkeel.vision.npz import write_npz
 from trainkeel.vision.output import MAX_SAMPLES, check_image_file, write_images
 
 STAGE_1_KEYS = {"sampling.temperature", "sampling.batch_statistics"}

@@ -33,14 +33,14 @@ from trainkeel.vision.trained import ImageModel
 
 PACKAGE = "lsgm-utils"
 PARTS = ("vae", "prior")
-FORMAT = 1  # Of `describe`.
 NO_DATA = "<not set>"  # The data.source of an imported model or a published preset.
 M = TypeVar("M", bound=nn.Module)
 
 
 def describe(model: LSGM, **more: Any) -> dict[str, Any]:
     """What a checkpoint needs, besides its config and weights, to build the networks again."""
-    info: dict[str, Any] = {"package": PACKAGE, "format": FORMAT, "stage": 1 if model.prior is None else 2, **more}
+    info: dict[str, Any] = {"package": PACKAGE, "version": Stored.version, **more}
+    info["stage"] = 1 if model.prior is None else 2
     if isinstance(model.vae, VAE):
         info["vae"] = {"shape": model.vae.shape, "config": to_dict(model.vae.config)}
     elif model.vae is not None:
@@ -73,8 +73,6 @@ class Stored(ImageModel[TrainConfig | PriorTrainConfig]):
         return LSGM(*parts, self.config.sampling, self.config.likelihood).eval()
 
     def vae(self, own: Any) -> VAE | Autoencoder | None:
-        if self.info["format"] > FORMAT:
-            raise UserError(f"{self.path} has model format {self.info['format']}; upgrade {PACKAGE} to read it")
         if (about := self.info.get("vae")) is None:
             return None
         if "config" in about:
@@ -94,7 +92,7 @@ class Stored(ImageModel[TrainConfig | PriorTrainConfig]):
         if not isinstance(config := self.config, PriorTrainConfig):
             return None
         own, shape = own_network(networks, "prior"), tuple(self.info["prior"]["shape"])
-        self._refuse_code(config.model.arch, own)
+        self._refuse_code(config.model.backbone, own)
         return self._loaded(build_prior(config.model, build_sde(config.sde), shape, own), "prior")
 
     def _refuse_code(self, name: str, own: object) -> None:

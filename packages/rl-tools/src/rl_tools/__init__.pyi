@@ -35,5 +35,5 @@ from .original.importing import import_original as import_original
 from .original.keys import original_state_dict as original_state_dict
 from .stored import export as export
 from .stored import load_model as load_model
-from .training.command import train as train
+from .training.commands import train as train
 from .training.learner import Learner as Learner

@@ -22,7 +22,7 @@ CHANGEABLE = ("eval.", "run.device", *(f"env.{key}" for key in ENV_KEYS))
 def describe(agent: Agent) -> dict[str, Any]:
     """What a checkpoint needs, besides config and weights, to build its agent again."""
     pair = {"observation": describe_space(agent.observations.space), "action": describe_space(agent.actions.space)}
-    return {"package": PACKAGE, "spaces": pair}
+    return {"package": PACKAGE, "version": Stored.version, "spaces": pair}
 
 
 class Stored(StoredModel[TrainConfig]):

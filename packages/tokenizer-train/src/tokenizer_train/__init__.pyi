@@ -12,9 +12,9 @@ from .entropy import compute_posterior_entropy_from_logits as compute_posterior_
 from .entropy import conditional_entropy as conditional_entropy
 from .entropy import entropy_from_counts as entropy_from_counts
 from .evaluation.command import evaluate as evaluate
-from .fidelity import adm_fid_evaluator as adm_fid_evaluator
-from .fidelity import fid as fid
-from .fidelity import frechet_distance as frechet_distance
+from .evaluation.fidelity import adm_fid_evaluator as adm_fid_evaluator
+from .evaluation.fidelity import fid as fid
+from .evaluation.fidelity import frechet_distance as frechet_distance
 from .helpers.charts import plot_ar_prefix_conditional_entropy as plot_ar_prefix_conditional_entropy
 from .helpers.charts import plot_codebook_usage as plot_codebook_usage
 from .helpers.charts import plot_data_conditional_entropy as plot_data_conditional_entropy

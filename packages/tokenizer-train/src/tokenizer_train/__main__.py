@@ -62,7 +62,7 @@ def _command_line() -> CommandLine:
     parser.add_argument("a", metavar="A", help="the samples: a folder, an .npz or cached statistics")
     parser.add_argument("b", metavar="B", help="the reference, likewise")
     parser.add_argument("--features", default="inception", help="inception (the default), timm/NAME or a hub id")
-    parser.add_argument("--weights", metavar="FILE", help="the network's weights, in place of a download")
+    parser.add_argument("--feature-weights", metavar="FILE", help="the network's weights, in place of a download")
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--image-size", type=int, help="crop images of mixed sizes to this")

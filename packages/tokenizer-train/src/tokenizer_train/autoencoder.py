@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.quantizer import nearest_codes
 from tokenizer_train.models.tokenizer import Tokenizer
 from trainkeel.errors import UserError
@@ -16,10 +17,11 @@ class Autoencoder(nn.Module):
     prologue is left out, since the decoder never sees it. A tokenizer that reads labels is given the null class.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer | ImageGenerator) -> None:
         super().__init__()
+        tokenizer = tokenizer.tokenizer if isinstance(tokenizer, ImageGenerator) else tokenizer
         if not isinstance(tokenizer, Tokenizer):
-            raise UserError(f"expected a Tokenizer, such as a prior's `.tokenizer`, got a {type(tokenizer).__name__}")
+            raise UserError(f"expected a model from `load_model`, got a {type(tokenizer).__name__}")
         self.tokenizer, config = tokenizer, tokenizer.config
         self.latent_shape = (config.code_dim, *((config.latent_tokens,) if config.variant == "1d" else tokenizer.grid))
 

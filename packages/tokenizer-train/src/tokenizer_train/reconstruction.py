@@ -13,8 +13,8 @@ from trainkeel.files import PathLike
 from trainkeel.keys import Overrides
 from trainkeel.stored import Weights
 from trainkeel.torch import Batches, Runtime
-from trainkeel.vision import Subset, workers_for
 from trainkeel.vision.round_trips import check_request, write_round_trips
+from trainkeel.vision.subsets import Subset, workers_for
 
 
 def round_trips(

@@ -36,7 +36,7 @@ def describe(
 ) -> dict[str, Any]:
     """What a checkpoint needs, besides weights, to build its networks again."""
     about = {"config": to_dict(tokenizer.config), "shape": tokenizer.shape, "classes": list(tokenizer_classes)}
-    info = {"package": PACKAGE, "stage": stage, "preset": preset, "tokenizer": about}
+    info = {"package": PACKAGE, "version": Stored.version, "stage": stage, "preset": preset, "tokenizer": about}
     return info | ({"prior": {"config": to_dict(prior.config), "classes": list(prior_classes)}} if prior else {})
 
 

@@ -19,7 +19,7 @@ from trainkeel.errors import UserError
 from trainkeel.files import PathLike
 from trainkeel.json_text import parse_json
 from trainkeel.npz import Npz, npy_header, open_npz
-from trainkeel.vision.npz import write_npz
+from trainkeel.npz_writer import write_npz
 
 FORMAT, VERSION = "tokenizer-train-tokens", 1
 

@@ -17,7 +17,8 @@ from trainkeel.keys import Overrides
 from trainkeel.seeding import batch_at
 from trainkeel.stored import Weights
 from trainkeel.torch import Batches, Runtime, fingerprint, in_turns
-from trainkeel.vision import ImageSet, Subset, workers_for
+from trainkeel.vision import ImageSet
+from trainkeel.vision.subsets import Subset, workers_for
 
 CROPS = {"center": 1, "flip": 2, "random": 1, "ten": 10}
 

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import time
 import uuid
 from datetime import timedelta
@@ -13,10 +14,17 @@ import torch.distributed as dist
 
 from trainkeel.errors import RunError
 
+_control: list[Any] = []  # The only reference, so that the group can end before the interpreter does.
+
+
+def control_group() -> Any:
+    """A group on the CPU, for agreeing on things without waiting for a GPU."""
+    return _control[0]
+
 
 @cache
-def join(cpu: bool) -> tuple[torch.device, Any]:
-    """This rank's device, and a group on the CPU for agreeing on things without waiting for a GPU."""
+def join(cpu: bool) -> torch.device:
+    """This rank's device."""
     from accelerate import PartialState
 
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and not dist.is_initialized():
@@ -26,10 +34,17 @@ def join(cpu: bool) -> tuple[torch.device, Any]:
     state = PartialState(cpu=cpu)  # Without `cpu`, every rank of a CPU job believes that it is alone.
     if state.num_processes != int(os.environ["WORLD_SIZE"]):
         raise RunError(f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {state.num_processes} processes have joined")
-    atexit.register(state.destroy_process_group)
+    atexit.register(_leave, state, cpu)
     # Ranks wait here while one of them lists or writes a large data set. A rank that dies is noticed at once.
-    control = dist.new_group(backend="gloo", timeout=timedelta(days=1))
-    return torch.device("cpu") if cpu else state.device, control
+    _control.append(dist.new_group(backend="gloo", timeout=timedelta(days=1)))
+    return torch.device("cpu") if cpu else state.device
+
+
+def _leave(state: Any, cpu: bool) -> None:
+    # After an error the others may be inside a collective, and NCCL's orderly shutdown would wait for them.
+    if cpu or not hasattr(sys, "last_value"):
+        state.destroy_process_group()
+    _control.clear()  # This joins its threads. One that freed a tensor during Python's exit would abort the process.
 
 
 def _attempt(store: dist.Store, rank: int, size: int) -> str:
@@ -38,7 +53,7 @@ def _attempt(store: dist.Store, rank: int, size: int) -> str:
     torchrun keeps its store over a restart, so a rank that is early would find a dead rank's address there and hang.
     Its count of restarts cannot tell starts apart, since it differs between nodes.
     """
-    name, deadline = uuid.uuid4().hex, time.monotonic() + store.timeout.total_seconds()
+    name, deadline = uuid.uuid4().hex, time.monotonic() + store.timeout.total_seconds()  # type: ignore[attr-defined]
     if rank:
         store.set(f"trainkeel/asks/{rank}", name)
         attempt = store.get(f"trainkeel/answer/{name}").decode()

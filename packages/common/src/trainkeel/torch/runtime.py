@@ -12,7 +12,7 @@ from torch import Tensor
 from trainkeel.errors import RunError, UserError
 from trainkeel.ranks import Ranks
 from trainkeel.run_config import RunConfig
-from trainkeel.torch._joining import join
+from trainkeel.torch._joining import control_group, join
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -29,7 +29,7 @@ class Runtime(Ranks):
         config = config or RunConfig()
         self.device = _device(config.device)
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            self.device, self._control = join(cpu=self.device.type != "cuda")
+            self.device = join(cpu=self.device.type != "cuda")
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
             self.sharded = config.strategy == "fsdp"
         if self.device.type == "cpu":
@@ -57,7 +57,7 @@ class Runtime(Ranks):
             return [value]
         values: list[Any] = [None] * self.size
         try:
-            dist.all_gather_object(values, value, group=self._control)
+            dist.all_gather_object(values, value, group=control_group())
         except RuntimeError as error:
             raise RunError(f"rank {self.rank} has lost another rank; the same command continues the run") from error
         return values

@@ -6,14 +6,12 @@ from .frechet import Moments, frechet_distance
 from .image_set import ImageSet
 from .pixel_frechet import pixel_frechet_distance
 from .similarity import psnr, ssim
-from .subsets import Subset, workers_for
 
 __all__ = [
     "DataConfig",
     "ImageData",
     "ImageSet",
     "Moments",
-    "Subset",
     "frechet_distance",
     "image_grid",
     "open_data",
@@ -23,5 +21,4 @@ __all__ = [
     "read_image",
     "ssim",
     "to_pixels",
-    "workers_for",
 ]

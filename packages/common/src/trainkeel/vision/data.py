@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from trainkeel.vision.config import DataConfig
-from trainkeel.vision.display import to_pixels
 from trainkeel.vision.image_set import ImageSet
 from trainkeel.vision.labels import relabel
 from trainkeel.vision.recipe import resolve
@@ -29,6 +28,7 @@ class ImageData:
     config: DataConfig  # With every `auto` resolved.
     classes: tuple[str, ...]  # Empty without labels.
     fingerprint: str  # Changes with the training images and their labels, but not with their place.
+    held_fingerprint: str = ""  # Of `data.eval_source`.
 
 
 def open_data(config: DataConfig, source: object | None = None, reader: Reader | None = None) -> ImageData:
@@ -64,7 +64,8 @@ def open_data(config: DataConfig, source: object | None = None, reader: Reader |
         test = validation if store.test is None else _whole(store.test, config, train.classes)
     if config.workers == "auto":
         config = replace(config, workers=0 if train.in_memory else min(8, usable_cores()))
-    return ImageData(train, validation, test, config, train.classes, _fingerprint(store, rows))
+    other = "" if held_store is None else _fingerprint(held_store, np.arange(len(held_store)))
+    return ImageData(train, validation, test, config, train.classes, _fingerprint(store, rows), other)
 
 
 def open_images(
@@ -125,9 +126,7 @@ def data_identity(data: ImageData) -> Mapping[str, str]:
     config = data.config
     held_out = {"data.eval_fraction": str(config.eval_fraction), "data.eval_source": ""}
     if config.eval_source is not None:  # Scores on another set could not be ranked with those so far.
-        ends = data.validation.load_batch(np.array([0, len(data.validation) - 1]))["images"]
-        digest = hashlib.sha256(to_pixels(ends).tobytes()).hexdigest()[:16]
-        held_out = {"data.eval_source": f"{len(data.validation)}-{digest}"}
+        held_out = {"data.eval_source": data.held_fingerprint}
     shape = {"data.image_size": str(data.train.shape[1:]), "data.channels": str(data.train.shape[0])}
     scale = str([float(limit) for limit in data.train.intensity_range])
     return shape | held_out | {"data.source": data.fingerprint, "data.intensity_range": scale}

@@ -103,7 +103,9 @@ def _inception(library: Any, weights: PathLike | None) -> tuple[nn.Module, Run]:
         state = _read_weights(weights)
     else:
         with (
-            _loading(INCEPTION, f"; get {url} and pass it as `fid --weights FILE` or eval.feature_weights=FILE"),
+            _loading(
+                INCEPTION, f"; get {url} and pass it as `fid --feature-weights FILE` or eval.feature_weights=FILE"
+            ),
             redirect_stdout(sys.stderr),
         ):
             state = torch.hub.load_state_dict_from_url(url, map_location="cpu", check_hash=True, weights_only=True)

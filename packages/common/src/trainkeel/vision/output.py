@@ -9,8 +9,8 @@ import numpy as np
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, atomic_file, check_output
 from trainkeel.media import Image
+from trainkeel.npz_writer import write_npz
 from trainkeel.vision.display import image_grid, to_pixels
-from trainkeel.vision.npz import write_npz
 
 MAX_GRID_VALUES = 2**27
 MAX_SAMPLES = 10**8

@@ -27,7 +27,8 @@ def pixel_frechet_distance(samples: object, test: object, train: object) -> floa
             raise UserError(f"{name} has images of {list(images.shape)}, but train of {list(sets['train'].shape)}")
         if len(images) < 2:
             raise UserError(f"{name}: a Fréchet distance needs at least 2 images, got {len(images)}")
-    return float(principal_distance(*map(_pixels, sets.values()))["frechet_distance"])
+    basis, real, drawn = map(_pixels, sets.values())
+    return float(principal_distance(basis, real, drawn)["frechet_distance"])
 
 
 def _pixels(images: ImageSet) -> np.ndarray:

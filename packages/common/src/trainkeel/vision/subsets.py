@@ -1,11 +1,11 @@
 """A part of a set of examples, and how many processes should load it."""
 
-import os
 from typing import Any
 
 import numpy as np
 
 from trainkeel.vision.image_set import ImageSet
+from trainkeel.vision.store import usable_cores
 
 
 class Subset:
@@ -26,4 +26,4 @@ class Subset:
 def workers_for(images: ImageSet, configured: int | str) -> int:
     if isinstance(configured, int):
         return configured
-    return 0 if images.in_memory else min(8, os.cpu_count() or 1)
+    return 0 if images.in_memory else min(8, usable_cores())

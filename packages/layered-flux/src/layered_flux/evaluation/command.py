@@ -15,7 +15,7 @@ from trainkeel.keys import Overrides
 from trainkeel.progress import Progress
 from trainkeel.stored import Weights
 
-EVAL_KEYS = ("data.source", "data.eval_source", "synth.", "eval.designs", "run.seed", *SAMPLING_KEYS)
+EVAL_KEYS = ("data.source", "data.eval_source", "synth.", "eval.test_designs", "run.seed", *SAMPLING_KEYS)
 
 
 def evaluate_model(
@@ -41,7 +41,7 @@ def evaluate_model(
     config, runtime, designs = stored.config, stored.runtime(), _designs(stored, data)
     tally = Tally(features, feature_weights, str(runtime.device))
     model = stored.model(runtime.device, dtype_of(runtime), offload)
-    mine = spread(len(designs), config.eval.designs)[runtime.rank :: runtime.size]
+    mine = spread(len(designs), config.eval.test_designs)[runtime.rank :: runtime.size]
 
     def score() -> None:
         with Progress("scoring", len(mine), unit="designs", show=runtime.is_main) as progress:
@@ -71,11 +71,11 @@ def _designs(stored: Stored, data: object) -> Designs:
         return open_designs(keys.eval_source, "data.eval_source")
     if keys.source and "data.source" in stored.changed:
         return open_designs(keys.source, "data.source", keys.source_kwargs)
-    if not keys.source and "data.source or synth" not in stored.checkpoint.about.get("identity", {}):
+    if not keys.source and "data.source" not in stored.checkpoint.about.get("identity", {}):
         raise UserError(f"{stored.path} was imported, and names no data; add data.source=DESIGNS")
     if "synth.count" in stored.changed:
-        raise UserError("synth.count has no effect on eval; set eval.designs")
+        raise UserError("synth.count has no effect on eval; set eval.test_designs")
     config = stored.config
     if stored.changed & {f"synth.{key}" for key in PATH_KEYS["synth"]}:  # Other files, all of which count.
         config = replace(config, data=replace(keys, eval_fraction=0))
-    return open_data(config, generated=config.eval.designs or GENERATED_FOR_EVAL)[1]
+    return open_data(config, generated=config.eval.test_designs or GENERATED_FOR_EVAL)[1]

@@ -8,4 +8,4 @@ train:
   optimizer: {name: prodigy, lr: 1, betas: [0.9, 0.999], weight_decay: 0.001, warmup: 0, decay: 0}
   noise: {levels: 28, pure: 0}
   sampling: {steps: 28}
-  eval: {training_designs: 4, pictures: 4}
+  eval: {designs: 4, shown: 4}

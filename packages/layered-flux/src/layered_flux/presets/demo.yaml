@@ -5,4 +5,4 @@ train:
   synth: {count: 1500}
   model: {layers: 2}
   optimizer: {lr: 8e-3, warmup: 20}
-  eval: {training_designs: 24}
+  eval: {designs: 24}

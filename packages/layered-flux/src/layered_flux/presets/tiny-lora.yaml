@@ -9,4 +9,4 @@ train:
   optimizer: {name: adamw, lr: 2e-3, warmup: 5, decay: 0}
   noise: {levels: 4, pure: 0}
   sampling: {steps: 4, true_cfg: 1}
-  eval: {designs: 4, training_designs: 2, pictures: 2}
+  eval: {test_designs: 4, designs: 2, shown: 2}

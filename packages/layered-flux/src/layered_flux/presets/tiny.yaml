@@ -7,4 +7,4 @@ train:
   batch_size: 12
   # No decay, so that a run that is extended equals one that was long from the start.
   optimizer: {lr: 8e-3, warmup: 5, decay: 0}
-  eval: {designs: 16, training_designs: 4, pictures: 2}
+  eval: {test_designs: 16, designs: 4, shown: 2}

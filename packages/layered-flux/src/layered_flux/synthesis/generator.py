@@ -56,7 +56,9 @@ class DesignGenerator:
     @property
     def recipe(self) -> str:
         """A digest of all that decides design number i."""
-        settings = {key: value for key, value in asdict(self.config).items() if isinstance(value, int | float | tuple)}
+        # Without those at their defaults, so that a key that a later version adds leaves the digest as it is.
+        values, defaults = asdict(self.config), asdict(type(self.config)())
+        settings = {key: x for key, x in values.items() if isinstance(x, int | float | tuple) and x != defaults[key]}
         settings |= {"size": self.side, "count": 0}
         files = {key: assets.digests for key, assets in self.assets.items()}
         return digest_of(self.name, sorted(settings.items()), files, self.designs and self.designs.fingerprint)

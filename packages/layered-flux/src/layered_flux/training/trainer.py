@@ -80,7 +80,7 @@ class LayerTrainer(Trainer):
         shards = shard(network, [block for trunk in trunks for block in trunk.blocks], runtime, loras)
         self.updater = Updater(PART, shards, config.optimizer, config.run.steps)
         self.state = {**self.updater.state, PART: self.tuned or shards}
-        self.identity = {"data.source or synth": designs.fingerprint, "the held-out data": held.fingerprint}
+        self.identity = {"data.source": designs.fingerprint, "data.eval_source": held.fingerprint}
         if self.tuned:
             from layered_flux.models.pretrained import base_identity
 
@@ -136,7 +136,7 @@ class LayerTrainer(Trainer):
 
     def _scored(self) -> Iterator[Design]:
         """This rank's share of the designs that are scored during training."""
-        indices = spread(len(self.held), self.config.eval.training_designs)
+        indices = spread(len(self.held), self.config.eval.designs)
         return read_ahead(self.held, indices[self._scorers.rank :: self._scorers.size], self.workers)
 
     def evaluate(self, step: int) -> dict[str, Any]:
@@ -145,7 +145,7 @@ class LayerTrainer(Trainer):
             for number, truth in enumerate(self._scored()):
                 result = self.model.decompose(truth.image, truth.boxes, truth.caption, seed=self.config.run.seed)
                 scores += score_design(truth, result, result.boxes)
-                if (place := number * self._scorers.size + self._scorers.rank) < self.config.eval.pictures:
+                if (place := number * self._scorers.size + self._scorers.rank) < self.config.eval.shown:
                     shown[place] = result, truth
             return scores, shown
 

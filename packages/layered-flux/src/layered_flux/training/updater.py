@@ -57,6 +57,6 @@ class Updater(BaseUpdater[Network]):
                 group["lr"] = rate
         self.apply(step, norm, self.config.clip)
         found = {
-            f"lr/{name}": rate * x.param_groups[0]["d"] for name, x in self.optimizers.items() if "d" in x.defaults
+            f"{name}/lr": rate * x.param_groups[0]["d"] for name, x in self.optimizers.items() if "d" in x.defaults
         }
         return {"gradient_norm": norm, **(found or {"lr": rate})}

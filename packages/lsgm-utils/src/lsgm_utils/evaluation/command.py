@@ -25,9 +25,10 @@ from trainkeel.files import PathLike
 from trainkeel.keys import Overrides
 from trainkeel.stored import Weights
 from trainkeel.torch import Runtime, in_turns
-from trainkeel.vision import ImageSet, Subset, workers_for
+from trainkeel.vision import ImageSet
 from trainkeel.vision.fidelity import Scorer
 from trainkeel.vision.pixel_scores import pixel_features, principal_distance, real_features, shrink
+from trainkeel.vision.subsets import Subset, workers_for
 
 log = logging.getLogger(__name__)
 EVAL_KEYS = ("data.", "eval.", "likelihood.", "sampling.", "latents.", "run.seed")

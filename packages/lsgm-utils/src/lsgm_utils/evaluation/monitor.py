@@ -20,8 +20,9 @@ from trainkeel.errors import RunError
 from trainkeel.media import Image
 from trainkeel.seeding import derive_seed
 from trainkeel.torch import Runtime, evaluating
-from trainkeel.vision import ImageSet, Subset, image_grid, workers_for
+from trainkeel.vision import ImageSet, image_grid
 from trainkeel.vision.output import pairs_in_rows
+from trainkeel.vision.subsets import Subset, workers_for
 
 log = logging.getLogger(__name__)
 POINTS = 1000

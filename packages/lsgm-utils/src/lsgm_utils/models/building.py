@@ -69,29 +69,33 @@ def build_sde(config: SDEConfig) -> SDE:
 
 
 def build_prior(config: PriorConfig, sde: SDE, shape: Shape, own: Any = None) -> ScorePrior:
-    """For latents of `shape`. `own` is a network of (z, t) in place of `config.arch`."""
+    """For latents of `shape`. `own` is a network of (z, t) in place of `config.backbone`."""
     sizes = "×".join(map(str, shape))
-    if own is None and config.arch == "mlp":
+    if own is None and config.backbone == "mlp":
         if math.prod(shape) > MAX_MLP_SIZE:
-            raise UserError(f"model.arch=mlp is limited to {MAX_MLP_SIZE:,} latent elements, not {sizes}; use ncsnpp")
+            raise UserError(
+                f"model.backbone=mlp is limited to {MAX_MLP_SIZE:,} latent elements, not {sizes}; use ncsnpp"
+            )
         return ScorePrior(config, ScoreMLP(config, sde, math.prod(shape)), sde, shape)
-    if own is None and config.arch == "ncsnpp":
+    if own is None and config.backbone == "ncsnpp":
         if len(shape) != 3:
-            raise UserError(f"model.arch=ncsnpp needs latents [C, H, W], not {sizes}; use mlp")
+            raise UserError(f"model.backbone=ncsnpp needs latents [C, H, W], not {sizes}; use mlp")
         if math.gcd(*shape[1:]) % 2 ** (halvings := len(config.channel_mult) - 1):
             raise UserError(f"model.channel_mult halves the latents {halvings} times, too often for {sizes}")
         return ScorePrior(config, NCSNpp(config, shape[0], max(shape[1:])), sde, shape)
-    network = made_by_user(own, config.arch, config.kwargs, "model.arch", "prior")
+    network = made_by_user(own, config.backbone, config.kwargs, "model.backbone", "prior")
     if not isinstance(network, nn.Module):
-        raise UserError(f"model.arch: expected a torch.nn.Module, got a {type(network).__name__}")
+        raise UserError(f"model.backbone: expected a torch.nn.Module, got a {type(network).__name__}")
     synchronise(network.cpu())
 
     def check() -> None:
         z = torch.zeros(2, *shape)
         if getattr(output := network(z, torch.ones(2)), "shape", None) != z.shape:
-            raise UserError(f"model.arch must give a tensor like its input, {described(z)}, not {described(output)}")
+            raise UserError(
+                f"model.backbone must give a tensor like its input, {described(z)}, not {described(output)}"
+            )
 
-    _try(network, check, "model.arch", shape)
+    _try(network, check, "model.backbone", shape)
     return ScorePrior(config, network, sde, shape)
 
 

@@ -77,7 +77,7 @@ class VAEConfig:
 
 @dataclass(frozen=True)
 class PriorConfig:
-    arch: str = "mlp"  # mlp, ncsnpp, or a module:factory that returns a network of (z, t).
+    backbone: str = "mlp"  # mlp, ncsnpp, or a module:factory that returns a network of (z, t).
     kwargs: dict[str, Any] = field(default_factory=dict)  # For that factory.
     num_channels: int = within(256, 4, MAX_WIDTH)  # The network's width.
     num_blocks: int = within(3, 1, MAX_DEPTH)  # Of the MLP, or at each level of NCSN++.
@@ -94,7 +94,7 @@ class PriorConfig:
     mixing_logit_init: float = 0.0
 
     def __post_init__(self) -> None:
-        _require_known("arch", self.arch, ("mlp", "ncsnpp"), self.kwargs)
+        _require_known("backbone", self.backbone, ("mlp", "ncsnpp"), self.kwargs)
         require(1 <= len(self.channel_mult) <= 12, "channel_mult", "expected 1 to 12 levels")
         even = self.embedding_type == "positional" or self.embedding_dim % 2 == 0
         require(even, "embedding_dim", "a Fourier embedding needs an even one")

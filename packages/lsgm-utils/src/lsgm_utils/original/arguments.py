@@ -63,7 +63,7 @@ def prior_keys(args: Any) -> dict[str, Any]:
     if len(widths := get_channel_multiplier(field(args, "dataset"), levels)) < levels:
         raise UserError(f"num_scales_dae={levels}: the prior for {args.dataset} has at most {len(widths)} levels")
     return {name: field(args, name) for name in PRIOR_FIELDS} | {
-        "arch": arch,
+        "backbone": arch,
         "num_channels": field(args, "num_channels_dae"),
         "num_blocks": field(args, "num_cell_per_scale_dae"),
         "channel_mult": widths[:levels],

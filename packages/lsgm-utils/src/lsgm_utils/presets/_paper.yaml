@@ -20,7 +20,7 @@ train-prior:
   optimizer: {schedule: constant, eps: 1e-4, weight_decay: 3e-4, ema_half_life: 6931}
   vae_optimizer: {lr: 1e-4, end_lr: 1e-5, eps: 1e-3, weight_decay: 3e-4, spectral_penalty: 0.01, gain_penalty: 0.01}
   model:
-    arch: ncsnpp
+    backbone: ncsnpp
     num_channels: 256
     num_blocks: 8
     dropout: 0.2

@@ -27,6 +27,6 @@ train-prior:
   batch_size: 32
   optimizer: {name: muon, lr: 6e-3, warmup: 50, betas: [0.9, 0.99]}
   vae_optimizer: {name: muon, lr: 1e-3, end_lr: 2e-5, warmup: 50, betas: [0.9, 0.99]}
-  model: {arch: ncsnpp, num_channels: 32, num_blocks: 1, channel_mult: [1], embedding_dim: 16, mixing_logit_init: -2}
+  model: {backbone: ncsnpp, num_channels: 32, num_blocks: 1, channel_mult: [1], embedding_dim: 16, mixing_logit_init: -2}
   likelihood: {tol: 1e-3, draws: 1}
   eval: *eval

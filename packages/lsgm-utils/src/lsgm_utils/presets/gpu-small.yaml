@@ -21,7 +21,7 @@ train-prior:
   batch_size: 64
   optimizer: {lr: 3e-4, end_lr: 3e-5, ema_half_life: 1000}
   model:
-    arch: ncsnpp
+    backbone: ncsnpp
     num_channels: 128
     num_blocks: 2
     channel_mult: [1, 2, 2]

@@ -59,7 +59,7 @@ def train_prior(
             `encode` and `decode`, or an (encoder, decoder) pair); or latents (an .npy or .npz file, an array or a
             tensor). None takes the config's, or the copy that a continued run holds.
         preset: By default the VAE's, if no `config` is given.
-        networks: `{"prior": module}` replaces `model.arch`; "vae" is a pair like the one that the VAE was trained with.
+        networks: `{"prior": module}` replaces `model.backbone`; "vae" is a pair like the one that trained the VAE.
         allow_code: Import the `module:factory` that the VAE names as its backbone or its data.
     """
     Stored.refuse_other_stage(out, 2)

@@ -37,7 +37,7 @@ class Guard:
         finite = torch.where(bad, torch.stack([self.last.get(name, zero) for name in values]), now)
         self.last = dict(zip(values, finite, strict=True))
         shown = torch.where(self.in_a_row > self.limit, now, finite)
-        return skip, {**dict(zip(values, shown, strict=True)), "skipped_steps": skip.float()}
+        return skip, {**dict(zip(values, shown, strict=True)), "skipped_updates": skip.float()}
 
     def state_dict(self) -> dict[str, Any]:
         return {"in_a_row": self.in_a_row, "total": self.total, "last": self.last}

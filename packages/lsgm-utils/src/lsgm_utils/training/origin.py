@@ -127,7 +127,7 @@ def open_origin(request: Request, data: object, own_vae: Any) -> Origin:
             raise UserError("an array of latents needs no images; held-out ones go in latents.eval_source")
         source = config.latents.source if request.given is None else request.given
         train, held_out = split_latents(source, config.latents.eval_source, config.data.eval_fraction)
-        identity = {"latents.source": train.fingerprint, "the held-out latents": held_out.fingerprint}
+        identity = {"latents.source": train.fingerprint, "latents.eval_source": held_out.fingerprint}
         return Origin(config, None, train, held_out, identity)
     seed_globals(config.run.seed, "autoencoder")  # A factory that leaves weights random must repeat them on resume.
     images = config.data
@@ -142,7 +142,7 @@ def open_origin(request: Request, data: object, own_vae: Any) -> Origin:
         vae = build_autoencoder(networks, opened.train.shape)
     assert vae is not None
     given = stored.info["origin"] if stored and request.own_copy else fingerprint(vae)
-    identity = {"the model of --from (leave that out to use the run's own copy)": given, **data_identity(opened)}
+    identity = {"--from": given, **data_identity(opened)}
     config = dataclasses.replace(config, data=opened.config)
     return Origin(config, vae, require_shape(opened.train, vae), opened.validation, identity, given)
 

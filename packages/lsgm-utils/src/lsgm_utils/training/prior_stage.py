@@ -33,11 +33,12 @@ from lsgm_utils.training.origin import Origin
 from lsgm_utils.training.stage import Batch, Stage, group_noise, vae_pass
 from lsgm_utils.training.updater import Updater
 from trainkeel.errors import UserError
+from trainkeel.row_cache import cached_rows
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import Runtime, fingerprint, in_turns
-from trainkeel.vision import ImageSet, Subset, workers_for
+from trainkeel.vision import ImageSet
 from trainkeel.vision.arrays import map_npy
-from trainkeel.vision.row_cache import cached_rows
+from trainkeel.vision.subsets import Subset, workers_for
 
 log = logging.getLogger(__name__)
 SURVEYED_VALUES = 2**24
@@ -104,7 +105,7 @@ class PriorStage(Stage):
             check_ancestral(sde.sde_type)
         if sde.sigma2_0 == 0 and 0 in (config.sampling.ode_eps, config.likelihood.ode_eps):
             raise UserError("sampling.ode_eps and likelihood.ode_eps must be above 0 where sde.sigma2_0 is 0")
-        model = replace(config.model, arch=OWN_OBJECT) if own else config.model
+        model = replace(config.model, backbone=OWN_OBJECT) if own else config.model
         return replace(config, run=self.runtime.config, sde=keys, objective=objective, model=model), sde
 
     def _reader(self, limit: int | None) -> Reader:

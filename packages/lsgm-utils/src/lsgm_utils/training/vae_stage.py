@@ -23,9 +23,10 @@ from lsgm_utils.training.updater import Updater
 from trainkeel.errors import UserError
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import Runtime
-from trainkeel.vision import ImageData, ImageSet, workers_for
+from trainkeel.vision import ImageData, ImageSet
 from trainkeel.vision.config import EIGHT_BIT
 from trainkeel.vision.data import data_identity
+from trainkeel.vision.subsets import workers_for
 
 log = logging.getLogger(__name__)
 

@@ -93,7 +93,7 @@ class AgentTrainer(Trainer):
         experience = _OfEachRank(runtime, self.collector)
         self.state = {"agent": agent, "optimizer": self.learner, "replay": experience, "pace": self.pace}
         self.info = describe(agent)
-        self.identity = {"the environment's pair of spaces": to_json(self.info["spaces"])}
+        self.identity = {"env.spaces": to_json(self.info["spaces"])}
         self.metric_modes = {"eval/mean_return": "max"}
 
     def _most_rows(self) -> float:

@@ -13,22 +13,23 @@ from tokenizer_train.datasets import stored_data
 from tokenizer_train.evaluation.likelihood import baseline_bits, bit_scores, bits_by_step, with_other_prologues
 from tokenizer_train.evaluation.samples import score_samples
 from tokenizer_train.evaluation.tokens import encode_and_score
-from tokenizer_train.fidelity import Scorer
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.tokenizer import Tokenizer
+from tokenizer_train.perceptual import PerceptualLoss
 from tokenizer_train.reconstruction import round_trips
 from tokenizer_train.sampling import balanced_labels, draw_images
 from tokenizer_train.stored import EVAL_KEYS, Stored
+from tokenizer_train.token_cache import file_tokens, open_token_files
 from tokenizer_train.token_files import TokenSet
 from tokenizer_train.tokenizing import encode_rows
-from tokenizer_train.training.perceptual import PerceptualLoss
-from tokenizer_train.training.token_cache import file_tokens, open_token_files
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
 from trainkeel.keys import Overrides
 from trainkeel.stored import Weights
-from trainkeel.vision import ImageSet, Subset, workers_for
+from trainkeel.vision import ImageSet
+from trainkeel.vision.fidelity import Scorer
 from trainkeel.vision.pixel_scores import pixel_features, real_features, shrink
+from trainkeel.vision.subsets import Subset, workers_for
 
 
 def evaluate(

@@ -9,7 +9,7 @@ from tokenizer_train.models.layout import TokenLayout
 from tokenizer_train.models.prior import Prior
 from tokenizer_train.token_files import TokenSet
 from trainkeel.torch import Batches, Runtime
-from trainkeel.vision import Subset
+from trainkeel.vision.subsets import Subset
 
 ADDED_COUNT = 0.1  # To each id of a position's unigram.
 UNIGRAM_COUNTS = 30  # The weight of the unigram in each of a bigram's rows.

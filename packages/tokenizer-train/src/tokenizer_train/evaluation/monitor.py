@@ -10,7 +10,6 @@ from torch import Tensor
 from tokenizer_train.config import StageConfig
 from tokenizer_train.evaluation.likelihood import bit_scores, bits_by_step
 from tokenizer_train.evaluation.tokens import encode_and_score
-from tokenizer_train.fidelity import Scorer
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.plots import bar_figure
@@ -20,8 +19,10 @@ from tokenizer_train.token_files import TokenSet
 from trainkeel.errors import UserError
 from trainkeel.media import Image
 from trainkeel.torch import Runtime
-from trainkeel.vision import ImageSet, Subset, image_grid, workers_for
+from trainkeel.vision import ImageSet, image_grid
+from trainkeel.vision.fidelity import Scorer
 from trainkeel.vision.output import pairs_in_rows
+from trainkeel.vision.subsets import Subset, workers_for
 
 CLASSES_SHOWN = 10
 

@@ -16,7 +16,8 @@ from tokenizer_train.models.tokenizer import Encoding, Tokenizer
 from tokenizer_train.plots import bar_figure
 from trainkeel.media import Image
 from trainkeel.torch import Batches, Runtime
-from trainkeel.vision import Subset, psnr, ssim
+from trainkeel.vision import psnr, ssim
+from trainkeel.vision.subsets import Subset
 
 log = logging.getLogger(__name__)
 COLLAPSED = 0.1  # Of the codes that so many tokens could have used.

@@ -23,7 +23,7 @@ class DiscriminatorLoss(NamedTuple):
 
 
 def _drop_running_statistics(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """The original's checkpoints hold them, as do some of ours."""
+    """The original's checkpoints hold them."""
     for key in list(state):
         if key.startswith(prefix) and key.endswith(("running_mean", "running_var", "num_batches_tracked")):
             del state[key]
@@ -42,7 +42,7 @@ class PatchGAN(nn.Module):
         for layer in self.main:
             if isinstance(layer, nn.Conv2d):
                 nn.init.normal_(layer.weight, std=0.02)
-        self.register_load_state_dict_pre_hook(_drop_running_statistics)
+        self.register_load_state_dict_pre_hook(_drop_running_statistics)  # type: ignore[no-untyped-call]
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.main(images)

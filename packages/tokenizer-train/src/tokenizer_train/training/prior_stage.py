@@ -12,18 +12,19 @@ from tokenizer_train.evaluation.monitor import Monitor
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.prior import Prior
 from tokenizer_train.stored import Stored, describe
+from tokenizer_train.token_cache import file_tokens, open_token_files
 from tokenizer_train.token_files import TokenSet
 from tokenizer_train.tokenizing import encode_rows
 from tokenizer_train.training.finetune import read_networks, start_from
 from tokenizer_train.training.stage import Stage
-from tokenizer_train.training.token_cache import file_tokens, open_token_files
 from tokenizer_train.training.updater import Updater
 from trainkeel.errors import UserError
+from trainkeel.row_cache import cached_rows
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import Batches, Runtime, evaluating, fingerprint, load_whole, mean_of, shard, unsharded
-from trainkeel.vision import ImageSet, open_data, workers_for
+from trainkeel.vision import ImageSet, open_data
 from trainkeel.vision.data import data_identity
-from trainkeel.vision.row_cache import cached_rows
+from trainkeel.vision.subsets import workers_for
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class PriorStage(Stage):
         self.config = dataclasses.replace(config, run=runtime.config)
         self.tokenizer = tokenizer = source.tokenizer().requires_grad_(False).to(runtime.device)
         self._source_path = source.path
-        self.identity = {"the tokenizer of --from (leave that out to use the run's own copy)": fingerprint(tokenizer)}
+        self.identity = {"--from": fingerprint(tokenizer)}
         self._files, validation = open_token_files(config.tokens, tokenizer), None
         if self._files:
             self.classes = tuple(self._files[0].about.get("classes", source.classes("tokenizer")))
@@ -46,7 +47,7 @@ class PriorStage(Stage):
             self.identity = {
                 **self.identity,
                 "tokens.file": self._files[0].fingerprint,
-                "the held-out tokens": held_out,
+                "tokens.eval_file": held_out,
             }
         else:
             validation = self._open_images(source, data)

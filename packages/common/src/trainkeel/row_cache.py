@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from trainkeel.files import clear_temporaries
+from trainkeel.npz_writer import write_rows
 from trainkeel.ranks import Ranks
 from trainkeel.sealed import find_damage, write_sealed
-from trainkeel.vision.npz import write_rows
 
 
 def cached_rows(

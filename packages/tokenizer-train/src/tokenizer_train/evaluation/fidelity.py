@@ -17,6 +17,9 @@ from trainkeel.vision.fidelity.comparison import compare
 from trainkeel.vision.fidelity.scorer import Scorer, stored_side
 from trainkeel.vision.fidelity.side import write_statistics
 from trainkeel.vision.fidelity.sources import open_pair
+from trainkeel.vision.frechet import frechet_distance
+
+__all__ = ["adm_fid_evaluator", "fid", "frechet_distance"]
 
 
 def fid(
@@ -24,7 +27,7 @@ def fid(
     b: object,
     *,
     features: str | nn.Module = INCEPTION,
-    weights: PathLike | None = None,
+    feature_weights: PathLike | None = None,
     batch_size: int = 64,
     device: str = "auto",
     image_size: int | None = None,
@@ -36,7 +39,7 @@ def fid(
         a, b: A folder or any other source of `open_images`, a sample .npz, an array, or cached statistics.
         features: inception, timm/NAME, a hub id or folder for transformers, or the caller's own: a module or a
             `module:factory` that maps float [B, 3, H, W] in [-1, 1] to features [B, D] or to (features, logits).
-        weights: A state dict for the network, in place of a download.
+        feature_weights: A state dict for the network, in place of a download.
         image_size: Centre-crop both sides to this. Without it, a side of mixed sizes takes the other's size.
         save_statistics: An .npz file in which to cache `b`.
 
@@ -52,7 +55,7 @@ def fid(
         raise UserError(str(error).removeprefix("run.")) from error
     first, second = open_pair(a, b, network_name(features), image_size)
     has_images = first.batches or second.batches
-    side_of = Scorer(features, runtime, weights, batch_size).of_source if has_images else stored_side
+    side_of = Scorer(features, runtime, feature_weights, batch_size).of_source if has_images else stored_side
     if first.statistics is not None:  # A refusal should come before the long work on the other side.
         samples, reference = side_of(first), side_of(second)
     else:

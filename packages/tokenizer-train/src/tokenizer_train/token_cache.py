@@ -12,8 +12,8 @@ from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.token_files import TokenFile, TokenSet
 from trainkeel.errors import UserError
 from trainkeel.ranks import Ranks
+from trainkeel.row_cache import cached_rows
 from trainkeel.torch import fingerprint
-from trainkeel.vision.row_cache import cached_rows
 
 
 def open_token_files(
