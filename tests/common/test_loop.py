@@ -116,7 +116,7 @@ def test_other_data_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(toys.Regression, "identity", {"data.source": "a"})
     train(tmp_path, "run.steps=10")
     monkeypatch.setattr(toys.Regression, "identity", {"data.source": "b"})
-    with pytest.raises(UserError, match=r"data\.source is not what this run was trained on"):
+    with pytest.raises(UserError, match=r"data\.source.* is not what this run was trained on"):
         train(tmp_path)
 
 

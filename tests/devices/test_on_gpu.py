@@ -44,7 +44,7 @@ def test_the_decode_as_a_cuda_graph():
 def test_the_loops_of_the_world_model_as_cuda_graphs(precision, rel):
     losses = []
     for graphs in (False, True):
-        keys = {"run.device": "cuda", "run.precision": precision, "cuda_graphs": graphs}
+        keys = {"run.device": "cuda", "run.precision": precision, "cuda_graph": graphs}
         with ready("agent", "tiny", keys) as trainer:
             step = stepper(trainer)
             losses.append([step()["loss/total"].item() for _ in range(4)])

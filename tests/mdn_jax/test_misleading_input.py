@@ -38,6 +38,12 @@ def test_parameters_are_matched_by_name(awkward):
     assert checked(theta, x, names=np.array(["a", "b"])).names == ("a", "b")
 
 
+def test_fit_orders_a_data_frame_by_the_names_it_is_given():
+    frame = pd.DataFrame({"b": np.linspace(5, 6, 50), "a": np.linspace(0, 1, 50)})
+    with pytest.raises(UserError, match="column b: 5 is outside"):
+        small_fit(frame, frame, names=["a", "b"], support=[(0, 1), (0, 1)])
+
+
 def test_times_in_another_unit_get_a_warning(caplog):
     x = Rows(np.arange(20.0).reshape(4, 5, 1), np.ones((4, 5), bool), np.tile(np.arange(5.0), (4, 1)))
     layout = Layout((5, 1), rows=(5, 5), timed=True)
@@ -98,7 +104,7 @@ def test_what_is_judged_and_what_is_ignored_is_said(tmp_path, caplog):
         folder = tmp_path / str(seed)
         mdn_jax.simulate(folder, preset="tiny", overrides={"data.simulations": 99, "run.seed": seed})
         mdn_jax.evaluate(run, overrides={"data.source": folder})
-        assert ("repeats those rows" in caplog.text) == (seed == 0)
+        assert ("may repeat those rows" in caplog.text) == (seed == 0)
     assert "before its copula was trained" in caplog.text
     for key in ("data.simulations=5", "data.task_kwargs.noise=1"):
         with pytest.raises(UserError, match=key.split("=")[0].removesuffix(".noise")):

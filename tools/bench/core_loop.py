@@ -48,7 +48,7 @@ class _Interleaved(Trainer):
         return self.trainer.counters()
 
 
-def _overhead(name: str, repeats: int = 9) -> Row:
+def _overhead(name: str, repeats: int = 15) -> Row:
     window = 5 if name == "posterior" else WINDOW  # Its step is a scan of many updates, and it logs each.
     steps = window * (repeats + 1) + 1
     keys = {"optimizer.patience": 0} if name == "posterior" else {}

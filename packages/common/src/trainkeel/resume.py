@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 Settings = dict[str, list[dict[str, Any]]]
 # The keys of an identity are stored, so they never change; these say what they stand for.
 SUBJECTS = {
+    "data.source": "the training data (data.source, or the keys that generate it)",
     "--from": "the model of --from (leave that out to use the run's own copy)",
     "env.spaces": "the environment's pair of spaces",
     "data.eval_source": "the held-out data (data.eval_source or data.eval_fraction)",

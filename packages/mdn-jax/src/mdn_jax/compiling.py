@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-# They halve the time to compile, and the code is no slower. They go to each call: JAX's global config is the user's.
+# They halve the time to compile. They go to each call: JAX's global config is the user's.
 QUICK: dict[str, Any] = {
     "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_parallel_codegen_split_count": os.cpu_count() or 1,

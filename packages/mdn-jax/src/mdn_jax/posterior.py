@@ -1,7 +1,6 @@
 """The trained q(θ | x), in the user's units."""
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -66,7 +65,7 @@ def describe(spec: Spec) -> dict[str, Any]:
 def in_parameter_order(theta: Any, names: tuple[str, ...]) -> Any:
     """By name, but for a data frame that is given to a model whose parameters were never named."""
     unnamed = names == tuple(f"theta_{j}" for j in range(len(names)))
-    if unnamed and hasattr(theta, "columns") and not set(names) <= set(theta.columns):
+    if unnamed and hasattr(theta, "iloc") and not set(names) <= set(theta.keys()):
         return theta
     return by_name(theta, names, "theta")
 
@@ -94,7 +93,7 @@ class Posterior(struct.PyTreeNode):
         """[..., n, d] draws, all inside the support. Their gradient follows the chosen component, not the choice."""
         if n < 1:
             raise UserError(f"the number of draws must be at least 1, got {n}")
-        return jnp.asarray(_sample(self, key, self._accept(x), n))
+        return jnp.asarray((_sample_many if n > CHUNK else _sample_few)(self, key, self._accept(x), n))
 
     def log_prob(self, theta: Any, x: Any) -> Array:
         """The joint log density (a mass, along counts), [...]; −∞ outside the support."""
@@ -155,7 +154,6 @@ class Posterior(struct.PyTreeNode):
         return jnp.array([s.low for s in self.supports], float), jnp.array([s.high for s in self.supports], float)
 
 
-@partial(compiled, static=(3,))
 def _sample(posterior: Posterior, key: Array, x: Any, n: int) -> Array:
     density, shape = posterior._density(x, flat=True), posterior.spec.layout.batch_shape(x)
     chunks = -(-n // CHUNK)
@@ -169,6 +167,10 @@ def _sample(posterior: Posterior, key: Array, x: Any, n: int) -> Array:
     together = max((k for k in range(2, min(CHUNK // size, count) + 1) if count % k == 0), default=None)
     draws = jax.lax.map(draw, (jnp.arange(count), jax.random.split(key, count)), batch_size=together)
     return jnp.asarray(draws.reshape(*shape, chunks * size, len(posterior.names))[..., :n, :])
+
+
+# With all of XLA's optimisations, drawing takes a third of the time and compiling a third more.
+_sample_few, _sample_many = compiled(_sample, static=(3,)), jax.jit(_sample, static_argnums=3)
 
 
 @compiled

@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from tokenizer_train.models.layout import TokenLayout
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
 from trainkeel.json_text import parse_json
-from trainkeel.npz import Npz, npy_header, open_npz
+from trainkeel.npz import ArrayHeader, Npz, npy_header, open_npz
 from trainkeel.npz_writer import write_npz
 
 FORMAT, VERSION = "tokenizer-train-tokens", 1
@@ -106,18 +107,22 @@ class TokenSet:
     def __len__(self) -> int:
         if self.indices is not None:
             return len(self.indices)
-        if not isinstance(self.source, Path):
-            return len(self.source)
+        return self._header[0].shape[0] if isinstance(self.source, Path) else len(self.source)
+
+    @cached_property
+    def _header(self) -> tuple[ArrayHeader, int]:
+        """The file's header and where it ends. Parsing it takes longer than reading a batch."""
+        assert isinstance(self.source, Path)
         with self.source.open("rb") as file:
-            return npy_header(file, self.name).shape[0]
+            return npy_header(file, self.name), file.tell()
 
     def _rows(self, indices: np.ndarray) -> np.ndarray:
         if not isinstance(self.source, Path):
             return np.asarray(self.source[indices])
         # Read, not mapped: in shuffled order, all of a mapped file would soon count as this process's memory.
+        ((_, width), _, dtype), start = self._header
+        size = width * dtype.itemsize
         with self.source.open("rb", buffering=0) as file:
-            (_, width), _, dtype = npy_header(file, self.name)
-            start, size = file.tell(), width * dtype.itemsize
             rows = b"".join(os.pread(file.fileno(), size, start + size * row) for row in indices.tolist())
         return np.frombuffer(rows, dtype).reshape(len(indices), width)
 

@@ -16,6 +16,7 @@ from trainkeel.errors import UserError
 from trainkeel.ranks import Ranks
 from trainkeel.seeding import batch_at, seed_cpu, seeded
 
+AHEAD = 16
 Request = tuple[NDArray[np.int64], NDArray[np.uint64] | None]  # Indices, and a seed for each.
 
 
@@ -74,8 +75,10 @@ class Batches:
     def _requests(self, first: int) -> Iterator[Request]:
         share, size, count, seed = self.ranks.share(self.batch_size), self.batch_size, len(self.dataset), self.seed
         mine = slice(self.ranks.rank * share, (self.ranks.rank + 1) * share)
-        batches = (batch_at(step, size, count, seed) for step in itertools.count(first))
-        return ((indices[mine], seeds[mine]) for indices, seeds in batches)
+        # Several at a time: right after a step the caches are cold, and one alone takes far longer.
+        starts = itertools.count(first, AHEAD)
+        blocks = ([batch_at(start + i, size, count, seed) for i in range(AHEAD)] for start in starts)
+        return ((indices[mine], seeds[mine]) for block in blocks for indices, seeds in block)
 
     def _load(self, requests: Iterable[Request], workers: int) -> Iterator[Any]:
         return _stream(_Reader(self.dataset), requests, workers, self.device)
@@ -103,7 +106,10 @@ def _stream(reader: "_Reader", requests: Iterable[Request], workers: int, device
         for batch in iterator:
             if isinstance(batch, UserError):
                 raise batch
-            yield tree_map_only(torch.Tensor, lambda x: _send(x, device), batch)
+            if type(batch) is dict and all(type(x) is torch.Tensor for x in batch.values()):  # Usual, and quicker.
+                yield {name: _send(x, device) for name, x in batch.items()}
+            else:
+                yield tree_map_only(torch.Tensor, lambda x: _send(x, device), batch)
     finally:
         if workers:
             iterator._shutdown_workers()
@@ -116,6 +122,12 @@ def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
+def _as_tensors(batch: Any) -> Any:
+    if type(batch) is dict and all(type(x) is np.ndarray and x.dtype.kind in "biuf" for x in batch.values()):
+        return {name: torch.from_numpy(x) for name, x in batch.items()}
+    return default_convert(batch)
+
+
 class _Reader(Dataset[Any]):
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -124,7 +136,7 @@ class _Reader(Dataset[Any]):
         indices, seeds = request
         try:
             if hasattr(self.dataset, "load_batch"):
-                return default_convert(self.dataset.load_batch(indices, seeds))
+                return _as_tensors(self.dataset.load_batch(indices, seeds))
             pairs = zip(indices.tolist(), (indices if seeds is None else seeds).tolist(), strict=True)
             with seeded(0):  # Once for the batch: putting the generators back costs far more than seeding them.
                 return default_collate([self._example(index, seed) for index, seed in pairs])

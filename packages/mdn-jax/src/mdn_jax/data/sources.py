@@ -56,7 +56,7 @@ def warn_if_trained_on(source: str, data: DataConfig, seed: int) -> None:
         return [about["task"], about["seed"]]
 
     if (judged := origin(source)) and judged == (origin(data.source) if data.source else [data.task, seed]):
-        log.warning("%s has training's task and seed, so it repeats those rows; simulate with another run.seed", source)
+        log.warning("%s has training's task and seed, so it may repeat those rows; use another run.seed", source)
 
 
 def _from_folder(folder: Path, data: DataConfig) -> Simulations:

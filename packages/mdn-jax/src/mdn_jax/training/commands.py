@@ -54,14 +54,20 @@ def fit(
     module = summary if isinstance(summary, nn.Module) else None
     chosen = {"model.kind": model, "model.summary": None if module else summary, "run.seed": seed}
     config = train_config(preset, {key: value for key, value in chosen.items() if value is not None}, overrides)
-    names, columns = (
-        given if len(given) else list(getattr(a, "columns", ())) for given, a in ((names, theta), (columns, x))
-    )
+    (names, theta), (columns, x) = _named(names, theta), _named(columns, x)
     data = checked(theta, x, names=names, support=config.data.support if support is None else support, columns=columns)
     trainer = PosteriorTrainer(build_problem(data, config.model, config.data.eval_fraction, module), config)
     if loop.fit(trainer, trainer.config)["status"] == "interrupted":
         raise KeyboardInterrupt  # Without a folder there is nothing to continue, and half a fit must not pass for one.
     return trainer.posterior
+
+
+def _named(names: Sequence[str], table: Any) -> tuple[Sequence[str], Any]:
+    """A data frame gives the names or, if they are its own in another order, takes that order."""
+    own = {str(column): column for column in getattr(table, "columns", ())}
+    if own and set(map(str, names)) == set(own):
+        return names, table[[own[str(name)] for name in names]]
+    return names if len(names) else list(getattr(table, "columns", ())), table
 
 
 def train(

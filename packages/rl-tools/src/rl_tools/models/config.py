@@ -189,4 +189,4 @@ class AgentConfig:
     model: ModelConfig = fixed(ModelConfig())
     loss: LossConfig = LossConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
-    cuda_graphs: bool = False  # On CUDA, replay the posterior loop and the rollout as graphs. Not yet run on a GPU.
+    cuda_graph: bool = False  # On CUDA, replay the posterior loop and the rollout as graphs. Not yet run on a GPU.

@@ -31,7 +31,7 @@ class Learner:
         self.runtime = runtime or Runtime(RunConfig(device=str(agent.device), precision="fp32"))
         self.optimizer = LaProp([p for p in agent.parameters() if p.requires_grad], agent.config.optimizer)
         self.statistics: dict[str, Tensor] = {}
-        if agent.config.cuda_graphs and agent.device.type == "cuda":
+        if agent.config.cuda_graph and agent.device.type == "cuda":
             agent.rssm.graphs = Graphs()
 
     def update(self, batch: Batch, start: Start = None, *, noise: Noise | None = None) -> dict[str, Tensor]:

@@ -23,17 +23,17 @@ class Scorer:
     """Every rank must call `of_source` and `of_batches`, and gets the same side. The other methods are local.
 
     Args:
-        features, weights: As for `FeatureNetwork`.
+        features, feature_weights: The network, and a file of its weights.
         batch_size: The most images that go through the network at once, on each rank.
     """
 
     def __init__(
-        self, features: str | nn.Module, runtime: Runtime, weights: PathLike | None = None, batch_size: int = 64
+        self, features: str | nn.Module, runtime: Runtime, feature_weights: PathLike | None = None, batch_size: int = 64
     ) -> None:
         if batch_size < 1:
             raise UserError(f"batch_size={batch_size}: must be at least 1")
         self.runtime, self.batch_size = runtime, batch_size
-        self.network = FeatureNetwork(features, runtime.device, weights)
+        self.network = FeatureNetwork(features, runtime.device, feature_weights)
 
     def of_source(self, source: object, image_size: int | Size | None = None) -> Side:
         """Images or cached statistics, centre-cropped to a side or (height, width). An `ImageSet` keeps its size."""
