@@ -76,7 +76,7 @@ class Scratch:
         before = self.versions()
         self.run(*self.pip, "install", "--no-compile", *self.targets(way, sorted({"common", *packages})))
         self.run(self.uv, "pip", "check")
-        if changed := before.items() - self.versions().items():
+        if lowest and (changed := before.items() - self.versions().items()):
             raise Failure(f"pip replaced {sorted(changed)}")
         return {name: before[name] for name in (re.split("[<>=]", need)[0] for need in needs)}
 

@@ -34,7 +34,8 @@ def main() -> int:
         print("$", module.replace("_", "-"), *words, file=sys.stderr)
         if status := subprocess.run([sys.executable, "-m", module, *words], stdout=subprocess.DEVNULL).returncode:
             return status
-    print(write_report([args.out / name for name, _, _ in RUNS], args.out / "report.html").absolute())
+    runs = [args.out / name for name, _, _ in RUNS]
+    print(write_report(runs, args.out / "report.html", title="The trainkeel demo").absolute())
     return 0
 
 

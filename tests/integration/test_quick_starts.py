@@ -52,7 +52,6 @@ def run_line(line):
 @pytest.mark.parametrize("page", PAGES)
 def test_a_first_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     write_the_users_files()
     if page == "packages/common/README.md":
         for name in "ab":

@@ -58,11 +58,15 @@ def _page(runs: Sequence[RunRecord], table: list[dict[str, Any]], title: str | N
     sections = [f"<h2>{escape(heading)}</h2>{_content(heading, content)}" for heading, content in own.items()]
     titled = len(kinds) > 1 or bool(own)
     sections += [_section(group, table if len(kinds) == 1 else compare(group), titled) for group in kinds.values()]
+    body = "".join(f'<section id="s{number}">{section}</section>' for number, section in enumerate(sections))
+    if len(kinds) > 2 and not own:
+        links = (f'<a href="#s{number}">{escape(group[0].name)}</a>' for number, group in enumerate(kinds.values()))
+        body = f"<nav>{' · '.join(links)}</nav>{body}"
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
-        f"<style>{Path(__file__).with_name('style.css').read_text()}</style><h1>{title}</h1>{''.join(sections)}</html>"
+        f"<style>{Path(__file__).with_name('style.css').read_text()}</style><h1>{title}</h1>{body}</html>"
     )
 
 

@@ -1,6 +1,8 @@
 """One environment as a source of rows."""
 
 import math
+import os
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import itemgetter
@@ -94,6 +96,8 @@ class Task:
 
     def frame(self) -> Any:
         """An RGB picture of the present state, or None if the environment draws none."""
+        if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Else pygame looks for a screen, and prints an error.
         return self.env.render() if self.env.render_mode == "rgb_array" else None
 
     def close(self) -> None:
