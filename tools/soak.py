@@ -82,10 +82,10 @@ def kill_once(words: list[str], out: Path, moment: int, rng: random.Random) -> N
 
 
 def outcome(out: Path) -> object:
-    """The logged values but for the clock's, and the last checkpoint's checksums. Orbax's files name the time."""
+    """The logged values but for the clock's, and the last checkpoint's checksums but for files that hold times."""
     rows = [{key: value for key, value in row.items() if not key.startswith("time/")} for row in read_metrics(out)]
     files = json.loads((out / "checkpoints" / f"step_{saved_step(out):08d}" / "manifest.json").read_text())["sha256"]
-    return rows, {name: digest for name, digest in files.items() if "/orbax/" not in name}
+    return rows, {name: digest for name, digest in files.items() if name != "config.json" and "/orbax/" not in name}
 
 
 def soak(name: str, kills: int, ranks: int, strategy: str, seed: int) -> bool:
