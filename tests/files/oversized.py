@@ -25,7 +25,7 @@ from lsgm_utils.latents import open_latents
 from mdn_jax.config import DataConfig
 from mdn_jax.data.sources import read_source
 from tokenizer_train import read_tokens
-from tokenizer_train.original import yaml_files
+from tokenizer_train.translation import yaml_files
 from trainkeel import UserError, load_config, write_report
 from trainkeel.vision import open_images
 from trainkeel.vision.fidelity.side import read_statistics

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import tokenizer_train as tt
 from tests.tokenizer_train.recordings import DATA, NAMES, Recording
-from tokenizer_train.original.arithmetic import calculate
+from tokenizer_train.translation.arithmetic import calculate
 from tokenizer_train.original.releases import PRESETS
 from trainkeel import UserError
 

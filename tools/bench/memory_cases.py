@@ -191,4 +191,4 @@ def agent(preset: str) -> Case:
     updater = SimpleNamespace(parameters=learner.optimizer.weights, optimizers={"laprop": learner.optimizer}, ema=None)
     replay = Replay(columns, config.env.instances, config.replay.capacity)
     notes = {"full replay on the host, GB": replay.bytes_when_full / 1e9}
-    return Case([model], [updater], passes, config.replay.batch_size, notes=notes)
+    return Case([model], [updater], passes, config.batch_size, notes=notes)

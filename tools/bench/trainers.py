@@ -58,7 +58,7 @@ SIZES: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
             "gpu-small",
             {"model": {"deter": 512, "hidden": 256, "units": 256}, "replay.length": 16, "env.id": "CartPole-v1"},
         ),
-        "posterior": ("cpu", {"model.hidden": [512] * 4, "optimizer": {"batch_size": 1000, "updates": 10}}),
+        "posterior": ("cpu", {"model.hidden": [512] * 4, "batch_size": 1000, "optimizer.updates": 10}),
     },
 }
 

@@ -22,7 +22,7 @@ from lsgm_utils.models.config import OWN_OBJECT, VAEConfig
 from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.models.prior import ScorePrior
 from lsgm_utils.models.vae import VAE
-from lsgm_utils.original.data_files import read_original_data
+from lsgm_utils.data_files import read_original_data
 from trainkeel.config import load_config, to_dict
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike

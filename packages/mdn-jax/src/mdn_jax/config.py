@@ -79,8 +79,6 @@ class OptimizerConfig:
     clip: float = at_least(2.0, 1e-6)
     # The decay of the weights' moving average, which is what is validated and kept.
     ema_decay: float = within(0.99, 0, 0.99999)
-    batch_size: int = at_least(200, 1)  # Global; at most the training rows.
-    copula_batch_size: int | None = at_least(None, 1)  # Of the copula's stage; null: batch_size.
     updates: int | None = at_least(None, 1)  # In each step. null: one epoch, but from 10 to 500.
     patience: int = at_least(25, 0)  # Steps without a better validation loss that end a stage; 0: never.
     trial_steps: int = at_least(6, 1)  # Steps given to each side of model.residual before one is chosen.
@@ -96,6 +94,8 @@ class EvalConfig:
 @dataclass(frozen=True)
 class TrainConfig:
     run: RunConfig = RunConfig(steps=150, log_every=1, eval_every=0, save_every=50)
+    batch_size: int = at_least(200, 1)  # Over all devices; at most the training rows.
+    copula_batch_size: int | None = at_least(None, 1)  # Of the copula's stage; null: batch_size.
     data: DataConfig = DataConfig()
     model: ModelConfig = fixed(ModelConfig())
     optimizer: OptimizerConfig = OptimizerConfig()

@@ -22,7 +22,6 @@ from mdn_jax.networks import features
 from mdn_jax.posterior import Posterior, Spec
 from mdn_jax.rows import Rows, take
 from mdn_jax.stored import open_model, read_posterior
-from mdn_jax.training.problem import Problem
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, atomic_file, check_output, write_json
 from trainkeel.keys import Overrides, named_keys
@@ -39,15 +38,15 @@ C2ST_OBSERVATIONS, C2ST_DRAWS, C2ST_WIDTH = 5, 2000, 30
 class Monitor:
     """What a run logs when it is evaluated."""
 
-    def __init__(self, config: TrainConfig, problem: Problem, task: Task | None) -> None:
+    def __init__(self, config: TrainConfig, spec: Spec, validation: Simulations, task: Task | None) -> None:
         self.config, self.task = config, task
         if source := config.data.eval_source:
-            self.data, self.origin = _read_for(problem.spec, source, config.data), Path(source).name
+            self.data, self.origin = _read_for(spec, source, config.data), Path(source).name
             warn_if_trained_on(source, config.data, config.run.seed)
-            _check_names(self.data, problem.spec.names, problem.spec.layout.names)
-            problem.spec.layout.check_shape(_as_trained(self.data.x, problem.spec.layout.rows))
+            _check_names(self.data, spec.names, spec.layout.names)
+            spec.layout.check_shape(_as_trained(self.data.x, spec.layout.rows))
         else:  # Not fresh ones: a simulator may be slow.
-            self.data, self.origin = problem.validation, HELD_OUT
+            self.data, self.origin = validation, HELD_OUT
 
     def __call__(self, posterior: Posterior, folder: Path | None) -> dict[str, Any]:
         results, figures = _diagnose(posterior, self.data, self.origin, self.config, self.task, plots=True)

@@ -48,7 +48,6 @@ class EnvConfig:
 
 @dataclass(frozen=True)
 class ReplayConfig:
-    batch_size: int = at_least(16, 1)  # B: the windows in a batch. They are drawn uniformly, and may cross episodes.
     length: int = at_least(64, 2)  # T: the rows of a window.
     train_ratio: float = at_least(512.0, 1e-3)  # Rows learnt from per action taken.
     prefill: int = at_least(0, 0)  # Rows of each environment before the first update; at least length + 2.
@@ -70,6 +69,7 @@ class EvalConfig:
 @dataclass(frozen=True)
 class TrainConfig(AgentConfig):
     run: RunConfig = RunConfig(log_every=100, eval_every=2500, save_every=5000, best_metric="eval/mean_return")
+    batch_size: int = at_least(16, 1)  # B: windows over all ranks. They are drawn uniformly, and may cross episodes.
     env: EnvConfig = EnvConfig()
     replay: ReplayConfig = ReplayConfig()
     eval: EvalConfig = EvalConfig()
@@ -96,4 +96,4 @@ class TrainConfig(AgentConfig):
 
     @property
     def actions_per_update(self) -> float:
-        return self.replay.batch_size * self.replay.length / self.replay.train_ratio
+        return self.batch_size * self.replay.length / self.replay.train_ratio

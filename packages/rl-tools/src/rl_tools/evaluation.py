@@ -13,7 +13,7 @@ from rl_tools.envs.task import Row
 from rl_tools.episodes import episode_seeds, play_episodes, score_episodes
 from rl_tools.models.agent import Agent
 from rl_tools.spaces.actions import Actions
-from rl_tools.spaces.observations import Observations
+from rl_tools.models.observations import Observations
 from rl_tools.stored import CHANGEABLE, Stored
 from rl_tools.video import check_video, frame_pixels, video_writer
 from trainkeel.errors import UserError

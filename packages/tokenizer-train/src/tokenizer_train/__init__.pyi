@@ -53,7 +53,7 @@ from .models.tokenizer import TokenizerOutput as TokenizerOutput
 from .original.checkpoints import import_original as import_original
 from .original.checkpoints import load_original_prior as load_original_prior
 from .original.checkpoints import load_original_tokenizer as load_original_tokenizer
-from .original.yaml_files import load_config as load_config
+from .translation.yaml_files import load_config as load_config
 from .phases import Phase as Phase
 from .phases import Target as Target
 from .phases import get_phase as get_phase

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tokenizer_train.config import PriorTrainConfig, StageConfig, TrainConfig
-from tokenizer_train.original.translate import Translator, translate_layers
+from tokenizer_train.translation.translate import Translator, translate_layers
 from tokenizer_train.phases import parse_phases
 from trainkeel.config import load_config
 from trainkeel.keys import Overrides, Sources, absolute_paths, as_list

@@ -94,7 +94,7 @@ def train(
         task = get_task(settings.data.task, **settings.data.task_kwargs)
     data = _simulations(settings, task)
     problem = build_problem(data, settings.model, settings.data.eval_fraction, summary)
-    trainer = PosteriorTrainer(problem, settings, Monitor(settings, problem, task))
+    trainer = PosteriorTrainer(problem, settings, Monitor(settings, problem.spec, problem.validation, task))
     fingerprint = data.rough_fingerprint() if task else data.fingerprint()
     trainer.identity = {"data": fingerprint, "data.eval_fraction": str(len(problem.validation))}
     trainer.identity |= {"data.support": str(trainer.info["supports"])}

@@ -66,9 +66,9 @@ class PosteriorTrainer(Trainer):
         self.everywhere, n = NamedSharding(mesh, PartitionSpec()), len(problem.train)
         self.batch_sizes = {}
         for part, key in (("first", "batch_size"), ("copula", "copula_batch_size")):
-            if (size := getattr(config.optimizer, key) or config.optimizer.batch_size) % mesh.size:
+            if (size := getattr(config, key) or config.batch_size) % mesh.size:
                 fits = " or ".join(str(k * mesh.size) for k in (size // mesh.size, size // mesh.size + 1) if k)
-                raise UserError(f"optimizer.{key}={size} does not divide over {mesh.size} devices; use {fits}")
+                raise UserError(f"{key}={size} does not divide over {mesh.size} devices; use {fits}")
             self.batch_sizes[part] = min(size, -(-n // mesh.size) * mesh.size)
         updates = config.optimizer.updates or min(max(round(n / self.batch_sizes["first"]), 10), 500)
         self.timetable = Timetable(config, problem.networks.has_copula, updates)

@@ -19,7 +19,7 @@ from rl_tools.models.noise import Noise, TorchNoise
 from rl_tools.models.representation import Prototypes, barlow, infonce
 from rl_tools.models.rssm import RSSM, Latent, features, kl_losses
 from rl_tools.spaces.actions import Actions
-from rl_tools.spaces.observations import Observations
+from rl_tools.models.observations import Observations
 from trainkeel.errors import UserError
 
 Batch = Mapping[str, Tensor]

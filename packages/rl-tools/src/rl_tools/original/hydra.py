@@ -56,7 +56,7 @@ RUN = {
     "env.action_repeat": "env.action_repeat",
     "env.time_limit": "env.time_limit",
     "eval.episodes": "env.eval_episode_num",
-    "replay.batch_size": "batch_size",
+    "batch_size": "batch_size",
     "replay.length": "batch_length",
     "replay.capacity": "buffer.max_size",
     "replay.train_ratio": "env.train_ratio",

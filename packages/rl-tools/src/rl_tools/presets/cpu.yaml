@@ -2,7 +2,8 @@ about: Small tasks with vector observations, in a few minutes on a CPU
 train:
   run: {log_every: 50, eval_every: 200, save_every: 1000}
   env: {id: CartPole-v1, count: 8, steps: 20000}
-  replay: {batch_size: 16, length: 8, train_ratio: 16, prefill: 64}
+  batch_size: 16
+  replay: {length: 8, train_ratio: 16, prefill: 64}
   eval: {episodes: 20}
   model:
     deter: 64

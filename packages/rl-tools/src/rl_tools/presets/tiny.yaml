@@ -3,7 +3,8 @@ train:
   run: {steps: 40, log_every: 10, eval_every: 0, save_every: 20}
   env: {id: CartPole-v1, count: 2}
   # The ring wraps within the run.
-  replay: {batch_size: 12, length: 4, train_ratio: 12, capacity: 120}
+  batch_size: 12
+  replay: {length: 4, train_ratio: 12, capacity: 120}
   eval: {episodes: 2, open_loop: 8}
   model:
     deter: 16

@@ -61,7 +61,7 @@ class AgentTrainer(Trainer):
     def __init__(self, config: TrainConfig, out: Path | None, source: EnvSource = None) -> None:
         self.ranks = self.runtime = runtime = Runtime(config.run)
         self.config = dataclasses.replace(config, run=runtime.config)
-        self.batch_size = runtime.share(config.replay.batch_size, "replay.batch_size")
+        self.batch_size = runtime.share(config.batch_size)
         self.seed = derive_seed(config.run.seed, runtime.rank)
         self._check_budget()
         self._eval_seeds = (

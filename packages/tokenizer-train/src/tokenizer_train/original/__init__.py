@@ -1,1 +1,1 @@
-"""The files of the original project, Zyriix/prologue: its YAML and its checkpoint folders."""
+"""The checkpoints of the original project, Zyriix/prologue."""

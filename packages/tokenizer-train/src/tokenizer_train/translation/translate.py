@@ -11,8 +11,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from tokenizer_train.config import PriorTrainConfig, TrainConfig
-from tokenizer_train.original import keys
-from tokenizer_train.original.yaml_files import merge, split_override
+from tokenizer_train.translation import keys
+from tokenizer_train.translation.yaml_files import merge, split_override
 from tokenizer_train.phases import parse_phases
 from trainkeel.config import flatten
 from trainkeel.errors import UserError

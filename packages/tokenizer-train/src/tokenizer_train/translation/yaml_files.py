@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from tokenizer_train.original.arithmetic import calculate
+from tokenizer_train.translation.arithmetic import calculate
 from trainkeel.errors import UserError
 from trainkeel.references import check_growth
 from trainkeel.yaml_text import Text, guess, parse_value, read_yaml

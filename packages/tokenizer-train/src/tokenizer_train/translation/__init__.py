@@ -1,0 +1,1 @@
+"""The YAML of the original project, Zyriix/prologue, read as our config."""
