@@ -5,8 +5,8 @@ import os
 import pytest
 from hypothesis import settings
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has a core; it is set before torch is imported.
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Before torch is imported. The tests' other processes have one thread too, so that both round alike.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -22,10 +22,11 @@ TRAINERS = {
     "vae": "lsgm_utils train --preset tiny",
     "score-prior": "lsgm_utils train-prior --from {vae}",
     "layers": "layered_flux train --preset tiny",
+    "lora": "layered_flux train --preset tiny-lora",
     "agent": "rl_tools train --preset tiny",
     "posterior": "mdn_jax train --preset tiny",
 }
-SHARDABLE, JAX = ("prior", "layers"), "posterior"
+SHARDABLE, JAX = ("prior", "layers", "lora"), "posterior"
 
 
 def command(name: str, folder: Path, ranks: int = 1) -> list[str]:
@@ -56,8 +57,13 @@ def family(pid: int) -> list[int]:
     return found
 
 
+def is_locked(out: Path) -> bool:
+    """A run takes its lock just before it verifies and loads its checkpoint."""
+    return f":{(out / '.lock').stat().st_ino} " in Path("/proc/locks").read_text()
+
+
 def kill_once(words: list[str], out: Path, moment: int, rng: random.Random) -> None:
-    """In turn: while it writes its second checkpoint, soon after its first, and while it starts."""
+    """In turn: while it writes its second checkpoint, soon after its first, and while it is restored."""
     before = saved_step(out)
     with subprocess.Popen([*words, "--out", out], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
 
@@ -67,9 +73,8 @@ def kill_once(words: list[str], out: Path, moment: int, rng: random.Random) -> N
                     raise SystemExit(f"{' '.join(words)} ended with {process.returncode} before it could be killed")
                 time.sleep(0.001)
 
-        began = time.time()
         if moment == 2:
-            wait_until(lambda: (out / "config.yaml").stat().st_mtime > began)
+            wait_until(lambda: is_locked(out))
         else:
             wait_until(lambda: saved_step(out) > before)
         if moment == 0:

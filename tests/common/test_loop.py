@@ -192,3 +192,22 @@ def test_a_signal_ends_a_long_preparation_at_once(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path)
     assert saved_step(tmp_path) == 0
+
+
+def test_long_unsaved_work_is_saved_before_an_evaluation_that_may_fail(tmp_path, monkeypatch):
+    keys = "run.save_every=10", "run.keep=9"
+    train(tmp_path / "straight", *keys)
+    monkeypatch.setattr("trainkeel.loop.WORTH_SAVING", 0)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(toys.Regression, "evaluate", lambda self, step: 1 / 0)
+        train(tmp_path / "failed", *keys)
+    assert saved_step(tmp_path / "failed") == 9
+    train(tmp_path / "failed", *keys)
+    assert outcome(tmp_path / "failed") == outcome(tmp_path / "straight")
+    # Once an evaluation has been quick, there are no more such saves.
+    assert sorted(int(name[5:]) for name in os.listdir(tmp_path / "failed" / "checkpoints")) == [9, 10, 20, 30, 40]
+
+
+def test_a_trainer_adds_to_the_results_and_their_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(toys.Regression, "results", lambda self, folder: {"updates": self.model["updates"]})
+    assert train(tmp_path)["updates"] == json.loads((tmp_path / "results.json").read_text())["updates"] == 40

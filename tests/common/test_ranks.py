@@ -12,7 +12,7 @@ import torch
 from tests.common import toys
 from tests.processes import outcome, python, run, saved_step
 from trainkeel import Trainer, UserError, fit, open_checkpoint, seed_globals
-from trainkeel.torch import Batches, Runtime, average_gradients
+from trainkeel.torch import Batches, Runtime, Updater, average_gradients
 
 
 class Adversarial(Trainer):
@@ -43,9 +43,19 @@ def train(out, *overrides, trouble=None):
     return fit(Adversarial(Runtime(config.run), trouble), config, out)
 
 
+def branches(rank):
+    """Each rank uses a layer of its own, and none uses the fourth."""
+    layers = torch.nn.ModuleList(torch.nn.Linear(2, 1, bias=False) for _ in range(4))
+    updater = Updater("model", layers)
+    updater.backward(layers[rank](torch.full((2,), 3.0 * (rank + 1))).sum())
+    norm = updater.gather_gradients()
+    return [norm.item() ** 2, *(None if x.weight.grad is None else x.weight.grad[0, 0].item() for x in layers)]
+
+
 def on_each_rank(folder, crash=False):
     if crash:
         train(folder / "crashed", trouble=lambda: 1 / 0)
+    (folder / f"branches{Runtime().rank}.json").write_text(json.dumps(branches(Runtime().rank)))
     train(folder / "straight")
     stopped = train(folder / "stopped", trouble=lambda: os.kill(os.getpid(), signal.SIGTERM))
     train(folder / "stopped")
@@ -64,6 +74,11 @@ def folder(tmp_path_factory):
 
 def test_ranks_agree_on_a_signal_or_a_deadline_that_one_of_them_sees(folder):
     assert [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(3)] == [[7, 1]] * 3
+
+
+def test_ranks_that_use_different_layers_get_the_same_gradients(folder):
+    for rank in range(3):
+        assert json.loads((folder / f"branches{rank}.json").read_text()) == pytest.approx([28, 1, 2, 3, None])
 
 
 def test_three_ranks_resume_exactly(folder):

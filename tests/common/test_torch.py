@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.processes import ROOT, kill_during_saves, outcome, python, read_metrics, saved_step, start, wait_until
-from trainkeel import Ranks, Run, RunConfig, UserError, open_checkpoint
+from tests.processes import ROOT, kill_during_saves, outcome, python, read_metrics, run, saved_step, start, wait_until
+from trainkeel import Checkpoints, Ranks, Run, RunConfig, UserError, open_checkpoint
 from trainkeel.torch import EMA, Batches, Muon, Runtime, gradient_norms
 from trainkeel.vision import DataConfig, open_images
 
@@ -147,3 +147,32 @@ def test_auto_is_resolved_and_a_missing_device_is_named():
     for name in ("gpu", "cuda:99"):
         with pytest.raises(UserError, match=f"run.device={name}"):
             Runtime(RunConfig(device=name))
+
+
+def test_an_error_ends_a_process_whose_workers_are_still_loading():
+    script = """
+import torch
+from trainkeel.torch import Batches
+batches = Batches(torch.zeros(99, 2), 2, workers=1)
+stream = batches.in_order()
+next(stream), batches.at(1), 1 / 0
+"""
+    assert run(python("-c", script), status=1).stderr.endswith("ZeroDivisionError: division by zero\n")
+
+
+def test_a_fused_optimizer_resumes_exactly_with_channels_last_weights(tmp_path):
+    def build():
+        torch.manual_seed(0)
+        model = nn.Conv2d(4, 2, 3).to(memory_format=torch.channels_last)
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), 0.01, fused=True)}
+
+    def update(state, seed):
+        state["optimizer"].zero_grad()
+        state["model"](torch.randn(2, 4, 5, 5, generator=torch.Generator().manual_seed(seed))).square().sum().backward()
+        state["optimizer"].step()
+        return state["model"].weight
+
+    update(straight := build(), 1)
+    Checkpoints(tmp_path).save(1, straight)
+    Checkpoints(tmp_path).restore(resumed := build())
+    assert torch.equal(update(resumed, 2), update(straight, 2))

@@ -15,8 +15,8 @@ from layered_flux.decomposition.requests import read_boxes
 from mdn_jax.data.folders import read_description
 from mdn_jax.data.tables import read_table
 from tests.files.oversized import Config
-from tokenizer_train.translation.arithmetic import calculate
 from tokenizer_train.token_files import TokenFile
+from tokenizer_train.translation.arithmetic import calculate
 from trainkeel import UserError, load_config, references
 from trainkeel.sealed import find_damage, write_sealed
 from trainkeel.vision import open_images

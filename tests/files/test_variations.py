@@ -124,5 +124,5 @@ def test_arrays_are_found_in_any_case_and_large_ones_stay_on_the_disk(tmp_path, 
 
 def test_no_part_of_a_large_folder_is_kept_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(image_set, "CACHE_BYTES", 10 * 8 * 8)
-    data = open_data(ImageConfig(str(pictures(tmp_path, *(f"{index}.png" for index in range(20))))))
+    data = open_data(ImageConfig(source=str(pictures(tmp_path, *(f"{index}.png" for index in range(20))))))
     assert len(data.validation) < 10 and not data.validation.in_memory and not data.train.in_memory

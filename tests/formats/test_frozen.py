@@ -48,7 +48,7 @@ def test_a_run_continues_with_all_its_state(stored, name, tmp_path, caplog):
 
 
 def test_a_token_file_trains_a_prior(stored, tmp_path):
-    keys = PICTURES | {"tokens.file": stored / "tokens.npz"}
+    keys = PICTURES | {"tokens.source": stored / "tokens.npz"}
     assert tokenizer_train.train_prior(stored / "tokenizer", tmp_path, overrides=keys)["metrics"]["loss/prior"] < 4
 
 

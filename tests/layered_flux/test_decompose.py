@@ -131,7 +131,7 @@ def test_proposed_boxes_are_written_and_can_be_edited(run, tmp_path, command):
     command(*words)
     path = tmp_path / "out/p/boxes.json"
     assert [entry["box"] for entry in json.loads(path.read_text())] == [[20, 30, 120, 130], [200, 150, 300, 180]]
-    assert command(*words) == {"out": str(tmp_path / "out"), "written": 0, "skipped": 1, "failed": {}}
+    assert command(*words) == {"path": str(tmp_path / "out"), "written": 0, "skipped": 1, "failed": {}}
     path.write_text('[{"box": [0, 0, 50, 50], "name": "logo"}]')
     assert command(*words)["written"] == 1 and meta(path.parent)["names"] == ["logo"]
     assert "your own work" in lf.decompose(tmp_path, run, tmp_path / "out", proposer=one_corner)["failed"]["p"]

@@ -21,7 +21,6 @@ from layered_flux.data.files import DesignFiles
 from tests.layered_flux.conftest import MODEL
 from trainkeel import UserError
 
-MAGICK = shutil.which("magick") or shutil.which("convert")
 NAMES = ['<b a="1">&amp;</b>', "标题 ✓", "../x", "", "n" * 300]
 
 
@@ -45,15 +44,22 @@ def same_where_visible(got, want, tolerance=0):
     assert np.abs(got - want.astype(int))[want[..., 3] > 0].max(initial=0) <= tolerance
 
 
-@pytest.mark.skipif(MAGICK is None, reason="needs ImageMagick")
-def test_a_psd_reopens_in_imagemagick(result):
+@pytest.fixture
+def magick():
+    for path in filter(None, map(shutil.which, ("magick", "convert-im6", "convert"))):  # Others are named convert too.
+        if b"PSD" in subprocess.run([path, "-list", "format"], capture_output=True).stdout:
+            return path
+    pytest.skip("needs ImageMagick")
+
+
+def test_a_psd_reopens_in_imagemagick(result, magick):
     subprocess.run(
-        [MAGICK, "layers.psd", "-delete", "0", "-background", "none", "-flatten", "PNG32:flat.png"],
+        [magick, "layers.psd", "-delete", "0", "-background", "none", "-flatten", "PNG32:flat.png"],
         cwd=result,
         check=True,
     )
     assert np.abs(pixels(result / "flat.png") - pixels(result / "merged.png")).max() <= 2
-    subprocess.run([MAGICK, "layers.psd[3]", "+repage", "PNG32:one.png"], cwd=result, check=True)
+    subprocess.run([magick, "layers.psd[3]", "+repage", "PNG32:one.png"], cwd=result, check=True)
     x0, y0, x1, y1 = json.loads((result / "inference_meta.json").read_text())["boxes"][3]
     same_where_visible(pixels(result / "one.png"), pixels(result / "layer_1_rgba.png")[y0:y1, x0:x1])
 

@@ -42,8 +42,14 @@ def test_a_preset_is_a_config(preset, command, tmp_path):
     assert lf.train_config(config=tmp_path / "c.yaml") == lf.train_config(preset)
 
 
+def test_a_killed_run_ends_like_a_straight_one(run, tmp_path):
+    words = processes.python("-m", "layered_flux", "train", "--preset=tiny", "--out", tmp_path, "run.save_every=7")
+    processes.kill_during_saves(words, tmp_path, kills=1)
+    assert processes.outcome(tmp_path) == processes.outcome(run)
+
+
 def test_the_pixel_model_learns(run, tmp_path):
-    lf.train(tmp_path, preset="tiny", overrides=[f"run.init_from={run}", "run.steps=120", "optimizer.decay=0.5"])
+    lf.train(tmp_path, preset="tiny", overrides=[f"run.init_from={run}", "run.steps=120", "optimizer.cooldown=0.5"])
     scores = lf.evaluate_model(tmp_path)
     assert read_metrics(tmp_path)[-1]["loss"] < read_metrics(run)[0]["loss"] / 2
     assert all(scores[name] > scores["baselines"]["crop"][name] for name in ("Mask IoU", "Layer SSIM"))
@@ -51,7 +57,7 @@ def test_the_pixel_model_learns(run, tmp_path):
 
 
 def test_a_fine_tune_overfits_leaves_the_base_alone_and_reloads(tmp_path):
-    trainer = trainer_of("tiny-lora", "run.steps=240", "batch_size=8", "optimizer.decay=0.5", "run.save_every=0")
+    trainer = trainer_of("tiny-lora", "run.steps=240", "batch_size=8", "optimizer.cooldown=0.5", "run.save_every=0")
     designs, model = [trainer.designs[index] for index in range(8)], trainer.model
     before, base = latent_error(model, designs), frozen(model)
     fit(trainer, trainer.config, tmp_path / "run")

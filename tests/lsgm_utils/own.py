@@ -8,8 +8,8 @@ from tests.recorded_cases import DATA
 
 RECORDED = DATA / "lsgm_utils"
 QUIET = {"eval.shown": 0, "eval.images": 8}
-SMALL = QUIET | {"run.steps": 4, "batch_size": 12, "eval.samples": 20, "likelihood.draws": 2, "likelihood.tol": 1e-3}
-SMALL_PRIOR = SMALL | {"model.num_channels": 16, "model.num_blocks": 1}
+SMALL = QUIET | {"run.steps": 4, "batch_size": 12, "eval.samples": 20, "likelihood.draws": 2}
+SMALL_PRIOR = SMALL | {"likelihood.tol": 1e-3, "model.num_channels": 16, "model.num_blocks": 1}
 
 
 def pictures(count=40, side=8, channels=3):

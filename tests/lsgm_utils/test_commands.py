@@ -122,7 +122,7 @@ def test_fid_is_added_against_the_originals_statistics(runs, tmp_path, monkeypat
         ("train-prior --from {vae} model.backbone=ncsnpp", "too often for 2×7×7"),
         ("train-prior --from {vae} data.image_size=32", "the model takes 1×28×28"),
         ("train-prior --from {vae} latents.source=z.npy", "as well as --from"),
-        ("sample {vae} sampling.solver=rk4", "holds a VAE alone"),
+        ("sample {vae} sampling.solver=rk4", "on a VAE alone"),
         ("sample {prior} sampling.steps=10", "dopri5 chooses its own"),
         ("sample {prior} --temperature -1", "at least 0"),
         ("sample {prior} model.num_blocks=2", "cannot change"),
@@ -138,3 +138,19 @@ def test_a_mistake_gets_one_line_and_writes_nothing(runs, refused, tmp_path, wor
 def test_each_stage_needs_its_own_folder_and_its_own_vae(runs, refused):
     assert "another kind of run" in refused("train-prior", "--from", runs / "vae", "--out", runs / "vae")
     assert "the model of --from" in refused("train-prior", "--from", runs / "prior", "--out", runs / "prior")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "train --preset tiny --out {out} model.light.latents=4",
+        "train --preset tiny --out {out} likelihood.tol=0.1",
+        "train-prior --from {vae} --out {out} model.backbone=mlp model.fir=true",
+        "train-prior --from {vae} --out {out} objective.vae=frozen vae_optimizer.lr=1",
+        "eval {vae} sampling.solver=rk4",
+        "eval {vae} eval.feature_weights=x",
+    ],
+)
+def test_a_key_that_would_have_no_effect_is_refused(runs, refused, tmp_path, words):
+    words = words.format(vae=runs / "vae", out=tmp_path / "out").split()
+    assert f"{words[-1].partition('=')[0]} has no effect" in refused(*words) and not (tmp_path / "out").exists()

@@ -110,7 +110,9 @@ def test_the_bound_of_a_linear_model_is_its_closed_form():
 @pytest.mark.parametrize("shape", [(1, 7, 9), (3, 8, 8)])
 def test_an_untrained_mlp_prior_is_the_normal_one(shape):
     torch.manual_seed(0)
-    config = VAEConfig(decoder_dist="dml" if shape[0] == 3 else "bin", light=LightConfig((4, 4), (8,), 3))
+    config = VAEConfig(
+        decoder_dist="dml" if shape[0] == 3 else "bin", light=LightConfig(channels=(4, 4), hidden=(8,), latents=3)
+    )
     vae, images = build_vae(config, shape), torch.ones(2, *shape)
     models = lsgm.LSGM(vae), lsgm.LSGM(vae, build_prior(PriorConfig(num_channels=8), lsgm.make_sde("vpsde"), (3,)))
     bounds = [model.bound(images, lsgm.LikelihoodConfig(draws=1)) for model in models]

@@ -91,7 +91,7 @@ def test_lmdb_holds_raw_or_encoded_images_and_works_in_workers(tmp_path, monkeyp
     images[0, 0, 0] = 255, 216, 255  # As a JPEG starts.
     write_lmdb(tmp_path / "train.lmdb", [image.tobytes() for image in images])
     write_lmdb(tmp_path / "validation.lmdb", map(encoded, images[:3]))
-    data = open_data(DataConfig(str(tmp_path), eval_fraction=0), reader=read_data)
+    data = open_data(DataConfig(source=str(tmp_path), eval_fraction=0), reader=read_data)
     assert np.array_equal(pixels(data.train), images) and np.array_equal(pixels(data.test), images[:3])
     monkeypatch.setattr("trainkeel.vision.image_set.CACHE_BYTES", 0)
     keys = {"data.source": str(tmp_path), "data.workers": 1, "model.light.hidden": [8]}
@@ -113,7 +113,7 @@ def test_omniglot_is_stored_by_columns(tmp_path):
     images = pictures(5, 28, 1)
     columns = np.stack([image[..., 0].flatten("F") / 255 for image in images], 1)
     savemat(file := Path(tmp_path / "chardata.mat"), {"data": columns, "testdata": columns[:, :2], "target": np.eye(2)})
-    data = open_data(DataConfig(str(tmp_path), eval_fraction=0), reader=read_data)
+    data = open_data(DataConfig(source=str(tmp_path), eval_fraction=0), reader=read_data)
     assert np.array_equal(pixels(data.train), images) and np.array_equal(pixels(data.test), images[:2])
     for arrays, cause in (
         ({"data": columns.T}, "expected .784, N"),

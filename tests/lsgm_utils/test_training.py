@@ -82,7 +82,7 @@ def test_accumulation_and_a_second_pass_change_no_update(light, tmp_path):
     ways["average"] = ways["disjoint"] | {"objective.ema_prior": True, "optimizer.ema_half_life": 5}
     found = {}
     for name, more in ways.items():
-        lsgm.train_prior(light, tmp_path / name, overrides=keys | more)
+        lsgm.train_prior(light, tmp_path / name, config=keys, overrides=more)
         found[name] = {part: weights(tmp_path / name, part) for part in ("vae", "prior")}
     for name in ("chunks", "disjoint"):
         assert_close(found[name], found["joint"], atol=1e-5, rtol=0)
@@ -169,11 +169,11 @@ def test_a_vae_run_that_is_extended_equals_a_straight_one(runs, tmp_path):
         lsgm.train(tmp_path, preset="tiny", overrides=["model.nvae.num_nf=1"])
 
 
-def test_a_killed_prior_run_ends_like_a_straight_one(runs, tmp_path):
-    words = "train-prior", "--from", runs / "vae", "--out", tmp_path, "run.save_every=10"
-    kill_during_saves(python("-m", "lsgm_utils", *words), tmp_path, kills=1)
-    assert_close(weights(tmp_path, "prior_ema"), weights(runs / "prior", "prior_ema"))
-    assert_close(weights(tmp_path, "vae"), weights(runs / "prior", "vae"))
+@pytest.mark.parametrize("stage", ["vae", "prior"])
+def test_a_killed_run_ends_like_a_straight_one(runs, tmp_path, stage):
+    verb = ("train", "--preset", "tiny") if stage == "vae" else ("train-prior", "--from", runs / "vae")
+    kill_during_saves(python("-m", "lsgm_utils", *verb, "--out", tmp_path, "run.save_every=10"), tmp_path, kills=1)
+    assert outcome(tmp_path) == outcome(runs / stage)
 
 
 def test_three_ranks_make_the_update_of_one_and_the_distributed_helpers_work(tmp_path):

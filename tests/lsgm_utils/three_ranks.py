@@ -17,6 +17,7 @@ from torch import nn
 import lsgm_utils as lsgm
 import trainkeel.loop
 from lsgm_utils import evaluate, train, train_prior
+from lsgm_utils.models.normalisation import BatchNorm
 from tests.lsgm_utils.own import QUIET, pair, pictures
 from trainkeel.files import write_json
 
@@ -39,7 +40,7 @@ class Latents(nn.Module):
 
 
 def helpers(args):
-    rank = dist.get_rank()
+    batch_norm(rank := dist.get_rank())
     tensor = torch.full((2, 3), float(rank)).T
     assert (lsgm.reduce_tensor(tensor, 3) == 1).all() and (tensor == rank).all()
     assert lsgm.average_tensor(tensor, True) is None and (tensor == 1).all()
@@ -54,6 +55,21 @@ def helpers(args):
         assert used.grad.tolist() == [2, 2] and frozen.grad is None
     queue = [torch.full((1 + rank, 1, 1, 1), rank / 2)]  # The two that are furthest apart are on different ranks.
     assert lsgm.set_vesde_sigma_max(args, Latents(), queue, logging, True).sigma2_max == pytest.approx(4)
+
+
+def batch_norm(rank):
+    """Beside torch's on the whole batch, whose loss is the sum of the ranks'."""
+    x, grad = torch.randn(2, 6, 3, 2, 2, generator=torch.Generator().manual_seed(0))
+    x = 5 + x + torch.arange(6.0).view(6, 1, 1, 1)
+    found = []
+    for layer, rows in ((BatchNorm(3), slice(2 * rank, 2 * rank + 2)), (nn.BatchNorm2d(3, momentum=0.05), slice(6))):
+        layer.weight.data += torch.arange(3)
+        (y := layer(given := x[rows].clone().requires_grad_())).backward(grad[rows])
+        found.append([y.detach(), given.grad, layer.weight.grad, layer.bias.grad, layer.running_var])
+    for summed in found[0][2:4]:
+        dist.all_reduce(summed)
+    found[1][:2] = [whole[2 * rank : 2 * rank + 2] for whole in found[1][:2]]
+    torch.testing.assert_close(*found)
 
 
 def work(rank, ports, folder):

@@ -12,7 +12,7 @@ import mdn_jax
 from mdn_jax.__main__ import main
 from mdn_jax.configure import PRESETS
 from tests.processes import ENV, outcome, python, saved_step, start, wait_until
-from trainkeel import read_metrics
+from trainkeel import UserError, read_metrics
 
 KEYS = ["--preset", "tiny", "data.parameters=[slope,=level]", "data.support.slope=[0,2]", "run.steps=30"]
 
@@ -38,7 +38,7 @@ def test_the_report_holds_the_plots_and_eval_uses_held_out_rows_only(run, capsys
     assert all(f"{name}, step 30" in (run / "report.html").read_text() for name in ("corner", "ranks", "coverage"))
     results = json.loads(command(capsys, "eval", run, "eval.simulations=1000", "eval.c2st=true", "--plots", tmp_path))
     assert (results["simulations"], results["judged_on"]) == (100, "the validation rows")
-    best = min(row["joint/validation_loss"] for row in read_metrics(run))  # A row is the mean of two steps.
+    best = min(row["eval/joint_loss"] for row in read_metrics(run))  # A row is the mean of two steps.
     assert -best - 1e-4 <= results["log_density"] < -best + 0.1 and results["log_density"] > 1
     assert results["c2st"] < 0.7 and list(results["parameters"]) == ["slope", "=level"]
     assert sorted(os.listdir(tmp_path)) == ["corner.png", "coverage.png", "ranks.png"]
@@ -81,6 +81,7 @@ def test_arviz_export(run, tmp_path):
         ("infer {run} --observations {table} --out {new}.txt", "must end in"),
         ("infer {run} --observations {table} --draws 1000000000", "the limit"),
         ("eval {run} optimizer.lr=1", "no effect"),
+        ("eval {run} data.eval_fraction=0.5", "no effect"),
         ("eval {run} data.task=slcp", "the model has"),
     ],
 )
@@ -120,10 +121,20 @@ def test_a_killed_run_continues_exactly(run, tmp_path):
 def test_batches_shard_over_devices_with_the_same_result_and_no_torch(run):
     script = f"""
 import sys, jax, mdn_jax, numpy as np
+from mdn_jax.training.updates import Updater
+losses, rows = Updater.losses, set()
+
+def watched(self, weights, batch, key):
+    found = losses(self, weights, batch, key)
+    jax.debug.inspect_array_sharding(found, callback=lambda sharding: rows.add(sharding.shard_shape(found.shape)))
+    return found
+
+Updater.losses = watched
 table = np.loadtxt({str(run.parent / "table.csv")!r}, delimiter=";", skiprows=1)
 before = dict(jax.config.values)
 fitted = mdn_jax.fit(table[:, :2], table[:, 2:], support=[(0, 2), "real"], preset="tiny", overrides=["run.steps=30"])
 assert jax.device_count() == 2 and "torch" not in sys.modules and before == dict(jax.config.values)
+assert (24,) in rows and (48,) not in rows, rows  # Of the preset's batch of 48.
 print(fitted.log_prob(table[:, :2], table[:, 2:]).mean())
 """
     done = subprocess.run(python("-c", script), env=ENV | {"JAX_NUM_CPU_DEVICES": "2"}, capture_output=True, text=True)
@@ -138,3 +149,18 @@ def test_every_preset_loads_and_names_a_task_while_help_imports_no_jax():
     assert all(mdn_jax.get_task(mdn_jax.train_config(name).data.task) for name in PRESETS.describe())
     script = "import sys; from mdn_jax.__main__ import main; main(['presets']); sys.exit('jax' in sys.modules)"
     assert subprocess.run(python("-c", script), capture_output=True).returncode == 0
+
+
+def test_an_export_knows_which_weights_it_holds(run, capsys, tmp_path):
+    command(capsys, "export", run, "--weights", "raw", "--out", tmp_path)
+    raw, ema = (json.loads(command(capsys, "eval", run, "--weights", kind)) for kind in ("raw", "ema"))
+    assert json.loads(command(capsys, "eval", tmp_path)) == raw and raw["log_density"] != ema["log_density"]
+    assert (raw["weights"], ema["weights"], ema["step"]) == ("raw", "ema", 30)
+    assert "holds only raw" in command(capsys, "eval", tmp_path, "--weights", "ema", status=2)
+    with pytest.raises(UserError, match="expected auto, ema or raw"):
+        mdn_jax.load_model(run, weights="row")
+
+
+def test_fit_refuses_the_keys_of_files():
+    with pytest.raises(UserError, match=r"data\.eval_source has no effect"):
+        mdn_jax.fit(np.zeros((9, 1)), np.zeros((9, 1)), overrides=["data.eval_source=held.csv"])

@@ -71,7 +71,7 @@ def test_is_first_resets_one_of_several(cartpole):
 
 def test_play_films_every_row(cartpole, command, tmp_path):
     result = command("play", cartpole, "--video", tmp_path / "new" / "a b.MP4", "--episodes", 2)
-    assert imageio_ffmpeg.count_frames_and_secs(result["video"])[0] == sum(result["returns"]) + 2
+    assert imageio_ffmpeg.count_frames_and_secs(result["path"])[0] == sum(result["returns"]) + 2
     assert os.listdir(tmp_path / "new") == ["a b.MP4"]
 
 
@@ -195,3 +195,8 @@ def test_catch_follows_bsuite():
             steps = [env.step(1 + follows * np.sign(env.ball_column - env.paddle)) for _ in range(9)]
             last = (1 if follows or env.ball_column == 2 else -1, True)
             assert [step[1:3] for step in steps] == [(0, False)] * 8 + [last]
+
+
+def test_keys_that_a_command_would_not_read_are_refused(cartpole, refused):
+    assert "--episodes" in refused("play", cartpole, "eval.episodes=5")
+    assert "eval.open_loop cannot change" in refused("eval", cartpole, "eval.open_loop=3")

@@ -132,7 +132,7 @@ def test_draws_follow_the_mixture():
 @pytest.mark.parametrize("size", ["12M", "25M", "50M", "100M", "200M", "400M"])
 def test_sizes_have_about_the_weights_of_their_names(size):
     with torch.device("meta"):
-        agent = rl_tools.Agent(rl_tools.AgentConfig(ModelConfig(size=size)), PIXELS, spaces.Discrete(18))
+        agent = rl_tools.Agent(rl_tools.AgentConfig(model=ModelConfig(size=size)), PIXELS, spaces.Discrete(18))
     assert 0.8 < sum(p.numel() for p in agent.parameters()) / int(size[:-1]) / 1e6 < 1.05
 
 

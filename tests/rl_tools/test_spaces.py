@@ -10,8 +10,8 @@ from hypothesis.extra.numpy import arrays
 
 from rl_tools.models.coders import _scaled
 from rl_tools.models.config import CoderConfig, ModelConfig
-from rl_tools.spaces.actions import Actions
 from rl_tools.models.observations import Observations
+from rl_tools.spaces.actions import Actions
 from rl_tools.spaces.trees import build_space, describe_space
 from tests.rl_tools.worlds import Robot
 from trainkeel import UserError

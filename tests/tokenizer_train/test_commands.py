@@ -123,7 +123,7 @@ def test_a_token_file_is_in_dataset_order_and_trains_a_prior(runs, tmp_path, com
     images = torch.from_numpy(batch["images"])
     assert np.array_equal(labels, batch["labels"])
     assert (tokens == torch.stack([model.encode(images), model.encode(images.flip(-1))], 1).numpy()).mean() > 0.999
-    words = ["train-prior", *SHORT, f"tokens.file={tmp_path / 't.npz'}", "--from"]
+    words = ["train-prior", *SHORT, f"tokens.source={tmp_path / 't.npz'}", "--from"]
     assert command(*words, runs / "prologue", "--out", tmp_path / "p")["step"] == 3
     assert "crops of 53 tokens" in refused(*words, runs / "2d", "--out", tmp_path / "q")
     raw = tt.export(runs / "prologue", tmp_path / "raw", weights="raw")
@@ -259,6 +259,30 @@ def test_what_would_be_ignored_or_destroyed_is_refused(runs, tmp_path, refused):
     assert "data.crop=random" in refused("tokenize", runs / "2d", "--crops", "random", "--out", out)
     assert "only ema weights" in refused("eval", export, "--weights", "raw")
     assert "only step 60" in refused("eval", export, "--checkpoint", 999)
-    assert "without tokens.file" in refused("eval", runs / "2d-prior", f"tokens.eval_file={out}")
+    assert "without tokens.source" in refused("eval", runs / "2d-prior", f"tokens.eval_source={out}")
     tt.tokenize(runs / "prologue", out, source=images, weights="raw")
-    assert "other weights" in refused("eval", runs / "prologue-prior", f"tokens.file={out}")
+    assert "other weights" in refused("eval", runs / "prologue-prior", f"tokens.source={out}")
+
+
+def test_eval_never_passes_training_images_off_as_unseen(tmp_path, command, refused, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    pixels = np.random.default_rng(0).integers(0, 256, (45, 8, 8), np.uint8)
+    for name, part in {"seen": pixels[:40], "copy": pixels[:40], "held": pixels[40:]}.items():
+        np.save(f"{name}.npy", part)
+    tt.train("run", preset="tiny", overrides=["run.steps=1", "data.source=seen.npy", "data.eval_source=held.npy"])
+    assert tt.evaluate("run", overrides=["data.source=copy.npy"])["images"] == 40 and "was trained on" in caplog.text
+    assert command("eval", "run", "data.source=./seen.npy")["images"] == 5
+    assert "all of" in refused("eval", "run", "data.eval_source=null")
+
+
+def test_eval_scores_as_many_images_as_it_is_asked_to(runs, command):
+    for name in ("2d", "prologue-prior"):
+        assert command("eval", runs / name, "eval.test_images=7", *["eval.samples=0"] * (name != "2d"))["images"] == 7
+
+
+@pytest.mark.parametrize(
+    "key",
+    ["eval.images=10", "eval.sample_reference=sample", "eval.feature_weights=x", "sampling.top_k=3", "--setting=nt:1"],
+)
+def test_eval_refuses_what_would_have_no_effect(runs, refused, key):
+    assert f"{key.partition('=')[0]} has no effect" in refused("eval", runs / "2d", key)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import tokenizer_train as tt
 from tests.tokenizer_train.recordings import DATA, NAMES, Recording
-from tokenizer_train.translation.arithmetic import calculate
 from tokenizer_train.original.releases import PRESETS
+from tokenizer_train.translation.arithmetic import calculate
 from trainkeel import UserError
 
 CONFIG, STAGE_2 = DATA / "prologue" / "config.yaml", DATA / "prologue" / "prior_stage.yaml"
@@ -184,7 +184,7 @@ def test_a_prior_trains_on_its_token_files(tmp_path, refused):
     assert tt.evaluate(tmp_path / "p", overrides=["eval.samples=0"])["images"] == 1
     np.savez(tmp_path / "short.npz", data=rows[:, 3:])
     line = refused(
-        "train-prior", "--from", tmp_path / "t", "--out", tmp_path / "q", f"tokens.file={tmp_path / 'short.npz'}"
+        "train-prior", "--from", tmp_path / "t", "--out", tmp_path / "q", f"tokens.source={tmp_path / 'short.npz'}"
     )
     assert "rows of 197 tokens" in line and "crops of 20" in line and not (tmp_path / "q").exists()
 

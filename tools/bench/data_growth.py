@@ -75,7 +75,7 @@ def _images() -> tuple[Opener, int]:
     from trainkeel.vision import DataConfig, open_data
 
     Image.init()
-    return lambda root: open_data(DataConfig(str(root), flip=True)).train, IMAGE_BATCH
+    return lambda root: open_data(DataConfig(source=str(root), flip=True)).train, IMAGE_BATCH
 
 
 def _tokens() -> tuple[Opener, int]:

@@ -95,7 +95,7 @@ def latent_error(model: lf.LayeredFlux, designs: list[lf.Design]) -> float:
 
 
 def layered_lora() -> list[Row]:
-    out, minutes = _train("tiny-lora", "run.steps=400", "optimizer.decay=0.5", "run.save_every=0")
+    out, minutes = _train("tiny-lora", "run.steps=400", "optimizer.cooldown=0.5", "run.save_every=0")
     config = lf.train_config("tiny-lora")
     designs = list(lf.DesignGenerator(config.synth, config.model.size))
     before = new_model(config, torch.device("cpu"), torch.float32)

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from tools.reference.packages import ROOT
+from tools.reference.packages import INTERNAL, ROOT
 
 RECORDS = {"dataclass", "NamedTuple", "PyTreeNode"}  # Their fields are the constructor's arguments.
 SPECIAL = {"__call__", "__contains__", "__enter__", "__getitem__", "__iter__", "__len__", "__next__"}
@@ -15,7 +15,7 @@ SPECIAL = {"__call__", "__contains__", "__enter__", "__getitem__", "__iter__", "
 class Name(NamedTuple):
     name: str
     kind: Literal["class", "def", "attribute"]
-    arguments: ast.arguments | None = None  # None for a class whose constructor is another library's.
+    arguments: ast.arguments | None = None  # None for a class whose constructor is internal, or another library's.
     returns: ast.expr | None = None  # Or an attribute's type.
     summary: str = ""
     members: tuple["Name", ...] = ()
@@ -93,11 +93,12 @@ def _class(module: str, node: ast.ClassDef) -> Name:
             fields[ast.unparse(item.target)] = item
     arguments = members["__init__"].arguments if "__init__" in members else None
     if arguments is None and any(RECORDS & _words(each.decorator_list + each.bases) for each in lineage):
-        arguments = _record_arguments(fields)
+        arguments = _record_arguments(fields, any("kw_only=True" in ast.unparse(x) for x in node.decorator_list))
     else:
         members = {name: Name(name, "attribute", returns=item.annotation) for name, item in fields.items()} | members
-    public = tuple(member for name, member in members.items() if not name.startswith("_") or name in SPECIAL)
-    return Name(node.name, "class", arguments, None, _summary(node), public)
+    internal = list(members) if node.name.endswith("Config") else INTERNAL.get(node.name, "").split()
+    public = tuple(x for name, x in members.items() if name not in internal and (name[0] != "_" or name in SPECIAL))
+    return Name(node.name, "class", None if "__init__" in internal else arguments, None, _summary(node), public)
 
 
 def _method(node: ast.FunctionDef) -> Name:
@@ -110,7 +111,7 @@ def _method(node: ast.FunctionDef) -> Name:
     return Name(node.name, "def", a, node.returns, _summary(node))
 
 
-def _record_arguments(fields: dict[str, ast.AnnAssign]) -> ast.arguments:
+def _record_arguments(fields: dict[str, ast.AnnAssign], by_keyword: bool) -> ast.arguments:
     arguments, defaults = [], list[ast.expr]()
     for name, field in fields.items():
         text = ast.unparse(field)
@@ -126,6 +127,8 @@ def _record_arguments(fields: dict[str, ast.AnnAssign]) -> ast.arguments:
                     defaults.append(options.get("default", ast.Constant(...)))
             case ast.expr():
                 defaults.append(field.value)
+    if by_keyword:  # A config, all of whose fields have defaults.
+        return ast.arguments([], [], None, arguments, list(defaults), None, [])
     return ast.arguments([], arguments, None, [], [], None, defaults)
 
 

@@ -72,3 +72,14 @@ DOMAINS = [
     ),
 ]
 PACKAGES = [CORE, *DOMAINS]
+# Members that a package shares between its own modules only. So are all methods of a config.
+INTERNAL = {
+    "Agent": "compile_parts follow policy",
+    "ImageSet": "__init__",
+    "LayeredFlux": "__init__",
+    "Posterior": "__init__ accept",
+    "SDE": "uniform_quantity var_to_go",
+    "Simulations": "rough_fingerprint",
+    "Task": "run run_alone",
+    "VAE": "clamped coarsest has_plain_posterior",
+}

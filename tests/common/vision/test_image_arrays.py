@@ -51,7 +51,7 @@ def test_npz(save, colour, tmp_path, pixels, refused, monkeypatch):
     assert images.labels.tolist() == [2, 0, 1, 0]
     np.testing.assert_array_equal(pixels(images), colour)
     save(path, x_train=colour[:3], y_train=["b", "a", "b"], x_test=colour[3:], y_test=[["b"]])
-    data = open_data(DataConfig(str(path)))
+    data = open_data(DataConfig(source=str(path)))
     assert data.classes == ("a", "b") and data.test.labels.tolist() == [1]
     np.testing.assert_array_equal(pixels(data.test), colour[3:])
     for content, message in [
@@ -81,7 +81,7 @@ def test_idx(colour, put, tmp_path, pixels, refused):
     put("train-labels-idx1-ubyte.gz", gzip.compress(idx(np.array([1, 0, 2]))))
     put("t10k-images.idx3-ubyte.gz", gzip.compress(idx(values[3:])))
     put("t10k-labels.idx1-ubyte", idx(np.array([1])))
-    data = open_data(DataConfig(str(tmp_path), eval_fraction=0))
+    data = open_data(DataConfig(source=str(tmp_path), eval_fraction=0))
     assert data.train.labels.tolist() == open_images(train).labels.tolist() == [1, 0, 2]
     assert data.test.labels.tolist() == [1] and data.test.classes == ("0", "1", "2")
     np.testing.assert_array_equal(np.concatenate([pixels(data.train), pixels(data.test)])[..., 0], values)
@@ -172,8 +172,8 @@ def test_a_dataset_that_augments_keeps_doing_so_and_keeps_its_fingerprint(rng):
 def test_factory(put, tmp_path, monkeypatch, pixels, refused):
     put("flat_images.py", "import numpy\ndef make(level): return numpy.full((3, 4, 4), level, 'u1')")
     monkeypatch.syspath_prepend(tmp_path)
-    assert (pixels(open_data(DataConfig("flat_images:make", {"level": 7})).train) == 7).all()
-    refused("data.source=flat_images:make.*level", open_data, DataConfig("flat_images:make"))
+    assert (pixels(open_data(DataConfig(source="flat_images:make", source_kwargs={"level": 7})).train) == 7).all()
+    refused("data.source=flat_images:make.*level", open_data, DataConfig(source="flat_images:make"))
 
 
 def test_the_config_imports_nothing_heavy():

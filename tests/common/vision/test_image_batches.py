@@ -40,7 +40,7 @@ def test_random_numbers_are_splitmix64():
 
 
 def test_new_files_move_none_across_the_split(put, tmp_path):
-    config = DataConfig(str(tmp_path), eval_fraction=0.25)
+    config = DataConfig(source=str(tmp_path), eval_fraction=0.25)
     for index in range(0, 120, 2):
         put(f"{index}.png", index)
     before = open_data(config)
@@ -64,7 +64,7 @@ def test_tiny_sets():
 def test_eval_source_is_labelled_by_name(put, tmp_path, refused):
     for name in ("a/cat/1.png", "a/dog/1.png", "b/dog/1.png"):
         put(name, 0)
-    config = DataConfig(str(tmp_path / "a"), eval_source=str(tmp_path / "b"))
+    config = DataConfig(source=str(tmp_path / "a"), eval_source=str(tmp_path / "b"))
     data = open_data(config)
     assert len(data.train) == 2 and data.validation.labels.tolist() == data.test.labels.tolist() == [1]
     assert open_images(tmp_path / "b", classes=()).labels is None
@@ -137,7 +137,7 @@ def test_kept_and_streamed_images_are_the_same(crop, put, tmp_path, rng, monkeyp
     put("a.jpg", rng.integers(0, 256, (70, 90, 3), np.uint8))
     put("b.png", rng.integers(0, 256, (35, 34), np.uint8))
     put("c.png", rng.integers(0, 65536, (5, 50), np.uint16))
-    config = DataConfig(str(tmp_path), eval_fraction=0, image_size=(8, 12), crop=crop, flip=True)
+    config = DataConfig(source=str(tmp_path), eval_fraction=0, image_size=(8, 12), crop=crop, flip=True)
     kept = open_data(config)
     monkeypatch.setattr(image_set, "CACHE_BYTES", 0)
     streamed = open_data(replace(kept.config, workers="auto"))

@@ -117,7 +117,7 @@ def test_scientific_files_keep_every_level(kind, tmp_path, rng, pixels):
     values = rng.integers(300, 60000, (2, 18, 20, channels), np.uint16)
     for index, image in enumerate(values):
         write(tmp_path / f"{index}.{extension}", image)
-    data = open_data(DataConfig(str(tmp_path), eval_fraction=0))
+    data = open_data(DataConfig(source=str(tmp_path), eval_fraction=0))
     assert data.config.intensity_range == (values.min(), values.max()) and data.config.channels == channels
     np.testing.assert_allclose(pixels(data.train), values, atol=0.01)
     np.testing.assert_allclose(pixels(open_images(tmp_path / f"1.{extension}", data.config)), values[1:], atol=0.01)
@@ -140,7 +140,7 @@ def test_a_tiff_stack_is_a_source(shape, options, tmp_path, rng, pixels, refused
 def test_resizing_keeps_differences_far_below_one_eight_bit_level(crop, put, tmp_path, pixels):
     for index in range(3):
         put(f"{index}.npy", np.full((40, 50, 2), 30000 + index, np.uint16))
-    config = DataConfig(str(tmp_path), eval_fraction=0, image_size=8, intensity_range=(0, 65535), crop=crop)
+    config = DataConfig(source=str(tmp_path), eval_fraction=0, image_size=8, intensity_range=(0, 65535), crop=crop)
     values = pixels(open_data(config).train, np.arange(3, dtype=np.uint64))
     np.testing.assert_allclose(values[:, 3, 3, 1], [30000, 30001, 30002], atol=0.01)
 
@@ -148,7 +148,7 @@ def test_resizing_keeps_differences_far_below_one_eight_bit_level(crop, put, tmp
 def test_a_stray_deep_image_is_scaled_like_a_photo(put, tmp_path, pixels, refused):
     put("a.png", 200)
     deep = put("b.png", np.full((4, 4), 100 * 257, np.uint16))
-    data = open_data(DataConfig(str(tmp_path), eval_fraction=0))
+    data = open_data(DataConfig(source=str(tmp_path), eval_fraction=0))
     assert pixels(data.train)[:, 0, 0, 0].tolist() == [200, 100]
     assert (pixels(open_images(deep, data.config)) == 100).all()
     put("c.png", np.full((4, 4), 900, np.uint16))

@@ -72,10 +72,10 @@ def test_folders_that_are_not_classes(put, tmp_path, caplog, refused):
 
 def test_mistakes_in_a_folder(put, tmp_path, rng, refused, monkeypatch):
     (tmp_path / "photos").mkdir()
-    folder = DataConfig(str(tmp_path / "photos"), image_size=4)
+    folder = DataConfig(source=str(tmp_path / "photos"), image_size=4)
     refused("photos holds no images", open_data, folder)
-    refused("data.source=.*did you mean .*photos/a", open_data, DataConfig(str(tmp_path / "fotos/a")))
-    refused("did you mean fashion-mnist", open_data, DataConfig("fashion_mnist"))
+    refused("data.source=.*did you mean .*photos/a", open_data, DataConfig(source=str(tmp_path / "fotos/a")))
+    refused("did you mean fashion-mnist", open_data, DataConfig(source="fashion_mnist"))
     put("photos/a.png", 0)
     whole = put("photos/b.jpg", rng.integers(0, 256, (64, 64), np.uint8)).read_bytes()
     refused("a.png is 4×4, b.jpg is 64×64.*data.image_size", open_images, tmp_path / "photos")
@@ -148,9 +148,9 @@ def test_a_zip_equals_its_folder_and_stays_untouched(put, tmp_path, pixels, refu
     from_a_mac = {unicodedata.normalize("NFD", name): content for name, content in files.items()}
     archive = write_zip(tmp_path / "pets.zip", {**from_a_mac, "__MACOSX/pets/._0.png": b""})
     before = archive.read_bytes()
-    expected = open_data(DataConfig(str(tmp_path / "pets"), eval_fraction=0.3))
+    expected = open_data(DataConfig(source=str(tmp_path / "pets"), eval_fraction=0.3))
     for source in (archive, archive / "pets"):
-        data = open_data(DataConfig(str(source), eval_fraction=0.3))
+        data = open_data(DataConfig(source=str(source), eval_fraction=0.3))
         assert (data.fingerprint, data.classes) == (expected.fingerprint, ("c", "é"))
         np.testing.assert_array_equal(pixels(data.validation), pixels(expected.validation))
     assert archive.read_bytes() == before
@@ -198,7 +198,7 @@ def test_large_sets_load_in_spawned_workers(tmp_path, put, monkeypatch):
     files = {f"{level}.png": grey(level) for level in (0, 255)}
     stack = np.stack([np.full((4, 4), level, np.uint8) for level in (0, 255)])
     sources = [write_zip("a.zip", files), write_tar("a.tar", files), put("a.npy", stack).name]
-    opened = [open_data(DataConfig(source, eval_fraction=0)) for source in sources]
+    opened = [open_data(DataConfig(source=source, eval_fraction=0)) for source in sources]
     assert all(data.config.workers >= 1 for data in opened)
     monkeypatch.chdir(Path.cwd().parent)
     with multiprocessing.get_context("spawn").Pool(1) as pool:

@@ -11,6 +11,8 @@ from typing import Any
 
 from trainkeel.errors import UserError
 
+PYTHON_OBJECT = "<python object>"  # What a saved config names in place of an object that a caller passed.
+
 
 def is_factory(name: str) -> bool:
     """Whether `name` has the form `module:factory` and is not a path that exists."""

@@ -2,11 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from trainkeel.config import flatten
+from trainkeel.errors import UserError
 from trainkeel.files import PathLike
 from trainkeel.hub import hub_id
 from trainkeel.run_config import HasRun
@@ -27,11 +28,18 @@ def named_keys(overrides: Overrides) -> set[str]:
     }
 
 
+def refuse_idle(keys: Iterable[str], idle: Iterable[str], why: str) -> None:
+    """Refuse the first of `keys` that is among `idle`, or in a section that is. `why` follows "has no effect"."""
+    starts = tuple(f"{key}." for key in idle)
+    if found := sorted(key for key in keys if f"{key}.".startswith(starts)):
+        raise UserError(f"{found[0]} has no effect {why}")
+
+
 def absolute_paths(config: T, keys: Mapping[str, Sequence[str]]) -> T:
     """Make the paths at these keys of these sections absolute, so that later commands find them from any folder."""
 
     def absolute(section: Any, names: Sequence[str]) -> Any:
-        paths = {name: getattr(section, name) for name in names}
+        paths = {name: getattr(section, name) for name in names if hasattr(section, name)}
         paths = {name: os.path.expanduser(path) for name, path in paths.items() if path}  # noqa: PTH111
         paths = {name: path for name, path in paths.items() if name != "init_from" or not hub_id(path)}
         local = {name: os.path.abspath(path) for name, path in paths.items() if _is_local(path)}  # noqa: PTH100

@@ -21,6 +21,7 @@ from trainkeel.run_config import HasRun
 from trainkeel.state import State
 
 log = logging.getLogger(__name__)
+SLOW_EVALUATION, WORTH_SAVING = 10.0, 60.0  # In seconds.
 
 
 class Trainer(ABC):
@@ -31,7 +32,7 @@ class Trainer(ABC):
     info: Mapping[str, Any] = {}
     identity: Mapping[str, str] = {}
     metric_modes: Mapping[str, Literal["min", "max"]] = {}
-    shardable = False  # Whether it follows `run.strategy=fsdp`.
+    shardable: bool = False  # Whether it follows `run.strategy=fsdp`.
     fault: Exception | None = None  # A step may set it, on all ranks, if the state is whole: it is saved, then raised.
 
     @abstractmethod
@@ -55,6 +56,10 @@ class Trainer(ABC):
     def done(self) -> bool:
         """Whether the state says that training is over, before `run.steps`."""
         return False
+
+    def results(self, folder: Path | None) -> Mapping[str, Any]:
+        """What it adds to the run's results. Called on the main rank, as the command ends."""
+        return {}
 
     def close(self) -> None:  # noqa: B027
         """End workers and environments."""
@@ -94,6 +99,16 @@ class _Window:
         self.values = state
 
 
+class _Exposure:
+    """A step is saved after its evaluation, which may fail, or outlast a scheduler's notice. So save the one before."""
+
+    def __init__(self) -> None:
+        self.saved_at, self.evaluation = time.monotonic(), math.inf  # The first evaluation is unproven.
+
+    def calls_for_a_save(self) -> bool:
+        return self.evaluation > SLOW_EVALUATION and time.monotonic() - self.saved_at > WORTH_SAVING
+
+
 def _diverged(name: str, value: float, step: int) -> RunError:
     return RunError(f"{name} is {value} at step {step}; nothing since was saved. Try a lower rate")
 
@@ -107,7 +122,7 @@ def fit(trainer: Trainer, config: HasRun, out: PathLike | None = None) -> dict[s
 
     Returns:
         What results.json holds: `step`, `status` (finished, out of time or interrupted), the last step's
-        `metrics` and the `best` checkpoint's step and value.
+        `metrics` and the `best` checkpoint's step and value; and the trainer's own `results`.
     """
     ranks, window = trainer.ranks, _Window(trainer.ranks)
     state = {**trainer.state, "log_window": window}
@@ -125,12 +140,12 @@ def fit(trainer: Trainer, config: HasRun, out: PathLike | None = None) -> dict[s
                     trainer.prepare(run.folder)
                 step = step if trainer.done() else _train(trainer, run, state, window, step)
             finished = step >= config.run.steps or trainer.done()
-            return ranks.on_main(lambda: _conclude(run, step, finished))
+            return ranks.on_main(lambda: _conclude(trainer, run, step, finished))
 
 
 def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int) -> int:
     config, note, timed, seconds = run.config.run, "", 0, 0.0
-    title = run.folder.name if run.folder else "training"
+    title, exposure = run.folder.name if run.folder else "training", _Exposure()
     with Progress(title, config.steps, start, show=run.ranks.is_main) as progress:
         for step in range(start + 1, config.steps + 1):
             began = time.perf_counter()
@@ -152,15 +167,21 @@ def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int
             stop = run.should_stop()
             # When time is up the last weights are scored too, but outside the history, which stays a straight run's.
             if evaluate or (stop and run.signal is None):
+                began = time.perf_counter()
                 values = trainer.evaluate(step)
+                exposure.evaluation = time.perf_counter() - began
                 run.log(step, values, history=evaluate)
                 if run.ranking and math.isnan(value := run.metrics.get(run.ranking[0], 0)):
                     raise _diverged(run.ranking[0], value, step)
                 if found := scalars(values):
                     log.info("step %d: %s", step, ", ".join(f"{name} {value:.4g}" for name, value in found.items()))
-            if last or stop or _due(step, config.save_every) or (evaluate and run.is_best()):
+            save = last or stop or _due(step, config.save_every) or (evaluate and run.is_best())
+            if not save and config.save_every and (step + 1 == config.steps or _due(step + 1, config.eval_every)):
+                save = run.ranks.on_main(exposure.calls_for_a_save)
+            if save:
                 window.read()
                 run.save(step, state, background=config.save_in_background and not (last or stop))
+                exposure.saved_at = time.monotonic()
             elif means is not None:
                 run.flush()
             progress.update(step, note)
@@ -173,7 +194,7 @@ def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def _conclude(run: Run, step: int, finished: bool) -> dict[str, Any]:
+def _conclude(trainer: Trainer, run: Run, step: int, finished: bool) -> dict[str, Any]:
     status = "finished" if finished else "interrupted" if run.signal else "out of time"
     results: dict[str, Any] = {"step": step, "status": status, "metrics": run.metrics, "best": None}
     if run.signal and not finished:
@@ -184,6 +205,7 @@ def _conclude(run: Run, step: int, finished: bool) -> dict[str, Any]:
             results["best"] = {"step": best.step, "metric": name, "value": best.about["metrics"][name]}
         elif finished:
             log.warning("run.best_metric=%s was never logged, so the last checkpoint counts as best", run.ranking[0])
+    results |= trainer.results(run.folder)
     if run.folder:
         write_json(run.folder / "results.json", results)
         if "signal" not in results:  # A scheduler that sent it will not wait long.

@@ -19,7 +19,7 @@ SUBJECTS = {
     "env.spaces": "the environment's pair of spaces",
     "data.eval_source": "the held-out data (data.eval_source or data.eval_fraction)",
     "latents.eval_source": "the held-out data (latents.eval_source or data.eval_fraction)",
-    "tokens.eval_file": "the held-out data (tokens.eval_file or data.eval_fraction)",
+    "tokens.eval_source": "the held-out data (tokens.eval_source or data.eval_fraction)",
 }
 
 

@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 from trainkeel.config import at_least, fixed
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RunConfig:
     steps: int = at_least(1000, 1)
     max_minutes: float | None = at_least(None, 0)  # Of each start of the command; then it saves and stops.

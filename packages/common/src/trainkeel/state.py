@@ -75,6 +75,16 @@ def write_tree(folder: Path, name: str, tree: Any) -> None:
 def load_part(folder: Path, name: str, part: Stateful, sharded: bool) -> None:
     tree = read_tree(folder, name, sharded)
     part.load_state_dict(_shards().placed_like(part, tree) if sharded else tree)
+    for group in getattr(part, "param_groups", ()):
+        for weight in group["params"] if group.get("fused") else ():
+            _lay_out_like(weight, part.state.get(weight, {}))  # type: ignore[attr-defined]
+
+
+def _lay_out_like(weight: Any, moments: dict[str, Any]) -> None:
+    """Files are contiguous, but a fused optimizer pairs elements by their place in memory, as under channels_last."""
+    for key, x in moments.items():
+        if getattr(x, "shape", None) == weight.shape and x.stride() != weight.stride():
+            moments[key] = sys.modules["torch"].empty_like(weight, dtype=x.dtype).copy_(x)
 
 
 def read_tree(folder: Path, name: str, sharded: bool = False) -> Any:

@@ -8,7 +8,7 @@ from trainkeel.checkpoints import open_checkpoint, run_checkpoints, write_export
 from trainkeel.config import flatten, load_config, to_dict
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
-from trainkeel.keys import Overrides, named_keys
+from trainkeel.keys import Overrides, absolute_paths, named_keys
 from trainkeel.run_config import HasRun
 
 Weights = Literal["auto", "ema", "raw"]
@@ -29,6 +29,20 @@ def check_origin(info: Mapping[str, Any], package: str, version: int, path: obje
         )
 
 
+def check_weights(asked: str, found: str, path: object) -> None:
+    if asked not in ("auto", "ema", "raw"):
+        raise UserError(f"weights: expected auto, ema or raw, got {asked!r}")
+    if asked not in ("auto", found):
+        raise UserError(f"{path} holds only {found} weights; leave out --weights")
+
+
+def refuse_other_run(out: PathLike, package: str, stage: int = 1) -> None:
+    for checkpoint in run_checkpoints(Path(out)).all():
+        info = checkpoint.about.get("info", {"package": package, "stage": stage})
+        if (info.get("package"), info.get("stage", 1)) != (package, stage) and not checkpoint.damage():
+            raise UserError(f"{out} holds another kind of run; each package and stage needs an --out of its own")
+
+
 class StoredModel(Generic[C]):
     """A verified checkpoint or export, with its config as changed by `overrides`. A package subclasses it.
 
@@ -47,6 +61,7 @@ class StoredModel(Generic[C]):
     version: ClassVar[int] = 1  # Of its `info` and of the names of its weights.
     schemas: ClassVar[Sequence[type[Any]]]  # The config of each stage,
     trained_parts: ClassVar[Sequence[str]]  # and the network that it trains.
+    path_keys: ClassVar[Mapping[str, Sequence[str]]] = {}  # As for `absolute_paths`.
     unread: ClassVar[Sequence[str]] = ()  # As for `open_checkpoint`.
     # What the training machine resolved does not bind this one.
     machine: ClassVar[Mapping[str, Any]] = {"run.device": "auto", "run.precision": "auto"}
@@ -66,10 +81,7 @@ class StoredModel(Generic[C]):
         self.info = self.checkpoint.about.get("info", {})
         check_origin(self.info, self.package, self.version, path)
         self.stage: int = self.info.get("stage", 1)
-        if weights not in ("auto", "ema", "raw"):
-            raise UserError(f"weights: expected auto, ema or raw, got {weights!r}")
-        if weights not in ("auto", self.weights_used):
-            raise UserError(f"{path} holds only {self.weights_used} weights; leave out --weights")
+        check_weights(weights, self.weights_used, path)
         self.named, self.trained, self.config = named_keys(overrides), self._load(()), self._load(overrides)
         old, new = flatten(to_dict(self.trained)), flatten(to_dict(self.config))
         self.changed = {key for key in new if old.get(key) != new[key]}
@@ -79,18 +91,10 @@ class StoredModel(Generic[C]):
     def _load(self, overrides: Overrides, **sections: Any) -> C:
         saved = self.checkpoint.about["config"] | sections
         config: C = load_config(self.schemas[self.stage - 1], saved, self.machine, overrides=overrides)
-        return config
+        return absolute_paths(config, self.path_keys)  # Another spelling of a path is no change.
 
     def refuse_foreign(self) -> None:
         """The place to say that `path` is in another project's format, and how to convert it."""
-
-    @classmethod
-    def refuse_other_stage(cls, out: PathLike, stage: int) -> None:
-        ours = {"package": cls.package, "stage": stage}
-        for checkpoint in run_checkpoints(Path(out)).all():
-            info = checkpoint.about.get("info", ours)
-            if any(info.get(key) != ours[key] for key in ours) and not checkpoint.damage():
-                raise UserError(f"{out} holds another kind of run; each stage needs an --out of its own")
 
     def code_at(self, key: str) -> str | None:
         """The user's code that the config names at this key, if any."""

@@ -10,7 +10,7 @@ from trainkeel.run_config import RunConfig
 MAX_SIZE = 4096
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SynthConfig:
     """The generator. Sides are shares of the canvas's; a pair is a range."""
 
@@ -37,7 +37,7 @@ class SynthConfig:
         require(not (self.designs and self.backgrounds), "backgrounds", "has no effect beside synth.designs")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DataConfig:
     source: str | None = None  # Sample folders, PSD or OpenRaster files, or module:factory. null: the generator.
     source_kwargs: dict[str, Any] = field(default_factory=dict)  # Keyword arguments for that factory.
@@ -55,7 +55,7 @@ class DataConfig:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     codec: Literal["pixel", "vae"] = "pixel"  # pixel learns from scratch; vae fine-tunes the FLUX under `base`.
     size: int = within(32, 16, MAX_SIZE)  # Pictures are scaled to this longer side.
@@ -69,7 +69,7 @@ class ModelConfig:
     pixel_dim: int = at_least(32, 2)  # The width of the pixel codec's head.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BaseConfig:
     """The frozen weights of a fine-tune. Runs and exports name them and do not hold them."""
 
@@ -91,21 +91,21 @@ class BaseConfig:
         return {f"base.{key}": path for key, path in named.items() if path}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LoraConfig:
     rank: int = fixed(64, 1)  # Of the LoRA that a fine-tune trains.
     alpha: float = fixed(64.0, 1e-6)  # Its update is scaled by alpha / rank.
     dropout: float = within(0.0, 0, 0.99)  # On its inputs.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
     name: Literal["muon", "adamw", "prodigy"] = fixed("muon")  # muon: for the blocks' matrices, with AdamW elsewhere.
     lr: float = at_least(4e-3, 1e-12)  # The full rate. Prodigy finds its own, and takes 1.
     betas: tuple[float, float] = within((0.9, 0.99), 0, 0.99999)  # The decay of the two moments of AdamW or Prodigy.
     weight_decay: float = at_least(0.0, 0)  # Decoupled.
     warmup: float = at_least(40.0, 0)  # Steps or, below 1, a share of the run.
-    decay: float = at_least(0.5, 0)  # The last part, in which the rate falls in a line; in the same units as warmup.
+    cooldown: float = at_least(0.5, 0)  # The last part, in which the rate falls in a line; in the units of warmup.
     clip: float = at_least(1.0, 0)  # The largest norm of the gradient; 0 is no limit.
 
     def __post_init__(self) -> None:
@@ -115,14 +115,14 @@ class OptimizerConfig:
             require(self.lr < 0.5, "lr", f"{self.lr:g} is for prodigy; {self.name} needs a rate such as 1e-4")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NoiseConfig:
     # In training, σ is one of the values that sampling in so many steps would visit.
     levels: int = within(1000, 1, 1000)
     pure: float = within(0.5, 0, 1)  # The chance that σ is 1 instead.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SamplingConfig:
     """The last three are for the vae codec. `guidance` and `adapter_scale` also hold in training."""
 
@@ -132,14 +132,14 @@ class SamplingConfig:
     adapter_scale: float = at_least(0.9, 0)  # Multiplies the adapter's outputs.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EvalConfig:
     test_designs: int | None = at_least(None, 1)  # The most that `eval` scores. null: all, or 200 generated ones.
     designs: int = within(64, 0, 200)  # The most that are scored during training.
     shown: int = within(6, 0, 64)  # Those of them that are shown.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     run: RunConfig = RunConfig()
     data: DataConfig = field(default_factory=DataConfig)

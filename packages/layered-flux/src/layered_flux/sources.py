@@ -10,10 +10,9 @@ from layered_flux.design import Design
 from layered_flux.digests import digest_of, held_out
 from layered_flux.synthesis.generator import DesignGenerator
 from trainkeel.errors import UserError
-from trainkeel.factories import call_factory, is_factory
+from trainkeel.factories import PYTHON_OBJECT, call_factory, is_factory
 
 GENERATED_FOR_EVAL = 200
-PYTHON_OBJECT = "<python object>"  # Stands in the saved config for data that a caller passed.
 
 
 class Designs(Protocol):

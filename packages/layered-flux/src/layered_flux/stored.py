@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from layered_flux.config import TrainConfig
-from layered_flux.configure import PATH_KEYS
+from layered_flux.configure import PATH_KEYS, refuse_idle_for_codec
 from layered_flux.digests import digest_of
 from layered_flux.models.codecs import PixelCodec
 from layered_flux.models.model import LayeredFlux
@@ -36,7 +36,6 @@ SAMPLING_KEYS = (
     "base.loras",
     "model.size",
 )
-PIXEL_IDLE = ("sampling.true_cfg", "sampling.guidance", "sampling.adapter_scale")
 
 
 def new_model(
@@ -87,8 +86,7 @@ class Stored(ImageModel[Any]):
             if self.config.model.codec == "vae":
                 self._check_base()
                 return new_model(self.config, device, dtype, self.tuning(), offload)
-            if idle := sorted(self.changed.intersection(PIXEL_IDLE)):
-                raise UserError(f"{idle[0]} has no effect on a model with the pixel codec")
+            refuse_idle_for_codec(self.changed, self.config)
             model = new_model(self.config, device, dtype, None, offload)
         model.network.load_state_dict(self.read(PART))
         return model.requires_grad_(False)

@@ -10,7 +10,7 @@ from trainkeel.run_config import RunConfig
 from trainkeel.vision.config import DataConfig
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
     name: Literal["adam", "adamax", "muon"] = fixed("adam")  # muon: for matrices and kernels, with Adam for the rest.
     lr: float = at_least(1e-3, 0)  # The rate after the warm-up.
@@ -26,7 +26,7 @@ class OptimizerConfig:
     gain_penalty: float = at_least(0.0, 0)  # λ on the largest gain of every norm layer.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class KLConfig:
     """The KL term's coefficient: `min_coeff`, then a ramp, then `max_coeff`."""
 
@@ -39,7 +39,7 @@ class KLConfig:
         require(self.min_coeff <= self.max_coeff, "min_coeff", f"{self.min_coeff} is above max_coeff, {self.max_coeff}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BalancedKLConfig(KLConfig):
     min_coeff: float = at_least(1e-4, 0)
     # While the coefficient is below 1, the groups at scale i are weighted by their KL over 1 (equal), 2ⁱ (linear), √2ⁱ
@@ -47,7 +47,7 @@ class BalancedKLConfig(KLConfig):
     balance: Literal["off", "equal", "linear", "sqrt", "square"] = "square"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ObjectiveConfig:
     # joint: one pass serves both networks. disjoint: each has its own. auto: joint, or frozen for outside latents.
     vae: Literal["auto", "joint", "disjoint", "frozen"] = "auto"
@@ -62,19 +62,19 @@ class ObjectiveConfig:
     cache: bool = True
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LatentsConfig:
     source: str | None = None  # An .npy or .npz with latents [N, C, ...], in place of a VAE and its images.
     eval_source: str | None = None  # Held-out latents; null: data.eval_fraction of them.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AutoencoderConfig:
     source: str | None = None  # In place of a VAE: a diffusers folder or hub id, or a module:factory.
     kwargs: dict[str, Any] = field(default_factory=dict)  # For the factory, or for diffusers' from_pretrained.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EvalConfig:
     batch_size: int = at_least(128, 1)  # Of evaluation, sampling and encoding.
     # At most so many held-out examples, with one draw each, in an evaluation during training.
@@ -89,7 +89,7 @@ class EvalConfig:
     sample_reference: str | None = None  # Images or statistics that this FID compares with; null: the test images.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StageConfig:
     """The keys that both stages have."""
 
@@ -104,7 +104,7 @@ class StageConfig:
     eval: EvalConfig = EvalConfig()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainConfig(StageConfig):
     """Stage 1: the VAE, with N(0, 1) as its prior."""
 
@@ -112,7 +112,7 @@ class TrainConfig(StageConfig):
     kl: BalancedKLConfig = BalancedKLConfig()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PriorTrainConfig(StageConfig):
     """Stage 2: the score-based prior, and with it the VAE. `data` starts as the VAE's."""
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from trainkeel.errors import UserError
+from trainkeel.factories import PYTHON_OBJECT
 from trainkeel.npz import open_npz
 from trainkeel.vision.arrays import Mapped, map_member, map_npy
-from trainkeel.vision.sources import PYTHON_OBJECT
 from trainkeel.vision.store import uniform
 
 SUFFIXES = (".npy", ".npz")

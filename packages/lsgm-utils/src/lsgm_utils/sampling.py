@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lsgm_utils.config import PriorTrainConfig
+from lsgm_utils.configure import refuse_idle_keys
 from lsgm_utils.models.building import Networks
 from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.stored import Stored
@@ -21,8 +22,6 @@ from trainkeel.stored import Weights
 from trainkeel.torch import Runtime, in_turns
 from trainkeel.vision import to_pixels
 from trainkeel.vision.output import MAX_SAMPLES, check_image_file, write_images
-
-STAGE_1_KEYS = {"sampling.temperature", "sampling.batch_statistics"}
 
 
 def draw_samples(model: LSGM, count: int, seed: int, batch_size: int, runtime: Runtime) -> Iterator[Tensor]:
@@ -64,9 +63,7 @@ def sample(
     if temperature is not None and not 0 <= temperature < np.inf:
         raise UserError(f"--temperature must be at least 0, got {temperature}")
     stored = Stored(path, checkpoint, weights, overrides, ["sampling."], allow_code)
-    idle = sorted(key for key in stored.changed - STAGE_1_KEYS if key.startswith("sampling."))
-    if idle and "prior" not in stored.info:
-        raise UserError(f"{idle[0]} is for a score-based prior, and {path} holds a VAE alone; see train-prior")
+    refuse_idle_keys(stored.changed, stored.config)
     config, runtime = stored.config, stored.runtime()
     model = stored.model(networks).to(runtime.device)
     if temperature is not None:

@@ -8,6 +8,7 @@ from torch import nn
 
 from lsgm_utils.config import PriorTrainConfig, TrainConfig
 from lsgm_utils.configure import PATH_KEYS
+from lsgm_utils.data_files import read_original_data
 from lsgm_utils.models.autoencoder import Autoencoder, build_diffusers
 from lsgm_utils.models.building import (
     Networks,
@@ -18,13 +19,13 @@ from lsgm_utils.models.building import (
     made_by_user,
     own_network,
 )
-from lsgm_utils.models.config import OWN_OBJECT, VAEConfig
+from lsgm_utils.models.config import VAEConfig
 from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.models.prior import ScorePrior
 from lsgm_utils.models.vae import VAE
-from lsgm_utils.data_files import read_original_data
 from trainkeel.config import load_config, to_dict
 from trainkeel.errors import UserError
+from trainkeel.factories import PYTHON_OBJECT
 from trainkeel.files import PathLike
 from trainkeel.stored import Weights, untrusted_code
 from trainkeel.vision import ImageSet
@@ -96,7 +97,7 @@ class Stored(ImageModel[TrainConfig | PriorTrainConfig]):
         return self._loaded(build_prior(config.model, build_sde(config.sde), shape, own), "prior")
 
     def _refuse_code(self, name: str, own: object) -> None:
-        if own is None and not self.allow_code and name not in ("light", "nvae", "mlp", "ncsnpp", OWN_OBJECT):
+        if own is None and not self.allow_code and name not in ("light", "nvae", "mlp", "ncsnpp", PYTHON_OBJECT):
             raise untrusted_code(self.path, name)
 
     def _loaded(self, model: M, part: str) -> M:

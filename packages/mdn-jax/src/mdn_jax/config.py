@@ -4,14 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from trainkeel.config import at_least, fixed, require, within
-from trainkeel.factories import is_factory
+from trainkeel.factories import PYTHON_OBJECT, is_factory
 from trainkeel.run_config import RunConfig
 
 BUILT_IN_SUMMARIES = ("set", "sequence", "flat")
-OWN_MODULE = "module"  # What `model.summary` records for a Flax module that was passed in Python.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DataConfig:
     task: str | None = None  # A built-in task, or module:factory that returns a Task.
     task_kwargs: dict[str, Any] = field(default_factory=dict)  # Keyword arguments for that factory.
@@ -33,7 +32,7 @@ class DataConfig:
         return None if self.decimal == "auto" else "." if self.decimal == "point" else ","
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CopulaConfig:
     components: int = within(8, 0, 256)  # 1 is the Gaussian copula, 0 independence.
     hidden: tuple[int, ...] = within((64, 64, 64), 1, 8192)  # The widths of the copula's network.
@@ -42,7 +41,7 @@ class CopulaConfig:
     share: float = within(0.5, 0.01, 0.99)  # The copula's share of run.steps.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     # One mixture on all of θ, or one for each parameter and a copula. auto: joint, unless there is a count or the
     # family is native.
@@ -61,37 +60,37 @@ class ModelConfig:
     copula: CopulaConfig = CopulaConfig()
 
     def __post_init__(self) -> None:
-        known = self.summary in (None, OWN_MODULE, *BUILT_IN_SUMMARIES) or is_factory(str(self.summary))
+        known = self.summary in (None, PYTHON_OBJECT, *BUILT_IN_SUMMARIES) or is_factory(str(self.summary))
         require(known, "summary", f"expected set, sequence, flat or module:factory, got {self.summary!r}")
         require(self.kind != "joint" or self.family == "gaussian", "family", "native needs model.kind=copula")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
     name: Literal["muon", "adamw"] = fixed("muon")  # Muon is for the trunk's inner matrices; AdamW does the rest.
     lr: float = at_least(1e-2, 0)  # The rate after each stage's warm-up.
     copula_lr: float | None = at_least(None, 0)  # The rate of the copula's stage; null: lr.
     schedule: Literal["cosine", "constant"] = "cosine"  # Over each stage's share of run.steps.
-    warmup: int = at_least(100, 0)  # Updates, in each stage.
+    warmup: float = at_least(100.0, 0)  # In each stage: updates or, below 1, a share of them.
     # null: 0.012 d · max(d, half the numbers in x) · √(9000 / training rows) for d parameters, at most 0.5.
     weight_decay: float | None = at_least(None, 0)
-    # The largest norm of the gradient. An update whose gradient overflows is logged as skipped_updates.
-    clip: float = at_least(2.0, 1e-6)
-    # The decay of the weights' moving average, which is what is validated and kept.
-    ema_decay: float = within(0.99, 0, 0.99999)
+    # The largest norm of the gradient; 0 is no limit. An update whose gradient overflows is logged as skipped_updates.
+    clip: float = at_least(2.0, 0)
+    # In updates, of the weights' moving average, which is what is validated and kept; 0 keeps the last weights.
+    ema_half_life: float = within(69.0, 0, 1e5)
     updates: int | None = at_least(None, 1)  # In each step. null: one epoch, but from 10 to 500.
     patience: int = at_least(25, 0)  # Steps without a better validation loss that end a stage; 0: never.
     trial_steps: int = at_least(6, 1)  # Steps given to each side of model.residual before one is chosen.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EvalConfig:
     simulations: int = within(1000, 20, 100_000)  # The most that the diagnostics judge.
     draws: int = within(500, 20, 10_000)  # From the posterior of each of them.
     c2st: bool = False  # Add the classifier two-sample test, which takes seconds to minutes.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     run: RunConfig = RunConfig(steps=150, log_every=1, eval_every=0, save_every=50)
     batch_size: int = at_least(200, 1)  # Over all devices; at most the training rows.

@@ -21,16 +21,16 @@ from mdn_jax.devices import find_devices
 from mdn_jax.networks import features
 from mdn_jax.posterior import Posterior, Spec
 from mdn_jax.rows import Rows, take
-from mdn_jax.stored import open_model, read_posterior
+from mdn_jax.stored import DIAGNOSTICS, open_model, read_posterior, weights_used
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, atomic_file, check_output, write_json
-from trainkeel.keys import Overrides, named_keys
+from trainkeel.keys import Overrides, named_keys, refuse_idle
 from trainkeel.media import Image
 from trainkeel.seeding import derive_seed
 from trainkeel.stored import Weights, untrusted_code
 
 log = logging.getLogger(__name__)
-DIAGNOSTICS, VERSION = "diagnostics.json", 1
+VERSION = 1  # Of the diagnostics' file.
 HELD_OUT = "the validation rows"
 C2ST_OBSERVATIONS, C2ST_DRAWS, C2ST_WIDTH = 5, 2000, 30
 
@@ -81,8 +81,7 @@ def evaluate(
     saved = found.about.get("config", {})
     config = reading_config(saved, overrides, ("data.", "eval.", "run.seed", "run.device"))
     named, data = named_keys(overrides), config.data
-    if "data.simulations" in named:
-        raise UserError("data.simulations is for training; eval.simulations sets how many are judged")
+    refuse_idle(named, ["data.simulations", "data.eval_fraction"], "after training; eval.simulations sets how many")
     with jax.default_device(find_devices(config.run.device if "run.device" in named else "auto")[0]):
         posterior = read_posterior(found, weights, allow_code, summary)
         source = data.source if "data.source" in named else data.eval_source or (None if data.task else data.source)
@@ -110,7 +109,7 @@ def evaluate(
         with atomic_file(Path(folder or "", f"{name}.png")) as file:
             file.write(image.data)
     log.info("verdict: %s", results["verdict"])
-    return results
+    return {"step": found.step, "weights": weights_used(found, weights)} | results
 
 
 def _read_for(spec: Spec, source: str, data: DataConfig) -> Simulations:

@@ -8,7 +8,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from mdn_jax.config import BUILT_IN_SUMMARIES, OWN_MODULE, ModelConfig
+from mdn_jax.config import BUILT_IN_SUMMARIES, ModelConfig
 from mdn_jax.networks import Networks
 from mdn_jax.observations import Layout
 from mdn_jax.original.networks import OriginalNetworks
@@ -17,11 +17,12 @@ from mdn_jax.supports import parse_supports
 from trainkeel.checkpoints import Checkpoint, open_checkpoint, write_export
 from trainkeel.config import load_config
 from trainkeel.errors import UserError
-from trainkeel.factories import call_factory
+from trainkeel.factories import PYTHON_OBJECT, call_factory
 from trainkeel.files import PathLike
-from trainkeel.stored import PRIVATE, Weights, check_origin, untrusted_code
+from trainkeel.stored import PRIVATE, Weights, check_origin, check_weights, untrusted_code
 
 log = logging.getLogger(__name__)
+DIAGNOSTICS = "diagnostics.json"  # In a run folder: those of its last evaluation.
 
 
 def open_model(path: PathLike, checkpoint: str | int = "best") -> Checkpoint:
@@ -61,7 +62,7 @@ def read_posterior(
     else:
         config = load_config(ModelConfig, info["model"])
         if config.summary not in (None, *BUILT_IN_SUMMARIES) and summary is None:
-            if config.summary == OWN_MODULE:
+            if config.summary == PYTHON_OBJECT:
                 raise UserError(f"{found.path} was trained with a Flax module as its summary; pass it as summary=")
             if not allow_code:
                 raise untrusted_code(found.path, f"model.summary={config.summary}")
@@ -78,10 +79,16 @@ def build_summary(config: ModelConfig) -> nn.Module:
     return module
 
 
+def weights_used(found: Checkpoint, weights: Weights) -> str:
+    """ema or raw. A run holds both; the original keeps no average."""
+    info = found.about["info"]
+    return "raw" if (weights == "raw" and "raw" in found) or "original" in info else str(info.get("weights", "ema"))
+
+
 def _read_weights(found: Checkpoint, weights: Weights) -> dict[str, Any]:
-    if weights == "raw" and "raw" not in found:
-        raise UserError(f"{found.path} holds one set of weights; leave out --weights raw")
-    read = dict(found.read("model")["weights"] | (found.read("raw")["weights"] if weights == "raw" else {}))
+    check_weights(weights, weights_used(found, weights), found.path)
+    raw = found.read("raw")["weights"] if weights == "raw" and "raw" in found else {}
+    read = dict(found.read("model")["weights"] | raw)
     model, names = found.about["info"].get("model", {}), found.about["info"]["names"]
     if model.get("kind") == "copula" and model["copula"]["components"] and len(names) > 1 and "copula" not in read:
         log.warning("%s was saved before its copula was trained, so it draws the parameters independently", found.path)
@@ -92,6 +99,7 @@ def export(path: PathLike, out: PathLike, *, checkpoint: str | int = "best", wei
     """Write a run's weights and config, without the optimiser's state, to the folder `out`."""
     found = open_model(path, checkpoint)
     about = {key: found.about[key] for key in ("step", "info", "config", "identity", "metrics") if key in found.about}
+    about["info"] = about["info"] | {"weights": weights_used(found, weights)}
     if "config" in about:
         about["config"]["run"] |= PRIVATE
     return write_export(out, {"model": {"weights": _read_weights(found, weights)}}, **about)

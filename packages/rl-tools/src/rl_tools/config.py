@@ -8,10 +8,8 @@ from rl_tools.models.config import AgentConfig
 from trainkeel.config import at_least, fixed, require, within
 from trainkeel.run_config import RunConfig
 
-PYTHON_OBJECT = "<python>"  # The env.id of an environment that a Python call was given.
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EnvConfig:
     id: str = fixed("CartPole-v1")  # A Gymnasium id, module:Id-v0 or module:factory.
     # For gymnasium.make, or for the factory.
@@ -46,7 +44,7 @@ class EnvConfig:
         return [(entry, {}) if isinstance(entry, str) else next(iter(entry.items())) for entry in self.wrappers]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReplayConfig:
     length: int = at_least(64, 2)  # T: the rows of a window.
     train_ratio: float = at_least(512.0, 1e-3)  # Rows learnt from per action taken.
@@ -56,7 +54,7 @@ class ReplayConfig:
     on_disk: bool = False  # Map the ring into the run's cache folder, in place of memory.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EvalConfig:
     episodes: int = within(10, 1, 100_000)  # Of each evaluation.
     count: int | None = at_least(None, 1)  # Environments that play side by side; null: env.count, but at least 10.
@@ -66,7 +64,7 @@ class EvalConfig:
     open_loop: int = at_least(32, 0)  # Steps of the open-loop prediction in the report; 0: none.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainConfig(AgentConfig):
     run: RunConfig = RunConfig(log_every=100, eval_every=2500, save_every=5000, best_metric="eval/mean_return")
     batch_size: int = at_least(16, 1)  # B: windows over all ranks. They are drawn uniformly, and may cross episodes.

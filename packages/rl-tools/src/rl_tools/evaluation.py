@@ -12,18 +12,19 @@ from rl_tools.envs.pool import Pool
 from rl_tools.envs.task import Row
 from rl_tools.episodes import episode_seeds, play_episodes, score_episodes
 from rl_tools.models.agent import Agent
-from rl_tools.spaces.actions import Actions
 from rl_tools.models.observations import Observations
+from rl_tools.spaces.actions import Actions
 from rl_tools.stored import CHANGEABLE, Stored
 from rl_tools.video import check_video, frame_pixels, video_writer
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
-from trainkeel.keys import Overrides
+from trainkeel.keys import Overrides, refuse_idle
 from trainkeel.seeding import derive_seed, seeded
 from trainkeel.stored import Weights
 from trainkeel.torch import Runtime
 
 MAX_RECORDED_BYTES = 2**31
+ONE_BY_ONE = ("eval.episodes", "eval.count", "env.count")
 
 
 def evaluate(
@@ -67,6 +68,7 @@ def play(
         raise UserError(f"--episodes must be at least 1, got {episodes}")
     video = None if video is None else check_video(video)
     stored = Stored(path, checkpoint, weights, overrides, CHANGEABLE, allow_code)
+    refuse_idle(stored.named, ONE_BY_ONE, "on episodes that are played one by one; set --episodes (episodes=)")
     config = dataclasses.replace(stored.config.eval, episodes=episodes)
     with (
         _session(stored, 1, env, render=video is not None) as (agent, pool),
@@ -74,7 +76,7 @@ def play(
     ):
         watch = _camera(agent, pool, write) if write else None
         summaries = play_episodes(agent, pool, episode_seeds(config, "test"), config, watch)
-    return _results(stored, summaries) | ({"video": video} if video else {})
+    return _results(stored, summaries) | ({"path": video} if video else {})
 
 
 def record(
@@ -97,6 +99,7 @@ def record(
     if episodes < 1 or (size is not None and (len(size) != 2 or min(size) < 1)):
         raise UserError(f"episodes and each side of image_size must be at least 1, got {episodes} and {image_size}")
     stored = Stored(path, checkpoint, weights, overrides, CHANGEABLE, allow_code)
+    refuse_idle(stored.named, ONE_BY_ONE, "on episodes that are played one by one; set --episodes (episodes=)")
     config = dataclasses.replace(stored.config.eval, episodes=episodes)
     images, starts = [], []
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from rl_tools.models.agent import Agent
 from rl_tools.models.layers import symlog
 from rl_tools.models.noise import Noise
-from rl_tools.models.rssm import Latent
 from rl_tools.models.observations import Input
+from rl_tools.models.rssm import Latent
 from trainkeel.media import Image, Video
 
 OBSERVED = 5

@@ -16,7 +16,8 @@ from trainkeel.stored import StoredModel, Weights
 PACKAGE = "rl-tools"
 # What the commands on a trained agent may override; any other key would do nothing, or change what the agent sees.
 ENV_KEYS = ("id", "kwargs", "wrappers", "count", "single", "workers", "action_repeat", "time_limit", "log_info")
-CHANGEABLE = ("eval.", "run.device", *(f"env.{key}" for key in ENV_KEYS))
+EVAL_KEYS = ("episodes", "count", "seed", "greedy", "max_actions")
+CHANGEABLE = (*(f"eval.{key}" for key in EVAL_KEYS), "run.device", *(f"env.{key}" for key in ENV_KEYS))
 
 
 def describe(agent: Agent) -> dict[str, Any]:

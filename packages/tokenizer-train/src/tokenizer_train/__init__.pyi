@@ -53,7 +53,6 @@ from .models.tokenizer import TokenizerOutput as TokenizerOutput
 from .original.checkpoints import import_original as import_original
 from .original.checkpoints import load_original_prior as load_original_prior
 from .original.checkpoints import load_original_tokenizer as load_original_tokenizer
-from .translation.yaml_files import load_config as load_config
 from .phases import Phase as Phase
 from .phases import Target as Target
 from .phases import get_phase as get_phase
@@ -73,3 +72,4 @@ from .tokenizing import tokenize as tokenize
 from .training.commands import train as train
 from .training.commands import train_prior as train_prior
 from .training.updater import get_linear_schedule_with_warmup_peak as get_linear_schedule_with_warmup_peak
+from .translation.yaml_files import load_config as load_config

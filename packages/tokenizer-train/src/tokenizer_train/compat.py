@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from itertools import compress
 from typing import TYPE_CHECKING
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 import trainkeel.torch as core
 from tokenizer_train.helpers.modules import parts_of, unwrap
 from tokenizer_train.helpers.processes import in_group
+from trainkeel.torch.gradients import used_on_any_rank
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -29,11 +28,9 @@ def sync_gradients(model: nn.Module | None, sub_modules: Iterable[str] | None = 
     """Average the gradients over ranks. One that only some ranks have is zero on the others."""
     if not in_group():
         return
-    if parameters := [p for part in parts_of(model, sub_modules) for p in part.parameters()]:
-        # What no rank has stays None: given zeros, the optimizer would decay and move a part that was not used.
-        holders = torch.tensor([int(p.grad is not None) for p in parameters], device=parameters[0].device)
-        dist.all_reduce(holders)
-        core.average_gradients(_trainable_alias(p) for p in compress(parameters, holders.tolist()))
+    parameters = [p for part in parts_of(model, sub_modules) for p in part.parameters()]
+    # What no rank has stays None: given zeros, the optimizer would decay and move a part that was not used.
+    core.average_gradients(map(_trainable_alias, used_on_any_rank(parameters)))
 
 
 def _trainable_alias(parameter: Tensor) -> Tensor:

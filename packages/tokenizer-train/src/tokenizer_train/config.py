@@ -11,7 +11,7 @@ from trainkeel.run_config import RunConfig
 from trainkeel.vision.config import DataConfig
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
     name: Literal["adamw", "muon"] = fixed("adamw")  # muon: for the blocks' matrices, with AdamW for the rest.
     lr: float = at_least(1e-3, 0)  # The full rate.
@@ -26,7 +26,7 @@ class OptimizerConfig:
     ema_half_life: float = at_least(0.0, 0)  # In updates, and at most a tenth of those so far; 0 keeps no average.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LossConfig:
     """The weight of each term; `phases` says when it is on."""
 
@@ -50,7 +50,7 @@ class LossConfig:
     prologue_diversity: float = at_least(0.0, 0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DiscriminatorConfig:
     dim: int = fixed(64, minimum=1)  # The channels of the first layer.
     layers: int = fixed(3, minimum=1)  # Each halves the image.
@@ -62,40 +62,45 @@ class DiscriminatorConfig:
     r1_every: int = at_least(25, 1)  # R1 is added once in so many steps of the run, if the discriminator moves then.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RestartConfig:
     # After so many updates, codes that none of them used, the prologue's too, move onto encoder outputs. 0 is never.
     every: int = at_least(0, 0)
     until: float = within(0.8, 0, 1)  # The share of training after which the codes are left to settle.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EvalConfig:
     batch_size: int = at_least(128, 1)  # Of evaluation, tokenizing and sampling.
     images: int = at_least(2000, 1)  # At most so many held-out images in each evaluation during training.
     shown: int = at_least(8, 0)  # Images in a row of a logged picture.
+    test_images: int | None = at_least(None, 1)  # At most so many are scored by `eval`; null: all.
     samples: int = at_least(1000, 0)  # Drawn by `eval` of a prior; 0 leaves their scores out.
     fit_images: int = at_least(60_000, 2)  # At most so many training images fit the baselines of `eval`.
     features: str | None = None  # The network of the FID that `eval` adds: inception, timm/NAME or a hub id.
     feature_weights: str | None = None  # A file with its weights, in place of a download.
-    # What the FID of reconstructions compares with; null: the held-out images.
-    reconstruction_reference: str | None = None
     # What the FID of samples compares with; null: the held-out images. Published figures use another set.
     sample_reference: str | None = None
     fid_in_training: bool = False  # Also log the FID, as eval/fid, at each evaluation.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerEvalConfig(EvalConfig):
+    # What the FID of reconstructions compares with; null: the held-out images.
+    reconstruction_reference: str | None = None
     perceptual: str | None = None  # A network, as for the loss, whose distance `eval` of a tokenizer adds.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TokensConfig:
     # Of each training image: the centre, flip (and its mirror), one at random, or ten. Training draws one. auto: flip
     # if data.flip is on, else center.
     crops: Literal["auto", "center", "flip", "random", "ten"] = fixed("auto")
-    file: str | None = None  # A token file to train on, in place of tokenizing data.source.
-    eval_file: str | None = None  # Held-out tokens beside it; null: data.eval_fraction of its rows.
+    source: str | None = None  # A token file to train on, in place of tokenizing data.source.
+    eval_source: str | None = None  # Held-out tokens beside it; null: data.eval_fraction of its rows.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StageConfig:
     """The keys that both stages have."""
 
@@ -118,11 +123,12 @@ class StageConfig:
         return max(self.run.steps, self.schedule_steps or 0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainConfig(StageConfig):
     """Stage 1: the tokenizer, with a discriminator and a companion prior where the phases ask for them."""
 
     run: RunConfig = RunConfig(best_metric="eval/psnr")
+    eval: TokenizerEvalConfig = TokenizerEvalConfig()
     model: TokenizerConfig = TokenizerConfig()
     # Which losses are on, and when. Their total is run.steps, unless that is set: then they stretch to it.
     phases: str = "1000:DO_L2:1"
@@ -144,6 +150,7 @@ class TrainConfig(StageConfig):
     def __post_init__(self) -> None:
         autoencoder, prior, _, gan, into_encoder = parse_training_config_from_phases(parse_phases(self.phases))
         variant = self.model.variant
+        require(self.discriminator_optimizer.name != "muon", "discriminator_optimizer.name", "a PatchGAN takes adamw")
         require(autoencoder or prior or gan, "phases", "no step has a loss")
         require(
             self.model.has_prologue or not into_encoder, "phases", f"DO_PRIOR_ENC needs a prologue; {variant} has none"
@@ -151,7 +158,7 @@ class TrainConfig(StageConfig):
         require(variant != "post" or not (autoencoder or gan), "phases", "post trains with the DO_PRIOR flags only")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PriorTrainConfig(StageConfig):
     """Stage 2: a prior on the tokens of a frozen tokenizer. `data` starts as the tokenizer's."""
 

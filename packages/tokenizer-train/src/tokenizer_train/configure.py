@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tokenizer_train.config import PriorTrainConfig, StageConfig, TrainConfig
-from tokenizer_train.translation.translate import Translator, translate_layers
 from tokenizer_train.phases import parse_phases
+from tokenizer_train.translation.translate import Translator, translate_layers
 from trainkeel.config import load_config
 from trainkeel.keys import Overrides, Sources, absolute_paths, as_list
 from trainkeel.presets import Presets
@@ -16,7 +16,7 @@ PATH_KEYS = {
     "run": ["init_from"],
     "data": ["source", "eval_source"],
     "eval": ["feature_weights", "reconstruction_reference", "sample_reference"],
-    "tokens": ["file", "eval_file"],
+    "tokens": ["source", "eval_source"],
 }
 C = TypeVar("C", bound=StageConfig)
 
@@ -30,13 +30,17 @@ def train_config(preset: str | None = None, config: Sources = (), overrides: Ove
     return load_config(TrainConfig, total, *layers, overrides=overrides)
 
 
-def prior_config(
-    preset: str | None = None, config: Sources = (), overrides: Overrides = (), data: Mapping[str, Any] | None = None
+def prior_config(preset: str | None = None, config: Sources = (), overrides: Overrides = ()) -> PriorTrainConfig:
+    """The config of `train-prior`, as for `train_config`, without what follows from `--from`."""
+    return prior_config_over({}, preset, config, overrides)
+
+
+def prior_config_over(
+    base: Mapping[str, Any], preset: str | None, config: Sources, overrides: Overrides
 ) -> PriorTrainConfig:
-    """The config of `train-prior`, as for `train_config`. `data` is the tokenizer's, which lies under all else."""
     layers, overrides = translate_layers(split_sources(config), overrides, Translator.prior_stage)
     preset_layers = PRESETS.layers(preset, "train-prior")
-    return load_config(PriorTrainConfig, {"data": data or {}}, *preset_layers, *layers, overrides=overrides)
+    return load_config(PriorTrainConfig, base, *preset_layers, *layers, overrides=overrides)
 
 
 def imported_configs(

@@ -23,7 +23,7 @@ PACKAGE = "tokenizer-train"
 PARTS = ("tokenizer", "prior")
 M = TypeVar("M", bound=nn.Module)
 # What `eval` may override; any other key would do nothing.
-EVAL_KEYS = ("data.", "eval.", "sampling.", "tokens.file", "tokens.eval_file", "run.seed")
+EVAL_KEYS = ("data.", "eval.", "sampling.", "tokens.source", "tokens.eval_source", "run.seed")
 
 
 def describe(

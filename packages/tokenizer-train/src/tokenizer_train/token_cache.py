@@ -19,10 +19,12 @@ from trainkeel.torch import fingerprint
 def open_token_files(
     tokens: TokensConfig, tokenizer: Tokenizer, classes: Sequence[str] | None = None
 ) -> list[TokenFile]:
-    """`tokens.file` and `tokens.eval_file`, if set, once they are known to fit the tokenizer and the same classes."""
-    if tokens.file is None and tokens.eval_file is not None:
-        raise UserError("tokens.eval_file is set without tokens.file")
-    files = [TokenFile(path, tokenizer.layout.length) for path in (tokens.file, tokens.eval_file) if path is not None]
+    """The token files that are set, once they are known to fit the tokenizer and the same classes."""
+    if tokens.source is None and tokens.eval_source is not None:
+        raise UserError("tokens.eval_source is set without tokens.source")
+    files = [
+        TokenFile(path, tokenizer.layout.length) for path in (tokens.source, tokens.eval_source) if path is not None
+    ]
     for file in (file for file in files if file.about):
         if file.about["tokenizer"] != fingerprint(tokenizer):
             raise UserError(f"{file.path} was made by other weights than this tokenizer's")

@@ -108,7 +108,7 @@ def tokenize(
     return {
         "path": out,
         "data": images.name,
-        "images": len(images),
+        "n": len(images),
         "crops": CROPS[crops],
         "length": tokenizer.layout.length,
     }

@@ -18,8 +18,8 @@ _control: list[Any] = []  # The only reference, so that the group can end before
 
 
 def control_group() -> Any:
-    """A group on the CPU, for agreeing on things without waiting for a GPU."""
-    return _control[0]
+    """A group on the CPU, for agreeing on things without waiting for a GPU. None if the caller joined the ranks."""
+    return _control[0] if _control else None
 
 
 @cache

@@ -1,8 +1,8 @@
 """The batch of any step, whatever came before it and however many workers load it."""
 
+import atexit
 import itertools
 import signal
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -53,7 +53,6 @@ class Batches:
         if step != self._next_step:
             self.close()
             self._stream = self._load(self._requests(step), self.workers)
-            self._closer = weakref.finalize(self, _close, weakref.ref(self._stream))  # Also at exit.
         self._next_step = None  # Until it has worked: a stream that raised is spent.
         batch = next(self._stream)
         self._next_step = step + 1
@@ -69,7 +68,7 @@ class Batches:
 
     def close(self) -> None:
         if self._stream is not None:
-            self._closer()
+            self._stream.close()
         self._stream = self._next_step = None
 
     def _requests(self, first: int) -> Iterator[Request]:
@@ -82,11 +81,6 @@ class Batches:
 
     def _load(self, requests: Iterable[Request], workers: int) -> Iterator[Any]:
         return _stream(_Reader(self.dataset), requests, workers, self.device)
-
-
-def _close(stream: Any) -> None:
-    if (generator := stream()) is not None:
-        generator.close()
 
 
 def _stream(reader: "_Reader", requests: Iterable[Request], workers: int, device: torch.device) -> Iterator[Any]:
@@ -102,6 +96,15 @@ def _stream(reader: "_Reader", requests: Iterable[Request], workers: int, device
             generator=torch.Generator(),  # Else starting it would draw from the global one.
         )
     iterator: Any = iter(batches)
+
+    def end_workers() -> None:
+        if workers:
+            iterator._shutdown_workers()
+            for worker in iterator._workers:  # One that is stuck in a file ignores torch's SIGTERM.
+                worker.kill()
+
+    # A traceback can keep a stream alive until the exit, where multiprocessing would wait for its workers for ever.
+    atexit.register(end_workers)
     try:
         for batch in iterator:
             if isinstance(batch, UserError):
@@ -111,8 +114,8 @@ def _stream(reader: "_Reader", requests: Iterable[Request], workers: int, device
             else:
                 yield tree_map_only(torch.Tensor, lambda x: _send(x, device), batch)
     finally:
-        if workers:
-            iterator._shutdown_workers()
+        atexit.unregister(end_workers)
+        end_workers()
 
 
 def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

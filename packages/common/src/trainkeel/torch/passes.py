@@ -25,6 +25,21 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
+@contextmanager
+def exact_float32(device: torch.device) -> Iterator[None]:
+    """Without autocast, and without the TF32 that cuDNN takes by default: for solvers, and for scores."""
+    backends: list[Any] = [torch.backends.cudnn, torch.backends.cuda.matmul] if device.type == "cuda" else []
+    allowed = [backend.allow_tf32 for backend in backends]
+    try:
+        for backend in backends:
+            backend.allow_tf32 = False
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for backend, before in zip(backends, allowed, strict=True):
+            backend.allow_tf32 = before
+
+
 def mean_of(chunks: list[dict[str, Tensor]]) -> dict[str, Any]:
     """The values of a step from those of its accumulation chunks."""
     if len(chunks) == 1:

@@ -32,6 +32,8 @@ class Runtime(Ranks):
             self.device = join(cpu=self.device.type != "cuda")
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
             self.sharded = config.strategy == "fsdp"
+        elif self.device.type == "cuda" and self.device.index is not None:
+            torch.cuda.set_device(self.device)  # Else pinning memory would open a context on GPU 0 too.
         if self.device.type == "cpu":
             # Having freed a block this large, glibc keeps smaller ones for reuse. Else it hands a step's tensors back
             # to the system, and the next step waits while their pages are mapped and zeroed again.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from trainkeel.state import Part
 from trainkeel.torch.ema import EMA
-from trainkeel.torch.gradients import average_gradients, gradient_norms_of
+from trainkeel.torch.gradients import average_gradients, gradient_norms_of, used_on_any_rank
 from trainkeel.torch.sharding import is_sharded, local, unsharded
 
 M = TypeVar("M", bound=nn.Module)
@@ -27,6 +27,7 @@ class Updater(Generic[M]):
         self.name, self.model = name, model
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self._sharded = any(map(is_sharded, model.parameters()))
+        self._replicas = [p for p in self.parameters if not is_sharded(p)]
         self.optimizers: dict[str, torch.optim.Optimizer] = {}
         self.ema = EMA(model, ema_half_life) if ema_half_life else None
 
@@ -50,10 +51,10 @@ class Updater(Generic[M]):
 
     def gather_gradients(self) -> Tensor:
         """Average the gradients over ranks, and return their norm."""
+        average_gradients(used_on_any_rank(self._replicas))  # The backward pass has averaged the shards.
         gradients = [p.grad for p in self.parameters if p.grad is not None]
-        if any(map(is_sharded, gradients)):  # The backward pass has averaged those.
+        if any(map(is_sharded, gradients)):
             return gradient_norms_of(gradients).square().sum().sqrt()
-        average_gradients(p for p in self.parameters if p.grad is not None)
         return nn.utils.get_total_norm(gradients, foreach=not self.parameters[0].is_mps)
 
     def apply(self, count: int, norm: Tensor, clip: float = 0) -> None:

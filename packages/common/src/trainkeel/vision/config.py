@@ -14,7 +14,7 @@ MAX_SIDE = 8192  # Of data.image_size.
 MAX_CLASSES = 2**20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DataConfig:
     # A folder, .zip, .npz, .npy, TIFF stack, IDX files, tar shards, fashion-mnist, sample or module:factory.
     source: str = "sample"

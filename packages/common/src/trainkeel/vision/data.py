@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
+from trainkeel.factories import PYTHON_OBJECT
 from trainkeel.vision.config import DataConfig
 from trainkeel.vision.image_set import ImageSet
 from trainkeel.vision.labels import relabel
 from trainkeel.vision.recipe import resolve
-from trainkeel.vision.sources import PYTHON_OBJECT, open_store
+from trainkeel.vision.sources import open_store
 from trainkeel.vision.store import Store, usable_cores
 
 DEFAULTS = DataConfig()
@@ -119,6 +120,11 @@ def _fingerprint(store: Store, rows: np.ndarray) -> str:
     if store.labels is not None:
         digest.update(store.labels.ids[rows].astype("<i8").tobytes() + json.dumps(store.labels.classes).encode())
     return digest.hexdigest()[:32]
+
+
+def whole_fingerprint(images: ImageSet) -> str:
+    """What `ImageData.fingerprint` is when all of the set's source is trained on."""
+    return _fingerprint(images._store, np.arange(len(images._store)))
 
 
 def data_identity(data: ImageData) -> Mapping[str, str]:

@@ -18,6 +18,7 @@ from trainkeel.errors import UserError, import_extra
 from trainkeel.factories import call_factory, is_factory
 from trainkeel.files import PathLike
 from trainkeel.reading import reading
+from trainkeel.torch.passes import exact_float32
 from trainkeel.torch.pickles import read_torch
 
 INCEPTION = "inception"
@@ -51,7 +52,7 @@ class FeatureNetwork:
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
         """Features [B, D] and logits [B, K] or None, in float32 on the CPU, of uint8 images [B, 1 or 3, H, W]."""
-        with torch.autocast(self.device.type, enabled=False):
+        with exact_float32(self.device):
             output = self._run(pixels.to(self.device).expand(-1, 3, -1, -1))
         features, logits = output if isinstance(output, tuple | list) and len(output) == 2 else (output, None)
         features = self._rows(features, len(pixels), "features")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkeel.errors import UserError
-from trainkeel.factories import call_factory, is_factory
+from trainkeel.factories import PYTHON_OBJECT, call_factory, is_factory
 from trainkeel.reading import reading
 from trainkeel.vision import idx
 from trainkeel.vision.arrays import ArrayStore, map_npy, open_npz_images
@@ -26,7 +26,6 @@ from trainkeel.vision.tiff import open_tiff
 logger = logging.getLogger(__name__)
 
 BUILT_IN = {"sample": open_sample, "fashion-mnist": open_fashion_mnist}
-PYTHON_OBJECT = "<python object>"  # What a saved config names in place of a caller's own data.
 MAX_SHARDS = 10**6
 
 

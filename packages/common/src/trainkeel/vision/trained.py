@@ -1,5 +1,6 @@
 """A trained image model on disk, as the commands that read it need it. This imports torch."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,19 +8,20 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 from trainkeel.config import flatten, to_dict
 from trainkeel.errors import UserError
-from trainkeel.factories import is_factory
+from trainkeel.factories import PYTHON_OBJECT, is_factory
 from trainkeel.files import PathLike
-from trainkeel.keys import Overrides, absolute_paths
+from trainkeel.keys import Overrides, refuse_idle
 from trainkeel.run_config import HasRun
 from trainkeel.stored import StoredModel, Weights
 from trainkeel.torch import Runtime
 from trainkeel.vision.config import EIGHT_BIT, DataConfig
-from trainkeel.vision.data import ImageData, open_data, open_images
+from trainkeel.vision.data import ImageData, open_data, open_images, whole_fingerprint
 from trainkeel.vision.image_set import ImageSet
-from trainkeel.vision.sources import PYTHON_OBJECT
 from trainkeel.vision.store import Store
 
+log = logging.getLogger(__name__)
 MACHINE_KEYS = ("eval.batch_size", "run.device", "run.precision")  # Every command may override these.
+FID_KEYS = ("eval.feature_weights", "eval.reconstruction_reference", "eval.sample_reference")
 SPLITS = ("train", "validation", "test")
 
 
@@ -33,7 +35,11 @@ C = TypeVar("C", bound=HasData)
 
 def refuse_seen_examples(trained: DataConfig, asked: DataConfig) -> None:
     """A larger fraction of the same data would pass training examples off as held out."""
-    if asked.source == trained.source and asked.eval_source is None and asked.eval_fraction > trained.eval_fraction:
+    if asked.source != trained.source or asked.eval_source is not None:
+        return
+    if asked.source and trained.eval_source and asked.eval_fraction:
+        raise UserError(f"data.eval_source cannot become null: all of {trained.source} was trained on")
+    if asked.eval_fraction > trained.eval_fraction:
         held = f"only {trained.eval_fraction:g} of the data was held out of training"
         raise UserError(f"data.eval_fraction cannot rise to {asked.eval_fraction:g}: {held}")
 
@@ -46,7 +52,6 @@ def inherited_data(data: Mapping[str, Any], new_source: bool) -> dict[str, Any]:
 class ImageModel(StoredModel[C]):
     """A `StoredModel` that was trained on images, and can open them again."""
 
-    path_keys: ClassVar[Mapping[str, Sequence[str]]]  # As for `absolute_paths`.
     machine: ClassVar[Mapping[str, Any]] = {**StoredModel.machine, "data.workers": "auto"}
 
     def __init__(
@@ -62,7 +67,7 @@ class ImageModel(StoredModel[C]):
         if not self.changed & {"data.source", "latents.source"}:
             refuse_seen_examples(self.trained.data, self.config.data)
         data = inherited_data(self.checkpoint.about["config"]["data"], "data.source" in self.changed)
-        self.config = absolute_paths(self._load(overrides, data=data), self.path_keys)
+        self.config = self._load(overrides, data=data)
 
     def read_source(self, path: Path) -> Store | None:
         """The package's own kinds of data file, if it has any."""
@@ -77,6 +82,10 @@ class ImageModel(StoredModel[C]):
         name = flatten(to_dict(self.config))[key]
         return name if name and is_factory(name) and name.partition(":")[0] != "sample" else None
 
+    def refuse_fid_keys_without(self, features: str | None) -> None:
+        if not features:
+            refuse_idle(self.changed, FID_KEYS, "without eval.features, the network of the FID, such as inception")
+
     def runtime(self) -> Runtime:
         return Runtime(self.config.run)
 
@@ -87,12 +96,14 @@ class ImageModel(StoredModel[C]):
             config = replace(config, eval_source=None)
         self.refuse_unnamed_code(["data.eval_source"] * bool(config.eval_source) + ["data.source"] * (data is None))
         opened = open_data(config, data, self.read_source)
-        trained_on = opened.fingerprint == self.checkpoint.about.get("identity", {}).get("data.source")
+        seen = self.checkpoint.about.get("identity", {}).get("data.source")
         other = data is not None or "data.source" in self.changed
-        if other and not trained_on and config.eval_source is None and opened.test is opened.validation:
+        if other and opened.fingerprint != seen and config.eval_source is None and opened.test is opened.validation:
             # The model has seen none of it, so all of it is for testing.
             whole = open_images(config.source if data is None else data, config, reader=self.read_source)
             opened = replace(opened, test=whole)
+            if self.trained.data.eval_source and whole_fingerprint(whole) == seen:
+                log.warning("%s holds the images that the model was trained on", whole.name)
         return opened
 
     def open_split(self, source: object | None, split: str | None, default: str) -> ImageSet:

@@ -83,7 +83,7 @@ def decompose(
     outcomes = {name: x for found in job.runtime.on_all(lambda: job.run(mine, single)) for name, x in found.items()}
     failed = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, str)}
     written = sum(outcome is True for outcome in outcomes.values())
-    return {"out": job.out, "written": written, "skipped": len(outcomes) - written - len(failed), "failed": failed}
+    return {"path": job.out, "written": written, "skipped": len(outcomes) - written - len(failed), "failed": failed}
 
 
 def _formats(formats: str | Sequence[str]) -> list[str]:

@@ -11,7 +11,7 @@ from layered_flux.sources import GENERATED_FOR_EVAL, Designs, open_data, open_de
 from layered_flux.stored import SAMPLING_KEYS, Stored, dtype_of
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
-from trainkeel.keys import Overrides
+from trainkeel.keys import Overrides, refuse_idle
 from trainkeel.progress import Progress
 from trainkeel.stored import Weights
 
@@ -62,10 +62,8 @@ def _designs(stored: Stored, data: object) -> Designs:
     keys = stored.config.data
     if data is not None:
         return open_designs(data, "data")
-    if (keys.source or keys.eval_source) and (
-        idle := sorted(key for key in stored.changed if key.startswith("synth."))
-    ):
-        raise UserError(f"{idle[0]} has no effect, since the designs come from {keys.eval_source or keys.source}")
+    if source := keys.eval_source or keys.source:
+        refuse_idle(stored.changed, ["synth"], f"on the designs of {source}")
     stored.refuse_unnamed_code(["data.eval_source" if keys.eval_source else "data.source"])
     if keys.eval_source:
         return open_designs(keys.eval_source, "data.eval_source")
@@ -73,8 +71,7 @@ def _designs(stored: Stored, data: object) -> Designs:
         return open_designs(keys.source, "data.source", keys.source_kwargs)
     if not keys.source and "data.source" not in stored.checkpoint.about.get("identity", {}):
         raise UserError(f"{stored.path} was imported, and names no data; add data.source=DESIGNS")
-    if "synth.count" in stored.changed:
-        raise UserError("synth.count has no effect on eval; set eval.test_designs")
+    refuse_idle(stored.changed, ["synth.count"], "on eval; set eval.test_designs")
     config = stored.config
     if stored.changed & {f"synth.{key}" for key in PATH_KEYS["synth"]}:  # Other files, all of which count.
         config = replace(config, data=replace(keys, eval_fraction=0))

@@ -9,6 +9,7 @@ from layered_flux.boxes import Box
 from layered_flux.design import Design
 from layered_flux.evaluation.baselines import BASELINES
 from layered_flux.evaluation.scores import Scores, flattened, score_design
+from trainkeel.errors import UserError
 from trainkeel.files import PathLike
 from trainkeel.ranks import Ranks
 from trainkeel.vision import Moments, frechet_distance
@@ -30,6 +31,8 @@ class Tally:
         self.scores = {name: Scores() for name in ("", *BASELINES)}
         self.moments = {name: (Moments(), Moments()) for name in ("Layer FID", "Composite FID")}
         self.network = None
+        if features is None and feature_weights is not None:
+            raise UserError("--feature-weights has no effect without --features, the network that they are for")
         if features is not None:
             import torch
 

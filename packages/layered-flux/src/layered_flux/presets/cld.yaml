@@ -5,7 +5,7 @@ train:
   batch_size: 4
   accumulation: 4
   gradient_checkpointing: true
-  optimizer: {name: prodigy, lr: 1, betas: [0.9, 0.999], weight_decay: 0.001, warmup: 0, decay: 0}
+  optimizer: {name: prodigy, lr: 1, betas: [0.9, 0.999], weight_decay: 0.001, warmup: 0, cooldown: 0}
   noise: {levels: 28, pure: 0}
   sampling: {steps: 28}
   eval: {designs: 4, shown: 4}

@@ -6,7 +6,7 @@ train:
   base: {random: true}
   lora: {rank: 64, alpha: 96}
   batch_size: 12
-  optimizer: {name: adamw, lr: 2e-3, warmup: 5, decay: 0}
+  optimizer: {name: adamw, lr: 2e-3, warmup: 5, cooldown: 0}
   noise: {levels: 4, pure: 0}
   sampling: {steps: 4, true_cfg: 1}
   eval: {test_designs: 4, designs: 2, shown: 2}

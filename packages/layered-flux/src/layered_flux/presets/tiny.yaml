@@ -6,5 +6,5 @@ train:
   data: {sort_window: 2, shuffle_colours: true}
   batch_size: 12
   # No decay, so that a run that is extended equals one that was long from the start.
-  optimizer: {lr: 8e-3, warmup: 5, decay: 0}
+  optimizer: {lr: 8e-3, warmup: 5, cooldown: 0}
   eval: {test_designs: 16, designs: 4, shown: 2}

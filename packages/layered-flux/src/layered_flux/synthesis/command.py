@@ -65,4 +65,4 @@ def synth(
     if sheet:
         with atomic_file(sheet) as file:
             write_png(file, design_rows([generator[index] for index in range(start, start + min(n, 8))]))
-    return {"out": out, "written": written, "skipped": n - written}
+    return {"path": out, "written": written, "skipped": n - written}

@@ -3,14 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from layered_flux.configure import train_config, with_absolute_paths
-from layered_flux.sources import PYTHON_OBJECT, open_data
-from layered_flux.stored import Stored
+from layered_flux.configure import refuse_idle_for_codec, train_config, with_absolute_paths
+from layered_flux.sources import open_data
+from layered_flux.stored import PACKAGE
 from layered_flux.training.trainer import LayerTrainer
-from trainkeel.errors import UserError
+from trainkeel.factories import PYTHON_OBJECT
 from trainkeel.files import PathLike, check_output
-from trainkeel.keys import Overrides, Sources, named_keys
+from trainkeel.keys import Overrides, Sources, named_keys, refuse_idle
 from trainkeel.loop import fit
+from trainkeel.stored import refuse_other_run
 from trainkeel.torch import Runtime
 
 
@@ -27,8 +28,9 @@ def train(
     settings = with_absolute_paths(train_config(preset, config, overrides))
     if data is not None:
         settings = replace(settings, data=replace(settings.data, source=PYTHON_OBJECT))
-    if settings.data.source and (idle := sorted(key for key in named_keys(overrides) if key.startswith("synth."))):
-        raise UserError(f"{idle[0]} has no effect when data.source is set")
-    Stored.refuse_other_stage(check_output(out, folder=True), 1)
+    if settings.data.source:
+        refuse_idle(named_keys(overrides), ["synth"], "when data.source is set")
+    refuse_idle_for_codec(named_keys(overrides), settings)
+    refuse_other_run(check_output(out, folder=True), PACKAGE)
     trainer = LayerTrainer(settings, *open_data(settings, data), Runtime(settings.run))
     return fit(trainer, trainer.config, out)

@@ -32,23 +32,23 @@ class Updater(BaseUpdater[Network]):
         return self.config.name if matrix else "adamw"
 
     def _optimizer(self, owner: str, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-        lr, betas, decay = self.config.lr, self.config.betas, self.config.weight_decay
+        lr, betas, cooldown = self.config.lr, self.config.betas, self.config.weight_decay
         if owner == "muon":
-            return Muon(parameters, lr, decay)
+            return Muon(parameters, lr, cooldown)
         if owner == "adamw":
-            return torch.optim.AdamW(parameters, lr, betas, weight_decay=decay, fused=True)
+            return torch.optim.AdamW(parameters, lr, betas, weight_decay=cooldown, fused=True)
         from prodigyopt import Prodigy
 
-        with redirect_stdout(io.StringIO()):  # It announces its kind of decay.
+        with redirect_stdout(io.StringIO()):  # It announces its kind of cooldown.
             prodigy: torch.optim.Optimizer = Prodigy(
-                parameters, lr, betas, weight_decay=decay, use_bias_correction=True, safeguard_warmup=True
+                parameters, lr, betas, weight_decay=cooldown, use_bias_correction=True, safeguard_warmup=True
             )
         return prodigy
 
     def rate(self, step: int) -> float:
         """A ramp, a plateau, and a line that would reach zero one step after the run."""
-        warmup, decay = (as_count(length, self.total) for length in (self.config.warmup, self.config.decay))
-        return self.config.lr * min(1, step / max(warmup, 1), max(self.total + 1 - step, 1) / (decay + 1))
+        warmup, cooldown = (as_count(length, self.total) for length in (self.config.warmup, self.config.cooldown))
+        return self.config.lr * min(1, step / max(warmup, 1), max(self.total + 1 - step, 1) / (cooldown + 1))
 
     def update(self, step: int) -> dict[str, Tensor | float]:
         rate, norm = self.rate(step), self.gather_gradients()

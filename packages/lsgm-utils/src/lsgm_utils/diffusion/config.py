@@ -14,7 +14,7 @@ Solver = Literal["dopri5", "rk4", "heun2", "midpoint", "euler"]
 ADAPTIVE = "dopri5 chooses its own; also set a solver with fixed steps, such as rk4"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SDEConfig:
     sde_type: SDEType = "vpsde"  # The forward process.
     beta_start: float = 0.1  # β(0) of vpsde and sub_vpsde.
@@ -26,7 +26,7 @@ class SDEConfig:
     sigma2_0: float | Literal["auto"] = "auto"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SolverConfig:
     tol: float = within(1e-5, 1e-12, 1)  # The relative and absolute tolerance of dopri5.
     ode_eps: float = within(1e-5, 0, 0.5)  # The time at which the ODE starts or ends.
@@ -38,7 +38,7 @@ class SolverConfig:
         return options | ({"steps": self.steps} if self.steps else {})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SamplingConfig(SolverConfig):
     tol: float = within(1e-3, 1e-12, 1)
     # Of the probability-flow ODE, or ancestral steps. Only dopri5 chooses its own steps.
@@ -52,7 +52,7 @@ class SamplingConfig(SolverConfig):
         require(self.variance == "beta" or self.solver == "ancestral", "variance", "only the ancestral solver has one")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LikelihoodConfig(SolverConfig):
     solver: Solver = "dopri5"  # Of the probability-flow ODE. Only dopri5 chooses its own steps.
     trace: Literal["hutchinson", "exact"] = "hutchinson"  # Of the Jacobian: estimated from random probes, or exact.

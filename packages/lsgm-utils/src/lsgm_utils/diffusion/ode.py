@@ -1,7 +1,6 @@
 """The probability-flow ODE dz/dt = f·z + g²·ε̂/(2σ) (Song et al., 2021): samples and likelihoods, on the device."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
@@ -14,6 +13,7 @@ from lsgm_utils.diffusion.sde import SDE
 from lsgm_utils.diffusion.trace import MAX_EXACT_SIZE, exact_trace, trace_df_dx_hutchinson
 from lsgm_utils.tensors import sample_rademacher_like, sum_rows
 from trainkeel.errors import RunError, UserError
+from trainkeel.torch.passes import exact_float32
 
 State = tuple[Tensor, ...]
 
@@ -107,21 +107,6 @@ def require_traceable(trace: str, size: int, key: str = "trace") -> None:
         raise UserError(f"{key}=exact is limited to {MAX_EXACT_SIZE:,} latent elements, not {size:,}; use probes")
 
 
-@contextmanager
-def _full_precision(device: torch.device) -> Iterator[None]:
-    """In bfloat16, or in the TF32 that cuDNN takes by default, the slope would be too rough for any tolerance."""
-    backends: list[Any] = [torch.backends.cudnn, torch.backends.cuda.matmul] if device.type == "cuda" else []
-    allowed = [backend.allow_tf32 for backend in backends]
-    try:
-        for backend in backends:
-            backend.allow_tf32 = False
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for backend, before in zip(backends, allowed, strict=True):
-            backend.allow_tf32 = before
-
-
 def _gain(sde: SDE, t: Tensor) -> Tensor:
     return sde.g2(t) / (2 * sde.var(t).sqrt())
 
@@ -164,7 +149,7 @@ def _solve(
     if adaptive:  # Left alone, it would probe and step past the end, and interpolate back.
         options = {"step_t": span[1:], "first_step": abs(ends[1] - ends[0]) / 100, "dtype": z.dtype}
     try:
-        with torch.no_grad(), _full_precision(z.device):
+        with torch.no_grad(), exact_float32(z.device):
             solution = odeint(function, state, span, rtol=tol, atol=tol, method=solver, options=options)
     except AssertionError as error:
         if not str(error).startswith(("underflow in dt", "non-finite values")):

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lsgm_utils.config import PriorTrainConfig, StageConfig
+from lsgm_utils.configure import refuse_idle_keys
 from lsgm_utils.diffusion.ode import require_traceable
 from lsgm_utils.encoding import Reader
 from lsgm_utils.evaluation.likelihood import likelihood_scores
@@ -22,7 +23,7 @@ from lsgm_utils.sampling import draw_samples
 from lsgm_utils.stored import Stored, require_shape
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
-from trainkeel.keys import Overrides
+from trainkeel.keys import Overrides, refuse_idle
 from trainkeel.stored import Weights
 from trainkeel.torch import Runtime, in_turns
 from trainkeel.vision import ImageSet
@@ -57,8 +58,10 @@ def evaluate(
     stored = Stored(path, checkpoint, weights, overrides, EVAL_KEYS, allow_code)
     stored.refuse_unnamed_code(["eval.features", "eval.sample_reference"])
     config, runtime = stored.config, stored.runtime()
-    if idle := sorted(stored.changed & {"eval.images", "eval.tol", "eval.shown"}):
-        raise UserError(f"{idle[0]} is for evaluations during training; here, set eval.test_images or likelihood.tol")
+    advice = "after training; here, set eval.test_images or likelihood.tol"
+    refuse_idle(stored.changed, ["eval.images", "eval.tol", "eval.shown"], advice)
+    refuse_idle_keys(stored.changed, config)
+    stored.refuse_fid_keys_without(config.eval.features)
     if "prior" in stored.info:
         require_traceable(config.likelihood.trace, math.prod(stored.info["prior"]["shape"]), "likelihood.trace")
         if config.likelihood.solver != "dopri5":
@@ -84,8 +87,8 @@ def evaluate(
 def _latents(stored: Stored, data: object | None) -> tuple[LatentSet, LatentSet]:
     config, shape = stored.config, tuple(stored.info["prior"]["shape"])
     assert isinstance(config, PriorTrainConfig)
-    if idle := sorted(stored.changed & {"data.source", "data.eval_source", "eval.features", "eval.sample_reference"}):
-        raise UserError(f"{idle[0]}: this prior was trained on an array; name other latents as latents.eval_source")
+    for_images = ["data.source", "data.eval_source", "eval.features", "eval.sample_reference"]
+    refuse_idle(stored.changed, for_images, "on a prior trained on an array; name other latents as latents.eval_source")
     if data is None and not stored.changed & {"latents.source", "latents.eval_source"}:
         train, test = split_latents(config.latents.source, config.latents.eval_source, config.data.eval_fraction)
         trained_on = stored.checkpoint.about.get("identity", {}).get("latents.source", train.fingerprint)
@@ -123,8 +126,6 @@ def _image_samples(
     model: LSGM, config: StageConfig, runtime: Runtime, train: ImageSet, test: ImageSet
 ) -> dict[str, Any]:
     settings, results = config.eval, _about_samples(model, config)
-    if settings.sample_reference and not settings.features:
-        raise UserError("eval.sample_reference is for FID; also set eval.features, such as inception")
     if not settings.samples:
         return {}
     drawn, small = draw_samples(model, settings.samples, config.run.seed, settings.batch_size, runtime), []

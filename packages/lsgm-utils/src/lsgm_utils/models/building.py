@@ -11,7 +11,7 @@ from torch import nn
 from lsgm_utils.diffusion.config import SDEConfig
 from lsgm_utils.diffusion.sde import SDE, make_sde
 from lsgm_utils.models.autoencoder import Autoencoder
-from lsgm_utils.models.config import OWN_OBJECT, PriorConfig, VAEConfig
+from lsgm_utils.models.config import PriorConfig, VAEConfig
 from lsgm_utils.models.distributions import output_channels
 from lsgm_utils.models.light import light_networks
 from lsgm_utils.models.mlp import ScoreMLP
@@ -21,7 +21,7 @@ from lsgm_utils.models.nvae import NVAE
 from lsgm_utils.models.prior import ScorePrior
 from lsgm_utils.models.vae import VAE, PairVAE, Shape, described, padded
 from trainkeel.errors import UserError
-from trainkeel.factories import call_factory
+from trainkeel.factories import PYTHON_OBJECT, call_factory
 from trainkeel.torch import evaluating
 
 MAX_MLP_SIZE = 2**16
@@ -100,7 +100,7 @@ def build_prior(config: PriorConfig, sde: SDE, shape: Shape, own: Any = None) ->
 
 
 def made_by_user(own: Any, name: str, kwargs: Mapping[str, Any], key: str, part: str) -> Any:
-    if own is None and name == OWN_OBJECT:
+    if own is None and name == PYTHON_OBJECT:
         raise UserError(f"{key} was a Python object; pass one like it again, as networks={{{part!r}: ...}}")
     return call_factory(name, kwargs, key) if own is None else own
 

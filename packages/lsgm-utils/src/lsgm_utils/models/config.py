@@ -5,9 +5,8 @@ from typing import Any, Literal
 
 from trainkeel.config import require, within
 from trainkeel.errors import suggestion
-from trainkeel.factories import is_factory
+from trainkeel.factories import PYTHON_OBJECT, is_factory
 
-OWN_OBJECT = "<python object>"  # What a saved config names in place of a caller's own network.
 Decoder = Literal["bin", "normal", "dl", "dml"]
 Arch = Literal["res_mbconv", "res_bnswish", "res_bnswish2", "res_mbconv_attn", "res_mbconv_attn_half"]
 MAX_WIDTH = 2**14
@@ -15,19 +14,19 @@ MAX_DEPTH = 64
 
 
 def _require_known(key: str, name: str, known: tuple[str, ...], kwargs: dict[str, Any]) -> None:
-    own = name == OWN_OBJECT or is_factory(name)
+    own = name == PYTHON_OBJECT or is_factory(name)
     require(own or name in known, key, f"expected {', '.join(known)} or module:factory; {suggestion(name, known)}")
     require(own or not kwargs, "kwargs", f"only a module:factory takes them, and {key} is {name}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LightConfig:
     channels: tuple[int, ...] = within((), 1, MAX_WIDTH)  # The widths of convolutions that each halve the image.
     hidden: tuple[int, ...] = within((512, 512), 1, MAX_WIDTH)  # The widths of the dense layers after them.
     latents: int = within(32, 1, MAX_WIDTH)  # The latent's size.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NVAEConfig:
     # The kind of residual cell. The two with attn in their names build the same network as res_mbconv.
     arch_instance: Arch = "res_mbconv"
@@ -58,7 +57,7 @@ class NVAEConfig:
         require(narrowest >= 4, "num_channels_enc", "a cell that halves the image needs at least 4 channels")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class VAEConfig:
     backbone: str = "light"  # light, nvae, or a module:factory that returns (encoder, decoder).
     kwargs: dict[str, Any] = field(default_factory=dict)  # For that factory.
@@ -75,7 +74,7 @@ class VAEConfig:
         _require_known("backbone", self.backbone, ("light", "nvae"), self.kwargs)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PriorConfig:
     backbone: str = "mlp"  # mlp, ncsnpp, or a module:factory that returns a network of (z, t).
     kwargs: dict[str, Any] = field(default_factory=dict)  # For that factory.

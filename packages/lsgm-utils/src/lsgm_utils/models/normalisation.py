@@ -8,11 +8,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn.modules.batchnorm import _BatchNorm
 
 
 class BatchNorm(nn.SyncBatchNorm):
-    """torch's SyncBatchNorm, which on several ranks needs CUDA, with a plain version for the other devices."""
+    """In place of torch's SyncBatchNorm, which on several ranks needs CUDA and waits for it in every layer."""
 
     use_batch = False  # In eval mode too, without touching the running statistics.
 
@@ -22,40 +23,55 @@ class BatchNorm(nn.SyncBatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if self.use_batch:
             return F.batch_norm(input, None, None, self.weight, self.bias, True, eps=self.eps)
-        if self.training and not input.is_cuda and dist.is_initialized() and dist.get_world_size() > 1:
-            return self._across_ranks(input.float()).to(input.dtype)
+        if self.training and dist.is_initialized() and dist.get_world_size() > 1:
+            return self._across_ranks(input)
         return super().forward(input)
 
     def _across_ranks(self, x: Tensor) -> Tensor:
-        axes, shape = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
-        mean = _mean_over_ranks(x.mean(axes))  # Every rank has a share of the same size.
-        x = x - mean.view(shape)
-        var = _mean_over_ranks(x.square().mean(axes))
+        with torch.no_grad():
+            each = x.new_zeros(dist.get_world_size(), 2, x.shape[1], dtype=torch.float32)
+            each[dist.get_rank()] = torch.stack(torch.var_mean(x.float(), _axes(x), correction=0))
+            dist.all_reduce(each)
+            between, mean = torch.var_mean(each[:, 1], 0, correction=0)  # Every rank has a share of the same size.
+            var = each[:, 0].mean(0) + between
         if self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None:
             count = x.numel() // x.shape[1] * dist.get_world_size()
             self.num_batches_tracked += 1
             rate = 1 / self.num_batches_tracked.float() if self.momentum is None else self.momentum
-            self.running_mean.lerp_(mean.detach(), rate)
-            self.running_var.lerp_(var.detach() * count / (count - 1), rate)
-        x = x * (var + self.eps).rsqrt().view(shape)
-        return x * self.weight.view(shape) + self.bias.view(shape) if self.affine else x
+            self.running_mean.lerp_(mean, rate)
+            self.running_var.lerp_(var * count / (count - 1), rate)
+        gain, bias = (self.weight, self.bias) if self.affine else (torch.ones_like(mean), torch.zeros_like(mean))
+        y: Tensor = _Normalise.apply(x, gain, bias, mean, (var + self.eps).rsqrt())
+        return y
 
 
-class _MeanOverRanks(torch.autograd.Function):
+def _axes(x: Tensor) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+def _like_channels(x: Tensor, *vectors: Tensor) -> list[Tensor]:
+    return [vector.view(-1, *[1] * (x.ndim - 2)) for vector in vectors]
+
+
+class _Normalise(torch.autograd.Function):
+    """By the mean and 1/σ of all ranks' x. It keeps only x, where autograd would keep three float32 copies."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        x = x.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(x)
-        return x.div_(dist.get_world_size())
+    def forward(ctx: Any, x: Tensor, gain: Tensor, bias: Tensor, mean: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(x, gain, mean, inverse)
+        gain, bias, mean, inverse = _like_channels(x, gain, bias, mean, inverse)
+        return torch.addcmul(bias, x - mean, gain * inverse).to(x.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _MeanOverRanks.forward(ctx, gradient)
-
-
-def _mean_over_ranks(x: Tensor) -> Tensor:
-    mean: Tensor = _MeanOverRanks.apply(x)
-    return mean
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, *vectors = ctx.saved_tensors
+        gain, mean, inverse = _like_channels(x, *vectors)
+        unit, grad = (x - mean).mul_(inverse), grad.float()
+        dgain, dbias = (grad * unit).sum(_axes(x)), grad.sum(_axes(x))
+        dist.all_reduce(means := torch.stack([dgain, dbias]) / (x.numel() // x.shape[1] * dist.get_world_size()))
+        along, shift = _like_channels(x, *means)
+        return (grad - unit.mul_(along).add_(shift)).mul_(gain * inverse).to(x.dtype), dgain, dbias, None, None
 
 
 def synchronise(network: nn.Module) -> None:

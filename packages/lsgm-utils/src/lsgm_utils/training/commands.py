@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from lsgm_utils.configure import PATH_KEYS, train_config
+from lsgm_utils.configure import PATH_KEYS, refuse_idle_keys, train_config
 from lsgm_utils.models.building import Networks, own_network
-from lsgm_utils.stored import Stored, read_data
+from lsgm_utils.stored import PACKAGE, read_data
 from lsgm_utils.training.origin import open_origin, resolve_request, saved_key
 from lsgm_utils.training.prior_stage import PriorStage
 from lsgm_utils.training.vae_stage import VAEStage
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
-from trainkeel.keys import Overrides, Sources, absolute_paths
+from trainkeel.keys import Overrides, Sources, absolute_paths, named_keys
 from trainkeel.loop import fit
+from trainkeel.stored import refuse_other_run
 from trainkeel.torch import Runtime
 from trainkeel.vision import open_data
 
@@ -36,9 +37,11 @@ def train(
     settings = absolute_paths(train_config(preset, config, overrides), PATH_KEYS)
     if own_network(networks, "prior") is not None:
         raise UserError("networks: a prior is trained by train_prior")
-    Stored.refuse_other_stage(out, 1)
+    refuse_other_run(out, PACKAGE, stage=1)
     runtime, own = Runtime(settings.run), own_network(networks, "vae")
-    return _fit(VAEStage(settings, open_data(settings.data, data, read_data), runtime, own, preset), out)
+    stage = VAEStage(settings, open_data(settings.data, data, read_data), runtime, own, preset)
+    refuse_idle_keys(named_keys(overrides), stage.config)
+    return fit(stage, stage.config, out)
 
 
 def train_prior(
@@ -62,14 +65,11 @@ def train_prior(
         networks: `{"prior": module}` replaces `model.backbone`; "vae" is a pair like the one that trained the VAE.
         allow_code: Import the `module:factory` that the VAE names as its backbone or its data.
     """
-    Stored.refuse_other_stage(out, 2)
+    refuse_other_run(out, PACKAGE, stage=2)
     request = resolve_request(source, out, preset, config, overrides, data is not None, allow_code)
     runtime = Runtime(request.config.run)
     origin = open_origin(request, data, own_network(networks, "vae"))
     sigma2_max = saved_key(out, "sde", "sigma2_max") or "auto"
-    return _fit(PriorStage(origin, runtime, own_network(networks, "prior"), request.preset, sigma2_max), out)
-
-
-def _fit(stage: VAEStage | PriorStage, out: PathLike) -> dict[str, Any]:
-    results = fit(stage, stage.config, out)
-    return results | ({"initialised_anew": stage.initialised_anew} if stage.initialised_anew else {})
+    stage = PriorStage(origin, runtime, own_network(networks, "prior"), request.preset, sigma2_max)
+    refuse_idle_keys(named_keys(overrides), stage.config)
+    return fit(stage, stage.config, out)

@@ -9,24 +9,22 @@ from typing import Any
 from torch import nn
 
 from lsgm_utils.config import PriorTrainConfig
-from lsgm_utils.configure import PATH_KEYS, prior_config
+from lsgm_utils.configure import PATH_KEYS, prior_config_over
 from lsgm_utils.latents import SUFFIXES, LatentSet, split_latents
 from lsgm_utils.models.autoencoder import KEY, Autoencoder, is_diffusers_folder, load_diffusers
 from lsgm_utils.models.building import build_autoencoder, made_by_user
-from lsgm_utils.models.config import OWN_OBJECT
 from lsgm_utils.models.vae import VAE
 from lsgm_utils.stored import Stored, read_data, require_shape
 from trainkeel.checkpoints import run_checkpoints
 from trainkeel.config import to_dict
 from trainkeel.errors import UserError
-from trainkeel.factories import is_factory
+from trainkeel.factories import PYTHON_OBJECT, is_factory
 from trainkeel.files import PathLike
 from trainkeel.keys import Overrides, Sources, absolute_paths
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import fingerprint
 from trainkeel.vision import ImageSet, open_data
 from trainkeel.vision.data import data_identity
-from trainkeel.vision.sources import PYTHON_OBJECT
 from trainkeel.vision.trained import inherited_data, refuse_seen_examples
 
 
@@ -64,7 +62,7 @@ def resolve_request(
     stored = None if base or source is None else Stored(source, allow_code=allow_code)
     if not (preset or config or base):
         preset = stored.info.get("preset") if stored else _saved_preset(out)
-    asked = prior_config(preset, config, overrides, base)
+    asked = prior_config_over(base, preset, config, overrides)
     outside = {"latents.source": asked.latents.source, KEY: asked.autoencoder.source}
     continued = bool(out and run_checkpoints(Path(out)).all())
     if source is not None and (other := [key for key, value in outside.items() if value and value != base.get(key)]):
@@ -84,9 +82,9 @@ def resolve_request(
         raise UserError(f"{source} is a prior on an array, and holds no VAE; to start from it, use run.init_from")
     saved = to_dict(stored.config)
     base = {key: saved[key] for key in ("data", "latents", "autoencoder") if key in saved}
-    named = absolute_paths(prior_config(preset, config, overrides, base), PATH_KEYS).data.source
+    named = absolute_paths(prior_config_over(base, preset, config, overrides), PATH_KEYS).data.source
     base["data"] = inherited_data(base["data"], base["data"]["source"] != (PYTHON_OBJECT if own_data else named))
-    settings = prior_config(preset, config, overrides, base)
+    settings = prior_config_over(base, preset, config, overrides)
     inherited = ["eval_source"] + ["source"] * (not own_data)
     stored.refuse_unnamed_code([f"data.{k}" for k in inherited if getattr(asked.data, k) != getattr(settings.data, k)])
     settings = absolute_paths(settings, PATH_KEYS)
@@ -111,7 +109,7 @@ def _outside_keys(source: Any) -> dict[str, Any]:
         return {}
     if not isinstance(source, str | os.PathLike):
         is_network = isinstance(source, nn.Module) or (isinstance(source, tuple | list) and any(map(callable, source)))
-        return {KEY: OWN_OBJECT} if is_network else {"latents.source": PYTHON_OBJECT}
+        return {KEY: PYTHON_OBJECT} if is_network else {"latents.source": PYTHON_OBJECT}
     path = Path(source).expanduser()
     if path.suffix.lower() in SUFFIXES and not path.is_dir():
         return {"latents.source": os.fspath(source)}
@@ -149,6 +147,6 @@ def open_origin(request: Request, data: object, own_vae: Any) -> Origin:
 
 def _outside_networks(config: PriorTrainConfig, given: Any) -> Any:
     name, kwargs = str(config.autoencoder.source), config.autoencoder.kwargs
-    if name == OWN_OBJECT or is_factory(name):
+    if name == PYTHON_OBJECT or is_factory(name):
         return made_by_user(given, name, kwargs, KEY, "vae")
     return load_diffusers(os.path.expanduser(name), kwargs)  # noqa: PTH111 (Path would rewrite ./ in a hub id)

@@ -23,7 +23,6 @@ from lsgm_utils.encoding import Reader, posterior_draws, posterior_moments
 from lsgm_utils.evaluation.monitor import Monitor
 from lsgm_utils.latents import LatentSet
 from lsgm_utils.models.building import build_prior, build_sde
-from lsgm_utils.models.config import OWN_OBJECT
 from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.models.vae import VAE, Shape, draw
 from lsgm_utils.stored import Stored, describe
@@ -33,6 +32,7 @@ from lsgm_utils.training.origin import Origin
 from lsgm_utils.training.stage import Batch, Stage, group_noise, vae_pass
 from lsgm_utils.training.updater import Updater
 from trainkeel.errors import UserError
+from trainkeel.factories import PYTHON_OBJECT
 from trainkeel.row_cache import cached_rows
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import Runtime, fingerprint, in_turns
@@ -105,7 +105,7 @@ class PriorStage(Stage):
             check_ancestral(sde.sde_type)
         if sde.sigma2_0 == 0 and 0 in (config.sampling.ode_eps, config.likelihood.ode_eps):
             raise UserError("sampling.ode_eps and likelihood.ode_eps must be above 0 where sde.sigma2_0 is 0")
-        model = replace(config.model, backbone=OWN_OBJECT) if own else config.model
+        model = replace(config.model, backbone=PYTHON_OBJECT) if own else config.model
         return replace(config, run=self.runtime.config, sde=keys, objective=objective, model=model), sde
 
     def _reader(self, limit: int | None) -> Reader:

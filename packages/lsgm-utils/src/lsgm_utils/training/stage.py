@@ -3,6 +3,7 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -37,6 +38,9 @@ class Stage(Trainer):
         self.uniform: dict[str, Shape] = {}
         self.initialised_anew: dict[str, list[str]] = {}
         self._common = config
+
+    def results(self, folder: Path | None) -> Mapping[str, Any]:
+        return {"initialised_anew": self.initialised_anew} if self.initialised_anew else {}
 
     def placed(self, network: M) -> M:
         """On the device, with rank 0's values: a caller's own network may have been drawn anew on each rank."""

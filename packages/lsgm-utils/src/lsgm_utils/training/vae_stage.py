@@ -15,12 +15,13 @@ from lsgm_utils.bounds import vae_terms
 from lsgm_utils.config import TrainConfig
 from lsgm_utils.evaluation.monitor import Monitor
 from lsgm_utils.models.building import build_vae
-from lsgm_utils.models.config import OWN_OBJECT, VAEConfig
+from lsgm_utils.models.config import VAEConfig
 from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.stored import describe
 from lsgm_utils.training.stage import Batch, Stage, vae_pass
 from lsgm_utils.training.updater import Updater
 from trainkeel.errors import UserError
+from trainkeel.factories import PYTHON_OBJECT
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import Runtime
 from trainkeel.vision import ImageData, ImageSet
@@ -81,7 +82,7 @@ class VAEStage(Stage):
 
 def _resolved(config: VAEConfig, images: ImageSet, own: bool) -> VAEConfig:
     if own:
-        config = dataclasses.replace(config, backbone=OWN_OBJECT)
+        config = dataclasses.replace(config, backbone=PYTHON_OBJECT)
     spread = np.unique(np.linspace(0, len(images) - 1, 64).astype(np.int64))
     levels = np.unique(images.load_batch(spread)["images"])
     if tuple(images.intensity_range) == EIGHT_BIT and -1 < levels[-1] < -0.99:

@@ -83,7 +83,7 @@ def simulate(
                 folders.chunk_path(folder, have[rows.start]).unlink(missing_ok=True)
             done += len(rows)
             progress.update(done)
-    return {"folder": folder, "new": done, **_conclude(folder)}
+    return {"path": folder, "new": done, **_conclude(folder)}
 
 
 def _unless_broken(chunks: Iterable[Chunk], proven: bool) -> Iterator[Chunk]:

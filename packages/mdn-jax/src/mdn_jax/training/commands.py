@@ -15,16 +15,19 @@ from mdn_jax.data.simulating import draw_simulations
 from mdn_jax.data.simulations import Simulations, checked
 from mdn_jax.data.sources import read_source, refuse_unread_keys
 from mdn_jax.data.tasks import Task
-from mdn_jax.posterior import Posterior
+from mdn_jax.posterior import PACKAGE, Posterior
 from mdn_jax.supports import Supports
 from mdn_jax.training.problem import build_problem
 from mdn_jax.training.trainer import PosteriorTrainer
 from trainkeel import loop
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, check_output, read_json
-from trainkeel.keys import Overrides, Sources
+from trainkeel.files import PathLike, check_output
+from trainkeel.keys import Overrides, Sources, named_keys, refuse_idle
+from trainkeel.stored import refuse_other_run
 
 log = logging.getLogger(__name__)
+DATA_KEYS = {field.name for field in dataclasses.fields(DataConfig)} - {"support", "eval_fraction"}
+NEED_FILES = ("eval", "run.wandb", "run.save_every", "run.keep", *(f"data.{key}" for key in DATA_KEYS))
 
 
 def fit(
@@ -49,11 +52,12 @@ def fit(
         summary: How to read x with rows, or a Flax module from a batch of scaled observations to [B, features].
         names: Of the parameters. With `columns`, those of x, they default to a data frame's.
         seed: By default 0.
-        overrides: Any key of `train`, such as `{"run.steps": 300}`.
+        overrides: Keys of `train` that need no files, such as `{"run.steps": 300}`.
     """
     module = summary if isinstance(summary, nn.Module) else None
     chosen = {"model.kind": model, "model.summary": None if module else summary, "run.seed": seed}
     config = train_config(preset, {key: value for key, value in chosen.items() if value is not None}, overrides)
+    refuse_idle(named_keys(overrides), NEED_FILES, "on fit, which reads and writes no files; use train")
     (names, theta), (columns, x) = _named(names, theta), _named(columns, x)
     data = checked(theta, x, names=names, support=config.data.support if support is None else support, columns=columns)
     trainer = PosteriorTrainer(build_problem(data, config.model, config.data.eval_fraction, module), config)
@@ -87,9 +91,10 @@ def train(
         task: Replaces `data.task`.
         summary: Replaces `model.summary`.
     """
-    from mdn_jax.evaluation import DIAGNOSTICS, Monitor
+    from mdn_jax.evaluation import Monitor
 
     settings, out = _settle_data(train_config(preset, config, overrides), task), check_output(out, folder=True)
+    refuse_other_run(out, PACKAGE)
     if task is None and settings.data.task:
         task = get_task(settings.data.task, **settings.data.task_kwargs)
     data = _simulations(settings, task)
@@ -98,10 +103,7 @@ def train(
     fingerprint = data.rough_fingerprint() if task else data.fingerprint()
     trainer.identity = {"data": fingerprint, "data.eval_fraction": str(len(problem.validation))}
     trainer.identity |= {"data.support": str(trainer.info["supports"])}
-    results = loop.fit(trainer, trainer.config, out)
-    if "signal" not in results and (out / DIAGNOSTICS).exists():
-        results["verdict"] = read_json(out / DIAGNOSTICS)["verdict"]
-    return results
+    return loop.fit(trainer, trainer.config, out)
 
 
 def _settle_data(config: TrainConfig, task: Task | None) -> TrainConfig:

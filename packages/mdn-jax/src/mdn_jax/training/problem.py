@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdn_jax.compiling import compiled
-from mdn_jax.config import BUILT_IN_SUMMARIES, OWN_MODULE, ModelConfig
+from mdn_jax.config import BUILT_IN_SUMMARIES, ModelConfig
 from mdn_jax.data.simulations import Simulations
 from mdn_jax.networks import Networks, Weights, features
 from mdn_jax.observations import Layout
@@ -21,6 +21,7 @@ from mdn_jax.rows import Rows, values_of
 from mdn_jax.scaling import Scaling, fit_scaling
 from mdn_jax.stored import build_summary
 from trainkeel.errors import UserError
+from trainkeel.factories import PYTHON_OBJECT
 
 log = logging.getLogger(__name__)
 MAX_PARAMETERS = 200
@@ -109,10 +110,10 @@ def _latent(t: NDArray[Any], family: str) -> Any:
 
 def build_problem(data: Simulations, model: ModelConfig, fraction: float, module: nn.Module | None = None) -> Problem:
     _check_parameters(data)
-    summary = OWN_MODULE if module is not None and model.summary is None else model.summary or data.summary
+    summary = PYTHON_OBJECT if module is not None and model.summary is None else model.summary or data.summary
     model = _resolve(dataclasses.replace(model, summary=summary), data)
-    if module is None and summary == OWN_MODULE:
-        raise UserError("model.summary=module stands for a Flax module passed as summary=; name it as module:factory")
+    if module is None and summary == PYTHON_OBJECT:
+        raise UserError(f"model.summary={summary} stands for one passed as summary=; name it as module:factory")
     if module is None and summary not in (None, *BUILT_IN_SUMMARIES):
         module = build_summary(model)
     data = dataclasses.replace(data, x=_arrange(data.x, summary))

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdn_jax.config import TrainConfig
+from trainkeel.run_config import as_count
 
 Name = Literal["plain", "residual", "main", "single", "copula", "done"]
 
@@ -82,9 +83,10 @@ class Timetable:
         optimizer, copula = self.config.optimizer, course.stage == "copula"
         count = (step - 1 - course.began) * self.updates + np.arange(self.updates)
         lr = optimizer.copula_lr if copula and optimizer.copula_lr is not None else optimizer.lr
-        rate = lr * np.minimum(1, (count + 1) / (optimizer.warmup + 1))
+        total = max((self.config.run.steps if copula else self.first_end) - course.began, 1) * self.updates
+        rate = lr * np.minimum(1, (count + 1) / (as_count(optimizer.warmup, total) + 1))
         if optimizer.schedule == "cosine":
-            total = max((self.config.run.steps if copula else self.first_end) - course.began, 1) * self.updates
             rate *= 0.01 + 0.99 * np.cos(np.pi / 2 * np.minimum(count / total, 1)) ** 2
-        ema = np.minimum(optimizer.ema_decay, (count + 1) / (count + 10))  # A young average forgets faster.
+        decay = 0.5 ** (1 / optimizer.ema_half_life) if optimizer.ema_half_life else 0.0
+        ema = np.minimum(decay, (count + 1) / (count + 10))  # A young average forgets faster.
         return {"lr": rate.astype(np.float32), "ema": ema.astype(np.float32)}

@@ -15,11 +15,12 @@ from mdn_jax.config import TrainConfig
 from mdn_jax.devices import find_devices
 from mdn_jax.networks import Weights
 from mdn_jax.posterior import Posterior, describe
-from mdn_jax.stored import load_model, same_model
+from mdn_jax.stored import DIAGNOSTICS, load_model, same_model
 from mdn_jax.training.problem import Batch, Problem
 from mdn_jax.training.stages import Course, Name, Timetable
 from mdn_jax.training.updates import Learner, Updater
 from trainkeel.errors import RunError, UserError
+from trainkeel.files import read_json
 from trainkeel.loop import Trainer
 from trainkeel.seeding import batch_at, derive_seed
 
@@ -133,11 +134,15 @@ class PosteriorTrainer(Trainer):
         if (stage := self.timetable.next_stage(course, step)) != course.stage:
             self._begin(stage, step)
         name = "copula" if part == "copula" else "joint" if self.config.model.kind == "joint" else "marginals"
-        values = {f"{name}/loss": loss, f"{name}/validation_loss": held_out, "lr": float(plan["lr"][-1])}
+        values = {f"loss/{name}": loss, f"eval/{name}_loss": held_out, "lr": float(plan["lr"][-1])}
         return values | ({"skipped_updates": skipped} if skipped else {})
 
     def evaluate(self, step: int) -> Mapping[str, Any]:
         return self.evaluation(self.posterior, self._folder) if self.evaluation else {}
+
+    def results(self, folder: Path | None) -> Mapping[str, Any]:
+        found = folder and folder / DIAGNOSTICS
+        return {"verdict": read_json(found)["verdict"]} if found and found.exists() else {}
 
     def done(self) -> bool:
         return self.course.stage == "done"

@@ -45,7 +45,7 @@ def build_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
         optax.stateless_with_tree_map(lambda update, _: 0.2 * max(update.shape) ** 0.5 * update),
     )
     return optax.chain(
-        optax.clip_by_global_norm(config.clip),
+        optax.clip_by_global_norm(config.clip) if config.clip else optax.identity(),
         optax.partition(
             {"muon": muon, "adam": optax.scale_by_adam(b2=0.99)}, lambda p: jax.tree.map_with_path(label, p)
         ),

@@ -7,9 +7,9 @@ from typing import Any
 
 import gymnasium as gym
 
-from rl_tools.config import PYTHON_OBJECT, EnvConfig
+from rl_tools.config import EnvConfig
 from trainkeel.errors import UserError
-from trainkeel.factories import call_factory, find_factory, is_factory, search_current_folder
+from trainkeel.factories import PYTHON_OBJECT, call_factory, find_factory, is_factory, search_current_folder
 
 Env = gym.Env[Any, Any]
 EnvSource = Env | Callable[..., Env] | None  # What a Python call may give in place of env.id.

@@ -15,8 +15,8 @@ import cloudpickle
 from rl_tools.config import EnvConfig
 from rl_tools.envs.making import EnvSource
 from rl_tools.envs.task import About, Task
-from rl_tools.spaces.actions import Actions
 from rl_tools.models.observations import Observations
+from rl_tools.spaces.actions import Actions
 from trainkeel.errors import RunError, UserError
 
 log = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from gymnasium import Space
 
 from rl_tools.config import EnvConfig
 from rl_tools.envs.making import EnvSource, make_env
-from rl_tools.spaces.actions import Actions
 from rl_tools.models.observations import Observations
+from rl_tools.spaces.actions import Actions
 from trainkeel.errors import UserError, suggestion
 
 Row = dict[str, Any]  # Observations, reward and flags; on a last row also `episode`, its summary.

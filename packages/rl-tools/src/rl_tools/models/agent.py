@@ -16,10 +16,10 @@ from rl_tools.models.config import AgentConfig
 from rl_tools.models.heads import TwoHotHead
 from rl_tools.models.layers import Head, linear, to_device
 from rl_tools.models.noise import Noise, TorchNoise
+from rl_tools.models.observations import Observations
 from rl_tools.models.representation import Prototypes, barlow, infonce
 from rl_tools.models.rssm import RSSM, Latent, features, kl_losses
 from rl_tools.spaces.actions import Actions
-from rl_tools.models.observations import Observations
 from trainkeel.errors import UserError
 
 Batch = Mapping[str, Tensor]

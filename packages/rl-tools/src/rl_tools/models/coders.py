@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from rl_tools.models.config import ModelConfig
 from rl_tools.models.convolutions import ImageDecoder, ImageEncoder
 from rl_tools.models.layers import Head, mlp, symexp, symlog
-from rl_tools.models.rssm import features
 from rl_tools.models.observations import Input
+from rl_tools.models.rssm import features
 
 
 def _joined_shape(images: Sequence[Input]) -> tuple[int, ...]:

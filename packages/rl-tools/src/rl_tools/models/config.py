@@ -26,7 +26,7 @@ def _require_pattern(pattern: str | None, field: str) -> None:
         require(False, field, f"{pattern!r} is not a regular expression ({error.msg})")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CoderConfig:
     # A regular expression, matched from the start of a name, for the vector observations to use. null: all for the
     # encoder, and the encoder's for the decoder.
@@ -45,26 +45,26 @@ class CoderConfig:
         _require_pattern(self.cnn_keys, "cnn_keys")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DecoderConfig(CoderConfig):
     bspace: int = at_least(8, 1)  # Blocks of the layer from h to the first grid.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class HeadConfig:
     layers: int = at_least(1, 1)  # Hidden layers.
     units: int | None = at_least(None, 1)  # Their width; null: model.units.
     outscale: float = at_least(1.0, 0)  # Multiplies the initial weights of the last layer.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TwoHotConfig(HeadConfig):
     outscale: float = at_least(0.0, 0)
     bins: int = at_least(255, 3)  # Of the two-hot output.
     limit: float = within(20.0, 0.1, 80)  # The outermost bins are at ±symexp(limit).
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ActorConfig(HeadConfig):
     layers: int = at_least(3, 1)
     outscale: float = at_least(0.01, 0)
@@ -76,7 +76,7 @@ class ActorConfig(HeadConfig):
         require(self.min_std <= self.max_std, "min_std", f"is above max_std={self.max_std}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     # What shapes the latent state, besides reward and dynamics.
     rep_loss: Literal["dreamer", "r2dreamer", "infonce", "dreamerpro"] = "dreamer"
@@ -131,7 +131,7 @@ class ModelConfig:
         return [(part.depth or self.depth or SIZES[self.size][2]) * mult for mult in part.mults]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Scales:
     dyn: float = at_least(1.0, 0)  # The KL that trains the prior.
     rep: float = at_least(0.1, 0)  # The KL that trains the posterior.
@@ -148,7 +148,7 @@ class Scales:
     repval: float = at_least(0.3, 0)  # The critic's loss on replayed rewards.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PrototypeConfig:
     skip: int = at_least(1, 0)  # The first steps of a window, which are left out of swav and temp.
     temperature: float = at_least(0.1, 1e-6)  # Of the softmax over prototypes.
@@ -160,7 +160,7 @@ class PrototypeConfig:
     freeze: int = at_least(10_000, 0)  # The first update that changes the prototypes.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LossConfig:
     scales: Scales = Scales()  # The weight of each term.
     kl_free: float = at_least(1.0, 0)  # Nats of KL that cost nothing.
@@ -174,7 +174,7 @@ class LossConfig:
     pro: PrototypeConfig = PrototypeConfig()  # For dreamerpro.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
     lr: float = at_least(4e-5, 1e-12)  # LaProp's rate.
     warmup: int = at_least(1000, 0)  # Updates in which it rises from 0.
@@ -184,7 +184,7 @@ class OptimizerConfig:
     agc_floor: float = at_least(1e-3, 1e-12)  # The least that a tensor's norm counts as.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AgentConfig:
     model: ModelConfig = fixed(ModelConfig())
     loss: LossConfig = LossConfig()

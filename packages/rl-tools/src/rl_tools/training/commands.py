@@ -9,11 +9,11 @@ from rl_tools.stored import PACKAGE
 from rl_tools.training.pace import steps_to_spend_budget
 from rl_tools.training.trainer import AgentTrainer
 from trainkeel.checkpoints import open_checkpoint, run_checkpoints
-from trainkeel.errors import UserError
 from trainkeel.files import PathLike, check_output
 from trainkeel.keys import Overrides, Sources
 from trainkeel.loop import fit
 from trainkeel.run import refuse_busy
+from trainkeel.stored import refuse_other_run
 
 
 def train(
@@ -27,12 +27,8 @@ def train(
         env: Replaces `env.id`: a function that makes an environment, or a single one, which is left open.
     """
     settings, out = train_config(preset, config, overrides), check_output(out, folder=True)
-    saved = run_checkpoints(out).all()
-    if any(
-        checkpoint.about.get("info", {}).get("package") != PACKAGE and not checkpoint.damage() for checkpoint in saved
-    ):
-        raise UserError(f"{out} holds another kind of run; choose another --out")
-    if saved and settings.run.steps == settings.most_updates:
+    refuse_other_run(out, PACKAGE)
+    if run_checkpoints(out).all() and settings.run.steps == settings.most_updates:
         last = open_checkpoint(out, "last", unread=["replay"])
         steps = max(settings.run.steps, steps_to_spend_budget(settings, last.step, last.read("pace")))
         settings = dataclasses.replace(settings, run=dataclasses.replace(settings.run, steps=steps))
@@ -40,4 +36,4 @@ def train(
     if settings.env.single:
         refuse_busy(out)  # Before a second command reaches for the robot.
     trainer = AgentTrainer(settings, out, env)
-    return fit(trainer, trainer.config, out) | {"env_steps": trainer.pace.env_steps}
+    return fit(trainer, trainer.config, out)

@@ -140,6 +140,7 @@ class AgentTrainer(Trainer):
         self.pace.collect()
         self.fault = self.pace.fault
         statistics = {f"train/{name}": value for name, value in self.learner.statistics.items()}
+        statistics["gradient_norm"] = statistics.pop("train/gradient_norm")
         return {f"loss/{name}": value for name, value in losses.items()} | statistics
 
     def done(self) -> bool:
@@ -181,6 +182,9 @@ class AgentTrainer(Trainer):
 
     def _tensors(self, arrays: Arrays) -> dict[str, torch.Tensor]:
         return {name: to_device(x, self.agent.device) for name, x in arrays.items()}
+
+    def results(self, folder: Path | None) -> Mapping[str, Any]:
+        return {"env_steps": self.pace.env_steps}
 
     def close(self) -> None:
         self._stack.close()

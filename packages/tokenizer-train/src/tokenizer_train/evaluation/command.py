@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tokenizer_train.config import LossConfig, PriorTrainConfig
+from tokenizer_train.config import LossConfig, PriorTrainConfig, TrainConfig
 from tokenizer_train.datasets import stored_data
 from tokenizer_train.evaluation.likelihood import baseline_bits, bit_scores, bits_by_step, with_other_prologues
 from tokenizer_train.evaluation.samples import score_samples
@@ -24,7 +24,7 @@ from tokenizer_train.token_files import TokenSet
 from tokenizer_train.tokenizing import encode_rows
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
-from trainkeel.keys import Overrides
+from trainkeel.keys import Overrides, refuse_idle
 from trainkeel.stored import Weights
 from trainkeel.vision import ImageSet
 from trainkeel.vision.fidelity import Scorer
@@ -54,7 +54,7 @@ def evaluate(
     if split not in ("test", "validation"):
         raise UserError(f"split: expected test or validation, got {split!r}")
     stored = Stored(path, checkpoint, weights, overrides, EVAL_KEYS, allow_code)
-    stored.refuse_unnamed_code(["eval.features", "eval.reconstruction_reference", "eval.sample_reference"])
+    _check_keys(stored, setting)
     evaluation = _Evaluation(stored, data, split)
     results: dict[str, Any] = {"step": stored.checkpoint.step, "weights": stored.weights_used}
     if stored.info["stage"] == 1:
@@ -64,6 +64,17 @@ def evaluate(
     return results
 
 
+def _check_keys(stored: Stored, setting: str | None) -> None:
+    references = ["eval.sample_reference"] + ["eval.reconstruction_reference"] * (stored.stage == 1)
+    stored.refuse_unnamed_code(["eval.features", *references])
+    stored.refuse_fid_keys_without(stored.config.eval.features)
+    in_training = ["eval.images", "eval.shown", "eval.fid_in_training"]
+    refuse_idle(stored.changed, in_training, "after training; here, set eval.test_images or eval.features")
+    if not stored.has_prior:
+        for_priors = ["--setting", "sampling", "eval.samples", "eval.sample_reference", "eval.fit_images"]
+        refuse_idle([*stored.changed, *["--setting"] * bool(setting)], for_priors, "on a tokenizer without a prior")
+
+
 class _Evaluation:
     def __init__(self, stored: Stored, data: object | None, split: str) -> None:
         self.config, self.runtime, config = stored.config, stored.runtime(), stored.config
@@ -71,14 +82,14 @@ class _Evaluation:
         named_images = data is not None or bool(stored.changed & {"data.source", "data.eval_source"})
         self.files = []
         if isinstance(config, PriorTrainConfig) and (
-            not named_images or stored.named & {"tokens.file", "tokens.eval_file"}
+            not named_images or stored.named & {"tokens.source", "tokens.eval_source"}
         ):
             self.files = open_token_files(config.tokens, stored.tokenizer(), stored.classes("prior"))
         if not self.files or config.eval.samples:
             try:
                 opened = stored_data(stored, "prior" if stored.has_prior else "tokenizer", data)
             except UserError as error:
-                advice = "; set data.source to the images of tokens.file, or eval.samples=0" if self.files else ""
+                advice = "; set data.source to the images of tokens.source, or eval.samples=0" if self.files else ""
                 raise UserError(f"{error}{advice}") from error
             self.train, self.test = opened.train, getattr(opened, split)
             self.loading = config.eval.batch_size, workers_for(self.train, config.data.workers)
@@ -90,18 +101,17 @@ class _Evaluation:
             )
 
     def tokenizer(self, tokenizer: Tokenizer) -> dict[str, Any]:
-        images = Subset(self.test, None)
+        assert isinstance(self.config, TrainConfig)
+        settings = self.config.eval
+        images = Subset(self.test, settings.test_images)
         encoded = encode_and_score(tokenizer, images, self.runtime, *self.loading)
         results = {"data": images.name, "images": len(images), **encoded.scores, **encoded.usage()}
-        if self.config.eval.perceptual:
-            results |= self._perceptual(tokenizer, images)
+        if settings.perceptual:
+            results |= self._perceptual(tokenizer, images, settings.perceptual)
         fakes = (pairs[:, 1] for pairs in round_trips(tokenizer, images, self.runtime, *self.loading))
-        return results | self._fid(
-            "reconstruction_fid", "reconstructions", fakes, self.config.eval.reconstruction_reference
-        )
+        return results | self._fid("reconstruction_fid", "reconstructions", fakes, settings.reconstruction_reference)
 
-    def _perceptual(self, tokenizer: Tokenizer, images: Subset) -> dict[str, Any]:
-        network = str(self.config.eval.perceptual)
+    def _perceptual(self, tokenizer: Tokenizer, images: Subset, network: str) -> dict[str, Any]:
         loss = PerceptualLoss(LossConfig(perceptual_network=network), tokenizer.shape).to(self.runtime.device)
         trips = round_trips(tokenizer, images, self.runtime, *self.loading)
         total = sum(float(loss(pairs[:, 1], pairs[:, 0])) * len(pairs) for pairs in trips)
@@ -111,10 +121,12 @@ class _Evaluation:
         config, tokenizer, layout = self.config, generator.tokenizer, generator.tokenizer.layout
         if self.files:
             train, test = file_tokens(self.files, config.data.eval_fraction, generator.prior)
+            scored = Subset(test, config.eval.test_images).indices
+            test = dataclasses.replace(test, indices=scored if test.indices is None else test.indices[scored])
         else:
             train, test = (
                 self._tokens(tokenizer, self.train, config.eval.fit_images),
-                self._tokens(tokenizer, self.test),
+                self._tokens(tokenizer, self.test, config.eval.test_images),
             )
 
         def bits(tokens: TokenSet) -> dict[str, float]:

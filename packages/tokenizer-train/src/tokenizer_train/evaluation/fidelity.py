@@ -50,7 +50,7 @@ def fid(
     if save_statistics is not None:
         _check_target(save_statistics, a, b)
     try:
-        runtime = Runtime(RunConfig(device=device))
+        runtime = Runtime(RunConfig(device=device, precision="fp32"))
     except UserError as error:
         raise UserError(str(error).removeprefix("run.")) from error
     first, second = open_pair(a, b, network_name(features), image_size)

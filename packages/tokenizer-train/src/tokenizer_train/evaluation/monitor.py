@@ -43,7 +43,9 @@ class Monitor:
         self.scorer: Scorer | None = None
         if config.eval.fid_in_training:
             if config.eval.features is None or not (reference or images):
-                raise UserError("eval.fid_in_training needs eval.features and, with tokens.file, eval.sample_reference")
+                raise UserError(
+                    "eval.fid_in_training needs eval.features and, with tokens.source, eval.sample_reference"
+                )
             self.scorer = Scorer(config.eval.features, runtime, config.eval.feature_weights, config.eval.batch_size)
             self._reference = self.scorer.of_source(reference or images, shape[1:])  # A bad one is named now.
 

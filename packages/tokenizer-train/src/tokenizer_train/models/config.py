@@ -7,15 +7,14 @@ from typing import Literal
 from trainkeel.config import at_least, fixed, require, within
 
 
-@dataclass(frozen=True)
-class TransformerConfig:
+@dataclass(frozen=True, kw_only=True)
+class BlocksConfig:
     layers: int = fixed(4, minimum=1)  # Transformer blocks.
     dim: int = fixed(256, minimum=2)  # Their width, a multiple of twice the heads.
     heads: int = fixed(4, minimum=1)  # Of attention.
     mlp_ratio: str = fixed("8/3")  # Hidden width over dim; a fraction or a decimal.
     # How a head is split over row, column and index: three even numbers that add up to its size.
     rope_axes: tuple[int, int, int] | Literal["auto"] = fixed("auto")
-    patch_theta: float = fixed(2000.0, minimum=1)  # RoPE base of patches.
     token_theta: float = fixed(10000.0, minimum=1)  # RoPE base of latent tokens, and of the prior.
     dropout: float = within(0.0, 0, 1)  # After attention and the feed-forward layer.
     embedding_dropout: float = within(0.0, 0, 1)  # On the inputs and the condition.
@@ -41,7 +40,12 @@ class TransformerConfig:
         return round(self.dim * Fraction(self.mlp_ratio))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class TransformerConfig(BlocksConfig):
+    patch_theta: float = fixed(2000.0, minimum=1)  # RoPE base of patches.
+
+
+@dataclass(frozen=True, kw_only=True)
 class TokenizerConfig:
     # A token per patch; a sequence of latent tokens; a prologue before the patches' tokens; or a prologue added to a
     # trained 2d tokenizer.
@@ -66,8 +70,8 @@ class TokenizerConfig:
         return self.variant in ("prologue", "post")
 
 
-@dataclass(frozen=True)
-class PriorConfig(TransformerConfig):
+@dataclass(frozen=True, kw_only=True)
+class PriorConfig(BlocksConfig):
     mlp_ratio: str = fixed("11/4")
     # What the adaptive norms see. With `label` the class enters through them (DiT), else as the first input (LlamaGen).
     condition: Literal["label", "constant", "none"] = fixed("none")

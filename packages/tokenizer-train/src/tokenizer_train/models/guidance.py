@@ -42,7 +42,7 @@ class Guidance:
         return u if self.schedule == "linear" else 1.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SamplingConfig:
     guidance: float = 1.0  # 1 is none.
     schedule: Schedule = "constant"

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tokenizer_train.models.config import TransformerConfig
+from tokenizer_train.models.config import BlocksConfig
 from tokenizer_train.models.fused import dropout, gated_gelu, scaled_unit, unit
 from tokenizer_train.models.rope import rotate
 from trainkeel.torch.products import Linear, linear
@@ -83,7 +83,7 @@ def _normed_linears(x: Tensor, gain: Tensor, *layers: tuple[Tensor, Tensor | Non
 class Attention(nn.Module):
     """It and `GatedMLP` include the norm before them, whose gain they are given."""
 
-    def __init__(self, config: TransformerConfig, bias: bool, causal: bool) -> None:
+    def __init__(self, config: BlocksConfig, bias: bool, causal: bool) -> None:
         super().__init__()
         self.heads, self.causal, self.dropout = config.heads, causal, config.attention_dropout
         self.to_q = nn.Linear(config.dim, config.dim, bias=False)
@@ -107,7 +107,7 @@ class Attention(nn.Module):
 
 
 class GatedMLP(nn.Module):
-    def __init__(self, config: TransformerConfig, bias: bool) -> None:
+    def __init__(self, config: BlocksConfig, bias: bool) -> None:
         super().__init__()
         self.fc1 = nn.Linear(config.dim, 2 * config.hidden_dim, bias=bias)
         self.fc2 = Linear(config.hidden_dim, config.dim, bias=bias)
@@ -121,7 +121,7 @@ class GatedMLP(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: TransformerConfig, condition_dim: int | None, bias: bool, causal: bool) -> None:
+    def __init__(self, config: BlocksConfig, condition_dim: int | None, bias: bool, causal: bool) -> None:
         super().__init__()
         self.dropout = config.dropout
         self.adaln_1, self.adaln_mlp = Norm(config.dim, condition_dim), Norm(config.dim, condition_dim)

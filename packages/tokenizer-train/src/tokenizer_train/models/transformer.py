@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tokenizer_train.models.config import TransformerConfig
+from tokenizer_train.models.config import BlocksConfig
 from tokenizer_train.models.fused import dropout, scaled_unit
 from tokenizer_train.models.layers import Block, LayerCache, Modulation, Norm, full_precision
 from trainkeel.torch.products import Linear
@@ -38,7 +38,7 @@ class Transformer(nn.Module):
 
     def __init__(
         self,
-        config: TransformerConfig,
+        config: BlocksConfig,
         rotation: Tensor,
         *,
         input_dim: int | None = None,

@@ -17,8 +17,8 @@ from tokenizer_train.models.layout import TokenLayout
 from tokenizer_train.models.prior import Prior
 from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.original.releases import fetch, released_preset
-from tokenizer_train.translation.translate import Translator, translate_layers
 from tokenizer_train.stored import describe
+from tokenizer_train.translation.translate import Translator, translate_layers
 from trainkeel.checkpoints import write_export
 from trainkeel.config import load_config, to_dict
 from trainkeel.errors import UserError

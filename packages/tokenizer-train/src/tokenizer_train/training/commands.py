@@ -5,21 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from tokenizer_train.config import PriorTrainConfig
-from tokenizer_train.configure import prior_config, train_config, with_absolute_paths
-from tokenizer_train.stored import Stored
+from tokenizer_train.configure import prior_config, prior_config_over, train_config, with_absolute_paths
+from tokenizer_train.stored import PACKAGE, Stored
 from tokenizer_train.training.prior_stage import PriorStage
-from tokenizer_train.training.stage import Stage
 from tokenizer_train.training.tokenizer_stage import TokenizerStage
 from trainkeel.checkpoints import run_checkpoints
 from trainkeel.config import to_dict
 from trainkeel.errors import UserError
+from trainkeel.factories import PYTHON_OBJECT
 from trainkeel.files import PathLike
 from trainkeel.keys import Overrides, Sources
 from trainkeel.loop import fit
-from trainkeel.run_config import HasRun
+from trainkeel.stored import refuse_other_run
 from trainkeel.torch import Runtime
 from trainkeel.vision import open_data
-from trainkeel.vision.sources import PYTHON_OBJECT
 from trainkeel.vision.trained import inherited_data, refuse_seen_examples
 
 
@@ -34,10 +33,10 @@ def train(
         data: Replaces `data.source`: an array, an (images, labels) pair or a dataset.
     """
     settings = with_absolute_paths(train_config(preset, config, overrides))
-    Stored.refuse_other_stage(out, 1)
+    refuse_other_run(out, PACKAGE, stage=1)
     runtime = Runtime(settings.run)
     stage = TokenizerStage(settings, open_data(settings.data, data), runtime, preset)
-    return _fit(stage, stage.config, out)
+    return fit(stage, stage.config, out)
 
 
 def train_prior(
@@ -58,14 +57,14 @@ def train_prior(
             `train`.
         allow_code: Import the `module:factory` that the tokenizer names as its data.
     """
-    Stored.refuse_other_stage(out, 2)
+    refuse_other_run(out, PACKAGE, stage=2)
     stored, preset, settings = resolve_prior(source, out, preset, config, overrides, data is not None)
     stored.allow_code = allow_code
     asked = prior_config(preset, config, overrides).data  # Without what it inherits from the tokenizer.
     keys = ["eval_source"] + ["source"] * (data is None)
     stored.refuse_unnamed_code([f"data.{key}" for key in keys if getattr(asked, key) != getattr(settings.data, key)])
     stage = PriorStage(with_absolute_paths(settings), stored, Runtime(settings.run), data, preset)
-    return _fit(stage, stage.config, out)
+    return fit(stage, stage.config, out)
 
 
 def resolve_prior(
@@ -82,14 +81,9 @@ def resolve_prior(
     source = Stored(tokenizer) if tokenizer is not None else Stored(str(out), "last")
     preset = preset or (None if config else source.info["preset"])
     known = to_dict(source.config.data)
-    asked = with_absolute_paths(prior_config(preset, config, overrides, known)).data.source
+    asked = with_absolute_paths(prior_config_over({"data": known}, preset, config, overrides)).data.source
     new_source = known["source"] != (PYTHON_OBJECT if own_data else asked)
-    settings = prior_config(preset, config, overrides, inherited_data(known, new_source))
+    settings = prior_config_over({"data": inherited_data(known, new_source)}, preset, config, overrides)
     if not new_source:
         refuse_seen_examples(source.config.data, replace(settings.data, source=source.config.data.source))
     return source, preset, settings
-
-
-def _fit(stage: Stage, config: HasRun, out: PathLike) -> dict[str, Any]:
-    results = fit(stage, config, out)
-    return results | ({"initialised_anew": stage.initialised_anew} if stage.initialised_anew else {})

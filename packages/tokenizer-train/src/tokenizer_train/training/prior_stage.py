@@ -46,8 +46,8 @@ class PriorStage(Stage):
             held_out = self._files[1].fingerprint if self._files[1:] else str(config.data.eval_fraction)
             self.identity = {
                 **self.identity,
-                "tokens.file": self._files[0].fingerprint,
-                "tokens.eval_file": held_out,
+                "tokens.source": self._files[0].fingerprint,
+                "tokens.eval_source": held_out,
             }
         else:
             validation = self._open_images(source, data)

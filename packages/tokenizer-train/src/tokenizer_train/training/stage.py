@@ -1,6 +1,8 @@
 """What the trainers of both stages share."""
 
 import logging
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +26,9 @@ class Stage(Trainer):
         self.chunk = runtime.share(config.batch_size, parts=config.accumulation) // config.accumulation
         self.initialised_anew: dict[str, list[str]] = {}
         self._common = config
+
+    def results(self, folder: Path | None) -> Mapping[str, Any]:
+        return {"initialised_anew": self.initialised_anew} if self.initialised_anew else {}
 
     def check_sampling(self, tokenizer: Tokenizer) -> None:
         """Now, and not at the first evaluation."""

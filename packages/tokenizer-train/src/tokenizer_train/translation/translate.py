@@ -11,9 +11,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from tokenizer_train.config import PriorTrainConfig, TrainConfig
+from tokenizer_train.phases import parse_phases
 from tokenizer_train.translation import keys
 from tokenizer_train.translation.yaml_files import merge, split_override
-from tokenizer_train.phases import parse_phases
 from trainkeel.config import flatten
 from trainkeel.errors import UserError
 from trainkeel.yaml_text import read_yaml
@@ -229,8 +229,8 @@ class Translator:
             values |= {"run.init_from": path, "from_companion": False}
         if folder := self.get("pretoken_dir"):
             for key, split, kind in (
-                ("file", "train", values.get("tokens.crops", "ten")),
-                ("eval_file", "eval", "center"),
+                ("source", "train", values.get("tokens.crops", "ten")),
+                ("eval_source", "eval", "center"),
             ):
                 names = [Path(folder) / f"{split}_pretoken{suffix}.npz" for suffix in (f"_{kind}crop", "")]
                 missing = str(names[0]) if split == "train" else None

@@ -7,6 +7,8 @@ import torch
 from scipy.special import rel_entr, softmax
 from torch import Tensor
 
+from trainkeel.torch.passes import exact_float32
+
 NEIGHBOURS = 3
 BLOCK = 2048
 SPLIT = 5000
@@ -34,7 +36,7 @@ def precision_recall(
     fake, real = (
         torch.from_numpy((x - centre).astype(np.float32, copy=False)).to(device) for x in (samples, reference)
     )
-    with torch.autocast(device.type, enabled=False):
+    with exact_float32(device):
         fake_radii, real_radii = _squared_radii(fake, block), _squared_radii(real, block)
         precise, recalled = (torch.zeros(len(x), dtype=torch.bool, device=device) for x in (fake, real))
         for rows, columns, distances in _squared_distances(fake, real, block):
