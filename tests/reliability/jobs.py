@@ -90,6 +90,12 @@ def sharding(folder):
         train(folder / f"{name}-continued", FSDP | {"run.steps": 2, "run.save_every": 1, "run.eval_every": 1})
 
 
+def mixed_precision(folder):
+    """What a GPU takes by default."""
+    for name in ("prior", "lora"):
+        SHARDED[name](folder / f"{name}-bf16", FSDP | {"run.steps": 2, "run.eval_every": 0, "run.precision": "bf16"})
+
+
 def resharding(folder):
     """Continue what three ranks have saved in shards, and what one process has saved whole."""
     for name, train in SHARDED.items():

@@ -22,7 +22,7 @@ def work(tmp_path_factory):
     for name in jobs.SHARDED:
         shutil.copytree(work / "three" / f"{name}-moved", work / "two" / f"{name}-moved")
     shutil.copytree(work / "one" / "prior", work / "two" / "prior")
-    run(accelerate(jobs.__file__, work / "two", "resharding", ranks=2))
+    run(accelerate(jobs.__file__, work / "two", "resharding", "mixed_precision", ranks=2))
     return work
 
 
@@ -94,6 +94,13 @@ class TestFsdp:
         assert [path.name for path in tmp_path.glob(f"{part}.s*")] == [f"{part}.safetensors"]
         ours, whole = (package.load_model(path).state_dict() for path in (tmp_path, work / "one" / name))
         torch.testing.assert_close(ours, whole, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "loss"), [("prior", "loss/prior"), ("lora", "loss")])
+def test_shards_train_in_bfloat16(work, name, loss):
+    exact = np.mean([row[loss] for row in read_metrics(work / "three" / f"{name}-straight")])
+    rough = logged(work / "two" / f"{name}-bf16")[loss]
+    assert rough != exact and rough == pytest.approx(exact, rel=0.01)
 
 
 def test_whole_weights_continue_in_shards(work):

@@ -5,6 +5,7 @@ import statistics
 from collections import Counter
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
@@ -39,7 +40,8 @@ UNCOUNTED = {
 
 
 def count_flops(work: Work) -> int:
-    with FlopCounterMode(display=False, custom_mapping=UNCOUNTED) as counter:
+    flash = mock.patch("trainkeel.torch.products.MAX_SCORES", 0)  # The plain backend also computes the masked half.
+    with flash, FlopCounterMode(display=False, custom_mapping=UNCOUNTED) as counter:
         work()
     return int(counter.get_total_flops())
 

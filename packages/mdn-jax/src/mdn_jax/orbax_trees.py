@@ -1,5 +1,7 @@
 """Trees of arrays in Orbax folders, read without regard to the devices that wrote them."""
 
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,13 @@ from trainkeel.errors import UserError
 
 
 def write_tree(folder: Path, tree: Any) -> None:
-    with ocp.PyTreeCheckpointer() as checkpointer:
-        checkpointer.save(folder.absolute(), tree)
+    """By way of a temporary folder: on a full disk Orbax's threads print dozens of tracebacks, and raise no OSError."""
+    with tempfile.TemporaryDirectory() as temporary:
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            checkpointer.save(written := Path(temporary, "tree").absolute(), tree)
+        for file in filter(Path.is_file, written.rglob("*")):
+            (target := folder / file.relative_to(written)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
 
 
 def read_tree(folder: Path) -> Any:

@@ -1,20 +1,22 @@
-"""Large float32 products through oneDNN where it is the faster library.
+"""Large products through oneDNN where it is the faster library.
 
-torch sends them to MKL, which leaves AVX-512 unused on AMD's CPUs and so takes twice as long. The choice follows
-from the CPU's make and the shapes, never from a timing, so that a run repeats exactly.
+torch sends those in float32 to MKL, which leaves AVX-512 unused on AMD's CPUs and so takes up to twice as long. The
+choice follows from the CPU's make and the shapes, never from a timing, so that a run repeats exactly.
 """
 
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 M = TypeVar("M", bound=nn.Module)
 # Below these, oneDNN's set-up and its copies cost more than it saves.
 MIN_MULTIPLICATIONS, MIN_SIDE = 2**23, 48
+MAX_SCORES = 2**24  # Of an attention that keeps them all for its backward pass.
 
 
 @cache
@@ -68,6 +70,23 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def outer_sum(a: Tensor, b: Tensor) -> Tensor:
     """aᵀ·b for a [n, A] and b [n, B]. oneDNN copies the first factor, so that is the narrower one."""
     return linear(a.T, b.T) if a.shape[1] <= b.shape[1] else linear(b.T, a.T).T
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0.0, causal: bool = False
+) -> Tensor:
+    """`F.scaled_dot_product_attention`. To train in bfloat16 on those CPUs, its plain backend takes half the time."""
+    attend = partial(F.scaled_dot_product_attention, q, k, v, mask, dropout, causal)
+    trains = not torch.compiler.is_compiling() and q.is_cpu and q.requires_grad and q.dtype == torch.bfloat16
+    if not (trains and q.shape[:-1].numel() * k.shape[-2] <= MAX_SCORES and _amd_with_avx512()):
+        return attend()
+    allowed = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()  # Despite its name, it holds for CPUs too.
+    try:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+        with sdpa_kernel(SDPBackend.MATH):
+            return attend()
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(allowed)
 
 
 class Linear(nn.Linear):

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from layered_flux.models.kernels import rms_norm
+from trainkeel.torch.products import attention
 
 
 def rope(ids: Tensor, axes: Sequence[int], theta: float) -> Tensor:
@@ -49,7 +49,7 @@ class SlotAttention:
             k = torch.cat([attn.norm_added_k(attn.add_k_proj(text).unflatten(-1, heads)), k], 1)
             v = torch.cat([attn.add_v_proj(text).unflatten(-1, heads), v], 1)
         q, k, v = (x.transpose(1, 2).to(v.dtype) for x in (rotate(q, image_rotary_emb), rotate(k, image_rotary_emb), v))
-        mixed = F.scaled_dot_product_attention(q, k, v, attention_mask).transpose(1, 2).flatten(2)
+        mixed = attention(q, k, v, attention_mask).transpose(1, 2).flatten(2)
         if text is None:
             return mixed
         return attn.to_out[0](mixed[:, text.shape[1] :]), attn.to_add_out(mixed[:, : text.shape[1]])

@@ -1,8 +1,9 @@
 """What a fine-tune learns: a LoRA for the backbone, one for the adapter, and the slots' embedding."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -52,6 +53,12 @@ class Tuned:
         for parameter in network.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
+
+    def under_autocast(self) -> AbstractContextManager[Any]:
+        """Around forward and backward. peft would widen each input to float32, only for autocast to narrow it again."""
+        from peft.helpers import disable_input_dtype_casting
+
+        return disable_input_dtype_casting(self.network)
 
     def state_dict(self) -> dict[str, Tensor]:
         backbone, adapter = (lora_of(getattr(self.network, part)) for part in PARTS)

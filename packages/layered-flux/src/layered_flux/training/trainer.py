@@ -1,6 +1,7 @@
 """One trainer for both codecs: all weights of a pixel model, or the LoRAs of a FLUX."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -124,9 +125,10 @@ class LayerTrainer(Trainer):
             mine = indices[start : start + size].tolist()
             examples = [cache[index] for index in mine] if cache else list(self._encode(mine))
             batch = noised(examples, seeds[start : start + size], config, self.model)
-            with self.runtime.autocast():
-                loss = self._loss(*batch).mean()
-            self.updater.backward(loss / config.accumulation)
+            with self.tuned.under_autocast() if self.tuned and config.run.precision == "bf16" else nullcontext():
+                with self.runtime.autocast():
+                    loss = self._loss(*batch).mean()
+                self.updater.backward(loss / config.accumulation)
             chunks.append({"loss": loss.detach()})
         return mean_of(chunks) | self.updater.update(step)
 

@@ -3,23 +3,24 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from trainkeel.torch.products import linear, outer_sum, takes_onednn
+from trainkeel.torch.products import linear, outer_sum
 
 aten: Any = torch.ops.aten
 FEW = 2**14  # Below so many elements, the number of calls matters more than the passes.
+LOGITS_AT_ONCE = 2**22
+MIXED = (torch.float32, torch.bfloat16)
 # GELU's tanh form is x·sigmoid(LINEAR·x + CUBIC·x³), and torch's sigmoid is five times as fast as its GELU on a CPU.
 LINEAR = math.sqrt(8 / math.pi)
 CUBIC = 0.044715 * LINEAR
 
 
-def _eager_on_cpu(x: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and x.is_cpu and x.dtype == torch.float32
+def _eager_on_cpu(x: Tensor, dtypes: tuple[torch.dtype, ...] = (torch.float32,)) -> bool:
+    return not torch.compiler.is_compiling() and x.is_cpu and x.dtype in dtypes
 
 
 def _inverse_norm(x: Tensor) -> Tensor:
@@ -109,42 +110,58 @@ def gated_gelu(a: Tensor, g: Tensor) -> Tensor:
 def dropout(x: Tensor, p: float) -> Tensor:
     """On a CPU, where drawing is most of the cost, one draw serves four elements; p is then rounded to 1/65,536."""
     dropped = round(p * 2**16)
-    if not _eager_on_cpu(x) or not 0 < dropped < 2**16:
+    if not _eager_on_cpu(x, MIXED) or not 0 < dropped < 2**16:
         return F.dropout(x, p)
     bits = x.new_empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
-    kept = bits[: x.numel()].view(x.shape).ge_(dropped - 2**15).float()
-    return x * kept.mul_(2**16 / (2**16 - dropped))
-
-
-def _large_matrix(rows: int, columns: int) -> Tensor:
-    """From numpy, which unlike torch asks for huge pages: mapping small ones adds a fifth to the product's time."""
-    memory = torch.from_numpy(np.empty(rows * columns + 16, np.float32))
-    start = -memory.data_ptr() % 64 // 4  # Aligned as torch's are, since a product's rounding may depend on that.
-    return memory[start : start + rows * columns].view(rows, columns)
+    kept = bits[: x.numel()].view(x.shape).ge_(dropped - 2**15).to(x.dtype)
+    scale = 2**16 / (2**16 - dropped)
+    return x * kept.mul_(scale) if x.dtype == torch.float32 else (x * kept).mul_(scale)  # bfloat16 would round it.
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    """One [n, V] buffer holds the logits, then the log-probabilities, then their gradient. Autograd makes four."""
+    """A block of the vocabulary at a time. Its one buffer stays in the cache, and is small enough to be reused.
+
+    It holds exp(logit − the block's largest) for all ids but the target. What is left of the softmax is a factor for
+    each row, and goes to the narrow matrices.
+    """
 
     @staticmethod
     def forward(ctx: Any, h: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        at, plain = targets[:, None], not takes_onednn(h, weight)
-        buffer = torch.mm(h, weight.T, out=_large_matrix(len(h), len(weight))) if plain else linear(h, weight)
-        nats = torch.log_softmax(buffer, -1, out=buffer).gather(1, at).neg_()
-        ctx.save_for_backward(h, weight, buffer.exp_().scatter_(1, at, (-nats).expm1()))
-        return nats[:, 0]
+        width, blocks, peaks, sums = max(LOGITS_AT_ONCE // len(h), 256), [], [], []
+        right, rows = h.new_zeros(len(h), dtype=torch.float32), torch.arange(len(h))
+        for start in range(0, len(weight), width):
+            block = linear(h, weight[start : start + width])
+            here = rows[(start <= targets) & (targets < start + width)]
+            right[here] = block[here, targets[here] - start].float()
+            peaks.append(block.amax(-1, keepdim=True))
+            block.sub_(peaks[-1]).exp_()[here, targets[here] - start] = 0
+            blocks.append(block)
+            sums.append(block.sum(-1, keepdim=True))
+        peak = torch.cat(peaks, 1).float()  # [n, blocks]
+        odds = (peak + torch.cat(sums, 1).float().log()).logsumexp(1) - right  # Of any other id against the target.
+        nats = F.softplus(odds)
+        ctx.save_for_backward(h, weight, targets, (peak - (right + nats)[:, None]).exp(), odds.sigmoid(), *blocks)
+        return nats
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        (h, weight, slope), grad = ctx.saved_tensors, grad[:, None]
-        dh = linear(slope, weight.T).mul_(grad) if ctx.needs_input_grad[0] else None
-        return dh, outer_sum(slope, h * grad) if ctx.needs_input_grad[1] else None, None
+        h, weight, targets, shares, wrong, *blocks = ctx.saved_tensors
+        factors, pull = (shares * grad[:, None]).split(1, 1), -(wrong * grad)[:, None]
+        dh = dweight = None
+        if ctx.needs_input_grad[0]:
+            dh = weight[targets] * pull
+            for block, part, factor in zip(blocks, weight.split(blocks[0].shape[1]), factors, strict=True):
+                dh.addcmul_(linear(block, part.T), factor)
+        if ctx.needs_input_grad[1]:
+            parts = [outer_sum(block, (h * x).to(h.dtype)) for block, x in zip(blocks, factors, strict=True)]
+            dweight = torch.cat(parts).float().index_add_(0, targets, h * pull)
+        return dh, dweight, None
 
 
 def linear_cross_entropy(h: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """The nats [n] of `targets` [n] under the logits h·weightᵀ, for h [n, D] and weight [V, D]."""
-    if not _eager_on_cpu(h) or not h.requires_grad:
-        return F.cross_entropy(F.linear(h, weight), targets, reduction="none")
+    """The float32 nats [n] of `targets` [n] under the logits h·weightᵀ, for h [n, D] and weight [V, D] of one dtype."""
+    if not _eager_on_cpu(h, MIXED) or not h.requires_grad or len(h) * len(weight) <= LOGITS_AT_ONCE:
+        return F.cross_entropy(linear(h, weight).float(), targets, reduction="none")
     nats: Tensor = _LinearCrossEntropy.apply(h, weight, targets)
     return nats

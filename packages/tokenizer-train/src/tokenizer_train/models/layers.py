@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tokenizer_train.models.config import BlocksConfig
 from tokenizer_train.models.fused import dropout, gated_gelu, scaled_unit, unit
 from tokenizer_train.models.rope import rotate
-from trainkeel.torch.products import Linear, linear
+from trainkeel.torch.products import Linear, attention, linear
 
 
 def full_precision(x: Tensor) -> torch.autocast:
@@ -101,7 +100,7 @@ class Attention(nn.Module):
             k, v = cache.extend(k, v)
         # A cache takes a whole prefix first and single tokens after it, which may see every key.
         causal, mask = self.causal and q.shape[2] > 1, None if cache is None else cache.visible
-        y = F.scaled_dot_product_attention(q, k, v, mask, dropout_p=self.dropout * self.training, is_causal=causal)
+        y = attention(q, k, v, mask, self.dropout * self.training, causal)
         out: Tensor = self.proj(y.transpose(1, 2).flatten(2))
         return out
 

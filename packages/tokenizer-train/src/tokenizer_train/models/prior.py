@@ -91,9 +91,13 @@ class Prior(nn.Module):
                 x = torch.cat([prologue_one_hot @ table[kv : kv + self.layout.prologue_codes], x[:, z:]], 1)
         conditioning = self.ar_model.conditioning(self._condition(labels), len(x))
         h = self.ar_model.hidden(torch.cat([self._first_input(labels), x], 1), conditioning)
+        # Under autocast, only training takes the product in its dtype: scores and draws need the digits.
+        device = "cpu" if h.is_meta else h.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) and h.requires_grad else h.dtype
         with full_precision(h):
             if scored:
-                return linear_cross_entropy(h.flatten(0, 1), self._head, sequence.flatten()).view_as(sequence)
+                rows, head = h.flatten(0, 1).to(dtype), self._head.to(dtype)
+                return linear_cross_entropy(rows, head, sequence.flatten()).view_as(sequence)
             return linear(h, self._head)
 
     def nats(
