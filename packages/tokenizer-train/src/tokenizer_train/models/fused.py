@@ -128,14 +128,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, h: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         width, blocks, peaks, sums = max(LOGITS_AT_ONCE // len(h), 256), [], [], []
-        right, rows = h.new_zeros(len(h), dtype=torch.float32), torch.arange(len(h))
+        right = h.new_zeros(len(h), dtype=torch.float32)  # The targets' logits.
         for start in range(0, len(weight), width):
             block = linear(h, weight[start : start + width])
-            here = rows[(start <= targets) & (targets < start + width)]
-            right[here] = block[here, targets[here] - start].float()
+            at = (targets - start).clamp(0, block.shape[1] - 1)[:, None]
+            here = at == targets[:, None] - start
+            right += (block.gather(1, at) * here)[:, 0]
             peaks.append(block.amax(-1, keepdim=True))
-            block.sub_(peaks[-1]).exp_()[here, targets[here] - start] = 0
-            blocks.append(block)
+            block.sub_(peaks[-1]).exp_()
+            blocks.append(block.scatter_(1, at, block.gather(1, at) * ~here))
             sums.append(block.sum(-1, keepdim=True))
         peak = torch.cat(peaks, 1).float()  # [n, blocks]
         odds = (peak + torch.cat(sums, 1).float().log()).logsumexp(1) - right  # Of any other id against the target.
