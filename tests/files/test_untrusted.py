@@ -46,9 +46,23 @@ def test_a_pickle_in_any_container_runs_nothing(save, tmp_path, monkeypatch):
         save({"weight": Runs(tmp_path / "ran")}, file)
     with pytest.raises(UserError, match=r"^.*a\.pt is refused.*$"):
         read_torch(tmp_path / "a.pt")
-    with pytest.raises((pickle.UnpicklingError, UserError)):
+    with pytest.raises(UserError):
         lsgm_utils.load(torch.nn.Identity(), tmp_path / "a.pt")
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_format_before_torch_1_6_is_read_whole_or_refused(tmp_path):
+    path, whole = tmp_path / "a.pt", torch.arange(24.0).view(2, 3, 4)
+    state = {"whole": whole, "view": whole[1].T, "empty": torch.zeros(0), "weight": torch.nn.Parameter(whole[0, 1])}
+    state |= {str(dtype): whole.to(dtype) for dtype in (torch.bfloat16, torch.int64, torch.bool, torch.float64)}
+    torch.save({"state": state, "step": 3}, path, _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(read_torch(path), {"state": state, "step": 3}, atol=0, rtol=0)
+    saved = path.read_bytes()
+    too_large, past_the_end = saved.replace(b"K\x18N", b"J\0\0\0\x7fN"), saved.replace(b"QK\x0c", b"QK\x0d")
+    for damaged in (saved[:-1], saved[:200], b"", too_large, past_the_end):
+        path.write_bytes(damaged)
+        with pytest.raises(UserError, match=r"^.*a\.pt is.* damaged.*$"):
+            read_torch(path)
 
 
 @pytest.mark.parametrize("kind", NPZ_READERS)

@@ -18,6 +18,7 @@ from torch.testing import assert_close
 import lsgm_utils as lsgm
 from lsgm_utils.original.checkpoints import _read
 from tests.lsgm_utils.own import RECORDED
+from trainkeel import UserError
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 32, 32), (2, 32, 32)])
@@ -103,7 +104,7 @@ def test_files_are_whole_and_only_tensors_are_loaded(tmp_path):
     lsgm.save(first, tmp_path / "w.pt"), lsgm.load(second, tmp_path / "w.pt")
     assert torch.equal(first.weight, second.weight)
     torch.save({"weight": argparse.Namespace()}, tmp_path / "w.pt")
-    with pytest.raises(pickle.UnpicklingError):
+    with pytest.raises(UserError, match="never loaded"):
         lsgm.load(second, tmp_path / "w.pt")
     lsgm.create_exp_dir(folder := tmp_path / "a" / "b", [__file__])
     lsgm.save_checkpoint({"epoch": 1}, True, folder), lsgm.save_checkpoint({"epoch": 2}, False, folder)

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 import mdn_jax
 import rl_tools
 from tests.common import toys
-from tests.processes import outcome, python, run, saved_step
+from tests.processes import ENV, outcome, python, run, saved_step
 from tests.reliability import jobs
 from trainkeel import Checkpoints, RunError, inspect_run, read_metrics, sealed
 
@@ -128,3 +128,13 @@ def test_damage_to_a_file_that_checkpoints_share_leaves_one_to_continue_from(tmp
     assert keep == 2 or newest.samefile(older)
     newest.write_text("x")
     assert store.restore({"chunks": chunks}) == chunks.count == 4
+
+
+def test_a_full_disk_is_one_line_under_orbax_too(tmp_path):
+    def fill_up():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
+
+    words = python("-m", "mdn_jax", "train", "--preset=tiny", "--out", tmp_path, "run.save_every=1")
+    said = run(words, status=1, preexec_fn=fill_up, env=ENV | {"PYTHONDONTWRITEBYTECODE": "1"}).stderr
+    assert "could not write" in said.splitlines()[-1] and "Traceback" not in said

@@ -270,9 +270,11 @@ def test_eval_never_passes_training_images_off_as_unseen(tmp_path, command, refu
     for name, part in {"seen": pixels[:40], "copy": pixels[:40], "held": pixels[40:]}.items():
         np.save(f"{name}.npy", part)
     tt.train("run", preset="tiny", overrides=["run.steps=1", "data.source=seen.npy", "data.eval_source=held.npy"])
-    assert tt.evaluate("run", overrides=["data.source=copy.npy"])["images"] == 40 and "was trained on" in caplog.text
+    for key in ("data.source=copy.npy", "data.eval_source=null"):
+        caplog.clear()
+        assert tt.evaluate("run", overrides=[key])["data"] == "train" and "was trained on" in caplog.text
     assert command("eval", "run", "data.source=./seen.npy")["images"] == 5
-    assert "all of" in refused("eval", "run", "data.eval_source=null")
+    assert "all of" in refused("train-prior", "--from", "run", "--out", "prior", "data.eval_source=null")
 
 
 def test_eval_scores_as_many_images_as_it_is_asked_to(runs, command):

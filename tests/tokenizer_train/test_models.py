@@ -1,5 +1,6 @@
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -132,6 +133,17 @@ def test_perceptual_networks_are_frozen_and_weighted(second):
     logits = [classifier((x - loss.networks[1].mean) / loss.networks[1].std) for x in resized]
     torch.testing.assert_close(value, lpips(*rgb).mean() + 0.1 * F.mse_loss(*logits))
     assert torch.autograd.grad(value, fake)[0].any() and not any(p.requires_grad for p in loss.parameters())
+
+
+def test_lpips_is_the_librarys(monkeypatch):
+    lpips, load = pytest.importorskip("lpips"), torch.load
+    torch.manual_seed(0)
+    ours = PerceptualLoss(LossConfig(), (3, 16, 16), pretrained=False).networks[0].network
+    monkeypatch.setattr(torch, "load", partial(load, weights_only=False))  # The installed package's own file.
+    torch.manual_seed(0)
+    with pytest.warns(UserWarning):
+        theirs = lpips.LPIPS(net="vgg", pnet_rand=True, verbose=False)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=0, rtol=0)
 
 
 def weights(model):

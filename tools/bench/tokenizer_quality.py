@@ -38,9 +38,10 @@ def prologue_vs_2d() -> list[Row]:
         for seed in range(3):
             tokenizer, prior, minutes = _both_stages(f"{preset}-{seed}", preset, seed)
             guided, unguided = tt.evaluate(prior), tt.evaluate(prior, setting="unguided")
+            quick = ["eval.samples=0", "eval.fit_images=2"]  # The companion prior's scores are not needed.
             scores = {
                 "CPU minutes": minutes["CPU minutes"],
-                "psnr": tt.evaluate(tokenizer, overrides=["eval.samples=0", "eval.fit_images=2"])["psnr"],
+                "psnr": tt.evaluate(tokenizer, overrides=quick if "prologue" in preset else [])["psnr"],
             }
             scores |= {name: value for name, value in guided.items() if "bits_per_image" in name or "another" in name}
             for name in ("frechet_distance", "class_accuracy"):

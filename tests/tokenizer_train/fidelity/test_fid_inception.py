@@ -101,8 +101,8 @@ def test_neither_a_file_nor_a_cached_download_is_unpickled(tmp_path):
     cached = tmp_path / "hub" / "checkpoints" / library.URL_INCEPTION_V3.rpartition("/")[2]
     cached.parent.mkdir(parents=True)
     torch.save({"fc.weight": Touch(tmp_path / "ran")}, cached)
-    for weights, message in ((cached, "never loaded"), (None, "Weights only load failed")):
-        with pytest.raises(UserError, match=message):
+    for weights in (cached, None):
+        with pytest.raises(UserError, match="never loaded"):
             inception(weights)
     assert not (tmp_path / "ran").exists()
 

@@ -1,6 +1,5 @@
 import copy
 import os
-import pickle
 import shutil
 import signal
 from pathlib import Path
@@ -17,6 +16,7 @@ from tokenizer_train import (
     safe_remove_file,
     save_training_state,
 )
+from trainkeel import UserError
 
 
 def names(folder="."):
@@ -157,7 +157,7 @@ def test_missing_keys_need_strict_off(accelerator, model):
 
 def test_a_pickle_of_other_objects_is_refused(accelerator, model):
     torch.save({"bias": Path("anything")}, "pytorch_model.bin")
-    with pytest.raises(pickle.UnpicklingError):
+    with pytest.raises(UserError, match="never loaded"):
         load_accelerate_weights_only(accelerator=accelerator, input_dir=".")
 
 

@@ -178,6 +178,7 @@ def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int
             save = last or stop or _due(step, config.save_every) or (evaluate and run.is_best())
             if not save and config.save_every and (step + 1 == config.steps or _due(step + 1, config.eval_every)):
                 save = run.ranks.on_main(exposure.calls_for_a_save)
+                run.metrics = {}  # The clock decides on this save, so it must not compete for the best.
             if save:
                 window.read()
                 run.save(step, state, background=config.save_in_background and not (last or stop))

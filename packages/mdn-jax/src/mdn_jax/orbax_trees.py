@@ -15,6 +15,12 @@ from trainkeel.errors import UserError
 def write_tree(folder: Path, tree: Any) -> None:
     """By way of a temporary folder: on a full disk Orbax's threads print dozens of tracebacks, and raise no OSError."""
     with tempfile.TemporaryDirectory() as temporary:
+        size = sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(tree))
+        try:  # That folder may be on the same disk.
+            (probe := Path(temporary, "probe")).write_bytes(bytes(size + 2**20))
+        except OSError as error:
+            raise OSError(error.errno, f"{error.strerror} in the temporary folder (TMPDIR)", temporary) from None
+        probe.unlink()
         with ocp.PyTreeCheckpointer() as checkpointer:
             checkpointer.save(written := Path(temporary, "tree").absolute(), tree)
         for file in filter(Path.is_file, written.rglob("*")):

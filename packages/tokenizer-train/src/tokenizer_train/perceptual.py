@@ -1,6 +1,7 @@
 """Perceptual losses: LPIPS-VGG (Zhang et al., 2018) and the distance between a classifier's logits."""
 
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from tokenizer_train.config import LossConfig
 from trainkeel.errors import UserError, import_extra
+from trainkeel.torch.pickles import read_torch
 
 KEY = "loss.perceptual_network"
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "input_size": (3, 224, 224)}
@@ -21,9 +23,13 @@ def _needs(module: str) -> Any:
 class Lpips(nn.Module):
     def __init__(self, pretrained: bool = True) -> None:
         super().__init__()
+        library = _needs("lpips")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # lpips names torchvision's weights in an old way.
-            self.network = _needs("lpips").LPIPS(net="vgg", pnet_rand=not pretrained, verbose=False)
+            self.network = library.LPIPS(pretrained=False, net="vgg", pnet_rand=not pretrained, verbose=False)
+        # Newer releases of torch refuse this file's format when lpips loads it.
+        heads = read_torch(Path(library.__file__).parent / "weights" / "v0.1" / "vgg.pth")
+        self.network.load_state_dict(self.network.state_dict() | heads)
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         distance: Tensor = self.network(a, b)

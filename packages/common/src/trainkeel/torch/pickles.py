@@ -1,4 +1,4 @@
-"""Files of `torch.save`, read without running what they name."""
+"""Files of `torch.save` and plain pickles, read without running what they name."""
 
 import pickle
 import re
@@ -11,6 +11,8 @@ import torch
 
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
+from trainkeel.reading import reading
+from trainkeel.torch import _old_format
 
 
 def read_torch(path: PathLike, allowed: Sequence[Any] = ()) -> Any:
@@ -18,6 +20,9 @@ def read_torch(path: PathLike, allowed: Sequence[Any] = ()) -> Any:
     if not Path(path).is_file():
         raise UserError(f"{path} is a folder; name the file in it" if Path(path).exists() else f"{path} does not exist")
     try:
+        with Path(path).open("rb") as file:
+            if file.peek(2)[:2] != b"PK":
+                return _old_format.load(file, allowed)
         with torch.serialization.safe_globals(list(allowed)), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol|.*TorchScript archive")
             return torch.load(path, "cpu", weights_only=True)
@@ -30,3 +35,9 @@ def read_torch(path: PathLike, allowed: Sequence[Any] = ()) -> Any:
     except Exception as error:  # A torn file fails in many ways.
         cause = re.split(r"\. |\n", str(error).strip())[0] or "it ends too early"
         raise UserError(f"{path} is damaged, or is no torch checkpoint: {cause}") from error
+
+
+def read_pickle(path: Path) -> Any:
+    """A plain pickle that holds only arrays, tensors and plain values."""
+    with reading(path, "a pickle"), path.open("rb") as file:
+        return _old_format.Unpickler(file).load()

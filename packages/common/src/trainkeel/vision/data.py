@@ -122,11 +122,6 @@ def _fingerprint(store: Store, rows: np.ndarray) -> str:
     return digest.hexdigest()[:32]
 
 
-def whole_fingerprint(images: ImageSet) -> str:
-    """What `ImageData.fingerprint` is when all of the set's source is trained on."""
-    return _fingerprint(images._store, np.arange(len(images._store)))
-
-
 def data_identity(data: ImageData) -> Mapping[str, str]:
     """What a run's data must keep; the settings come first, so that a refusal names the one that changed."""
     config = data.config

@@ -2,9 +2,8 @@
 
 import hashlib
 import io
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -100,16 +99,13 @@ def _own(module: nn.Module, weights: PathLike | None) -> tuple[nn.Module, Run]:
 
 def _inception(library: Any, weights: PathLike | None) -> tuple[nn.Module, Run]:
     url = library.URL_INCEPTION_V3
-    if weights is not None:
-        state = _read_weights(weights)
-    else:
-        with (
-            _loading(
-                INCEPTION, f"; get {url} and pass it as `fid --feature-weights FILE` or eval.feature_weights=FILE"
-            ),
-            redirect_stdout(sys.stderr),
-        ):
-            state = torch.hub.load_state_dict_from_url(url, map_location="cpu", check_hash=True, weights_only=True)
+    advice = f"; get {url} and pass it as `fid --feature-weights FILE` or eval.feature_weights=FILE"
+    kept = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])  # Where torch's own download would be.
+    if weights is None and not kept.exists():
+        with _loading(INCEPTION, advice):
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            torch.hub.download_url_to_file(url, str(kept), hash_prefix=kept.stem.rpartition("-")[2])
+    state = _read_weights(kept if weights is None else weights)
     # The library unpickles any file or download without restriction, so it only gets tensors that were read safely.
     checked = io.BytesIO()
     torch.save(state, checked)

@@ -15,7 +15,7 @@ from trainkeel.run_config import HasRun
 from trainkeel.stored import StoredModel, Weights
 from trainkeel.torch import Runtime
 from trainkeel.vision.config import EIGHT_BIT, DataConfig
-from trainkeel.vision.data import ImageData, open_data, open_images, whole_fingerprint
+from trainkeel.vision.data import ImageData, open_data, open_images
 from trainkeel.vision.image_set import ImageSet
 from trainkeel.vision.store import Store
 
@@ -64,7 +64,7 @@ class ImageModel(StoredModel[C]):
         allow_code: bool = False,
     ) -> None:
         super().__init__(path, checkpoint, weights, overrides, (*allowed, *MACHINE_KEYS), allow_code)
-        if not self.changed & {"data.source", "latents.source"}:
+        if not (self.changed & {"data.source", "latents.source"} or self.trained.data.eval_source):
             refuse_seen_examples(self.trained.data, self.config.data)
         data = inherited_data(self.checkpoint.about["config"]["data"], "data.source" in self.changed)
         self.config = self._load(overrides, data=data)
@@ -95,15 +95,18 @@ class ImageModel(StoredModel[C]):
         if data is not None and config.source != PYTHON_OBJECT and "data.eval_source" not in self.named:
             config = replace(config, eval_source=None)
         self.refuse_unnamed_code(["data.eval_source"] * bool(config.eval_source) + ["data.source"] * (data is None))
-        opened = open_data(config, data, self.read_source)
         seen = self.checkpoint.about.get("identity", {}).get("data.source")
+        if self.trained.data.eval_source and config.eval_source is None:  # Then training held none of its source out.
+            opened = open_data(replace(config, eval_fraction=0), data, self.read_source)
+            if opened.fingerprint == seen:
+                log.warning("all of %s was trained on, so none of it is held out", opened.train.name)
+                return opened
+        opened = open_data(config, data, self.read_source)
         other = data is not None or "data.source" in self.changed
         if other and opened.fingerprint != seen and config.eval_source is None and opened.test is opened.validation:
             # The model has seen none of it, so all of it is for testing.
             whole = open_images(config.source if data is None else data, config, reader=self.read_source)
             opened = replace(opened, test=whole)
-            if self.trained.data.eval_source and whole_fingerprint(whole) == seen:
-                log.warning("%s holds the images that the model was trained on", whole.name)
         return opened
 
     def open_split(self, source: object | None, split: str | None, default: str) -> ImageSet:

@@ -14,6 +14,7 @@ from trainkeel.files import PathLike
 from trainkeel.keys import Overrides, refuse_idle
 from trainkeel.progress import Progress
 from trainkeel.stored import Weights
+from trainkeel.vision.trained import refuse_seen_examples
 
 EVAL_KEYS = ("data.source", "data.eval_source", "synth.", "eval.test_designs", "run.seed", *SAMPLING_KEYS)
 
@@ -64,6 +65,7 @@ def _designs(stored: Stored, data: object) -> Designs:
         return open_designs(data, "data")
     if source := keys.eval_source or keys.source:
         refuse_idle(stored.changed, ["synth"], f"on the designs of {source}")
+    refuse_seen_examples(stored.trained.data, stored.config.data)  # type: ignore[arg-type]
     stored.refuse_unnamed_code(["data.eval_source" if keys.eval_source else "data.source"])
     if keys.eval_source:
         return open_designs(keys.eval_source, "data.eval_source")

@@ -32,16 +32,16 @@ class Updater(BaseUpdater[Network]):
         return self.config.name if matrix else "adamw"
 
     def _optimizer(self, owner: str, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-        lr, betas, cooldown = self.config.lr, self.config.betas, self.config.weight_decay
+        lr, betas, decay = self.config.lr, self.config.betas, self.config.weight_decay
         if owner == "muon":
-            return Muon(parameters, lr, cooldown)
+            return Muon(parameters, lr, decay)
         if owner == "adamw":
-            return torch.optim.AdamW(parameters, lr, betas, weight_decay=cooldown, fused=True)
+            return torch.optim.AdamW(parameters, lr, betas, weight_decay=decay, fused=True)
         from prodigyopt import Prodigy
 
-        with redirect_stdout(io.StringIO()):  # It announces its kind of cooldown.
+        with redirect_stdout(io.StringIO()):  # It announces its kind of decay.
             prodigy: torch.optim.Optimizer = Prodigy(
-                parameters, lr, betas, weight_decay=cooldown, use_bias_correction=True, safeguard_warmup=True
+                parameters, lr, betas, weight_decay=decay, use_bias_correction=True, safeguard_warmup=True
             )
         return prodigy
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from trainkeel.files import PathLike, atomic_file
+from trainkeel.torch.pickles import read_torch
 
 
 def save(model: nn.Module, model_path: PathLike) -> None:
@@ -18,7 +19,8 @@ def save(model: nn.Module, model_path: PathLike) -> None:
 
 def load(model: nn.Module, model_path: PathLike) -> None:
     """Load a state dict from any device. Nothing but tensors is unpickled."""
-    model.load_state_dict(torch.load(model_path, "cpu", weights_only=True))
+    Path(model_path).stat()  # As in the original, a missing file is a FileNotFoundError.
+    model.load_state_dict(read_torch(model_path))
 
 
 def save_checkpoint(state: Any, is_best: bool, save: PathLike) -> None:

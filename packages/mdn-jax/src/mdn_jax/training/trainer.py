@@ -83,6 +83,7 @@ class PosteriorTrainer(Trainer):
         self.info = describe(problem.spec)
         self._scaled: tuple[Batch, Batch] | None = None
         self._folder: Path | None = None
+        self._judged = True  # Whether the folder's diagnostics are of the present weights.
 
     @property
     def posterior(self) -> Posterior:
@@ -115,7 +116,7 @@ class PosteriorTrainer(Trainer):
 
     def step(self, step: int) -> Mapping[str, Any]:
         course, part, seed = self.course, self.part, self.config.run.seed
-        learner, base = self.learners.current
+        (learner, base), self._judged = self.learners.current, False
         # Counted within the stage, so that both trials see the same batches.
         age, updates, size = step - course.began, self.timetable.updates, self.batch_sizes[part]
         rows, seeds = batch_at(age, updates * size, len(self.problem.train), derive_seed(seed, part))
@@ -138,10 +139,11 @@ class PosteriorTrainer(Trainer):
         return values | ({"skipped_updates": skipped} if skipped else {})
 
     def evaluate(self, step: int) -> Mapping[str, Any]:
+        self._judged = True
         return self.evaluation(self.posterior, self._folder) if self.evaluation else {}
 
     def results(self, folder: Path | None) -> Mapping[str, Any]:
-        found = folder and folder / DIAGNOSTICS
+        found = folder / DIAGNOSTICS if folder and self._judged else None
         return {"verdict": read_json(found)["verdict"]} if found and found.exists() else {}
 
     def done(self) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from tokenizer_train.helpers.processes import AcceleratorRanks
 from trainkeel.files import PathLike, check_output, fsync, remove_folder, temporary_beside
+from trainkeel.torch.pickles import read_torch
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -107,7 +108,7 @@ def load_accelerate_weights_only(
         log.warning("nothing was loaded from %s: the accelerator has not prepared any model", folder)
     paths = [_weights_file(folder, index) for index in range(len(models))]  # All of them, before a model changes.
     for model, path in zip(models, paths, strict=True):
-        weights = torch.load(path, device, weights_only=True) if path.suffix == ".bin" else load_file(path, device)
+        weights = read_torch(path) if path.suffix == ".bin" else load_file(path, device)
         model.load_state_dict(_named_for(model, weights), strict=strict)
 
 
