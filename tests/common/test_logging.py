@@ -62,6 +62,15 @@ def test_history_stays_up_to_the_step_and_torn_ends_go(tmp_path, kept):
     assert len(list(tmp_path.glob("media/picture/*"))) == kept
 
 
+def test_a_picture_that_a_kill_cut_short_goes(tmp_path):
+    with MetricLogger(tmp_path) as logger:
+        logger.log(1, {"picture": Image(np.eye(2))})
+    (tmp_path / "media" / ".DS_Store").touch()
+    (tmp_path / "media" / "picture" / ".tmp-0123").write_bytes(b"\x89PNG")
+    MetricLogger(tmp_path, step=1).close()
+    assert [path.name for path in (tmp_path / "media" / "picture").iterdir()] == ["00000001.png"]
+
+
 def test_a_name_cannot_leave_the_media_folder(tmp_path):
     with MetricLogger(tmp_path / "run") as logger:
         logger.log(1, {"../../x": Image(np.eye(2)), "..": Image(np.eye(2))})

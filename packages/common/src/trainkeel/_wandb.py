@@ -11,7 +11,7 @@ from typing import Any
 import PIL.Image
 
 from trainkeel.errors import UserError, import_extra
-from trainkeel.files import atomic_file
+from trainkeel.files import atomic_file, clear_temporaries
 from trainkeel.media import Image, Video
 from trainkeel.metrics import scalars
 
@@ -28,6 +28,7 @@ class WandbLogger:
     def __init__(self, folder: Path, project: str, config: Mapping[str, Any]) -> None:
         self._wandb, known = import_wandb(), folder / "wandb" / "id"
         if not known.exists():
+            clear_temporaries(known.parent)
             with atomic_file(known) as file:
                 file.write(uuid.uuid4().hex.encode())
         entity, _, name = project.rpartition("/")

@@ -9,7 +9,7 @@ from typing import Any, Self
 from urllib.parse import quote, unquote
 
 from trainkeel._events import EventFile
-from trainkeel.files import PathLike, atomic_file, to_json
+from trainkeel.files import PathLike, atomic_file, clear_temporaries, to_json
 from trainkeel.media import Histogram, Image, Video
 
 METRICS = "metrics.jsonl"
@@ -26,6 +26,8 @@ class MetricLogger:
         self._file = (self.folder / METRICS).open("ab")
         self._file.truncate(kept)
         (self.folder / "media").mkdir(exist_ok=True)
+        for series in (self.folder / "media").iterdir():
+            clear_temporaries(series)
         for files in list_media(self.folder).values():
             for path in (path for at, path in files.items() if at > step or not step):
                 path.unlink()
