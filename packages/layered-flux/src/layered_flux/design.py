@@ -1,7 +1,7 @@
 """A layered design: what the generator makes, what training reads and what a model returns."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -12,27 +12,38 @@ from layered_flux.boxes import Box, Size, window
 from layered_flux.pictures import check_size, on_grey, size_of
 from trainkeel.errors import UserError
 
+KINDS = ("text", "shape", "art", "photo")
 MAX_LAYERS = 1000
 MAX_LAYER_PIXELS = 2**31  # Of all layers together, which take 8 GiB.
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """RGBA pixels, uint8 [y1 − y0, x1 − x0, 4], and their place."""
+    """RGBA pixels, uint8 [y1 − y0, x1 − x0, 4], and their place.
+
+    Attributes:
+        kind: `text`, `shape`, `art` or `photo`; empty if it is not known.
+        doubt: Why the layer may be wrong, in a few words; empty if there is no reason to think so.
+    """
 
     pixels: np.ndarray
     box: Box
     name: str = ""
+    kind: str = ""
+    doubt: str = ""
 
     def __post_init__(self) -> None:
+        if self.kind and self.kind not in KINDS:
+            raise UserError(f"a layer's kind is one of {', '.join(KINDS)}, not {self.kind!r:.40}")
         x0, y0, x1, y1 = self.box
         if self.pixels.dtype != np.uint8 or self.pixels.shape != (y1 - y0, x1 - x0, 4):
             found = f"{self.pixels.dtype} {list(self.pixels.shape)}"
             raise UserError(f"a layer in the box {self.box} needs uint8 pixels [{y1 - y0}, {x1 - x0}, 4], got {found}")
 
     @classmethod
-    def at(cls, pixels: np.ndarray, x: int, y: int, name: str = "") -> Self:
-        return cls(pixels, (x, y, x + pixels.shape[1], y + pixels.shape[0]), name)
+    def at(cls, pixels: np.ndarray, x: int, y: int, name: str = "", kind: str = "", doubt: str = "") -> Self:
+        """Return a layer of these pixels whose top left corner is at (x, y)."""
+        return cls(pixels, (x, y, x + pixels.shape[1], y + pixels.shape[0]), name, kind, doubt)
 
     def within(self, box: Box) -> "Layer":
         """The same layer, cut or filled with clear pixels to another box."""
@@ -40,7 +51,7 @@ class Layer:
             return self
         x, y = self.box[:2]
         part = Image.fromarray(self.pixels).crop((box[0] - x, box[1] - y, box[2] - x, box[3] - y))
-        return Layer(np.asarray(part), box, self.name)
+        return replace(self, pixels=np.asarray(part), box=box)
 
     def on_canvas(self, size: Size) -> np.ndarray:
         """[H, W, 4]."""
@@ -51,7 +62,9 @@ class Layer:
         found = Image.fromarray(self.pixels[..., 3]).getbbox()
         if found is None:
             return None
-        return Layer.at(self.pixels[window(found)], self.box[0] + found[0], self.box[1] + found[1], self.name)
+        x, y = self.box[:2]
+        box = x + found[0], y + found[1], x + found[2], y + found[3]
+        return replace(self, pixels=self.pixels[window(found)], box=box)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from layered_flux.boxes import window
-from layered_flux.design import Design, Layer
+from layered_flux.design import Design
 from layered_flux.pictures import on_grey, opaque, to_bytes
 
 DAMPING = 0.02  # A squared difference of colours. Much below it, a layer and what is behind it say nothing of alpha.
@@ -38,7 +38,7 @@ def with_detail(design: Design, image: np.ndarray) -> Design:
     # Then the colours take the rest, each by its share in the pixel.
     error /= squares + np.square(uncovered)
     sharpened = (
-        Layer(to_bytes(np.dstack([colour + weight * error[place], alpha])), layer.box, layer.name)
+        replace(layer, pixels=to_bytes(np.dstack([colour + weight * error[place], alpha])))
         for layer, (colour, alpha, place), weight in zip(design.layers, layers, weights[::-1], strict=True)
     )
     return replace(design, background=opaque(to_bytes(background + uncovered * error)), layers=tuple(sharpened))

@@ -32,13 +32,14 @@ class Frame:
         """A design of the picture's size on the model's canvas."""
         if self.size == self.scaled == self.canvas:
             return design
-        layers = tuple(
-            _resampled(layer.on_canvas(self.size), self.size, self.scaled, self.box(layer.box), layer.name)
-            for layer in design.layers
-        )
+        layers = tuple(self._layer(layer) for layer in design.layers)
         return replace(
             design, background=self.picture(design.background), layers=layers, flat=self.picture(design.image)
         )
+
+    def _layer(self, layer: Layer) -> Layer:
+        box = self.box(layer.box)
+        return replace(layer, pixels=_resampled(layer.on_canvas(self.size), self.size, self.scaled, box), box=box)
 
     def reach(self, box: Sequence[float]) -> Box:
         """The part of the picture that the tokens of a box cover."""
@@ -46,16 +47,16 @@ class Frame:
 
     def restore(self, slot: np.ndarray, box: Box, name: str = "") -> Layer:
         """The part `box` of the picture, from a slot [H, W, 4] on the model's canvas."""
-        return _resampled(slot[: self.scaled[1], : self.scaled[0]], self.scaled, self.size, box, name)
+        return Layer(_resampled(slot[: self.scaled[1], : self.scaled[0]], self.scaled, self.size, box), box, name)
 
     @property
     def shrinks(self) -> bool:
         return max(self.scaled) < max(self.size)
 
 
-def _resampled(canvas: np.ndarray, source: Size, target: Size, box: Box, name: str) -> Layer:
+def _resampled(canvas: np.ndarray, source: Size, target: Size, box: Box) -> np.ndarray:
     """The part `box` of a canvas that is resized from `source` to `target`."""
     if source == target:
-        return Layer(canvas[window(box)], box, name)
+        return canvas[window(box)]
     x0, y0, x1, y1 = (value * source[i % 2] / target[i % 2] for i, value in enumerate(box))
-    return Layer(resized(canvas, (box[2] - box[0], box[3] - box[1]), (x0, y0, x1, y1)), box, name)
+    return resized(canvas, (box[2] - box[0], box[3] - box[1]), (x0, y0, x1, y1))

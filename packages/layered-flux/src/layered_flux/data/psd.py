@@ -15,6 +15,7 @@ from trainkeel.reading import reading
 
 log = logging.getLogger(__name__)
 MAX_NAME = 255
+KIND_OF = {"type": "text", "shape": "shape"}  # By psd-tools' name for the kind of layer.
 
 
 def write_psd(design: Design, path: PathLike) -> None:
@@ -63,6 +64,6 @@ def _layers(group: Any, size: tuple[int, int], path: Path, opacity: float) -> It
 
                 pixels[..., 3] = np.rint(255 * composite(layer, viewport=box)[2][..., 0])
             pixels[..., 3] = np.rint(pixels[..., 3] * opacity)
-            yield Layer(pixels, box, layer.name)
+            yield Layer(pixels, box, layer.name, KIND_OF.get(layer.kind, ""))
         elif layer.kind != "pixel":
             log.warning("%s: the %s layer %r has no pixels, and is left out", path, layer.kind, layer.name)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from layered_flux.boxes import Box, checked_box, snap, xywh_to_xyxy, xyxy_to_xywh
 from layered_flux.data.records import as_number, as_numbers, as_object, locate, read_object, text_at
-from layered_flux.design import MAX_LAYERS, Design, Layer, check_layers
+from layered_flux.design import KINDS, MAX_LAYERS, Design, Layer, check_layers
 from layered_flux.pictures import check_size, on_grey, read_rgba, resized, size_of, write_png
 from trainkeel.errors import UserError
 from trainkeel.files import to_json
@@ -20,6 +20,7 @@ class Entry(NamedTuple):
     file: Path
     box: Box
     caption: str
+    kind: str = ""
 
 
 @dataclass(frozen=True)
@@ -56,14 +57,14 @@ class Sample:
         size, layers = size_of(flat), []
         kept = (snap(entry.box, size, 1) if crop else (0, 0, *size) for entry in self.entries)
         check_layers([xyxy_to_xywh(box)[2:] for box in kept], self.folder)
-        for file, box, caption in self.entries:
+        for file, box, caption, kind in self.entries:
             checked_box(box, size, str(file))
             pixels, own = read_rgba(file), (box[2] - box[0], box[3] - box[1])
             if size_of(pixels) == size:
-                layer = Layer.at(pixels, 0, 0, caption)
+                layer = Layer.at(pixels, 0, 0, caption, kind)
             else:
                 check_size(own, f"the box of {file}")
-                layer = Layer(resized(pixels, own), box, caption)
+                layer = Layer(resized(pixels, own), box, caption, kind)
             layers.append(layer.within(snap(box, size, 1) if crop else (0, 0, *size)))
         background = resized(read_rgba(self.folder / BASE), size)
         return Design(background, tuple(layers), self.caption, self.base_caption, flat, self.folder.name)
@@ -80,7 +81,10 @@ def _entry(folder: Path, layer: Any, index: int, where: str) -> Entry:
         name = f"layer_{number:02d}.png"
     path = PureWindowsPath(name)  # It takes both separators. A path from another machine counts by its last part.
     parts = (path.name,) if path.anchor or ".." in path.parts else path.parts
-    return Entry(locate([folder], "/".join(parts)), box, text_at(layer, "caption", where))
+    # The original's data has other types too, which tell where a layer came from and not what it shows.
+    kind = str(layer.get("type")).strip().lower()
+    file = locate([folder], "/".join(parts))
+    return Entry(file, box, text_at(layer, "caption", where), kind if kind in KINDS else "")
 
 
 def write_sample(design: Design, folder: Path) -> None:
@@ -92,7 +96,8 @@ def write_sample(design: Design, folder: Path) -> None:
         write_png(folder / (name := f"layer_{index:02d}.png"), layer.pixels)
         width, height = size_of(layer.pixels)
         place = {"box": layer.box, "width_dst": width, "height_dst": height}
-        layers.append({"layer_idx": index, "caption": layer.name, **place, "image_path": name})
+        kind = {"type": layer.kind} if layer.kind else {}
+        layers.append({"layer_idx": index, "caption": layer.name, **kind, **place, "image_path": name})
     record = {
         "version": VERSION,
         "id": design.name.removeprefix("sample_"),
