@@ -116,9 +116,9 @@ def test_none_verifying_is_an_error_and_deletes_nothing(store):
 
 
 def test_a_half_written_folder_is_invisible_and_cleared(store):
-    shutil.copytree(store.latest().path, store.folder / ".tmp-1234")
+    shutil.copytree(store.latest().path, store.folder / ".tmp-0123456789ab")
     assert store.restore(state()) == 3
-    assert not (store.folder / ".tmp-1234").exists()
+    assert not (store.folder / ".tmp-0123456789ab").exists()
 
 
 def test_a_newer_format_is_not_passed_over(store):

@@ -66,7 +66,7 @@ def test_a_picture_that_a_kill_cut_short_goes(tmp_path):
     with MetricLogger(tmp_path) as logger:
         logger.log(1, {"picture": Image(np.eye(2))})
     (tmp_path / "media" / ".DS_Store").touch()
-    (tmp_path / "media" / "picture" / ".tmp-0123").write_bytes(b"\x89PNG")
+    (tmp_path / "media" / "picture" / ".tmp-0123456789ab").write_bytes(b"\x89PNG")
     MetricLogger(tmp_path, step=1).close()
     assert [path.name for path in (tmp_path / "media" / "picture").iterdir()] == ["00000001.png"]
 

@@ -5,13 +5,16 @@ import hashlib
 import json
 import math
 import os
+import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from trainkeel._overlap import refuse_inputs, refuse_owned
 from trainkeel.errors import UserError
 from trainkeel.json_text import parse_json
 
@@ -40,9 +43,20 @@ def sha256(path: Path) -> str:
 
 @contextmanager
 def atomic_file(path: PathLike) -> Iterator[IO[bytes]]:
-    """Open a binary file that replaces `path` only when the block ends without an error."""
+    """Open a binary file that replaces `path` only when the block ends without an error.
+
+    A link stays a link, and its target is replaced. A pipe or a device gets the bytes when the block ends.
+    """
     path = Path(path)
-    check_output(path)
+    _check_place(path, folder=False)
+    if _is_stream(path):
+        with tempfile.TemporaryFile() as spool:  # Many writers seek, which a pipe cannot.
+            yield spool
+            spool.seek(0)
+            with path.open("ab") as stream:
+                shutil.copyfileobj(spool, stream)
+        return
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = temporary_beside(path)
     try:
@@ -54,30 +68,74 @@ def atomic_file(path: PathLike) -> Iterator[IO[bytes]]:
         temporary.unlink(missing_ok=True)
 
 
+def _is_stream(path: Path) -> bool:
+    """Return whether the path is a pipe, a device, or the file to which the shell has sent our own output."""
+    if not path.is_file():
+        return path.exists()
+    for descriptor in (1, 2):
+        with suppress(OSError):  # The descriptor may be closed.
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return True
+    return False
+
+
 def check_output(path: PathLike, *suffixes: str, folder: bool = False, inputs: Iterable[object] = ()) -> Path:
-    """Refuse, before any work is done, a place where the file (or folder) cannot be written."""
+    """Refuse, before any work is done, an output that cannot be written or that would destroy something.
+
+    Every command calls this for each of its outputs. The files of any run (config, logs, media, cache, checkpoints)
+    and of any export are always protected. Links are followed. Write the file with `atomic_file`, which also writes
+    through pipes and links.
+
+    Args:
+        path: The output.
+        suffixes: If any are given, the name must end in one of them.
+        folder: Whether the output is a folder.
+        inputs: Everything that the command or its run reads; for a trained model, add `*stored.inputs`. Each is a
+            file, a folder, a path into an archive (`x.zip/train`) or a pattern (`x-*.tar`). Other values, such as
+            None, an array or a data set's name, are passed over. The output may not be one of them. Inside a folder
+            of data it may neither replace a file nor add a picture.
+
+    Returns:
+        The output as a `Path`.
+
+    Raises:
+        UserError: In one line that names the output and the reason.
+    """
+    if scheme := re.match(r"([a-z][a-z0-9]+)://", os.fspath(path)):
+        raise UserError(f"{path}: {scheme[0]} is not supported; write to a local or mounted folder")
     path = Path(path)
     if suffixes and path.suffix.lower() not in suffixes:
         raise UserError(f"{path}: the name must end in {' or '.join(suffixes)}")
-    if path.exists() and path.is_dir() != folder:
-        raise UserError(f"{path} is a {'file' if folder else 'folder'}; expected a {'folder' if folder else 'file'}")
-    if path.exists() and any(isinstance(x, str | Path) and Path(x).exists() and path.samefile(x) for x in inputs):
-        raise UserError(f"{path} is an input; writing there would destroy it")
-    parent = next(parent for parent in (path.absolute() / "_").parents if parent.exists())
-    if not parent.is_dir() and parent != path.absolute():
-        raise UserError(f"{path} cannot be written: {parent} is a file")
+    _check_place(path, folder)
+    if not (path.is_fifo() or path.is_char_device()):  # A terminal may well be both input and output.
+        refuse_inputs(path, inputs)
+        refuse_owned(path)
     return path
 
 
+def _check_place(path: Path, folder: bool) -> None:
+    if path.exists() and path.is_dir() != folder:
+        raise UserError(f"{path} is a {'file' if folder else 'folder'}; expected a {'folder' if folder else 'file'}")
+    parent = next(parent for parent in (path.absolute() / "_").parents if parent.exists())
+    if not parent.is_dir() and parent != path.absolute():
+        raise UserError(f"{path} cannot be written: {parent} is a file")
+
+
 def remove_folder(path: Path) -> None:
-    """Delete a folder so that a kill never leaves a part of it under its own name."""
-    shutil.rmtree(path.rename(temporary_beside(path)))
+    """Delete a folder so that a kill never leaves a part of it under its own name. Of a link, only the link goes."""
+    if path.is_symlink():
+        path.unlink()
+    else:
+        shutil.rmtree(path.rename(temporary_beside(path)))
 
 
 def clear_temporaries(folder: Path) -> None:
-    """Delete what a killed writer left in `folder`."""
-    for path in folder.glob(f"{TEMPORARY}*"):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    """Delete what a killed writer left in `folder`: only names of the exact form that `temporary_beside` gives."""
+    for path in folder.glob(TEMPORARY + "[0-9a-f]" * 12):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def decode_text(raw: bytes) -> str:

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from trainkeel.errors import RunError, UserError
+from trainkeel._ownership import MANIFEST as MANIFEST
+from trainkeel._ownership import VERSION
+from trainkeel._ownership import read_manifest as read_manifest
+from trainkeel.errors import RunError
 from trainkeel.files import TEMPORARY, fsync, sha256, temporary_beside
 from trainkeel.ranks import Ranks
 
-MANIFEST = "manifest.json"
-VERSION = 1
 _donor: ContextVar[tuple[Path | None, Path | None]] = ContextVar("donor", default=(None, None))
 
 
@@ -116,18 +117,6 @@ def _shared_checksums(folder: Path) -> dict[str, str]:
 
 def _same(a: Path, b: Path) -> bool:
     return a.is_file() and b.is_file() and a.samefile(b)
-
-
-def read_manifest(folder: Path) -> tuple[str, dict[str, str]] | None:
-    """The kind of a sealed folder and its files' checksums, or None if it has no manifest of ours."""
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        kind, version, files = str(manifest["format"]), int(manifest["version"]), dict(manifest["sha256"])
-    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
-        return None
-    if version > VERSION:  # Not damage: it must not be passed over for an older one.
-        raise UserError(f"{folder} has format version {version}; this trainkeel reads up to {VERSION}, so upgrade it")
-    return (kind, files) if files and all(isinstance(name, str) for name in files) else None
 
 
 def find_damage(folder: Path, unread: Collection[str] = ()) -> str | None:

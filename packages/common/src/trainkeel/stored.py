@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 from trainkeel.checkpoints import open_checkpoint, run_checkpoints, write_export
 from trainkeel.config import flatten, load_config, to_dict
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike
+from trainkeel.files import PathLike, check_output
 from trainkeel.keys import Overrides, absolute_paths, named_keys
 from trainkeel.run_config import HasRun
 
@@ -93,6 +93,15 @@ class StoredModel(Generic[C]):
         config: C = load_config(self.schemas[self.stage - 1], saved, self.machine, overrides=overrides)
         return absolute_paths(config, self.path_keys)  # Another spelling of a path is no change.
 
+    @property
+    def inputs(self) -> list[object]:
+        """The model's folder and every path that its config names, as trained and as changed, for `check_output`."""
+        found: list[object] = [self.path, self.checkpoint.path]
+        for config in (self.trained, self.config):
+            for name, keys in self.path_keys.items():
+                found += [getattr(getattr(config, name, None), key, None) for key in keys]
+        return found
+
     def refuse_foreign(self) -> None:
         """The place to say that `path` is in another project's format, and how to convert it."""
 
@@ -120,6 +129,7 @@ class StoredModel(Generic[C]):
 
     def export(self, out: PathLike, parts: Iterable[str], **info: Any) -> Path:
         """Write these networks and the config, without optimizers or history."""
+        check_output(out, folder=True, inputs=self.inputs)
         config = to_dict(self.config)
         config["run"] |= PRIVATE
         about = {key: self.checkpoint.about.get(key, {}) for key in ("step", "metrics", "identity")}

@@ -1,0 +1,39 @@
+"""How to tell that trainkeel wrote a folder. Nothing is deleted or replaced without one of these proofs."""
+
+import json
+from pathlib import Path
+
+from trainkeel.errors import UserError
+
+MANIFEST, VERSION = "manifest.json", 1
+CHECKPOINT, EXPORT = "trainkeel-checkpoint", "trainkeel-export"
+LOCK, METRICS, EVENTS = ".lock", "metrics.jsonl", "tensorboard/events.out.tfevents.trainkeel"
+# What a run writes into its folder and cannot make again on request, as it can its report.
+RUN_CONTENTS = ("config.yaml", METRICS, "results.json", "checkpoints", "media", "cache", EVENTS, "wandb/id", LOCK)
+
+
+def read_manifest(folder: Path) -> tuple[str, dict[str, str]] | None:
+    """Return the kind of a sealed folder and its files' checksums, or None if it has no manifest of ours."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        kind, version, files = str(manifest["format"]), int(manifest["version"]), dict(manifest["sha256"])
+    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        return None
+    if version > VERSION:  # Not damage: it must not be passed over for an older one.
+        raise UserError(f"{folder} has format version {version}; this trainkeel reads up to {VERSION}, so upgrade it")
+    return (kind, files) if files and all(isinstance(name, str) for name in files) else None
+
+
+def has_checkpoint_manifest(folder: Path) -> bool:
+    manifest = read_manifest(folder)
+    return manifest is not None and manifest[0] == CHECKPOINT
+
+
+def is_run_folder(folder: Path) -> bool:
+    """Return whether a run has written to the folder.
+
+    Other tools also have a `.lock` and `checkpoints/step_100`. The event file and the manifests carry our name.
+    """
+    if (folder / LOCK).exists() and (folder / EVENTS).exists():
+        return True
+    return any(map(has_checkpoint_manifest, folder.glob("checkpoints/step_*")))
