@@ -48,9 +48,16 @@ def checked_box(box: Any, size: Size | None, where: str) -> tuple[float, float, 
     return x0, y0, x1, y1
 
 
-def window(box: Box) -> tuple[slice, slice]:
-    """The rows and columns of a box, to index [H, W, ...]."""
-    return slice(box[1], box[3]), slice(box[0], box[2])
+def window(box: Box, within: Box = (0, 0, 0, 0)) -> tuple[slice, slice]:
+    """Return the rows and columns of a box, to index [H, W, ...] of the canvas or of the box `within`."""
+    x, y = within[:2]
+    return slice(box[1] - y, box[3] - y), slice(box[0] - x, box[2] - x)
+
+
+def overlap(a: Box, b: Box) -> Box | None:
+    """Return the box that two boxes share, or None if they share no pixel."""
+    box = max(a[0], b[0]), max(a[1], b[1]), min(a[2], b[2]), min(a[3], b[3])
+    return box if box[0] < box[2] and box[1] < box[3] else None
 
 
 def scale_box_xyxy(box: Sequence[float], source_size: int, target_size: int) -> Box:
