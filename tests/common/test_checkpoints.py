@@ -104,7 +104,9 @@ def test_the_newest_that_verifies_is_taken_and_the_skipped_are_named(store, capl
     loaded = state()
     assert store.restore(loaded) == 2 and loaded["model"]["w"][0] == 2
     assert f"step_00000003 ({message}" in caplog.text
-    assert steps(store) == [1, 2] and (store.folder / "damaged-step_00000003").is_dir()
+    assert steps(store) == [1, 2, 3]  # Loading changes nothing; the next save makes room.
+    store.save(3, state(3))
+    assert store.latest().step == 3 and (store.folder / "damaged-step_00000003").is_dir()
 
 
 def test_none_verifying_is_an_error_and_deletes_nothing(store):
@@ -117,8 +119,11 @@ def test_none_verifying_is_an_error_and_deletes_nothing(store):
 
 def test_a_half_written_folder_is_invisible_and_cleared(store):
     shutil.copytree(store.latest().path, store.folder / ".tmp-0123456789ab")
-    assert store.restore(state()) == 3
-    assert not (store.folder / ".tmp-0123456789ab").exists()
+    (store.folder / ".tmp-notes").write_text("mine")
+    store = Checkpoints(store.folder)
+    assert store.restore(state()) == 3 and (store.folder / ".tmp-0123456789ab").exists()
+    store.save(4, state(4))
+    assert [path.name for path in store.folder.glob(".tmp-*")] == [".tmp-notes"]
 
 
 def test_a_newer_format_is_not_passed_over(store):

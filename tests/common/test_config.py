@@ -72,6 +72,10 @@ def test_the_fields_type_decides_in_files_too(file):
     ("override", "expected"),
     [
         ("model.dim=1e3", Config(Model(dim=1000))),
+        ("model.dim=1_000_000", Config(Model(dim=10**6))),
+        ("model.dim=1e23", Config(Model(dim=10**23))),
+        ("lr=0.000_01", Config(lr=1e-5)),
+        ("kwargs={month: 2021_03, dice: 3d6}", Config(kwargs={"month": "2021_03", "dice": "3d6"})),
         ("model.dims=[3,4,5]", Config(Model(dims=(3, 4, 5)))),
         ("model.dims.0=5", Config(Model(dims=(5, 2)))),
         ("other={heads: 4}", Config(other=Model(dim=4, heads=4))),
@@ -94,6 +98,8 @@ def test_overrides(override, expected):
         ("heads=4", "did you mean model.heads"),
         ("lr.x=4", "unknown key lr.x"),
         ("lr", "expected key=value"),
+        ("model.dim=2021_03", "model.dim: expected a whole number"),
+        ("lr=3d6", "lr: expected a number"),
         ("lr=nan", "lr: expected a number"),
         ("lr=0,5", "write decimals with a point"),
         ("flag=2", "flag: expected true or false"),
@@ -149,6 +155,21 @@ def test_references_cannot_multiply(file):
 def test_files_as_people_save_them(file, encoding, newline):
     text = "name: café\n\nother:\nmodel:\n  dim: 16  \n".replace("\n", newline)
     assert load_config(Config, file(text, encoding)) == Config(Model(dim=16), name="café")
+
+
+@pytest.mark.parametrize(
+    ("raw", "problem"),
+    [
+        ("name: größe\nnote: 5 ".encode() + b"\xb5m", "line 2: the byte 0xB5 is not valid utf-8"),
+        (b"\xef\xbb\xbfname: a\n\nnote: \xb5", "line 3: the byte 0xB5"),
+        ("lr: 1\nname: a".encode("utf-16")[:-1], "line 2: .* not valid utf-16"),
+        (b"name: \x81", "line 1: the byte 0x81 is not valid cp1252"),
+    ],
+)
+def test_bytes_that_fit_no_encoding_are_named_by_line(tmp_path, raw, problem):
+    (tmp_path / "c.yaml").write_bytes(raw)
+    with pytest.raises(UserError, match=f"c.yaml, {problem}"):
+        load_config(Config, tmp_path / "c.yaml")
 
 
 def test_a_file_copied_from_a_web_page(file):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from trainkeel import Histogram, Image, MetricLogger, Video, read_metrics
+from trainkeel import Histogram, Image, MetricLogger, UserError, Video, read_metrics
 
 
 def board(folder):
@@ -75,3 +75,36 @@ def test_a_name_cannot_leave_the_media_folder(tmp_path):
     with MetricLogger(tmp_path / "run") as logger:
         logger.log(1, {"../../x": Image(np.eye(2)), "..": Image(np.eye(2))})
     assert {path.parent.parent for path in tmp_path.rglob("*.png")} == {tmp_path / "run" / "media"}
+
+
+def test_later_history_is_moved_and_the_users_pictures_stay(tmp_path):
+    with MetricLogger(tmp_path) as logger:
+        for step in (1, 2, 3):
+            logger.log(step, {"x": step, "picture": Image(np.eye(2))})
+    mine = [tmp_path / "media" / "picture" / name for name in ("0002.png", "00000003.png", "00000009.png")]
+    for path in mine:
+        path.write_text("mine")
+    MetricLogger(tmp_path, step=1).close()
+    moved = tmp_path / "superseded" / "1"
+    assert read_metrics(moved) == [{"step": 2, "x": 2}, {"step": 3, "x": 3}]
+    assert [path.name for path in moved.glob("media/picture/*")] == ["00000002.png"]
+    assert [path.read_text() for path in mine] == ["mine"] * 3
+
+
+def test_another_tools_rows_are_refused(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
+    with pytest.raises(UserError, match="not written by trainkeel"):
+        MetricLogger(tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ['{"step": 1}\n']
+
+
+@pytest.mark.parametrize("values", [[1.0, 1 + 2e-16], [1e20] * 3, [-1.7e308, 1.7e308], [0, 5e-324], [], [2, 2]])
+def test_a_histogram_of_any_finite_values_counts_each_once(values):
+    histogram = Histogram(values)
+    assert histogram.counts.sum() == len(values) and len(histogram.counts) == 64
+    assert np.isfinite(histogram.edges).all() and (histogram.edges[1:] >= histogram.edges[:-1]).all()
+
+
+def test_a_histogram_of_ordinary_values_is_numpys():
+    values = np.random.default_rng(0).normal(size=500)
+    np.testing.assert_equal((Histogram(values).counts, Histogram(values).edges), np.histogram(values, 64))

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from trainkeel import Checkpoints, UserError, write_export
+from tests.common import toys
+from trainkeel import Checkpoints, UserError, fit, open_checkpoint, write_export, write_report
 from trainkeel.files import atomic_file, check_output
 
 
@@ -73,3 +74,27 @@ def test_standard_output_is_written_through_when_it_is_a_file(capfd):
     with atomic_file("/dev/stdout") as file:
         file.write(b"second")
     assert capfd.readouterr().out == "first second"
+
+
+def test_a_run_does_not_start_in_its_folder_of_data(project):
+    config = toys.configure("name=photos")
+    trainer = toys.Regression(config)
+    trainer.identity = {"name": "fingerprint"}
+    with pytest.raises(UserError, match="photos is an input"):
+        fit(trainer, config, "photos")
+    assert sorted(os.listdir("photos")) == ["cats", "labels.csv"]
+
+
+def test_a_report_replaces_no_log(project):
+    toys.train("toy", "run.steps=4")
+    for outputs in ({"csv": "toy/metrics.jsonl"}, {"out": "toy/config.yaml"}, {"out": "both", "csv": "both"}):
+        with pytest.raises(UserError, match=r"belongs to the run|cannot hold both"):
+            write_report("toy", **outputs)
+
+
+def test_an_export_into_the_current_folder_is_visible_from_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_export(".", {"old": {"w": 1}}, step=1)
+    write_export(".", {"model": {"w": 2}}, step=2)
+    assert sorted(os.listdir()) == ["config.json", "manifest.json", "model.json"]
+    assert open_checkpoint(".").read("model") == {"w": 2}

@@ -38,6 +38,17 @@ class Adversarial(Trainer):
         return {"loss": loss}
 
 
+class Endless(Adversarial):
+    """Its evaluation goes on until the signal that one rank gets has reached all."""
+
+    def evaluate(self, step):
+        if self.ranks.rank == 1:
+            signal.raise_signal(signal.SIGTERM)
+        for _ in range(100):
+            self.ranks.on_all(list)
+        raise AssertionError("the evaluation was not ended")
+
+
 def train(out, *overrides, trouble=None):
     config = toys.configure("run.steps=20", "run.best_metric=null", *overrides)
     return fit(Adversarial(Runtime(config.run), trouble), config, out)
@@ -59,6 +70,9 @@ def on_each_rank(folder, crash=False):
     train(folder / "straight")
     stopped = train(folder / "stopped", trouble=lambda: os.kill(os.getpid(), signal.SIGTERM))
     train(folder / "stopped")
+    config = toys.configure("run.steps=20", "run.best_metric=null")
+    assert fit(Endless(Runtime(config.run)), config, folder / "evaluating")["step"] == 10
+    train(folder / "evaluating")
     late = train(folder / "late", f"run.max_minutes={0 if Runtime().rank == 2 else 100}")
     with pytest.raises(UserError, match=r"run\.seed"):
         train(folder / "late", "run.seed=5")
@@ -83,6 +97,10 @@ def test_ranks_that_use_different_layers_get_the_same_gradients(folder):
 
 def test_three_ranks_resume_exactly(folder):
     assert outcome(folder / "stopped") == outcome(folder / "straight")
+
+
+def test_a_signal_to_one_rank_ends_the_evaluation_of_all(folder):
+    assert outcome(folder / "evaluating") == outcome(folder / "straight")
 
 
 def test_three_ranks_train_as_one_does(folder, tmp_path):

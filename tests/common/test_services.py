@@ -74,9 +74,11 @@ for name in ("me/model", "hf://me/model@v1", "me/absent", "me/odd"):
 
 def test_a_mistyped_path_is_not_taken_for_a_repository(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "runs").mkdir()
-    with pytest.raises(UserError, match=r"^runs/typo does not exist$"):
-        open_checkpoint("runs/typo")
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    (tmp_path / "mine").mkdir()
+    for name in ("mine/typo", "runs/mine"):
+        with pytest.raises(UserError, match=f"^{name} does not exist$"):
+            open_checkpoint(name)
 
 
 def wandb_history(path):

@@ -1,10 +1,12 @@
 """A TensorBoard event file, written without torch or TensorFlow, that can be cut back to a step."""
 
+import hashlib
 import io
-import math
 import struct
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import PIL.Image
 from google.protobuf.message import DecodeError
@@ -12,6 +14,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from trainkeel._ownership import EVENTS
 from trainkeel.media import Histogram, Image, Video
 
 HEADER, FOOTER = 12, 4  # A record is its length, a checksum, the event, and another checksum.
@@ -20,25 +23,35 @@ HEADER, FOOTER = 12, 4  # A record is its length, a checksum, the event, and ano
 class EventFile:
     def __init__(self, folder: Path, step: int | None) -> None:
         """Open the folder's one file, keeping its events up to `step` (None: all). Viewers ignore purge markers."""
+        self.dropped_images: list[tuple[str, int, str]] = []  # The tag, step and SHA-256 of each that is cut off.
         folder.mkdir(parents=True, exist_ok=True)
-        self.file = (folder / "events.out.tfevents.trainkeel").open("a+b")
-        keep = 0 if step == 0 else self._length_up_to(math.inf if step is None else step)
+        self.file = (folder / Path(EVENTS).name).open("a+b")
+        keep, cut = 0, step == 0
+        for event, end in self._read():
+            cut = cut or (step is not None and event.step > step)
+            if not cut:
+                keep = end
+                continue
+            images = (value for value in event.summary.value if value.HasField("image"))
+            self.dropped_images += [(x.tag, event.step, _digest(x.image.encoded_image_string)) for x in images]
         self.file.truncate(keep)
         self._records = RecordWriter(self.file)
         if not keep:
             self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
 
-    def _length_up_to(self, step: float) -> int:
-        size, length = self.file.seek(0, io.SEEK_END), self.file.seek(0)
+    def _read(self) -> Iterator[tuple[Any, int]]:
+        """Yield each whole event and the offset of its end; a kill may have torn the last one."""
+        size = self.file.seek(0, io.SEEK_END)
+        self.file.seek(0)
         while len(header := self.file.read(HEADER)) == HEADER:
             count = struct.unpack_from("<Q", header)[0]
+            if self.file.tell() + count + FOOTER > size:
+                return
             try:
-                if self.file.tell() + count + FOOTER > size or Event.FromString(self.file.read(count)).step > step:
-                    break
+                event = Event.FromString(self.file.read(count))
             except DecodeError:
-                break
-            length = self.file.seek(FOOTER, io.SEEK_CUR)
-        return length
+                return
+            yield event, self.file.seek(FOOTER, io.SEEK_CUR)
 
     def write(self, step: int, values: dict[str, float | Image | Video | Histogram]) -> None:
         self._append(step, Summary(value=[_summary(name, value) for name, value in values.items()]))
@@ -58,6 +71,10 @@ class EventFile:
 
     def _append(self, step: int, summary: Summary) -> None:
         self._records.write(Event(wall_time=time.time(), step=step, summary=summary).SerializeToString())
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def _summary(tag: str, value: float | Image | Video | Histogram) -> Summary.Value:

@@ -29,6 +29,16 @@ def has_checkpoint_manifest(folder: Path) -> bool:
     return manifest is not None and manifest[0] == CHECKPOINT
 
 
+def foreign_files(folder: Path) -> list[str]:
+    """Return the files and links below a sealed folder that its manifest does not list; without one, all of them."""
+    manifest = read_manifest(folder)
+    ours = {MANIFEST, *manifest[1]} if manifest else set()
+    found = {
+        path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()
+    }
+    return sorted(found - ours)
+
+
 def is_run_folder(folder: Path) -> bool:
     """Return whether a run has written to the folder.
 

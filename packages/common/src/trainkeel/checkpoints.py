@@ -4,14 +4,19 @@ import json
 import logging
 import math
 import re
+import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
+from trainkeel._ownership import CHECKPOINT, EXPORT, foreign_files, has_checkpoint_manifest
+from trainkeel._readers import hold, withdraw
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, check_output, clear_temporaries, remove_folder, to_json
+from trainkeel.files import PathLike, check_output, clear_temporaries, set_aside, temporary_beside, to_json
 from trainkeel.hub import local_folder
 from trainkeel.ranks import Ranks
 from trainkeel.sealed import MANIFEST, Draft, find_damage, read_manifest, sharing
@@ -19,7 +24,6 @@ from trainkeel.state import FolderState, Snapshot, State, load_part, read_tree
 
 log = logging.getLogger(__name__)
 ABOUT = "config.json"
-CHECKPOINT, EXPORT = "trainkeel-checkpoint", "trainkeel-export"
 Ranking = tuple[str, Literal["min", "max"]]  # A metric, and which way is better.
 Buffers = dict[str, dict[str, Any]]  # Copies of tensors, by part and key.
 
@@ -85,7 +89,11 @@ def score(metrics: Mapping[str, Any], ranking: Ranking | None) -> float:
 
 
 class Checkpoints:
-    """A folder of checkpoints that keeps the newest `keep` and the best. Every rank calls `save` and `restore`."""
+    """A folder of checkpoints that keeps the newest `keep` and the best. Every rank calls `save` and `restore`.
+
+    Only `save` changes the folder. It prunes no checkpoint that an earlier `keep` or `ranking` has kept, that is being
+    read, that is a link, or that holds a file of someone else's.
+    """
 
     def __init__(
         self, folder: PathLike, keep: int = 2, ranking: Ranking | None = None, ranks: Ranks | None = None
@@ -93,21 +101,41 @@ class Checkpoints:
         self.folder, self.keep, self.ranking, self.ranks = Path(folder), max(keep, 1), ranking, ranks or Ranks()
         self._buffers: Buffers = {}
         self._writing: Future[None] | None = None
+        self._step: int | None = None  # The one that was last restored or saved.
+        self._protected: list[int] | None = None  # The steps that earlier rules have kept; found by the first save.
+        self._verified: dict[Path, tuple[object, str | None]] = {}  # The state of the files, and the damage found.
+        self._reported: set[Path] = set()
 
     def all(self) -> list[Checkpoint]:
-        """Oldest first, not verified."""
-        paths = (path for path in self.folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name))
-        return sorted(map(Checkpoint, paths), key=lambda checkpoint: checkpoint.step)
+        """Return the checkpoints, oldest first, without verifying them. Another tool's `step_100` is none."""
+        found = [Checkpoint(path) for path in self.folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
+        # One with our exact form of name counts even without a manifest, so that its damage is reported.
+        ours = (c for c in found if c.path == self._path(c.step) or has_checkpoint_manifest(c.path))
+        return sorted(ours, key=lambda checkpoint: checkpoint.step)
 
     def best(self) -> Checkpoint | None:
-        """Of equals, the newest; None if none has the ranking's metric."""
-        ranked = (checkpoint for checkpoint in reversed(self.all()) if checkpoint.score(self.ranking) > -math.inf)
-        return max(ranked, key=lambda checkpoint: checkpoint.score(self.ranking), default=None)
+        """Return the whole checkpoint with the best value of the ranking metric, or None. Ties go to the newest."""
+        return self._best(self.ranking)
 
     def latest(self) -> Checkpoint | None:
         """The newest that verifies. It is an error if there are some and none does."""
         self.wait()
-        return self.ranks.on_main(lambda: _first_intact(self.all()[::-1], self.folder))
+        self._verified.clear()  # What is about to be loaded is always read anew.
+        return self.ranks.on_main(lambda: _first_intact(self.all()[::-1], self.folder, self._damage))
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step_{step:08d}"
+
+    def _best(self, ranking: Ranking | None) -> Checkpoint | None:
+        ranked = sorted(self.all(), key=lambda checkpoint: (checkpoint.score(ranking), checkpoint.step), reverse=True)
+        return next((c for c in ranked if c.score(ranking) > -math.inf and not self._damage(c)), None)
+
+    def _damage(self, checkpoint: Checkpoint) -> str | None:
+        """Verify a checkpoint, unless its files are as they were the last time: a save must not read them all again."""
+        stamp = _stamp(checkpoint.path)
+        if checkpoint.path not in self._verified or self._verified[checkpoint.path][0] != stamp:
+            self._verified[checkpoint.path] = stamp, checkpoint.damage()
+        return self._verified[checkpoint.path][1]
 
     def save(
         self,
@@ -120,19 +148,24 @@ class Checkpoints:
     ) -> None:
         """Write the checkpoint of `step`, and only then prune. `about` adds plain values to its description.
 
+        Checkpoints of later steps belong to a course that is now left, and are renamed to `superseded-step_...`.
+
         Args:
             background: Return once the tensors are copied, and let a thread write them. `wait` for it at the end.
         """
         self.wait()
+        retention = self.ranks.on_main(lambda: self._prepare(step))
         about = {"step": step, "metrics": metrics or {}, "ranking": self.ranking, "processes": self.ranks.size, **about}
-        target, buffers = self.folder / f"step_{step:08d}", self._buffers if background else None
+        about["retention"] = retention
+        target, buffers = self._path(step), self._buffers if background else None
         # The two newest share no file, so that one can stand in for the other.
-        *_, older, newest = None, None, *(checkpoint.path for checkpoint in self.all())
+        *_, older, newest = None, None, *(checkpoint.path for checkpoint in self.all() if checkpoint.step < step)
         with sharing(older, newest) if self.keep > 1 else sharing(newest):
             seal = _begin(target, CHECKPOINT, state, about, self.ranks, buffers)
 
         def finish() -> None:
             seal()
+            self._step, self._verified[target] = step, (_stamp(target), None)
             self._prune()
 
         if not background:
@@ -158,27 +191,94 @@ class Checkpoints:
             writing.result()
 
     def restore(self, state: State, checkpoint: Checkpoint | None = None) -> int:
-        """Load `checkpoint`, by default the latest, into the state. Returns its step, or 0 if there is none."""
+        """Load `checkpoint`, by default the latest, and return its step, or 0 if there is none. No file changes."""
         checkpoint = checkpoint or self.latest()
-        if checkpoint is not None:
-            self.ranks.on_all(lambda: checkpoint.load_into(state, self.ranks.sharded))
-        step = checkpoint.step if checkpoint else 0
-        self.ranks.on_main(lambda: self._clear_after(step))
-        return step
+        if checkpoint is None:
+            return 0
+        self.ranks.on_all(lambda: checkpoint.load_into(state, self.ranks.sharded))
+        self._step = checkpoint.step
+        return checkpoint.step
 
-    def _clear_after(self, step: int) -> None:
-        clear_temporaries(self.folder)
-        for path in (checkpoint.path for checkpoint in self.all() if checkpoint.step > step):
-            # Set aside, not deleted: the weights in it may still be whole.
-            copies = len(list(self.folder.glob(f"damaged*-{path.name}")))
-            path.rename(path.with_name(f"damaged{copies or ''}-{path.name}"))
-        self._prune()
+    def _prepare(self, step: int) -> dict[str, Any]:
+        """Make room for the checkpoint of `step`, and return the rule of retention that it will record."""
+        target = self._path(step)
+        if self._protected is None:
+            clear_temporaries(self.folder)
+            self._protected = self._kept_by_earlier_rules()
+        repeated = step == self._step and not target.is_symlink()
+        self._set_aside_after(step if repeated else step - 1)
+        return {"keep": self.keep, "protected": self._protected}
+
+    def _set_aside_after(self, step: int) -> None:
+        """Rename the later checkpoints. None is deleted: even in a damaged one the weights may be whole."""
+        later = [checkpoint for checkpoint in self.all() if checkpoint.step > step]
+        for checkpoint in later:
+            if "parts" not in checkpoint.about and not has_checkpoint_manifest(checkpoint.path) and self._step is None:
+                raise UserError(f"{checkpoint.path} is no checkpoint of trainkeel's; move it, or choose another folder")
+        for checkpoint in later:
+            moved = set_aside(checkpoint.path, "damaged" if self._damage(checkpoint) else "superseded")
+            log.warning("%s is kept as %s", checkpoint.path, moved.name)
+
+    def _kept_by_earlier_rules(self) -> list[int]:
+        """Return the steps that the newest checkpoint protects, and those that its rule keeps and ours might not."""
+        found = self.all()
+        newest = next((checkpoint for checkpoint in found[::-1] if not self._damage(checkpoint)), None)
+        if newest is None:
+            return []
+        ranking = tuple(newest.about["ranking"]) if newest.about.get("ranking") else None
+        protected = set(newest.about.get("retention", {}).get("protected", []))
+        if _recorded_keep(newest, default=len(found) - bool(ranking)) > self.keep:
+            protected |= {checkpoint.step for checkpoint in found}
+        if ranking != (self.ranking and tuple(self.ranking)) and (best := self._best(ranking)):
+            protected.add(best.step)
+        steps = sorted(protected & {checkpoint.step for checkpoint in found})
+        if steps:
+            log.info("%d checkpoints that an earlier rule kept are not pruned; delete them by hand", len(steps))
+        return steps
 
     def _prune(self) -> None:
+        found = self.all()
+        if len(found) <= self.keep:
+            return
+        # A damaged checkpoint takes no whole one's place. It stays for as long as it would have had a place.
+        whole = list(islice((checkpoint for checkpoint in found[::-1] if not self._damage(checkpoint)), self.keep))
+        if len(whole) < self.keep:
+            return
         best = self.best()
-        for checkpoint in self.all()[: -self.keep]:
-            if best is None or checkpoint.step != best.step:
-                remove_folder(checkpoint.path)
+        to_beat = (best.score(self.ranking), best.step) if best else (-math.inf, math.inf)
+        for checkpoint in found:
+            outranked = (checkpoint.score(self.ranking), checkpoint.step) < to_beat
+            if checkpoint.step < whole[-1].step and outranked and checkpoint.step not in (self._protected or ()):
+                self._delete(checkpoint.path)
+
+    def _delete(self, path: Path) -> None:
+        if path.is_symlink():  # The user has moved it elsewhere, to keep it.
+            return
+        if not has_checkpoint_manifest(path) or foreign_files(path):
+            if path not in self._reported:
+                log.warning("%s is not pruned: it holds files that no manifest of trainkeel's lists", path)
+            self._reported.add(path)
+        elif (withdrawn := withdraw(path)) is not None:
+            self._verified.pop(path, None)
+            shutil.rmtree(withdrawn)
+
+
+def _recorded_keep(checkpoint: Checkpoint, default: int) -> int:
+    """Return the `keep` under which a checkpoint was saved. Those without `retention` may have it in their config."""
+    about = checkpoint.about
+    try:
+        return int(about["retention"]["keep"] if "retention" in about else about["config"]["run"]["keep"])
+    except (KeyError, TypeError):
+        return default
+
+
+def _stamp(folder: Path) -> object:
+    """Return a value that changes when a file below the folder is written, added or removed."""
+    try:
+        files = {path: path.stat() for path in folder.rglob("*")}
+    except OSError:
+        return object()
+    return {path: (about.st_size, about.st_mtime_ns) for path, about in files.items()}
 
 
 def _begin(
@@ -215,10 +315,12 @@ def _begin(
     return lambda: draft.seal(kind, rest)
 
 
-def _first_intact(candidates: list[Checkpoint], folder: Path, unread: Collection[str] = ()) -> Checkpoint | None:
+def _first_intact(
+    candidates: list[Checkpoint], folder: Path, verify: Callable[[Checkpoint], str | None]
+) -> Checkpoint | None:
     skipped: list[str] = []
     for checkpoint in candidates:
-        if (damage := checkpoint.damage(unread)) is None:
+        if (damage := verify(checkpoint)) is None:
             for line in skipped:
                 log.warning("skipped the damaged checkpoint %s", line)
             return checkpoint
@@ -238,12 +340,29 @@ def run_checkpoints(run: Path) -> Checkpoints:
 def open_checkpoint(path: PathLike, which: str | int = "best", unread: Collection[str] = ()) -> Checkpoint:
     """Verify and open an export, a checkpoint, or one of a run's checkpoints.
 
+    A run that is training does not prune the checkpoint while the returned object lives.
+
     Args:
         path: Also `OWNER/NAME`, an export on the Hugging Face Hub.
         which: For a run: `best` (the last, if the run ranks none), `last`, or a step.
         unread: Parts with folders of their own that the caller will not read. They need not verify, or be there.
     """
     path = local_folder(path)
+    while True:
+        with suppress(_Pruned):  # A newer one has then taken its place.
+            return _open(path, which, unread)
+
+
+class _Pruned(Exception):
+    """A checkpoint went between being listed and being held."""
+
+
+def _open(path: Path, which: str | int, unread: Collection[str]) -> Checkpoint:
+    def verify(checkpoint: Checkpoint) -> str | None:
+        if not hold(checkpoint, checkpoint.path):
+            raise _Pruned
+        return checkpoint.damage(unread)
+
     if not path.is_dir():
         raise UserError(f"{path} is not a folder" if path.exists() else f"{path} does not exist")
     if (path / "checkpoints").is_dir():
@@ -251,7 +370,7 @@ def open_checkpoint(path: PathLike, which: str | int = "best", unread: Collectio
         found = store.all()[::-1]
         if which == "best":
             found.sort(key=lambda checkpoint: -checkpoint.score(store.ranking))
-        if which in ("best", "last") and (checkpoint := _first_intact(found, store.folder, unread)):
+        if which in ("best", "last") and (checkpoint := _first_intact(found, store.folder, verify)):
             return checkpoint
         steps = {str(checkpoint.step): checkpoint.path for checkpoint in found}
         if str(which) not in steps:
@@ -260,11 +379,12 @@ def open_checkpoint(path: PathLike, which: str | int = "best", unread: Collectio
         path = steps[str(which)]
     elif not (path / MANIFEST).exists():
         raise UserError(f"{path} is not a run folder, a checkpoint or an export")
-    if damage := Checkpoint(path).damage(unread):
+    checkpoint = Checkpoint(path)
+    if damage := verify(checkpoint):
         raise UserError(f"{path} is damaged: {damage}")
-    if which not in ("best", "last") and str(which) != str(Checkpoint(path).step):
-        raise UserError(f"{path} holds only step {Checkpoint(path).step}, not {which}")
-    return Checkpoint(path)
+    if which not in ("best", "last") and str(which) != str(checkpoint.step):
+        raise UserError(f"{path} holds only step {checkpoint.step}, not {which}")
+    return checkpoint
 
 
 def write_export(folder: PathLike, state: State, **about: Any) -> Path:
@@ -275,5 +395,20 @@ def write_export(folder: PathLike, state: State, **about: Any) -> Path:
         ours = {MANIFEST, *files} if kind == EXPORT else set()
         if others := sorted(path.name for path in folder.iterdir() if path.name not in ours):
             raise UserError(f"{folder} holds {others[0]}, which is no part of an export; choose an empty folder")
-    _begin(folder, EXPORT, state, about, Ranks())()
+    if folder.exists() and (folder.samefile(Path.cwd()) or folder.resolve().is_mount()):
+        _export_in_place(folder, state, about)
+    else:
+        _begin(folder, EXPORT, state, about, Ranks())()
     return folder
+
+
+def _export_in_place(folder: Path, state: State, about: Mapping[str, Any]) -> None:
+    """Export without renaming the folder, which would leave the shell in a deleted one, and which a mount refuses."""
+    earlier, staged = list(folder.iterdir()), temporary_beside(folder / MANIFEST)
+    _begin(staged, EXPORT, state, about, Ranks())()
+    for path in earlier:
+        if not (staged / path.name).exists():
+            path.unlink()
+    for path in sorted(staged.iterdir(), key=lambda path: path.name == MANIFEST):  # It verifies only once all are in.
+        path.replace(folder / path.name)
+    staged.rmdir()

@@ -4,19 +4,30 @@ import argparse
 import io
 import logging
 import os
+import re
+import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO, cast
 
+from trainkeel._streams import Forgiving, silence
 from trainkeel.errors import RunError, UserError, suggestion
 from trainkeel.files import to_json
 
 Handler = Callable[[argparse.Namespace], Any]
 TRAINING = ("preset", "config", "overrides")
+# torch, JAX and numpy have no class of their own for a size or a number that the machine cannot hold.
+NO_MEMORY = re.compile(
+    r"can't allocate memory|out of memory|RESOURCE_EXHAUSTED|size calculation overflowed|array is too big"
+    r"|Maximum allowed (dimension|size) exceeded",
+    re.IGNORECASE,
+)
+OVERFLOW = re.compile(r"cannot be converted to type \S+ without overflow|Overflow when unpacking long")
 
 
 def calling(package: ModuleType, function: str, only: Sequence[str] = ()) -> Handler:
@@ -37,6 +48,24 @@ def add_allow_code(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see {self.prog} --help")
+
+
+def _add_debug(parser: argparse.ArgumentParser) -> None:
+    """Add --debug, unless a user's own command has a flag of that name."""
+    with suppress(argparse.ArgumentError):
+        parser.add_argument("--debug", dest="_debug", action="store_true", help="show the traceback of an error")
+
+
+def _one_line(error: Exception) -> str | None:
+    """Return what to tell the user, or None for an error that may be a bug and so keeps its traceback."""
+    text = " ".join(str(error).splitlines())
+    if isinstance(error, UserError | RunError | OSError):
+        return text
+    if isinstance(error, MemoryError) or NO_MEMORY.search(text):
+        return f"not enough memory; lower the batch size or a size of the model ({text or 'MemoryError':.300})"
+    if OVERFLOW.search(text):
+        return f"a number is too large for its type; check the learning rate and the sizes ({text:.300})"
+    return None
 
 
 class _StandardError(logging.Handler):
@@ -117,23 +146,49 @@ class CommandLine:
             logger.handlers, logger.propagate = [_StandardError()], False
             logger.setLevel(logging.INFO if is_main else logging.ERROR)
         try:
-            args = self._parse(list(sys.argv[1:] if argv is None else argv))
+            with redirect_stderr(cast(TextIO, Forgiving(sys.stderr))):
+                return self._run(list(sys.argv[1:] if argv is None else argv), is_main)
+        finally:
+            for stream in (sys.stdout, sys.stderr):
+                try:
+                    stream.flush()
+                except OSError:
+                    silence(stream)
+
+    def _run(self, argv: list[str], is_main: bool) -> int:
+        debug = False
+        try:
+            args = self._parse(argv)
+            debug = vars(args).pop("_debug", False)  # Handlers pass all that is left on to their functions.
             with redirect_stdout(sys.stderr):  # What a user's environment or simulator prints is no part of the result.
                 result = args.handler(args)
-        except (UserError, RunError, OSError) as error:
-            sys.last_value = error  # As for an error that nothing catches: exit hooks look there.
-            print(f"{self.program}: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
-            return 2 if isinstance(error, UserError | PermissionError | FileNotFoundError) else 1
+            status = getattr(args, "status", 0)
+            if result is not None and is_main:
+                try:
+                    print(to_json(result, indent=2) if isinstance(result, Mapping) else result, flush=True)
+                except BrokenPipeError:
+                    return status or 128 + signal.SIGPIPE  # As for any program whose reader has gone.
         except KeyboardInterrupt:
+            if debug:
+                traceback.print_exc()
             return 130
-        if result is not None and is_main:
-            print(to_json(result, indent=2) if isinstance(result, Mapping) else result)
-        return getattr(args, "status", 0)
+        except Exception as error:
+            if (line := _one_line(error)) is None:
+                raise
+            sys.last_value = error  # As for an error that nothing catches: exit hooks look there.
+            if debug:
+                traceback.print_exc()
+            print(f"{self.program}: error: {line}", file=sys.stderr)
+            return 2 if isinstance(error, UserError | PermissionError | FileNotFoundError) else 1
+        return status
 
     def _parse(self, argv: list[str]) -> argparse.Namespace:
         commands: Mapping[str, argparse.ArgumentParser] = self._commands.choices
+        if argv[:1] == ["--debug"] and len(argv) > 1:  # It may also stand before the command.
+            argv = [argv[1], "--debug", *argv[2:]]
         if not argv or argv[0].startswith("-"):
             return self._parser.parse_args(argv or ["--help"])
         if argv[0] not in commands:
             raise UserError(f"unknown command {argv[0]}; {suggestion(argv[0], commands)}")
+        _add_debug(commands[argv[0]])
         return commands[argv[0]].parse_intermixed_args(argv[1:])  # Overrides may stand on both sides of an option.

@@ -7,6 +7,7 @@ import re
 import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -220,12 +221,17 @@ def _read(hint: Any, value: Any, key: str) -> Any:
         return kind(value[:] if isinstance(value, str) else str(value))
     if kind is bool:
         return BOOLEANS.get(word)
+    if "_" in word and not re.fullmatch(r"[+-]?\d{1,3}(_\d{3})*(\.\d*(_\d{3})*(_\d{1,2})?)?(e[+-]?\d+)?", word):
+        return None  # Python would read 2021_03 as a number. Only groups of three digits are one.
     try:
         number = float(word)
     except ValueError:
         return None
     if kind is int and number.is_integer():
-        return int(word) if word.lstrip("+-").replace("_", "").isdecimal() else int(number)
+        if abs(number) < 2**53:
+            return int(number)
+        exact = Decimal(word)  # A float has lost the last digits of a large number.
+        return int(exact) if exact == int(exact) else None
     return number if kind is float and math.isfinite(number) else None
 
 

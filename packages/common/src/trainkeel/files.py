@@ -1,8 +1,9 @@
 """Files that are whole or absent, and text as people save it."""
 
-import codecs
 import hashlib
+import itertools
 import json
+import logging
 import math
 import os
 import re
@@ -18,6 +19,7 @@ from trainkeel._overlap import refuse_inputs, refuse_owned
 from trainkeel.errors import UserError
 from trainkeel.json_text import parse_json
 
+log = logging.getLogger(__name__)
 PathLike = str | os.PathLike[str]
 TEMPORARY = ".tmp-"
 
@@ -101,9 +103,7 @@ def check_output(path: PathLike, *suffixes: str, folder: bool = False, inputs: I
     Raises:
         UserError: In one line that names the output and the reason.
     """
-    if scheme := re.match(r"([a-z][a-z0-9]+)://", os.fspath(path)):
-        raise UserError(f"{path}: {scheme[0]} is not supported; write to a local or mounted folder")
-    path = Path(path)
+    path = Path(refuse_url(path))
     if suffixes and path.suffix.lower() not in suffixes:
         raise UserError(f"{path}: the name must end in {' or '.join(suffixes)}")
     _check_place(path, folder)
@@ -111,6 +111,15 @@ def check_output(path: PathLike, *suffixes: str, folder: bool = False, inputs: I
         refuse_inputs(path, inputs)
         refuse_owned(path)
     return path
+
+
+def refuse_url(path: PathLike) -> str:
+    """Return the path as text. An address such as `s3://bucket/run` would become a local folder, and is refused."""
+    text = os.fspath(path)
+    scheme = re.match(r"([a-z][a-z0-9+]+:)/+(.*)", text)  # A `Path` has made one slash of the two.
+    if scheme and not Path(text).exists():
+        raise UserError(f"{scheme[1]}//{scheme[2]} is an address and not a path; use a local or a mounted folder")
+    return text
 
 
 def _check_place(path: Path, folder: bool) -> None:
@@ -129,6 +138,12 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(path.rename(temporary_beside(path)))
 
 
+def set_aside(path: Path, reason: str) -> Path:
+    """Rename a folder to the unused name `REASON-NAME`, `REASON1-NAME`, ..., and return that."""
+    names = (path.with_name(f"{reason}{number or ''}-{path.name}") for number in itertools.count())
+    return path.rename(next(name for name in names if not os.path.lexists(name)))
+
+
 def clear_temporaries(folder: Path) -> None:
     """Delete what a killed writer left in `folder`: only names of the exact form that `temporary_beside` gives."""
     for path in folder.glob(TEMPORARY + "[0-9a-f]" * 12):
@@ -138,27 +153,30 @@ def clear_temporaries(folder: Path) -> None:
             path.unlink()
 
 
-def decode_text(raw: bytes) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32, with or without a mark, else Windows-1252. Lines end in a newline."""
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
+def decode_text(raw: bytes, name: object = "the text") -> str:
+    """Return the text of UTF-8, UTF-16, UTF-32 or Windows-1252 bytes, with a plain newline at the end of each line.
+
+    Raises:
+        UserError: If the bytes fit no one encoding, as in UTF-8 with a stray byte. It gives `name` and the line.
+    """
+    encoding = json.detect_encoding(raw)
+    # Bytes above 127 that form no UTF-8 character anywhere are the one sure sign of a legacy encoding.
+    if encoding == "utf-8" and not raw.isascii() and raw.decode(errors="ignore").isascii():
+        encoding = "cp1252"
+        log.info("%s is not UTF-8, and is read as Windows-1252", name)
     try:
         text = raw.decode(encoding)
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(encoding, errors="ignore").count("\n") + 1
+        problem = f"the byte 0x{error.object[error.start]:02X} is not valid {encoding}"
+        raise UserError(f"{name}, line {line}: {problem}; correct it, or save the file as UTF-8") from error
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 
 
 def read_text(path: PathLike, max_bytes: int = 2**28) -> str:
     """A user's text file, in any encoding that `decode_text` knows."""
     try:
-        with Path(path).open("rb") as file:
+        with Path(refuse_url(path)).open("rb") as file:
             raw = bytearray()  # In pieces: one read would reserve all that the limit allows.
             while len(raw) <= max_bytes and (piece := file.read(2**20)):
                 raw += piece
@@ -166,7 +184,7 @@ def read_text(path: PathLike, max_bytes: int = 2**28) -> str:
         raise UserError(f"{path}: {error.strerror}") from error
     if len(raw) > max_bytes:
         raise UserError(f"{path} is larger than the limit of {max_bytes:,} bytes")
-    return decode_text(bytes(raw))
+    return decode_text(bytes(raw), path)
 
 
 def read_json(path: PathLike) -> Any:

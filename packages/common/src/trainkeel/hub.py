@@ -5,26 +5,32 @@ import re
 from pathlib import Path
 
 from trainkeel.errors import UserError, import_extra
-from trainkeel.files import PathLike
+from trainkeel.files import PathLike, refuse_url
 from trainkeel.sealed import MANIFEST, read_manifest
 
 _ID = re.compile(r"(hf:/+)?(\w[\w.-]*)/(\w[\w.-]*)(?:@([\w./-]+))?")
+# Usual names of folders. From the wrong directory, `runs/mine` must not fetch a stranger's model.
+_FOLDERS = re.compile(
+    r"(run|out|output|result|checkpoint|ckpt|export|experiment|exp|log|model)s?|data|tmp|work|scratch"
+)
 
 
 def hub_id(path: PathLike) -> re.Match[str] | None:
     """Whether it is `OWNER/NAME[@REVISION]`.
 
-    Where a folder `OWNER` exists, the name is a path, and a mistyped one reaches no network. `hf://` in front of it
-    always means the Hub.
+    Where a folder `OWNER` exists, or `OWNER` is a usual name for one such as `runs`, the name is a path, and a mistyped
+    one reaches no network. `hf://` in front of it always means the Hub.
     """
     named = _ID.fullmatch(os.fspath(path))
-    return named if named and (named[1] or not Path(named[2]).exists()) else None
+    if named is None or named[1]:
+        return named
+    return None if Path(named[2]).exists() or _FOLDERS.fullmatch(named[2].lower()) else named
 
 
 def local_folder(path: PathLike) -> Path:
     """A path as it is; for a repository's id, its export in the Hub's cache."""
     if (named := hub_id(path)) is None:
-        return Path(path).expanduser()
+        return Path(refuse_url(path)).expanduser()
     repository, here = f"{named[2]}/{named[3]}", f"{path} does not exist here, and"
     try:
         hub = import_extra("huggingface_hub", "common", "hub")

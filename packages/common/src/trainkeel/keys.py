@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from trainkeel.config import flatten
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike
+from trainkeel.files import PathLike, refuse_url
 from trainkeel.hub import hub_id
 from trainkeel.run_config import HasRun
 
@@ -42,7 +42,7 @@ def absolute_paths(config: T, keys: Mapping[str, Sequence[str]]) -> T:
         paths = {name: getattr(section, name) for name in names if hasattr(section, name)}
         paths = {name: os.path.expanduser(path) for name, path in paths.items() if path}  # noqa: PTH111
         paths = {name: path for name, path in paths.items() if name != "init_from" or not hub_id(path)}
-        local = {name: os.path.abspath(path) for name, path in paths.items() if _is_local(path)}  # noqa: PTH100
+        local = {name: os.path.abspath(refuse_url(p)) for name, p in paths.items() if _is_local(p)}  # noqa: PTH100
         return dataclasses.replace(section, **local)
 
     whole: Any = config

@@ -18,6 +18,7 @@ from trainkeel.ranks import Ranks
 from trainkeel.report import write_report
 from trainkeel.run import Run
 from trainkeel.run_config import HasRun
+from trainkeel.seeding import seed_globals
 from trainkeel.state import State
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,11 @@ class Trainer(ABC):
         return {}
 
     def evaluate(self, step: int) -> Mapping[str, Any]:
-        """Numbers and media, the same on every rank. It must leave the training state alone."""
+        """Numbers and media, the same on every rank. It must leave the training state alone.
+
+        A signal may end it at any line with a KeyboardInterrupt, after which the state is saved. So what it changes
+        for a while, it must put back in a `finally`.
+        """
         return {}
 
     def initialise(self) -> None:  # noqa: B027
@@ -135,11 +140,15 @@ def fit(trainer: Trainer, config: HasRun, out: PathLike | None = None) -> dict[s
             trainer.initialise()
         with run:
             step = run.restore(state)
-            if step < config.run.steps and not trainer.done():
+            if run._unevaluated or (step < config.run.steps and not trainer.done()):
                 with run.interruptible():
                     trainer.prepare(run.folder)
-                step = step if trainer.done() else _train(trainer, run, state, window, step)
-            finished = step >= config.run.steps or trainer.done()
+            if run._unevaluated:
+                _catch_up(trainer, run, state, step)
+            if step < config.run.steps and not trainer.done() and not run._unevaluated:
+                step = _train(trainer, run, state, window, step)
+            run._raise_fault()
+            finished = (step >= config.run.steps or trainer.done()) and not run._unevaluated
             return ranks.on_main(lambda: _conclude(trainer, run, step, finished))
 
 
@@ -155,26 +164,27 @@ def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int
             evaluate = last or _due(step, config.eval_every)
             means = window.take_means() if evaluate or _due(step, config.log_every) else None
             timed, seconds = timed + 1, seconds + time.perf_counter() - began
+            row = {}
             if means is not None:
-                run.log(step, {**means, **trainer.counters(), "time/steps_per_second": timed / seconds})
+                row = {**means, **trainer.counters(), "time/steps_per_second": timed / seconds}
                 note = next((f"{name} {value:.4g}" for name, value in means.items()), "")
                 timed, seconds = 0, 0.0
+            if row and (trainer.fault or not evaluate):
+                run.log(step, row)
             if trainer.fault:
                 window.read()
                 run.save(step, state)
                 log.info("saved step %d; the same command continues from there", step)
                 raise trainer.fault
             stop = run.should_stop()
-            # When time is up the last weights are scored too, but outside the history, which stays a straight run's.
-            if evaluate or (stop and run.signal is None):
+            if evaluate:
                 began = time.perf_counter()
-                values = trainer.evaluate(step)
+                _evaluate(trainer, run, step, row)
                 exposure.evaluation = time.perf_counter() - began
-                run.log(step, values, history=evaluate)
-                if run.ranking and math.isnan(value := run.metrics.get(run.ranking[0], 0)):
-                    raise _diverged(run.ranking[0], value, step)
-                if found := scalars(values):
-                    log.info("step %d: %s", step, ", ".join(f"{name} {value:.4g}" for name, value in found.items()))
+                stop = stop or run._unevaluated
+            elif stop:
+                # When time is up the last weights are scored too, outside the history, which stays a straight run's.
+                _evaluate(trainer, run, step, None)
             save = last or stop or _due(step, config.save_every) or (evaluate and run.is_best())
             if not save and config.save_every and (step + 1 == config.steps or _due(step + 1, config.eval_every)):
                 save = run.ranks.on_main(exposure.calls_for_a_save)
@@ -189,6 +199,34 @@ def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int
             if last or stop:
                 break
     return step
+
+
+def _evaluate(trainer: Trainer, run: Run, step: int, row: Mapping[str, Any] | None) -> None:
+    """Evaluate, and log the values after the step's `row`; without a row, they only describe the checkpoint.
+
+    If a stop ends the evaluation, the row goes into the checkpoint instead, and the next start makes up for both.
+    """
+    # Seeded on its own, an evaluation gives the same values when it is made up for.
+    seed_globals(run.config.run.seed, "evaluation", step, run.ranks.rank)
+    values = run._unless_stopped(lambda: trainer.evaluate(step))
+    if row is not None:
+        run.log(step, row, history=values is not None)
+        run._unevaluated = values is None
+    if values is None:
+        return
+    run.log(step, values, history=row is not None)
+    if run.ranking and math.isnan(value := run.metrics.get(run.ranking[0], 0)):
+        raise _diverged(run.ranking[0], value, step)
+    if found := scalars(values):
+        log.info("step %d: %s", step, ", ".join(f"{name} {value:.4g}" for name, value in found.items()))
+
+
+def _catch_up(trainer: Trainer, run: Run, state: State, step: int) -> None:
+    """Make the evaluation that a stop has put off, and save its step again with the values."""
+    row = {name: math.nan if value is None else value for name, value in run.metrics.items()}  # JSON has no NaN.
+    _evaluate(trainer, run, step, row)
+    if not run._unevaluated:
+        run.save(step, state)
 
 
 def _due(step: int, every: int) -> bool:

@@ -56,4 +56,16 @@ class Histogram:
     def __init__(self, values: Any, bins: int = 64) -> None:
         values = _array(values).astype(np.float64).ravel()
         self.values = values[np.isfinite(values)]
-        self.counts, self.edges = np.histogram(self.values, bins)
+        self.counts, self.edges = np.histogram(
+            self.values, _edges(self.values, bins) if isinstance(bins, int) else bins
+        )
+
+
+def _edges(values: NDArray[np.float64], bins: int) -> NDArray[np.float64]:
+    """Return even edges over the values. numpy's own refuse a range that is too narrow, or too wide, for float64."""
+    low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 1.0)
+    if low == high:
+        low, high = low - 0.5, high + 0.5
+    edges = 2 * np.linspace(low / 2, high / 2, bins + 1)
+    edges[0], edges[-1] = low, high
+    return np.sort(edges)  # In a narrow range some are equal, and their bins stay empty.

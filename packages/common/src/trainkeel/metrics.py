@@ -1,36 +1,58 @@
 """Logging to metrics.jsonl, TensorBoard and media/."""
 
+import itertools
 import json
 import numbers
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote, unquote
 
 from trainkeel._events import EventFile
-from trainkeel.files import PathLike, atomic_file, clear_temporaries, to_json
+from trainkeel._ownership import EVENTS
+from trainkeel._ownership import METRICS as METRICS
+from trainkeel.errors import UserError
+from trainkeel.files import PathLike, atomic_file, clear_temporaries, refuse_url, sha256, to_json
 from trainkeel.media import Histogram, Image, Video
-
-METRICS = "metrics.jsonl"
 
 
 class MetricLogger:
-    """Writes one row per step. Opening it at `step` keeps the history up to there and drops what came later."""
+    """Writes one row per step. Opening it at `step` keeps the history up to there.
+
+    The rows and pictures of later steps move to a new folder `superseded/N`, so nothing that was logged is lost.
+    """
 
     def __init__(self, folder: PathLike, step: int = 0) -> None:
-        self.folder, self._step = Path(folder), step
+        self.folder, self._step = Path(refuse_url(folder)), step
         self._row: dict[str, float] = {}
-        self._events = EventFile(self.folder / "tensorboard", step)
+        rows = self.folder / METRICS
+        size = rows.stat().st_size if rows.exists() else 0
         kept = max((end for end, row in _rows(self.folder) if step and row["step"] <= step), default=0)
-        self._file = (self.folder / METRICS).open("ab")
+        if size and not step and not (self.folder / EVENTS).exists():
+            raise UserError(f"{rows} was not written by trainkeel; choose another folder")
+        places = (self.folder / "superseded" / str(number) for number in itertools.count(1))
+        superseded = next(place for place in places if not os.path.lexists(place))
+        if size > kept:
+            with rows.open("rb") as old, atomic_file(superseded / METRICS) as copy:
+                old.seek(kept)
+                shutil.copyfileobj(old, copy)
+        self._events = EventFile(self.folder / "tensorboard", step)
+        self._file = rows.open("ab")
         self._file.truncate(kept)
         (self.folder / "media").mkdir(exist_ok=True)
         for series in (self.folder / "media").iterdir():
             clear_temporaries(series)
-        for files in list_media(self.folder).values():
-            for path in (path for at, path in files.items() if at > step or not step):
-                path.unlink()
+        self._move_dropped_media(superseded)
+
+    def _move_dropped_media(self, superseded: Path) -> None:
+        """Move the pictures of the steps that were cut off. The event file's copy proves that a picture is ours."""
+        for name, step, digest in self._events.dropped_images:
+            for place in (_media_path(name, step, Image.suffix), _media_path(name, step, Video.suffix)):
+                if (self.folder / place).is_file() and sha256(self.folder / place) == digest:
+                    (superseded / place).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.move(self.folder / place, superseded / place)
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         """Add numbers (0-d tensors too), `Image`s, `Video`s or `Histogram`s to a step. Steps cannot go back."""
@@ -43,8 +65,8 @@ class MetricLogger:
         self._events.write(step, {**values, **found})
         for name, value in values.items():
             if isinstance(value, Image | Video):
-                folder = self.folder / "media" / quote(name, safe=" ").replace(".", "%2E")
-                with atomic_file(folder / f"{step:08d}{value.suffix}") as file:
+                self._events.file.flush()  # The proof comes first, in case of a kill.
+                with atomic_file(self.folder / _media_path(name, step, value.suffix)) as file:
                     file.write(value.data)
 
     def flush(self, sync: bool = False) -> None:
@@ -66,6 +88,10 @@ class MetricLogger:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def _media_path(name: str, step: int, suffix: str) -> Path:
+    return Path("media", quote(name, safe=" ").replace(".", "%2E"), f"{step:08d}{suffix}")
 
 
 def scalars(values: Mapping[str, Any]) -> dict[str, float]:

@@ -16,7 +16,8 @@ class Progress:
     def __init__(self, title: str, total: int, start: int = 0, unit: str = "steps", show: bool = True) -> None:
         self.title, self.total, self.start, self.unit, self.show = title, total, start, unit, show
         console = Console(stderr=True)
-        columns = TextColumn(title, markup=False), BarColumn(20), TextColumn("{task.description}", markup=False)
+        literal = title.replace("{", "{{").replace("}", "}}")  # A column takes its text for a format.
+        columns = TextColumn(literal, markup=False), BarColumn(20), TextColumn("{task.description}", markup=False)
         self._live = show and console.is_terminal
         # No refresh thread: data workers are forked while the bar is up.
         self._bar = Bar(*columns, console=console, auto_refresh=False, redirect_stdout=False, disable=not self._live)

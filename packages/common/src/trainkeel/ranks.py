@@ -1,8 +1,9 @@
 """The processes that train together."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from trainkeel._process import Interrupted, wants_interruption
 from trainkeel.errors import RunError, UserError
 
 T = TypeVar("T")
@@ -30,10 +31,12 @@ class Ranks:
         except Exception as error:
             self.gather(error if isinstance(error, UserError) else RunError(f"rank {self.rank}: {error}"))
             raise
-        results = self.gather(result)
-        for other in results:
-            if isinstance(other, UserError | RunError):
-                raise other
+        # One rank alone must not leave an evaluation for a signal: the others would wait for it.
+        results: list[Any] = self.gather(Interrupted() if self.size > 1 and wants_interruption() else result)
+        for kind in (UserError | RunError, Interrupted):
+            for other in results:
+                if isinstance(other, kind):
+                    raise other
         return results
 
     def on_main(self, action: Callable[[], T]) -> T:

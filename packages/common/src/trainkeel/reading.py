@@ -1,22 +1,44 @@
 """What all readers of users' files share: one line for a damaged file, and archives that stay inside themselves."""
 
+import sys
+import traceback
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
-from trainkeel.errors import UserError
+from trainkeel.errors import RunError, UserError
+
+# Raised outside a library, these show a mistake in the code and say nothing about the file.
+MISTAKES = (AssertionError, AttributeError, NameError, TypeError)
 
 
 @contextmanager
 def reading(name: object, what: str) -> Iterator[None]:
-    """Turn whatever a decoder raises on a damaged file into one line that names the file."""
+    """Turn whatever a decoder raises on a damaged file into one line that names the file.
+
+    A mistake in the calling code, such as a `TypeError` that no library has raised, keeps its traceback.
+    """
     try:
         yield
-    except UserError:
+    except (UserError, RunError):
         raise
     except Exception as error:
+        if isinstance(error, MISTAKES) and not _raised_by_a_library(error):
+            raise
         reason = " ".join(str(getattr(error, "strerror", None) or error).split()) or type(error).__name__
+        if isinstance(error, LookupError):  # Its text alone, such as 'x', explains nothing.
+            reason = f"{type(error).__name__}: {reason}"
         raise UserError(f"{name} cannot be read as {what}: {reason}") from error
+
+
+def _raised_by_a_library(error: Exception) -> bool:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
+    if packages[-1] in packages[:2]:  # The first frame is that of `reading`, and the second its caller's.
+        return False
+    installed = {"site-packages", "dist-packages"} & set(Path(frames[-1].f_code.co_filename).parts)
+    return bool(installed) or packages[-1] in sys.stdlib_module_names
 
 
 def check_member(name: str, archive: object) -> str:

@@ -1,7 +1,8 @@
 """What may differ between a run's checkpoint and the command that continues it."""
 
+import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trainkeel.checkpoints import Checkpoint
@@ -12,6 +13,7 @@ from trainkeel.state import State
 
 log = logging.getLogger(__name__)
 Settings = dict[str, list[dict[str, Any]]]
+UNSET = "(not set)"
 # The keys of an identity are stored, so they never change; these say what they stand for.
 SUBJECTS = {
     "data.source": "the training data (data.source, or the keys that generate it)",
@@ -29,7 +31,12 @@ def check_changes(
     """Refuse a change of a fixed key or of the data, and report every other."""
     about, advice = checkpoint.about, "to start a new run, choose another --out"
     old, new = flatten(about.get("config", {})), flatten(to_dict(config))
-    # A key that the checkpoint lacks came with a later version, whose default keeps the old behaviour.
+    # The keys inside a mapping are the user's, so one that comes or goes is a change. Any other key that the
+    # checkpoint lacks came with a later version, whose default keeps the old behaviour.
+    for mapping in _mapping_keys(config):
+        if any(f"{key}.".startswith(f"{mapping}.") for key in old):
+            inner = sorted(key for key in {*old, *new} if key.startswith(f"{mapping}."))
+            old, new = dict.fromkeys(inner, UNSET) | old, dict.fromkeys(inner, UNSET) | new
     changed = [key for key in new if key in old and old[key] != new[key]]
     for key in changed:
         if any(f"{key}.".startswith(f"{fixed}.") for fixed in fixed_keys(config)):
@@ -43,11 +50,23 @@ def check_changes(
     for key in changed:
         idle = checkpoint.step >= config.run.steps or key == "run.init_from"
         effect = f", to no effect: the run is already at step {checkpoint.step}" if idle else ""
+        if key == "batch_size" and not idle:
+            effect = ": the position in a data set's order is step × batch size, so examples come again or are skipped"
         log.warning("%s changes from %s to %s%s", key, old[key], new[key], effect)
     if about["processes"] != processes:
         log.warning(
             "the number of processes changes from %d to %d: the resume is not exact", about["processes"], processes
         )
+
+
+def _mapping_keys(section: Any, prefix: str = "") -> Iterator[str]:
+    """Yield the dotted keys whose values are mappings, such as a factory's keyword arguments."""
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        if isinstance(value, Mapping):
+            yield prefix + field.name
+        elif dataclasses.is_dataclass(value):
+            yield from _mapping_keys(value, f"{prefix}{field.name}.")
 
 
 def optimizer_settings(state: State) -> Settings:

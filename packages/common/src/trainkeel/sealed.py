@@ -1,6 +1,7 @@
 """Folders that are complete or invisible, with a manifest of every file's checksum."""
 
 import json
+import logging
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -10,17 +11,21 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from trainkeel._ownership import MANIFEST as MANIFEST
-from trainkeel._ownership import VERSION
+from trainkeel._ownership import VERSION, foreign_files
 from trainkeel._ownership import read_manifest as read_manifest
 from trainkeel.errors import RunError
-from trainkeel.files import TEMPORARY, fsync, sha256, temporary_beside
+from trainkeel.files import TEMPORARY, fsync, remove_folder, set_aside, sha256, temporary_beside
 from trainkeel.ranks import Ranks
 
+log = logging.getLogger(__name__)
 _donor: ContextVar[tuple[Path | None, Path | None]] = ContextVar("donor", default=(None, None))
 
 
 def write_sealed(target: Path, kind: str, fill: Callable[[Path], object], ranks: Ranks | None = None) -> None:
-    """Let every rank `fill` a temporary folder, which becomes `target` once all of it is on the disk."""
+    """Let every rank `fill` a temporary folder, which becomes `target` once all of it is on the disk.
+
+    An earlier `target` is deleted only if its manifest lists all that it holds. Any other is kept as `replaced-NAME`.
+    """
     ranks = ranks or Ranks()
     draft = Draft(target, ranks)
     draft.fill(fill)
@@ -64,11 +69,16 @@ def _seal(folder: Path, target: Path, kind: str) -> None:
     (folder / MANIFEST).write_text(json.dumps({"format": kind, "version": VERSION, "sha256": files}, indent=1))
     for path in [*paths, folder / MANIFEST, folder]:
         fsync(path)
-    old = target.rename(temporary_beside(target)) if target.exists() else None
+    # Not under a temporary name: after a kill between the two renames, it must not be cleared away.
+    old = set_aside(target, "replaced") if target.exists() else None
     folder.rename(target)
     fsync(target.parent)
-    if old:
-        shutil.rmtree(old)
+    if old is None:
+        return
+    if old.is_dir() and not foreign_files(old):
+        remove_folder(old)
+    else:
+        log.warning("%s held files that trainkeel cannot tell for its own, and is kept as %s", target, old.name)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import importlib
 import json
 import math
+import re
 import shutil
 import sys
 from collections.abc import Callable, Mapping
@@ -93,7 +94,7 @@ def read_tree(folder: Path, name: str, sharded: bool = False) -> Any:
 
     def tensor(key: str, framework: str) -> Any:
         if framework not in files:
-            files[framework] = safe_open(folder / f"{name}.safetensors", framework)
+            files[framework] = _open_tensors(folder / f"{name}.safetensors", framework)
         return files[framework].get_tensor(key)
 
     shards = cache(lambda: _shards().read_shards(folder / f"{name}.shards", sharded))
@@ -113,6 +114,13 @@ def read_tree(folder: Path, name: str, sharded: bool = False) -> Any:
         return readers[tag](node[tag]) if tag in readers else node
 
     return json.loads((folder / f"{name}.json").read_bytes(), object_hook=decode)
+
+
+def _open_tensors(path: Path, framework: str) -> Any:
+    if not re.search(r"[\udc80-\udcff]", str(path)):
+        return safe_open(path, framework)
+    with path.open("rb") as file:  # The name is not UTF-8, and safetensors opens no other.
+        return safe_open(f"/dev/fd/{file.fileno()}", framework)
 
 
 def _encode(value: Any, path: tuple[Any, ...], tensors: dict[str, Any]) -> Any:

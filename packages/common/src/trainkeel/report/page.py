@@ -9,6 +9,7 @@ from typing import Any
 import PIL.Image
 
 from trainkeel.csv_text import csv_bytes
+from trainkeel.errors import UserError
 from trainkeel.files import PathLike, atomic_file, check_output
 from trainkeel.media import Image
 from trainkeel.metrics import list_media
@@ -39,6 +40,8 @@ def write_report(
     paths = [runs] if isinstance(runs, str) or not isinstance(runs, Sequence) else list(runs)
     records = read_runs(paths)
     out = check_output(out or Path(paths[0] if len(paths) == 1 else "") / "report.html")
+    if csv is not None and check_output(csv).resolve() == out.resolve():
+        raise UserError(f"{csv} cannot hold both the page and the table")
     table = compare(records)
     page = _page(records, table, title, sections or {})
     if csv is not None:

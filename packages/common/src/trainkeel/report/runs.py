@@ -9,7 +9,7 @@ from typing import Any
 from trainkeel.checkpoints import run_checkpoints, score
 from trainkeel.config import flatten
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, read_json, read_text, to_json
+from trainkeel.files import PathLike, read_json, read_text, refuse_url, to_json
 from trainkeel.metrics import METRICS, read_metrics
 from trainkeel.yaml_text import guess, parse_value
 
@@ -38,7 +38,7 @@ class RunRecord:
 def read_runs(paths: Sequence[PathLike]) -> list[RunRecord]:
     """The runs at or below these paths, named by what tells their folders apart."""
     folders: list[Path] = []
-    for path in map(Path, paths):
+    for path in (Path(refuse_url(path)) for path in paths):
         if not (found := list(_find(path, depth=3))):
             raise UserError(f"{path} holds no run" if path.exists() else f"{path} does not exist")
         folders += [folder.resolve() for folder in found]

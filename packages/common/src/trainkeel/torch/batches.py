@@ -11,7 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, default_collate, default_convert
+from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
+from trainkeel._process import WorkerLost, stop_after_this_step
 from trainkeel.errors import UserError
 from trainkeel.ranks import Ranks
 from trainkeel.seeding import batch_at, seed_cpu, seeded
@@ -49,7 +51,18 @@ class Batches:
         self._stream: Any = None
 
     def at(self, step: int) -> Any:
-        """The batch of a step, from 1. Workers run ahead as long as steps follow each other."""
+        """The batch of a step, from 1. Workers run ahead as long as steps follow each other.
+
+        If a worker dies inside a `Run`, new ones load this batch, and the run is asked to save and stop.
+        """
+        try:
+            return self._at(step)
+        except WorkerLost as error:
+            if not stop_after_this_step(error):
+                raise
+        return self._at(step)
+
+    def _at(self, step: int) -> Any:
         if step != self._next_step:
             self.close()
             self._stream = self._load(self._requests(step), self.workers)
@@ -96,6 +109,10 @@ def _stream(reader: "_Reader", requests: Iterable[Request], workers: int, device
             generator=torch.Generator(),  # Else starting it would draw from the global one.
         )
     iterator: Any = iter(batches)
+    if workers and iterator._worker_pids_set:
+        # Else torch raises a worker's death from a signal handler, in the middle of whatever update is under way.
+        _remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
 
     def end_workers() -> None:
         if workers:
@@ -113,6 +130,11 @@ def _stream(reader: "_Reader", requests: Iterable[Request], workers: int, device
                 yield {name: _send(x, device) for name, x in batch.items()}
             else:
                 yield tree_map_only(torch.Tensor, lambda x: _send(x, device), batch)
+    except RuntimeError as error:
+        if not workers or not (codes := [worker.exitcode for worker in iterator._workers if worker.exitcode]):
+            raise
+        how = f"was killed by {signal.Signals(-codes[0]).name}" if codes[0] < 0 else f"ended with exit code {codes[0]}"
+        raise WorkerLost(f"a worker that loads data {how} (if memory ran out, use fewer workers)") from error
     finally:
         atexit.unregister(end_workers)
         end_workers()

@@ -1,6 +1,6 @@
 """Muon (Jordan et al., 2024): momentum, made orthogonal by Newton-Schulz iterations."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,8 +17,15 @@ class Muon(torch.optim.Optimizer):
     def __init__(self, params: Iterable[Any], lr: float, weight_decay: float = 0.0, momentum: float = 0.95) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
 
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the weights. A `closure` first computes the loss and its gradients, and its value is returned."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._update()
+        return loss
+
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def _update(self) -> None:
         for group in self.param_groups:
             by_shape: dict[torch.Size, list[Any]] = {}
             for p in (p for p in group["params"] if p.grad is not None):
