@@ -180,3 +180,86 @@ def test_bad_scientific_data(put, tmp_path, refused):
         values = np.ones((4, 8, 8))
         values[row, 1, 1] = np.inf
         refused(rf"\[{row}\] holds NaN or infinity", open_data, DataConfig(), values)
+
+
+def linear_profile():
+    """The built-in sRGB profile under another name, with its three curves set to gamma 1."""
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    for index in range(struct.unpack_from(">I", profile, 128)[0]):
+        tag, start, _ = struct.unpack_from(">4sII", profile, 132 + 12 * index)
+        if tag.endswith(b"TRC"):
+            profile[start : start + 14] = b"curv" + bytes(4) + struct.pack(">IH", 1, 256)
+    return bytes(profile).replace("sRGB".encode("utf-16-be"), "lRGB".encode("utf-16-be"))
+
+
+@pytest.mark.parametrize("kind", ["tiff", "planar tiff", "stack", "png"])
+def test_a_sixteen_bit_profile_is_applied_between_the_eight_bit_levels(kind, tmp_path, rng, pixels):
+    values, profile = rng.integers(3000, 65536, (2, 6, 7, 3), np.uint16), linear_profile()
+    path = tmp_path / ("a.png" if kind == "png" else "a.tif")
+    if kind == "png":
+        body = b"iCCP" + b"linear\0\0" + zlib.compress(profile)
+        chunk = struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+        path.write_bytes(png(values[0], 2)[:33] + chunk + png(values[0], 2)[33:])
+    else:
+        stored = {"tiff": values[0], "planar tiff": values[0].transpose(2, 0, 1), "stack": values}[kind]
+        tifffile.imwrite(path, stored, photometric="rgb", iccprofile=profile)
+    expected = 1.055 * (values / 65535) ** (1 / 2.4) - 0.055  # The curve of sRGB.
+    found = pixels(open_images(path, DataConfig(intensity_range=(0, 65535))))
+    np.testing.assert_allclose(found / 257, 255 * expected[: 1 + (kind == "stack")], atol=0.6)
+    assert (found.round() % 257 != 0).mean() > 0.5  # 8 bits would leave only multiples of 257.
+    np.testing.assert_allclose(read_image(path), 255 * expected[0], atol=1.1)
+
+
+def test_what_cannot_be_read_of_a_file_is_named(put, tmp_path, caplog):
+    for name in ("a.gif", "b.tif", "c.png"):
+        put(f"frames/{name}", 10, save_all=True, append_images=[Image.new("L", (4, 4), 200)])
+    put("frames/d.png", 10)
+    put("frames/e.ppm", b"P6 4 4 65535 " + bytes(96))
+    put("frames/f.ppm", np.zeros((4, 4, 3), np.uint8))
+    assert len(open_images(tmp_path / "frames")) == 6
+    assert f"in 3 file(s) such as {tmp_path}/frames/a.gif, only the first of several frames" in caplog.text
+    assert f"in 1 file(s) such as {tmp_path}/frames/e.ppm, only 8 of the stored bits" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["appended", "positions"])
+def test_every_series_of_a_tiff_is_read(kind, tmp_path, rng, pixels, caplog):
+    values, path = rng.integers(0, 4096, (12, 8, 9), np.uint16), tmp_path / "a.tif"
+    with tifffile.TiffWriter(path, ome=kind == "positions") as file:
+        for part in values if kind == "appended" else values.reshape(2, 6, 8, 9):
+            file.write(part, metadata={"axes": "TYX"[-part.ndim :]})
+    np.testing.assert_allclose(pixels(open_images(path))[..., 0], values, atol=0.01)
+    if kind == "appended":
+        assert len(open_images(tmp_path)) == 1 and "only the first of several frames" in caplog.text
+
+
+@pytest.mark.parametrize("mode", ["RGB", "P", "CMYK"])
+def test_the_pages_of_a_scanned_document_may_differ_in_size(mode, put, pixels):
+    colours = [(255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0), (0, 0, 0)]
+    first, *others = (Image.new("RGB", (8 + (i > 2), 8), colour).convert(mode) for i, colour in enumerate(colours))
+    images = open_images(put("a.tif", first, save_all=True, append_images=others), DataConfig(image_size=8))
+    np.testing.assert_array_equal(pixels(images)[:, 0, 0], colours)
+
+
+def test_a_thumbnail_is_not_the_image(tmp_path, rng, pixels, caplog):
+    image = rng.integers(0, 256, (16, 16, 3), np.uint8)
+    with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+        file.write(image[::3, ::3], subfiletype=1, metadata=None)
+        file.write(image, metadata=None)
+    np.testing.assert_array_equal(read_image(tmp_path / "a.tif"), image)
+    np.testing.assert_array_equal(pixels(open_images(tmp_path / "a.tif")), image[None])
+    assert not caplog.text
+
+
+def test_an_ome_set_of_files_gives_no_blank_planes(tmp_path, pixels, refused):
+    planes = "".join(
+        f'<TiffData FirstT="{t}" IFD="0" PlaneCount="1"><UUID FileName="{t}.ome.tif">urn:uuid:{t}</UUID></TiffData>'
+        for t in range(3)
+    )
+    sizes = 'DimensionOrder="XYCZT" Type="uint16" SizeX="8" SizeY="8" SizeC="1" SizeZ="1" SizeT="3"'
+    for t in range(3):
+        xml = f'<?xml version="1.0"?><OME UUID="urn:uuid:{t}"><Image><Pixels {sizes}>{planes}</Pixels></Image></OME>'
+        tifffile.imwrite(tmp_path / f"{t}.ome.tif", np.full((8, 8), t + 1, np.uint16), description=xml, metadata=None)
+    for source in (tmp_path, tmp_path / "1.ome.tif"):
+        assert pixels(open_images(source))[:, 0, 0, 0].tolist() == [1, 2, 3]
+    (tmp_path / "2.ome.tif").unlink()
+    refused("1.ome.tif lacks 1 of the planes", open_images, tmp_path / "1.ome.tif")

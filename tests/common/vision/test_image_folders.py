@@ -204,3 +204,81 @@ def test_large_sets_load_in_spawned_workers(tmp_path, put, monkeypatch):
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         for data in opened:
             assert pool.apply(data.train.load_batch, ([1, 0],))["images"][:, 0, 0, 0].tolist() == [1, -1]
+
+
+def labelled(images):
+    return {name.partition("/")[2]: images.classes[images.labels[i]] for i, name in enumerate(names(images))}
+
+
+def test_dots_in_a_shard_s_names_keep_each_label_with_its_image(tmp_path, refused, caplog):
+    expected = {"shot_0.25.png": "a", "shot_0.50.png": "b", "shot_0.png": "c", "shot_0.50.1.png": "d"}
+    members = {name: grey(0) for name in [*expected, "shot_0.25.mask.png"]}
+    members |= {name.replace("png", "cls"): label.encode() for name, label in expected.items()}
+    members["shot_0.50.1.meta.json"] = b'{"label": "%s"}' % members.pop("shot_0.50.1.cls")
+    assert labelled(open_images(write_tar(tmp_path / "a.tar", members))) == expected
+    assert "1 image(s) such as shot_0.25.mask.png are left out" in caplog.text
+    views = {"1.left.png": grey(0), "1.right.png": grey(0), "1.output.cls": b"x", "1.meta.json": b'{"label": 3}'}
+    assert labelled(open_images(write_tar(tmp_path / "b.tar", views))) == {"1.left.png": "x", "1.right.png": "x"}
+    astray = {"s.1.png": grey(0), "s.1.cls": b"0", "s.2.png": grey(0), "s.3.cls": b"1"}
+    refused("s.3.cls is a label, but no image has its name", open_images, write_tar(tmp_path / "c.tar", astray))
+
+
+def test_what_an_archive_hides_is_named(tmp_path, caplog):
+    write_tar(tmp_path / "a.tar", {"1.png": grey(0), "metadata.csv": b"file_name,label\n1.png,cat"})
+    with tarfile.open(tmp_path / "a.tar", "a") as tar:
+        info = tarfile.TarInfo("1.png")
+        info.size = len(grey(9))
+        tar.addfile(info, io.BytesIO(grey(9)))
+    with zipfile.ZipFile(write_zip(tmp_path / "a.zip", {"1.png": grey(0)}), "a") as archive, pytest.warns(UserWarning):
+        archive.writestr("1.png", grey(9))
+    for name in ("a.tar", "a.zip"):
+        assert len(open_images(tmp_path / name)) == 1
+        assert f"{name} holds 1 name(s) more than once, such as 1.png" in caplog.text
+    assert "metadata.csv is not read inside a tar archive" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"metadata.csv": 'file_name,text,label\na/1.png,"one,\ntwo",dog\na/2.png,,cat\nb/1.png,,dog\n'},
+        {"Metadata.CSV": "Pets\r\n\r\nLabel; File_Name\r\ndog; a\\1.png\r\n;\r\ncat;./a/2.PNG\r\ndog;b/1.png;"},
+        {
+            "a/metadata.jsonl": '{"file_name": "1.png", "label": "dog"}\n\n{"file_name": "2.png", "label": "cat"}',
+            "b/metadata.csv": '"file_name"\t"class"\n"1.png"\t"dog"',
+        },
+    ],
+)
+def test_labels_of_a_metadata_table(tables, put, tmp_path):
+    files = {name: grey(0) for name in ("a/1.png", "a/2.png", "b/1.png")} | tables
+    for name, content in files.items():
+        put(f"pets/{name}", content)
+    archive = write_zip(tmp_path / "pets.zip", {f"pets/{name}": content for name, content in files.items()})
+    for source in (tmp_path / "pets", archive):
+        images = open_images(source)
+        assert (images.classes, images.labels.tolist()) == (("cat", "dog"), [1, 0, 1])
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("a.png,cat", "has no label for b.png"),
+        ("a.png,cat\nb.png,", "has no label for b.png"),
+        ("a.png,cat\nb.png,cat\na.png,dog", "line 4: a.png has two classes"),
+        ("a.png,cat\nb.png,shark, white", "line 3 has 3 cells"),
+        ("a.png,cat\n,dog", "line 3: file_name must name an image"),
+    ],
+)
+def test_a_bad_metadata_table(rows, message, put, tmp_path, refused):
+    put("a.png", 0)
+    put("b.png", 0)
+    put("metadata.csv", f"file_name,label\n{rows}")
+    refused(f"metadata.csv.*{message}", open_images, tmp_path)
+
+
+def test_a_table_of_captions_leaves_the_class_folders_and_splits_stay_refused(put, tmp_path, caplog, refused):
+    for name in ("pets/cat/1.png", "pets/dog/1.png", "all/train/1.png", "all/test/1.png"):
+        put(name, 0)
+    put("pets/metadata.csv", "file_name,text\ncat/1.png,a cat\ndog/1.png,a dog")
+    assert open_images(tmp_path / "pets").classes == ("cat", "dog") and "metadata.csv is not used" in caplog.text
+    put("all/metadata.csv", "file_name,label\ntrain/1.png,cat\ntest/1.png,dog")
+    refused("splits, not classes", open_images, tmp_path / "all")

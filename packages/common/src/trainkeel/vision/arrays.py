@@ -1,8 +1,9 @@
 """Sources that are one array of images: in memory, or in a .npy or .npz file."""
 
+import logging
 import struct
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +17,8 @@ from trainkeel.reading import reading
 from trainkeel.vision.labels import labels_from_values
 from trainkeel.vision.layout import Header, channels_first
 from trainkeel.vision.store import Group, Labels, Store, Survey, spread
+
+logger = logging.getLogger(__name__)
 
 HASHED_BYTES = 2**26  # Of a larger array, the fingerprint covers evenly spaced images.
 MAPPED_BYTES = 2**26  # A smaller member of a .npz file is read whole, which also checks its CRC.
@@ -108,13 +111,19 @@ def map_member(npz: Npz, key: str) -> np.ndarray | Mapped:
 
 def open_npz_images(path: Path, channels: int | None, name: str | None = None) -> ArrayStore:
     """The file's images, with its test split if it has one. `name` replaces the path in the names of the splits."""
+    used = set()
     with open_npz(path) as npz:
 
+        def find(keys: Sequence[str]) -> str | None:
+            if (key := npz.first_of(keys)) is not None:
+                used.add(npz.info(key).filename)
+            return key
+
         def load(keys: tuple[str, ...]) -> np.ndarray | None:
-            return None if (key := npz.first_of(keys)) is None else npz.read(key)
+            return None if (key := find(keys)) is None else npz.read(key)
 
         def split(keys: Keys, title: str) -> ArrayStore | None:
-            if (key := npz.first_of(list(keys))) is None:
+            if (key := find(list(keys))) is None:
                 return None
             store = ArrayStore(title, map_member(npz, key), channels)
             if (values := load(keys[key])) is not None:
@@ -126,6 +135,8 @@ def open_npz_images(path: Path, channels: int | None, name: str | None = None) -
         train = split(keys, f"{name or path}:train" if test else name or str(path))
     if train is None:
         raise npz.lacks(list(TRAIN_KEYS))
+    if unused := [key for key, info in npz.members.items() if info.filename not in used]:
+        logger.info("%s: %d other array(s) are not used: %s", path, len(unused), ", ".join(unused[:10]))
     train.test = test
     return train
 

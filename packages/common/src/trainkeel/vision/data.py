@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,13 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
+from trainkeel.errors import UserError
 from trainkeel.factories import PYTHON_OBJECT
 from trainkeel.vision.config import DataConfig
-from trainkeel.vision.image_set import ImageSet
+from trainkeel.vision.image_set import ImageSet, content_fingerprint
 from trainkeel.vision.labels import relabel
 from trainkeel.vision.recipe import resolve
 from trainkeel.vision.sources import open_store
-from trainkeel.vision.store import Store, usable_cores
+from trainkeel.vision.store import Store, Survey, usable_cores
+
+logger = logging.getLogger(__name__)
 
 DEFAULTS = DataConfig()
 Reader = Callable[[Path], Store | None]  # None for a path that is not of its kind.
@@ -41,12 +45,23 @@ def open_data(config: DataConfig, source: object | None = None, reader: Reader |
             images or (image, label) pairs, where an image is a PIL image, an array or a tensor.
         reader: Is asked first about each path, for a package's own kinds of file.
     """
+    return open_run_data(config, source, reader, {})
+
+
+def open_run_data(
+    config: DataConfig, source: object | None, reader: Reader | None, identity: Mapping[str, str]
+) -> ImageData:
+    """Do as `open_data` for a run with this stored `data_identity`, which goes on reading its sources as it began."""
     if source is not None:
         config = replace(config, source=os.fspath(source) if isinstance(source, str | os.PathLike) else PYTHON_OBJECT)
     store = _open(config.source if source is None else source, "data.source", config, reader)
     held_store = None if config.eval_source is None else _open(config.eval_source, "data.eval_source", config, reader)
-    held = _held_out(store, config.eval_fraction if held_store is None else 0)
-    rows, survey = np.flatnonzero(~held), store.survey()
+    fraction = config.eval_fraction if held_store is None else 0
+    store = _as_the_run_read_it(store, fraction, identity.get("data.source"))
+    if held_store is not None:
+        held_store = _as_the_run_read_it(held_store, 0, identity.get("data.eval_source"))
+    held = _held_out(store, fraction)
+    rows, survey = np.flatnonzero(~held), _survey(store)
     recipe = resolve(config, store, survey, rows)
     height, width = recipe.size
     config = replace(
@@ -66,7 +81,17 @@ def open_data(config: DataConfig, source: object | None = None, reader: Reader |
     if config.workers == "auto":
         config = replace(config, workers=0 if train.in_memory else min(8, usable_cores()))
     other = "" if held_store is None else _fingerprint(held_store, np.arange(len(held_store)))
-    return ImageData(train, validation, test, config, train.classes, _fingerprint(store, rows), other)
+    data = ImageData(train, validation, test, config, train.classes, _fingerprint(store, rows), other)
+    if repeats_training_images(data):
+        logger.warning("data.eval_source holds the very images of data.source, so none of them is held out")
+    return data
+
+
+def repeats_training_images(data: ImageData) -> bool:
+    """Return whether `data.eval_source` is the training set again, under any name."""
+    if data.held_fingerprint != data.fingerprint:
+        return False
+    return content_fingerprint(data.test) == content_fingerprint(data.train)
 
 
 def open_images(
@@ -91,8 +116,35 @@ def _open(source: object, key: str, config: DataConfig, reader: Reader | None) -
 
 def _whole(store: Store, config: DataConfig, classes: Sequence[str] | None) -> ImageSet:
     labels = store.labels if classes is None else relabel(store.labels, classes, store.name)
-    rows, survey = np.arange(len(store)), store.survey()
+    rows, survey = np.arange(len(store)), _survey(store)
     return ImageSet(store.name, store, survey, rows, labels, resolve(config, store, survey, rows), _plain_crop(config))
+
+
+def _as_the_run_read_it(store: Store, fraction: float, fingerprint: str | None) -> Store:
+    def matches(found: Store) -> bool:
+        try:
+            return _fingerprint(found, np.flatnonzero(~_held_out(found, fraction))) == fingerprint
+        except UserError:  # Its labels are faulty, which is raised again if it is used.
+            return False
+
+    if not fingerprint or matches(store) or (earlier := store.earlier_reading()) is None or not matches(earlier):
+        return store
+    logger.warning(
+        "%s is read as when this run began, without a metadata file's labels or a TIFF's further series,"
+        " orientation and colour profile; a new run would use them",
+        store.name,
+    )
+    return earlier
+
+
+def _survey(store: Store) -> Survey:
+    """Survey the images, and say once what reading leaves out of them."""
+    survey = store.survey()
+    for part in sorted({header.left_out for header in survey} - {""}):
+        groups = [group for header, group in survey.items() if header.left_out == part]
+        count, example = sum(group.count for group in groups), store.where(groups[0].first)
+        logger.warning("in %d file(s) such as %s, %s", count, example, part)
+    return survey
 
 
 def _plain_crop(config: DataConfig) -> str:
@@ -130,4 +182,7 @@ def data_identity(data: ImageData) -> Mapping[str, str]:
         held_out = {"data.eval_source": data.held_fingerprint}
     shape = {"data.image_size": str(data.train.shape[1:]), "data.channels": str(data.train.shape[0])}
     scale = str([float(limit) for limit in data.train.intensity_range])
-    return shape | held_out | {"data.source": data.fingerprint, "data.intensity_range": scale}
+    content = {"the content of data.source": content_fingerprint(data.train)}
+    if config.eval_source is not None:
+        content["the content of data.eval_source"] = content_fingerprint(data.test)
+    return shape | held_out | {"data.source": data.fingerprint, "data.intensity_range": scale} | content

@@ -5,21 +5,28 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from trainkeel.vision.casts import real_array
 from trainkeel.vision.config import EIGHT_BIT
 
 PADDING = 2
 
 
 def to_pixels(images: ArrayLike, intensity_range: Sequence[float] = EIGHT_BIT) -> np.ndarray:
-    """Clamped [B, H, W, C]: uint8 for the range (0, 255), else float32 in the data's own units."""
-    values = np.asarray(images, np.float32)
+    """Clamped [B, H, W, C]: uint8 for the range (0, 255), else float32 in the data's own units.
+
+    A range that is so narrow, and so far from zero, that float32 has fewer than 256 values in it gives float64.
+    """
+    values = real_array(images, "the images", np.float32)
     if values.ndim != 4:
         raise ValueError(f"expected images [B, C, H, W], got {values.shape}")
     values = values.clip(-1, 1).transpose(0, 2, 3, 1)
     low, high = intensity_range
     if (low, high) == EIGHT_BIT:
         return np.ascontiguousarray(np.floor(127.5 * np.nan_to_num(values) + 128), np.uint8)
-    return np.ascontiguousarray((values.astype(np.float64) + 1) * ((high - low) / 2) + low, np.float32)
+    largest, single = max(abs(low), abs(high)), np.finfo(np.float32)
+    fits = largest <= float(single.max) and high - low >= 256 * max(largest * float(single.eps), float(single.tiny))
+    scaled = (values.astype(np.float64) + 1) * ((high - low) / 2) + low
+    return np.ascontiguousarray(scaled, np.float32 if fits else np.float64)
 
 
 def image_grid(images: ArrayLike, columns: int) -> np.ndarray:

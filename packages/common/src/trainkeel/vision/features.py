@@ -15,12 +15,15 @@ from torch import Tensor, nn
 
 from trainkeel.errors import UserError, import_extra
 from trainkeel.factories import call_factory, is_factory
-from trainkeel.files import PathLike
+from trainkeel.files import PathLike, refuse_url
+from trainkeel.hub import hub_id
 from trainkeel.reading import reading
 from trainkeel.torch.passes import exact_float32
 from trainkeel.torch.pickles import read_torch
 
-INCEPTION = "inception"
+INCEPTION = "inception"  # With the resizing of TensorFlow 1, as in ADM's evaluator and torch-fidelity.
+PYTORCH_FID = "inception-pytorch-fid"  # The same network with torch's bilinear resizing, as in pytorch-fid and LSGM.
+INCEPTIONS = (INCEPTION, PYTORCH_FID)
 INCEPTION_FEATURES = 2048
 MAX_FEATURES = 2**14  # Their covariance takes 2 GiB.
 
@@ -32,8 +35,9 @@ class FeatureNetwork:
     """A network in eval mode on `device`, with the resizing and scaling that it was trained for.
 
     Args:
-        features: inception, timm/NAME, a hub id or folder for transformers, or the caller's own: a module or a
-            `module:factory` that maps float [B, 3, H, W] in [-1, 1] to features [B, D] or to (features, logits).
+        features: inception, inception-pytorch-fid, timm/NAME, a hub id or folder for transformers, or the caller's
+            own: a module or a `module:factory` that maps float [B, 3, H, W] in [-1, 1] to features [B, D] or to
+            (features, logits).
         weights: A state dict, in place of the download or of the module's own weights.
 
     Attributes:
@@ -73,8 +77,9 @@ def network_name(features: str | nn.Module) -> str:
 def _build(features: str | nn.Module, weights: PathLike | None, needs: Importer) -> tuple[nn.Module, Run]:
     if isinstance(features, nn.Module):
         return _own(features, weights)
-    if features == INCEPTION:
-        return _inception(needs("torch_fidelity.feature_extractor_inceptionv3"), weights)
+    if features in INCEPTIONS:
+        module = _inception(needs("torch_fidelity.feature_extractor_inceptionv3"), weights)
+        return module, module if features == INCEPTION else partial(_as_pytorch_fid, module)
     if features.startswith("timm/"):
         return _timm(needs("timm"), features, weights)
     if is_factory(features):
@@ -82,12 +87,14 @@ def _build(features: str | nn.Module, weights: PathLike | None, needs: Importer)
         if not isinstance(made, nn.Module):
             raise UserError(f"features={features} must return a torch.nn.Module, not a {type(made).__name__}")
         return _own(made, weights)
-    is_hub_id = features.count("/") == 1 and features[0].isalnum() and not Path(features).exists()
-    if not is_hub_id and not (features and Path(features).expanduser().is_dir()):
-        raise UserError(f"features={features}: expected inception, timm/NAME, a hub id, a folder or module:factory")
+    folder, named = Path(features).expanduser(), hub_id(features)
+    if not named and not (features and folder.is_dir()):
+        known = f"{INCEPTION}, {PYTORCH_FID}, timm/NAME, a hub id, a folder or module:factory"
+        raise UserError(f"features={features}: expected {known}")
     if weights is not None:
         raise UserError(f"features={features} takes no weights file; name a folder that holds the model instead")
-    return _transformers(needs("transformers"), features)
+    place = features.removeprefix(named[1] or "") if named else str(folder)
+    return _transformers(needs("transformers"), features, place)
 
 
 def _own(module: nn.Module, weights: PathLike | None) -> tuple[nn.Module, Run]:
@@ -97,7 +104,7 @@ def _own(module: nn.Module, weights: PathLike | None) -> tuple[nn.Module, Run]:
     return module, lambda pixels: module(pixels.float() / 127.5 - 1)
 
 
-def _inception(library: Any, weights: PathLike | None) -> tuple[nn.Module, Run]:
+def _inception(library: Any, weights: PathLike | None) -> Any:
     url = library.URL_INCEPTION_V3
     advice = f"; get {url} and pass it as `fid --feature-weights FILE` or eval.feature_weights=FILE"
     kept = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])  # Where torch's own download would be.
@@ -111,8 +118,14 @@ def _inception(library: Any, weights: PathLike | None) -> tuple[nn.Module, Run]:
     torch.save(state, checked)
     checked.seek(0)
     with _fitting(weights or url, "the 2015 TensorFlow Inception (torchvision's is another network)"):
-        module = library.FeatureExtractorInceptionV3(INCEPTION, [str(INCEPTION_FEATURES), "logits_unbiased"], checked)
-    return module, module
+        return library.FeatureExtractorInceptionV3(INCEPTION, [str(INCEPTION_FEATURES), "logits_unbiased"], checked)
+
+
+def _as_pytorch_fid(inception: Any, pixels: Tensor) -> Any:
+    images = 2 * F.interpolate(pixels.float() / 255, (299, 299), mode="bilinear", align_corners=False) - 1
+    # The library takes only 8-bit images and resizes them itself, so its first layer is given ours in their place.
+    with inception.Conv2d_1a_3x3.register_forward_pre_hook(lambda *_: (images,)):
+        return inception(pixels)
 
 
 def _timm(timm: Any, name: str, weights: PathLike | None) -> tuple[nn.Module, Run]:
@@ -130,8 +143,8 @@ def _timm(timm: Any, name: str, weights: PathLike | None) -> tuple[nn.Module, Ru
     return model, run
 
 
-def _transformers(library: Any, name: str) -> tuple[nn.Module, Run]:
-    place, options = Path(name).expanduser().as_posix(), {"trust_remote_code": False}
+def _transformers(library: Any, name: str, place: str) -> tuple[nn.Module, Run]:
+    options = {"trust_remote_code": False}
     with _loading(name):
         config = library.AutoConfig.from_pretrained(place, **options)
         classifies = any(kind.endswith("ForImageClassification") for kind in config.architectures or ())
@@ -177,7 +190,7 @@ def _prepare(pixels: Tensor, size: Sequence[int], mean: Any, std: Any) -> Tensor
 
 
 def _read_weights(weights: PathLike) -> dict[str, Tensor]:
-    path = Path(weights).expanduser()
+    path = Path(refuse_url(weights)).expanduser()
     if not path.is_file():
         raise UserError(f"weights={path}: no such file")
     try:

@@ -1,10 +1,12 @@
 """Sources with one file per image: a folder, or a folder in a zip archive."""
 
+import copy
 import hashlib
 import os
 import zipfile
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -15,12 +17,13 @@ from trainkeel.files import decode_text, read_text
 from trainkeel.reading import read_member, reading, zip_members
 from trainkeel.vision.config import MAX_IMAGE_BYTES
 from trainkeel.vision.decode import decode, read_header
-from trainkeel.vision.labels import LABEL_FILES, labels_for_files
+from trainkeel.vision.labels import LABEL_FILES, label_tables, labels_for_files
 from trainkeel.vision.layout import Header
-from trainkeel.vision.listing import READABLE, is_ignored, portable, select_images, suffix
-from trainkeel.vision.store import Store, Survey, group_headers
+from trainkeel.vision.listing import READABLE, is_ignored, portable, select_images, suffix, warn_of_repeats
+from trainkeel.vision.store import Labels, Store, Survey, group_headers, spread
 
 MAX_LABEL_BYTES = 2**28
+HASHED_FILES, HASHED_BYTES = 256, 2**26  # The content of so many evenly spaced files tells a run's data apart.
 FOLDED_LABEL_FILES = {name.lower() for name in LABEL_FILES}
 
 
@@ -56,6 +59,14 @@ class FileStore(Store):
         for row in rows:
             yield b"%s\0%d\0" % (self._key(row), self.sizes[row])
 
+    def content(self, rows: np.ndarray) -> Iterator[bytes]:
+        # Uncompressed files keep their sizes whatever they show.
+        count = min(HASHED_FILES, max(4, HASHED_BYTES // max(1, int(self.sizes[rows].max()))))
+        for row in spread(rows, count).tolist():
+            with reading(self.where(row), "an image"), self.open(row) as file:
+                content = file.read(int(self.sizes[row]))
+            yield content
+
     def lots(self) -> np.ndarray:
         digests = b"".join(hashlib.sha256(self._key(index)).digest()[:8] for index in range(len(self)))
         return np.asarray((np.frombuffer(digests, ">u8") >> np.uint64(11)) / 2.0**53)
@@ -68,13 +79,35 @@ class FileStore(Store):
             return read_header(file, self.where(index), self.channels)
 
 
-class FolderStore(FileStore):
+class LabelledFolder(FileStore):
+    """A folder, on disk or in an archive, whose labels are in its sub-folders' names or in files of their own."""
+
+    tables: list[str]  # Its metadata.csv and metadata.jsonl files.
+
+    @abstractmethod
+    def _find(self, name: str, parents: int) -> tuple[str, str] | None:
+        """Return the place and the text of a file in this folder or in one of so many above it, or None."""
+
+    @cached_property
+    def labels(self) -> Labels | None:  # type: ignore[override]
+        # Read when first asked for, so that a faulty table does not stop a run that never used it.
+        return labels_for_files(self.names, self.name, self._find, self.tables)
+
+    def earlier_reading(self) -> Store | None:
+        if not self.tables:
+            return None
+        store = copy.copy(self)
+        store.labels = labels_for_files(self.names, self.name, self._find)
+        return store
+
+
+class FolderStore(LabelledFolder):
     def __init__(self, root: Path, sizes: dict[str, int], channels: int | None) -> None:
-        names = select_images(sizes, str(root), LABEL_FILES)
+        self.tables = label_tables(sizes)
+        names = select_images(sizes, str(root), (*LABEL_FILES, *self.tables))
         super().__init__(str(root), names, [sizes[name] for name in names], channels)
         self.root = root.resolve()
         self._spellings = {name.lower(): name for name in sizes if name.lower() in FOLDED_LABEL_FILES}
-        self.labels = labels_for_files(names, self.name, self._find)
 
     def open(self, index: int) -> IO[bytes]:
         return (self.root / self.names[index]).open("rb")
@@ -99,7 +132,7 @@ class SingleFile(FileStore):
         return self.path.open("rb")
 
 
-class ZipStore(FileStore):
+class ZipStore(LabelledFolder):
     """The images below `inner`. The archive is only read, through one handle per process."""
 
     def __init__(self, path: Path, inner: str, channels: int | None) -> None:
@@ -114,20 +147,20 @@ class ZipStore(FileStore):
         if inner and not inside:
             folders = sorted({str(parent) for name in members for parent in PurePosixPath(name).parents[:-1]})
             raise UserError(f"{path} has no folder {inner}" + (f"; {suggestion(inner, folders)}" if folders else ""))
-        names = select_images(inside, str(path / inner), LABEL_FILES)
+        self.tables = label_tables(inside)
+        names = select_images(inside, str(path / inner), (*LABEL_FILES, *self.tables))
         super().__init__(str(path / inner), names, [inside[name].file_size for name in names], channels)
         self.members = [inside[name].filename for name in names]
+        warn_of_repeats(filter(set(self.members).__contains__, self._archive().namelist()), str(path))
+        self._shown, self._inner = path, PurePosixPath(inner)
+        self._others = {name.lower(): (name, info) for name, info in members.items() if suffix(name) not in READABLE}
 
-        others = {name.lower(): name for name in members if suffix(name) not in READABLE}
-
-        def find(name: str, parents: int) -> tuple[str, str] | None:
-            for folder in PurePosixPath(inner, name).parents[: parents + 1]:
-                if found := others.get(str(folder / name).lower()):
-                    with reading(where := str(path / found), "text"):
-                        return where, decode_text(read_member(self._archive(), members[found], where, MAX_LABEL_BYTES))
-            return None
-
-        self.labels = labels_for_files(names, self.name, find)
+    def _find(self, name: str, parents: int) -> tuple[str, str] | None:
+        for folder in [self._inner, *self._inner.parents][: parents + 1]:
+            if found := self._others.get(str(folder / name).lower()):
+                with reading(where := str(self._shown / found[0]), "text"):
+                    return where, decode_text(read_member(self._archive(), found[1], where, MAX_LABEL_BYTES), where)
+        return None
 
     def open(self, index: int) -> IO[bytes]:
         return self._archive().open(self.members[index])
@@ -139,4 +172,4 @@ class ZipStore(FileStore):
         return self._handle[1]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_handle": None}
+        return {**vars(self), "_handle": None, "_others": {}}  # Workers read no labels.

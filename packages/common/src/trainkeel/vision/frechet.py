@@ -6,13 +6,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from trainkeel.errors import UserError
+from trainkeel.vision.casts import real_array
 
 logger = logging.getLogger(__name__)
 
 
 def frechet_distance(mean1: ArrayLike, cov1: ArrayLike, mean2: ArrayLike, cov2: ArrayLike) -> float:
     """‖μ₁ − μ₂‖² + tr(Σ₁ + Σ₂ − 2(Σ₁Σ₂)^½), finite and at least 0, also for singular covariances."""
-    m1, s1, m2, s2 = parts = [np.asarray(part, np.float64) for part in (mean1, cov1, mean2, cov2)]
+    m1, s1, m2, s2 = parts = [real_array(part, "the moments") for part in (mean1, cov1, mean2, cov2)]
     if m1.ndim != 1 or m2.shape != m1.shape or not s1.shape == s2.shape == (m1.size, m1.size):
         shapes = ", ".join(str(part.shape) for part in parts)
         raise UserError(f"the Fréchet distance needs means [D] and covariances [D, D] of one D; got {shapes}")
@@ -41,7 +42,7 @@ class Moments:
 
     def update(self, features: ArrayLike) -> None:
         """Add the rows of `features`, [B, D]."""
-        rows = np.asarray(features, np.float64)
+        rows = real_array(features, "the features")
         if rows.ndim != 2:
             raise ValueError(f"expected features [B, D], got {rows.shape}")
         if len(rows):

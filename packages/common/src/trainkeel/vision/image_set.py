@@ -1,5 +1,6 @@
 """Some images of a source, as batches for a model."""
 
+import hashlib
 import math
 from contextlib import nullcontext
 
@@ -83,7 +84,10 @@ class ImageSet:
             indices: Which images, [B].
             seeds: uint64 [B]. An image's crop and flip depend on its seed alone. None: no augmentation.
         """
-        indices = np.asarray(indices, np.int64)
+        indices = np.asarray(indices)
+        if indices.size and indices.dtype.kind not in "iu":  # A cast would turn a mask into the indices 0 and 1.
+            raise ValueError(f"expected whole numbers as indices, got {indices.dtype}")
+        indices = indices.astype(np.int64, copy=False)
         if seeds is not None and len(seeds) != len(indices):
             raise ValueError(f"expected one seed per image, got {len(seeds)} for {len(indices)}")
         draws = uniform(seeds, 4) if seeds is not None and (self._flip or self._crop == "random") else None
@@ -156,3 +160,11 @@ class ImageSet:
         for index, image in enumerate(self._store.map(self._fit, indices)):
             fitted[index] = self._recipe.normalise(image) if deep and image.dtype == np.uint8 else image
         self._fitted = fitted
+
+
+def content_fingerprint(images: ImageSet) -> str:
+    """Return a hash of some of the set's files, which notices an edit that keeps their names and sizes."""
+    digest = hashlib.sha256()
+    for part in images._store.content(images._rows):
+        digest.update(part)
+    return digest.hexdigest()[:32]

@@ -1,8 +1,8 @@
-"""Class labels: from values, dataset.json, folder names or Kaggle's ImageNet files."""
+"""Class labels: from values, dataset.json, metadata.csv, folder names or Kaggle's ImageNet files."""
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -12,6 +12,7 @@ from trainkeel.errors import UserError, suggestion
 from trainkeel.json_text import parse_json
 from trainkeel.lookalikes import warn_of_lookalikes
 from trainkeel.vision.config import MAX_CLASSES
+from trainkeel.vision.label_tables import TABLE_FILES, read_label_table
 from trainkeel.vision.listing import portable
 from trainkeel.vision.store import Labels
 
@@ -29,6 +30,7 @@ def labels_from_values(values: Sequence[Any], where: str, classes: Sequence[Any]
     if wrong := [value for value in values if not isinstance(value, str | bytes | int | float)]:
         raise UserError(f"{where}: the label {wrong[0]!r:.40} is neither a class number nor a class name")
     texts = {value: _text(value) for value in set(values)}
+    _check_garbled(texts, where)
     if "" in texts.values():
         raise UserError(f"{where}: a label is empty")
     numbers = {value: re.fullmatch(r"([-+]?\d{1,18})(?:\.0*)?", text) for value, text in texts.items()}
@@ -55,6 +57,8 @@ def relabel(labels: Labels | None, classes: Sequence[str], source: str) -> Label
     """The same labels as ids of `classes`, matched by name. Without classes there are no labels."""
     if labels is None or not len(classes):
         return None
+    if labels.classes == tuple(classes):  # Two classes may share a name, as ImageNet's two cranes do.
+        return labels
     places = {name: place for place, name in enumerate(classes)}
     ids = np.array([places.get(name, -1) for name in labels.classes], np.int64)[labels.ids]
     if (ids < 0).any():
@@ -63,10 +67,21 @@ def relabel(labels: Labels | None, classes: Sequence[str], source: str) -> Label
     return Labels(ids, tuple(classes))
 
 
-def labels_for_files(names: Sequence[str], source: str, find: Finder) -> Labels | None:
-    """Labels from dataset.json, else from top folders, else from Kaggle's files."""
+def label_tables(names: Iterable[str]) -> list[str]:
+    """Return the metadata.csv and metadata.jsonl files among a source's relative names, at any depth."""
+    return sorted(name for name in names if name.rpartition("/")[2].lower() in TABLE_FILES)
+
+
+def labels_for_files(names: Sequence[str], source: str, find: Finder, tables: Sequence[str] = ()) -> Labels | None:
+    """Labels from dataset.json, else from the `label_tables`, else from top folders, else from Kaggle's files."""
     if manifest := find(MANIFEST, 0):
+        if tables:
+            logger.warning("%s/%s is not used: %s comes first", source, tables[0], MANIFEST)
         return _from_manifest(names, *manifest)
+    if rows := [row for table in tables for row in _table_rows(table, find)]:
+        _refuse_splits(*_without_wrappers(names, source))
+        logger.info("%s: the labels are those of %s", source, ", ".join(tables[:3]) + ", ..." * (len(tables) > 3))
+        return _from_rows(names, f"{source}/{tables[0] if len(tables) == 1 else '**/metadata.*'}", rows)
     if any("/" in name for name in names):
         return labels_from_folders(names, source)
     if solution := find(SOLUTION, 4):  # Kaggle's images are in ILSVRC/Data/CLS-LOC/val.
@@ -75,11 +90,10 @@ def labels_for_files(names: Sequence[str], source: str, find: Finder) -> Labels 
 
 
 def labels_from_folders(names: Sequence[str], source: str) -> Labels | None:
-    paths = [portable(name) for name in names]
-    # A lone folder around further folders is a wrapper, not a class.
-    while len({path.partition("/")[0] for path in paths}) == 1 and all(path.count("/") > 1 for path in paths):
-        source, paths = f"{source}/{paths[0].partition('/')[0]}", [path.partition("/")[2] for path in paths]
-        logger.info("the class folders are those in %s", source)
+    paths, inner = _without_wrappers(names, source)
+    if inner != source:
+        logger.info("the class folders are those in %s", inner)
+    source = inner
     if loose := [path for path in paths if "/" not in path]:
         if len(loose) < len(paths):
             logger.warning(
@@ -87,16 +101,37 @@ def labels_from_folders(names: Sequence[str], source: str) -> Labels | None:
                 *(source, len(loose), loose[0]),
             )
         return None
+    _refuse_splits(paths, source)
     tops = [path.partition("/")[0] for path in paths]
-    classes = sorted(set(tops))
-    if len(classes) > 1 and all(name.lower() in SPLIT_NAMES for name in classes):
-        train = next((name for name in classes if name.lower().startswith("train")), classes[0])
+    places = {name: place for place, name in enumerate(sorted(set(tops)))}
+    return Labels(np.array([places[top] for top in tops], np.int64), tuple(places))
+
+
+def _without_wrappers(names: Sequence[str], source: str) -> tuple[list[str], str]:
+    """Return the names below, and the place of, the innermost lone folder around further folders: it is no class."""
+    paths = [portable(name) for name in names]
+    while len({path.partition("/")[0] for path in paths}) == 1 and all(path.count("/") > 1 for path in paths):
+        source, paths = f"{source}/{paths[0].partition('/')[0]}", [path.partition("/")[2] for path in paths]
+    return paths, source
+
+
+def _refuse_splits(paths: Sequence[str], source: str) -> None:
+    tops = sorted({path.partition("/")[0] for path in paths})
+    if len(tops) > 1 and all(name.lower() in SPLIT_NAMES for name in tops):
+        train = next((name for name in tops if name.lower().startswith("train")), tops[0])
         raise UserError(
-            f"{source}: the folders {', '.join(classes)} are splits, not classes;"
+            f"{source}: the folders {', '.join(tops)} are splits, not classes;"
             f" name one, as in data.source={source}/{train}, and another as data.eval_source"
         )
-    places = {name: place for place, name in enumerate(classes)}
-    return Labels(np.array([places[top] for top in tops], np.int64), tuple(classes))
+
+
+def _check_garbled(texts: dict[Any, str], where: str) -> None:
+    """Labels stored as bytes are read as UTF-8. In another encoding, two may differ only in the bytes that are lost."""
+    garbled = sorted(value for value, text in texts.items() if isinstance(value, bytes) and "\ufffd" in text)
+    if len({texts[value] for value in garbled}) < len(garbled):
+        raise UserError(f"{where}: labels such as {garbled[0]!r} are not UTF-8 and cannot be told apart; save text")
+    if garbled:
+        logger.warning("%s: the label %r is not UTF-8, and is read as %s", where, garbled[0], texts[garbled[0]])
 
 
 def _text(value: Any) -> str:
@@ -114,13 +149,34 @@ def _from_manifest(names: Sequence[str], where: str, text: str) -> Labels | None
         rows = [list(row) for row in rows.items()]
     if not isinstance(rows, list):
         raise UserError(f'{where}: expected {{"labels": [[name, class], ...]}} or {{"labels": null}}')
-    listed: dict[str, Any] = {}
     for number, row in enumerate(rows, 1):
         if not (isinstance(row, list) and len(row) == 2 and isinstance(row[0], str)):
             raise UserError(f"{where}, label {number}: expected [name, class], got {row!r:.60}")
-        name = portable(row[0]).strip().replace("\\", "/").removeprefix("./")
-        if listed.setdefault(name, row[1]) != row[1]:
-            raise UserError(f"{where}, label {number}: {name} has two classes, {listed[name]} and {row[1]}")
+    listed = [(f"{where}, label {number}", _plain_name(row[0]), row[1]) for number, row in enumerate(rows, 1)]
+    return _from_rows(names, where, listed)
+
+
+def _table_rows(table: str, find: Finder) -> list[tuple[str, str, Any]]:
+    """Return a table's rows with names relative to the source, or none if no row has a label."""
+    found = find(table, 0)
+    rows = read_label_table(*found) if found else []
+    if found and rows and all(label is None for _, _, label in rows):
+        logger.warning("%s is not used: all its labels are empty", found[0])
+        return []
+    folder = portable(table[: table.rfind("/") + 1])
+    return [(place, folder + _plain_name(name), label) for place, name, label in rows]
+
+
+def _plain_name(name: str) -> str:
+    return portable(name).strip().replace("\\", "/").removeprefix("./")
+
+
+def _from_rows(names: Sequence[str], where: str, rows: Iterable[tuple[str, str, Any]]) -> Labels | None:
+    """Give each image the label of its row. A row is its place (for messages), a file's name and a label."""
+    listed: dict[str, Any] = {}
+    for place, name, label in rows:
+        if listed.setdefault(name, label) != label:
+            raise UserError(f"{place}: {name} has two classes, {listed[name]} and {label}")
     any_case = {name.lower(): value for name, value in listed.items()}
     values = [listed.get(name, any_case.get(name.lower())) for name in map(portable, names)]
     if None in values:

@@ -9,12 +9,16 @@ import numpy as np
 from trainkeel.errors import UserError
 from trainkeel.vision.config import MAX_IMAGE_BYTES, MAX_PIXELS
 
+MORE_FRAMES = "only the first of several frames is read"
+MORE_BITS = "only 8 of the stored bits are read"
+
 
 class Header(NamedTuple):
     height: int
     width: int
     channels: int
     deep: bool  # Anything but 8-bit values.
+    left_out: str = ""  # What the file holds and reading drops, for the log.
 
     @classmethod
     def checked(cls, shape: Sequence[int], dtype: np.dtype[Any], name: str) -> "Header":

@@ -3,9 +3,11 @@
 import logging
 import os
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
+from trainkeel._ownership import RUN_CONTENTS, is_run_folder
 from trainkeel.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -41,13 +43,14 @@ def walk(root: Path) -> dict[str, int]:
     """The size of each file below `root`, by relative name. Links are followed, but not back to a folder above."""
     sizes = {}
     resolved = root.resolve()
+    own = RUN_CONTENTS if _is_run(root) else ()  # A run may have been written into its data folder itself.
     pending = [("", {_inode(folder) for folder in (resolved, *resolved.parents)})]
     while pending:
         prefix, above = pending.pop()
         try:
             with os.scandir(root / prefix) as entries:
                 for entry in entries:
-                    if is_ignored(entry.name):
+                    if is_ignored(entry.name) or prefix + entry.name in own:
                         continue
                     if not entry.is_dir():
                         if entry.is_symlink() and not Path(entry).exists():
@@ -85,11 +88,22 @@ def is_image(name: str, folder: object) -> bool:
 def log_skipped(names: list[str], source: str) -> None:
     if names:
         logger.info("%s: skipped %d other file(s), such as %s", source, len(names), names[0])
+    if table := next((name for name in names if name.rpartition("/")[2].lower() == "metadata.parquet"), None):
+        logger.warning("%s/%s is not read; if it holds labels, save it as metadata.csv", source, table)
+
+
+def warn_of_repeats(names: Iterable[str], archive: str) -> None:
+    """Warn if an archive holds several members of one name, as after appending to it or joining two."""
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        logger.warning(
+            "%s holds %d name(s) more than once, such as %s; only the last of each is read",
+            *(archive, len(repeated), repeated[0]),
+        )
 
 
 def _is_run(folder: Path) -> bool:
     """A run that is written into its own data folder must not train on its pictures."""
-    return (folder / ".lock").exists() and (folder / "checkpoints").is_dir()
+    return is_run_folder(folder)
 
 
 def _inode(path: Path) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from PIL import Image
 from trainkeel.errors import UserError
 from trainkeel.reading import reading
 from trainkeel.vision.arrays import ArrayStore, array_labels
+from trainkeel.vision.casts import plain_array
 from trainkeel.vision.labels import labels_from_values
 from trainkeel.vision.layout import Header, channels_last
 from trainkeel.vision.pictures import picture_values
@@ -27,10 +28,11 @@ def open_object(source: Any, name: str, channels: int | None) -> Store:
         source = [source]
     if _is_pair(source):
         store = open_object(source[0], name, channels)
-        store.labels = None if source[1] is None else array_labels(_to_numpy(source[1]), len(store), name)
+        labels = None if source[1] is None else plain_array(source[1], f"the labels of {name}")
+        store.labels = None if labels is None else array_labels(labels, len(store), name)
         return store
     if isinstance(source, np.ndarray) or hasattr(source, "detach"):
-        return ArrayStore(name, _to_numpy(source), channels)
+        return ArrayStore(name, plain_array(source, name), channels)
     if isinstance(source, Mapping) or not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
         raise UserError(
             f"{name}: expected an array, an (images, labels) pair or a dataset with __len__ and __getitem__,"
@@ -50,11 +52,13 @@ class DatasetStore(Store):
         seen = {row: self._describe(row) for row in rows}
         if any(label is not None for _, label in seen.values()):
             # torchvision's `targets` spare decoding every image, unless a transform changes them on the way out.
-            values = _to_numpy(getattr(dataset, "targets", ())).tolist()
+            values = plain_array(getattr(dataset, "targets", ()), f"the targets of {name}").tolist()
             if len(values) != len(self) or any(values[row] != label for row, (_, label) in seen.items()):
                 seen = {row: seen.get(row) or self._describe(row) for row in range(len(self))}
                 values = [label for _, label in seen.values()]
             self.labels = labels_from_values(values, name, getattr(dataset, "classes", None))
+        elif isinstance(item := dataset[0], Mapping) and (unused := sorted(map(str, item.keys() - {"image", "img"}))):
+            logger.info('%s has no labels: its items have no "label", and %s is not used', name, ", ".join(unused))
         self._survey = group_headers((row, header) for row, (header, _) in seen.items())
 
     def __len__(self) -> int:
@@ -87,13 +91,13 @@ class DatasetStore(Store):
         elif isinstance(image, tuple | list) and len(image) in (1, 2):
             image, label = (*image, None)[:2]
         if hasattr(label, "tolist"):
-            label = _to_numpy(label).squeeze().tolist()
+            label = plain_array(label, f"the label of {name}").squeeze().tolist()
         if isinstance(image, Image.Image):
             with reading(name, "an image"):
                 return picture_values(image), label
         if not hasattr(image, "shape"):
             raise UserError(f"{name} is a {type(image).__name__}; expected a PIL image, an array or a tensor")
-        return channels_last(_to_numpy(image), self.channels, name), label
+        return channels_last(plain_array(image, name), self.channels, name), label
 
 
 def _is_pair(source: Any) -> bool:
@@ -104,10 +108,3 @@ def _is_pair(source: Any) -> bool:
     if isinstance(images, list):
         return not any(np.isscalar(item) for item in images)
     return getattr(images, "ndim", 0) >= 3 and getattr(labels, "ndim", 1) <= 2 and not isinstance(labels, Image.Image)
-
-
-def _to_numpy(value: Any) -> np.ndarray:
-    if hasattr(value, "detach"):  # A torch tensor.
-        value = value.detach().cpu()
-        value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
-    return np.asarray(value)

@@ -1,12 +1,12 @@
 """A model's images as a picture or an .npz file."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trainkeel.errors import UserError
+from trainkeel.errors import RunError, UserError
 from trainkeel.files import PathLike, atomic_file, check_output
 from trainkeel.media import Image
 from trainkeel.npz_writer import write_npz
@@ -16,11 +16,22 @@ MAX_GRID_VALUES = 2**27
 MAX_SAMPLES = 10**8
 
 
-def check_image_file(out: PathLike | None, count: int, shape: Sequence[int]) -> Path | None:
-    path = None if out is None else check_output(out, ".npz", ".png")
+def check_image_file(
+    out: PathLike | None, count: int, shape: Sequence[int], inputs: Iterable[object] = ()
+) -> Path | None:
+    """Return `out` as a path, if `count` images of this shape can be written there without harm to the `inputs`."""
+    path = None if out is None else check_output(out, ".npz", ".png", inputs=inputs)
     if path and path.suffix.lower() == ".png" and count * int(np.prod(shape)) > MAX_GRID_VALUES:
         raise UserError(f"{path}: {count} images are too many for one picture; write an .npz, or lower --n")
     return path
+
+
+def finite_images(chunks: Iterable[np.ndarray], what: str) -> Iterator[np.ndarray]:
+    """Pass the chunks on, but stop at NaN or infinity, which rounding would turn into valid pixels."""
+    for chunk in chunks:
+        if not np.isfinite(chunk).all():
+            raise RunError(f"some {what} hold NaN or infinity; check the model's weights, or try run.precision=fp32")
+        yield chunk
 
 
 def write_images(

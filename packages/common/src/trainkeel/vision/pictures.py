@@ -1,16 +1,15 @@
 """Ordinary pictures as a viewer shows them: upright, in sRGB and on white. Results are [H, W, 1 or 3]."""
 
-import io
 from contextlib import suppress
-from functools import lru_cache
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageCms, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from trainkeel.errors import UserError
 from trainkeel.vision.config import MAX_PIXELS
-from trainkeel.vision.layout import Header
+from trainkeel.vision.layout import MORE_BITS, MORE_FRAMES, Header
+from trainkeel.vision.profiles import in_srgb, srgb_transform
 
 # Named, so that a file with a picture's extension never reaches a plug-in that runs a program (EPS).
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "TGA")
@@ -38,7 +37,7 @@ def picture_header(image: Image.Image, name: str) -> Header:
     rawmode = _wide_png_rawmode(image)
     grey = _is_grey(image) or rawmode == "LA;16B"
     deep = rawmode is not None or _is_deep(image)
-    return Header(height, width, 1 if grey else 3, deep)
+    return Header(height, width, 1 if grey else 3, deep, _left_out(image))
 
 
 def decode_picture(file: IO[bytes], name: str, needed: int | None = None) -> np.ndarray:
@@ -56,13 +55,12 @@ def picture_values(image: Image.Image) -> np.ndarray:
     """The values of an open image: uint8, or its own type if it has one channel of more bits."""
     grey = _is_grey(image)
     image.load()
-    orientation = orientation_of(image)
+    orientation, profile = orientation_of(image), image.info.get("icc_profile")
     if _is_deep(image):
         values = np.asarray(image)[..., None]
         if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-            values = _key_to_white(values.astype(np.uint16), image)
-        return upright(values, orientation)
-    profile = image.info.get("icc_profile")
+            return upright(_sixteen_bit_colours(values.astype(np.uint16), image), orientation)
+        return upright(in_srgb(values, profile), orientation)
     alpha = None
     if image.has_transparency_data:
         image = image.convert("RGBA")
@@ -70,7 +68,7 @@ def picture_values(image: Image.Image) -> np.ndarray:
     mode = "L" if grey else "RGB"
     if image.mode not in (mode, "CMYK"):
         image = image.convert(mode)
-    if profile and (transform := _to_srgb(profile, image.mode)):
+    if profile and (transform := srgb_transform(profile, image.mode)):
         image = transform.apply(image)
     if image.mode != mode:
         image = image.convert(mode)
@@ -105,11 +103,12 @@ def _on_white(values: np.ndarray, white: int) -> np.ndarray:
     return np.asarray(values[..., :-1] * alpha + white * (1 - alpha))
 
 
-def _key_to_white(values: np.ndarray, image: Image.Image) -> np.ndarray:
-    """Whiten the one colour that a 16-bit PNG may declare transparent."""
+def _sixteen_bit_colours(values: np.ndarray, image: Image.Image) -> np.ndarray:
+    """Convert to sRGB, and whiten the one stored colour that a 16-bit PNG may declare transparent."""
+    shown = in_srgb(values, image.info.get("icc_profile"))
     if (key := image.info.get("transparency")) is not None:
-        values[(values == key).all(axis=-1)] = 65535
-    return values
+        shown[(values == key).all(axis=-1)] = 65535
+    return shown
 
 
 def orientation_of(image: Image.Image) -> int:
@@ -129,19 +128,14 @@ def _is_grey(image: Image.Image) -> bool:
     return image.mode in ("1", "L", "LA") or _is_deep(image)
 
 
-@lru_cache(maxsize=16)
-def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for a profile that is sRGB already, or that is damaged or made for another mode: viewers ignore those."""
-    try:
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if ImageCms.getProfileDescription(source).startswith(("sRGB IEC", "sRGB built-in")):
-            return None
-        # Without its one-pixel cache, a transform can be shared between threads.
-        return ImageCms.buildTransform(
-            source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=ImageCms.Flags.NOCACHE
-        )
-    except (OSError, ImageCms.PyCMSError):
-        return None
+def _left_out(image: Image.Image) -> str:
+    # A camera's JPEG (MPO) has further frames too, but they are previews or depth maps of the first.
+    if image.format != "MPO" and getattr(image, "is_animated", False):
+        return MORE_FRAMES
+    tiles = getattr(image, "tile", None)
+    if image.format == "PPM" and image.mode == "RGB" and tiles and tiles[0][0] != "raw" and tiles[0][3][-1] > 255:
+        return MORE_BITS
+    return ""
 
 
 def _wide_png_rawmode(image: Image.Image) -> str | None:
@@ -163,6 +157,5 @@ def _wide_png(file: IO[bytes], name: str, rawmode: str) -> np.ndarray:
         values = both[..., 0::2] << 8 | both[..., 1::2]
     else:  # Told that the bytes are in the other order, Pillow keeps the low ones.
         values = unpacked_as(rawmode) << 8 | unpacked_as(rawmode[:-1] + "L")
-    if rawmode == "RGB;16B":
-        return _key_to_white(values, open_picture(file, name))
-    return _on_white(values, 65535).round().astype(np.uint16)
+    values = _sixteen_bit_colours(values, open_picture(file, name))
+    return values if rawmode == "RGB;16B" else _on_white(values, 65535).round().astype(np.uint16)

@@ -36,8 +36,13 @@ def real_features(
     )
 
 
+def pixels_of(training: bool) -> str:
+    """Return the name of what principal components were fitted on: the training images, or else the scored ones."""
+    return "the training images' pixels" if training else "the scored images' pixels"
+
+
 def principal_distance(
-    train: np.ndarray, test: np.ndarray, samples: np.ndarray, of: str = "the training images' pixels"
+    train: np.ndarray, test: np.ndarray, samples: np.ndarray, of: str = pixels_of(training=True)
 ) -> dict[str, Any]:
     """The distance between `samples` and `test` on the principal components of `train`, all [n, D], and its name."""
     if min(len(train), len(test), len(samples)) < 2:

@@ -67,6 +67,8 @@ def resolve(config: DataConfig, store: Store, survey: Survey, rows: np.ndarray) 
         if channels in counts:
             expected = f"{store.where(counts[channels])} has {channels}"
         raise UserError(f"{store.where(counts[other])} has {other} channel(s), but {expected}")
+    if channels == 1 and 3 in counts:
+        logger.info("colour images such as %s become grey, since data.channels=1", store.where(counts[3]))
     return Recipe(size, channels, limits, as_pictures)
 
 
@@ -121,6 +123,11 @@ def _intensities(
     if min(high, limits[1]) - max(low, limits[0]) < 0.02 * max(high - low, limits[1] - limits[0]):
         logger.warning(
             "%s: the values run from %g to %g, far from data.intensity_range=[%g,%g]", store.name, low, high, *limits
+        )
+    elif low < limits[0] or high > limits[1]:
+        logger.info(
+            "%s: the values run from %g to %g and are clipped to data.intensity_range=[%g,%g]",
+            *(store.name, low, high, *limits),
         )
     return limits, False
 

@@ -12,7 +12,7 @@ from trainkeel.files import PathLike, check_output
 from trainkeel.torch import Runtime, in_turns
 from trainkeel.vision.display import to_pixels
 from trainkeel.vision.image_set import ImageSet
-from trainkeel.vision.output import check_image_file, pairs_in_rows, write_images
+from trainkeel.vision.output import check_image_file, finite_images, pairs_in_rows, write_images
 from trainkeel.vision.similarity import psnr
 from trainkeel.vision.subsets import Subset
 
@@ -39,7 +39,7 @@ def write_round_trips(
     check_image_file(out, 2 * len(images), whole.shape)
 
     def scored() -> Iterator[np.ndarray]:
-        for pairs in in_turns(trips(images), len(images), runtime, "reconstructing"):
+        for pairs in finite_images(in_turns(trips(images), len(images), runtime, "reconstructing"), "reconstructions"):
             scores.append(psnr(pairs[:, 0], pairs[:, 1]))
             yield pairs
 

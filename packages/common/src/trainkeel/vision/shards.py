@@ -1,6 +1,7 @@
 """WebDataset tar shards, read at random through an index of offsets."""
 
 import io
+import logging
 import os
 import tarfile
 from collections.abc import Iterator
@@ -14,8 +15,10 @@ from trainkeel.files import decode_text
 from trainkeel.json_text import parse_json
 from trainkeel.reading import check_member, reading
 from trainkeel.vision.folders import FileStore
-from trainkeel.vision.labels import labels_from_folders, labels_from_values
-from trainkeel.vision.listing import READABLE, is_ignored, is_image, log_skipped, suffix
+from trainkeel.vision.labels import MANIFEST, label_tables, labels_from_folders, labels_from_values
+from trainkeel.vision.listing import READABLE, is_ignored, is_image, log_skipped, suffix, warn_of_repeats
+
+logger = logging.getLogger(__name__)
 
 PICKLES = {"pkl", "pickle", "pyd", "pth", "pt", "ckpt", "joblib"}
 LABEL_FIELDS = ("label", "cls", "class", "class_id", "category")
@@ -23,7 +26,10 @@ MAX_SIDECAR_BYTES = 2**24
 
 
 class ShardStore(FileStore):
-    """A sample is the members whose names agree up to the first dot: an image, and maybe a .cls or .json label."""
+    """A sample is the members whose names agree up to the first dot: an image, and maybe a .cls or .json label.
+
+    Where labels' names agree with images' beyond that dot, as in shot_0.25.png and shot_0.25.cls, each is a sample.
+    """
 
     def __init__(self, name: str, paths: list[Path], channels: int | None) -> None:
         self.paths = [path.absolute() for path in paths]
@@ -38,7 +44,7 @@ class ShardStore(FileStore):
                 values.append(label)
         if not names:
             raise UserError(f"{name} holds no images")
-        log_skipped(skipped, name)
+        _log_unused(skipped, name)
         self.places = np.array(places, np.int64)
         super().__init__(name, names, self.places[:, 2].tolist(), channels)
         if (missing := values.count(None)) == 0:
@@ -62,7 +68,8 @@ class ShardStore(FileStore):
 def _samples(path: Path, skipped: list[str]) -> Iterator[tuple[str, tarfile.TarInfo, Any]]:
     """The name, the place and the label (or None) of each image in a shard. Unused members join `skipped`."""
     with reading(path, "an uncompressed tar archive"), path.open("rb") as file, tarfile.open(None, "r:", file) as tar:
-        samples: dict[str, dict[str, tarfile.TarInfo]] = {}
+        groups: dict[str, dict[str, tarfile.TarInfo]] = {}  # The members by their names up to the first dot.
+        names = []
         for info in tar:
             name = check_member(info.name, path)
             if info.isdir() or is_ignored(name):
@@ -73,44 +80,84 @@ def _samples(path: Path, skipped: list[str]) -> Iterator[tuple[str, tarfile.TarI
                 raise UserError(f"{path} is refused: its member {name} is a pickle, which could run code")
             image = is_image(name, path)
             if info.isreg() and not info.issparse():
-                samples.setdefault(f"{folder}/{key}", {})[name] = info
+                groups.setdefault(f"{folder}/{key}", {})[name] = info
+                names.append(name)
             elif image:
                 raise UserError(f"{path}/{name} is a link, not a file; pack with tar --dereference --hard-dereference")
         # tarfile takes a cut or a damaged header for the archive's end.
         file.seek(tar.offset)
         if file.read(512) != bytes(512):
             raise UserError(f"{path} is cut short or damaged after {tar.offset:,} bytes")
-        for members in samples.values():
-            images = _images(list(members))
-            label = _label(file, members, path) if images else None
-            skipped += (name for name in members if name not in images and suffix(name) not in ("cls", "json"))
-            for name in images:
-                yield name, members[name], label
+        warn_of_repeats(names, str(path))
+        for members in groups.values():
+            images = [name for name in members if suffix(name) in READABLE]
+            labels = _labels(file, members, path) if images else {}
+            chosen = _match(images, labels, path)
+            skipped += (name for name in members if name not in chosen and name not in labels)
+            yield from ((name, members[name], chosen[name]) for name in images if name in chosen)
 
 
-def _images(names: list[str]) -> list[str]:
-    """A sample's own image: 1.jpg goes before an annotation such as 1.mask.png, and both before 1.npy."""
-    ranks = {
-        name: (suffix(name) == "npy", name.rpartition("/")[2].count(".") > 1)
-        for name in names
-        if suffix(name) in READABLE
-    }
-    return [name for name, rank in ranks.items() if rank == min(ranks.values())]
+def _match(images: list[str], labels: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Split a group's images into samples, and return each sample's own images with its label (or None).
+
+    A label belongs to the images that share the most dotted parts with its name.
+    """
+    starts = {start for name in images for start in _starts(name)}
+    stems = {_starts(name)[0] for name in images}
+    differ = len({(suffix(name), label) for name, label in labels.items()}) > len(set(map(suffix, labels)))
+    by_key: dict[str, Any] = {}
+    for name in sorted(labels, key=lambda name: suffix(name) != "cls"):
+        key = next(start for start in _starts(name) if start in starts)
+        # Such as shot_0.50.cls without its image, which must not go to shot_0.25.png.
+        if differ and key != _starts(name)[0] and key not in stems:
+            raise UserError(f"{path}/{name} is a label, but no image has its name; rename or remove it")
+        by_key.setdefault(key, labels[name])
+    samples: dict[str | None, list[str]] = {}
+    for name in images:
+        samples.setdefault(next((start for start in _starts(name) if start in by_key), None), []).append(name)
+    return {name: by_key.get(key or "") for key, names in samples.items() for name in _own_images(names)}
 
 
-def _label(file: IO[bytes], members: dict[str, tarfile.TarInfo], path: Path) -> Any:
-    for kind in ("cls", "json"):
-        for name, info in members.items():
-            if suffix(name) != kind:
-                continue
-            if info.size > MAX_SIDECAR_BYTES:
-                raise UserError(f"{path}/{name} is larger than the limit of {MAX_SIDECAR_BYTES:,} bytes")
-            file.seek(info.offset_data)
-            text = decode_text(file.read(info.size))
-            content = text if kind == "cls" else parse_json(text, f"{path}/{name}")
-            if isinstance(content, dict):
-                fields = {key.lower(): value for key, value in content.items()}
-                content = next((fields[key] for key in LABEL_FIELDS if key in fields), None)
-            if isinstance(content, str | int | float):
-                return content
-    return None
+def _starts(name: str) -> list[str]:
+    """Return the name up to each dot of its last part, longest first: a/1.mask.png gives a/1.mask and a/1."""
+    return [name[:place] for place in range(len(name) - 1, name.rfind("/"), -1) if name[place] == "."]
+
+
+def _own_images(names: list[str]) -> list[str]:
+    """Return a sample's own images: 1.jpg goes before an annotation such as 1.mask.png, and both before 1.npy."""
+    pictures = [name for name in names if suffix(name) != "npy"] or names
+    stems = {_starts(name)[0] for name in pictures}
+    return [name for name in pictures if stems.isdisjoint(_starts(name)[1:])]
+
+
+def _labels(file: IO[bytes], members: dict[str, tarfile.TarInfo], path: Path) -> dict[str, Any]:
+    """Return the label in each .cls or .json member that has one. X.cls spares reading X.json."""
+    labels = {}
+    plain = {_starts(name)[0] for name in members if suffix(name) == "cls"}
+    for name, info in members.items():
+        kind = suffix(name)
+        if kind not in ("cls", "json") or (kind == "json" and _starts(name)[0] in plain):
+            continue
+        if info.size > MAX_SIDECAR_BYTES:
+            raise UserError(f"{path}/{name} is larger than the limit of {MAX_SIDECAR_BYTES:,} bytes")
+        file.seek(info.offset_data)
+        text = decode_text(file.read(info.size), f"{path}/{name}")
+        content = text.strip() if kind == "cls" else parse_json(text, f"{path}/{name}")
+        if isinstance(content, dict):
+            fields = {key.lower(): value for key, value in content.items()}
+            content = next((fields[key] for key in LABEL_FIELDS if key in fields), None)
+        if isinstance(content, str | int | float):
+            labels[name] = content
+    return labels
+
+
+def _log_unused(names: list[str], source: str) -> None:
+    """Count the unused members. Images and label files among them get a warning, since they may have been meant."""
+    log_skipped([name for name in names if suffix(name) not in READABLE], source)
+    if images := [name for name in names if suffix(name) in READABLE]:
+        logger.warning(
+            "%s: %d image(s) such as %s are left out, as annotations of an image whose name begins alike",
+            *(source, len(images), images[0]),
+        )
+    if tables := label_tables(names) + [name for name in names if name.rpartition("/")[2].lower() == MANIFEST]:
+        logger.warning("%s: %s is not read inside a tar archive; for its labels, unpack or zip it", source, tables[0])

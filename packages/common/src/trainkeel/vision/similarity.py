@@ -3,6 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from trainkeel.vision.casts import real_array
+
 MAX_PSNR = 100.0
 
 
@@ -18,7 +20,8 @@ def ssim(a: ArrayLike, b: ArrayLike, data_range: float = 2.0) -> np.ndarray:
 
     The window is an 11×11 Gaussian with σ = 1.5, cut down to the image where that is smaller. The luminance term
     depends on where zero lies, and values are used as given. Published figures have black at zero: to compare with
-    them, pass images in [-1, 1] as `ssim(a + 1, b + 1)`.
+    them, pass images in [-1, 1] as `ssim(a + 1, b + 1)`. torchmetrics also counts windows that reach past the border,
+    where it mirrors the image, so it gives other figures for small images.
     """
     x, y = _pair(a, b)
     rows, columns = _windows(x.shape[2]), _windows(x.shape[3])
@@ -43,7 +46,7 @@ def _windows(length: int) -> np.ndarray:
 
 
 def _pair(a: ArrayLike, b: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    x, y = np.asarray(a, np.float64), np.asarray(b, np.float64)
+    x, y = real_array(a, "a"), real_array(b, "b")
     if x.ndim != 4 or x.shape != y.shape:
         raise ValueError(f"expected two batches of one shape [B, C, H, W], got {x.shape} and {y.shape}")
     return x, y

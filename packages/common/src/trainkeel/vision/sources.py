@@ -11,7 +11,6 @@ from typing import Any
 
 from trainkeel.errors import UserError
 from trainkeel.factories import PYTHON_OBJECT, call_factory, is_factory
-from trainkeel.reading import reading
 from trainkeel.vision import idx
 from trainkeel.vision.arrays import ArrayStore, map_npy, open_npz_images
 from trainkeel.vision.fashion import open_fashion_mnist, open_sample
@@ -21,7 +20,7 @@ from trainkeel.vision.listing import READABLE, UNREADABLE, is_ignored, is_image,
 from trainkeel.vision.objects import open_object
 from trainkeel.vision.shards import ShardStore
 from trainkeel.vision.store import Store
-from trainkeel.vision.tiff import open_tiff
+from trainkeel.vision.tiff_stacks import open_tiff_source
 
 logger = logging.getLogger(__name__)
 
@@ -98,9 +97,7 @@ def _open_file(path: Path, channels: int | None) -> Store:
     if kind == "npy" and not is_one_image((mapped := map_npy(path)).shape, channels):
         return ArrayStore(str(path), mapped, channels)
     if kind in ("tif", "tiff"):
-        with reading(path, "an image"), path.open("rb") as file, open_tiff(file, str(path), channels) as tiff:
-            if (stack := tiff.stack()) is not None:
-                return ArrayStore(str(path), stack, channels)
+        return open_tiff_source(path, channels)
     if not is_image(path.name, path.parent):
         raise UserError(f"{path} is not an image, a .zip, .tar, .npz or .npy file, or an IDX images file")
     return SingleFile(path, channels)

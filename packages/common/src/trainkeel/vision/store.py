@@ -50,6 +50,14 @@ class Store(ABC):
     def identity(self, rows: np.ndarray) -> Iterator[bytes]:
         """Bytes that change when these images do, and not when the source is moved."""
 
+    def content(self, rows: np.ndarray) -> Iterator[bytes]:
+        """Bytes of these images that `identity` does not cover. That stays as it is, since runs have stored it."""
+        return iter(())
+
+    def earlier_reading(self) -> "Store | None":
+        """Return the source as version 0.1 read it, if that may differ, so that a run from then can continue."""
+        return None
+
     def item_name(self, index: int) -> str:
         return f"{self.name}[{index}]"
 

@@ -2,9 +2,11 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -12,22 +14,32 @@ from PIL import ImageSequence
 
 from trainkeel.errors import UserError, import_extra
 from trainkeel.npz import MAX_ARRAY_BYTES
-from trainkeel.vision.layout import Header, channels_last, is_one_image
-from trainkeel.vision.pictures import ORIENTATION, decode_picture, open_picture, upright
+from trainkeel.vision.layout import MORE_BITS, MORE_FRAMES, Header, channels_first, channels_last, is_one_image
+from trainkeel.vision.pictures import ORIENTATION, open_picture, picture_values, upright
+from trainkeel.vision.profiles import in_srgb
 
 logger = logging.getLogger(__name__)
 
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 WHITE_IS_ZERO, BLACK_IS_ZERO, RGB = range(3)  # Photometric interpretations.
+ICC_PROFILE = 34675  # The TIFF tag.
 
 
 class Tiff:
-    """The first series of an open file. Its axes are Y, X, S (samples), C (channels), Z, T, and I or Q (unnamed)."""
+    """One series of an open file. Its axes are Y, X, S (samples), C (channels), Z, T, and I or Q (unnamed).
 
-    def __init__(self, series: Any, file: IO[bytes], name: str, channels: int | None) -> None:
-        self.series, self.file, self.name, self.channels = series, file, name, channels
+    Args:
+        channels: The configured count, if any.
+        alone: Whether it is the only series that holds images.
+    """
+
+    def __init__(self, series: Any, file: IO[bytes], name: str, channels: int | None, alone: bool = True) -> None:
+        self.series, self.file, self.name, self.channels, self.alone = series, file, name, channels, alone
         self.page = series.keyframe
-        self.orientation = int(self.page.tags.valueof(ORIENTATION, 1))
+        orientation = self.page.tags.valueof(ORIENTATION, 1)
+        if not isinstance(orientation, int) or not isinstance(self.page.photometric, int) or series.dtype is None:
+            raise UserError(f"{name} cannot be read as an image: its orientation, colours or number type are invalid")
+        self.orientation = int(orientation)
         kept = [(axis, size) for axis, size in zip(series.axes, series.shape, strict=True) if size > 1 or axis in "YX"]
         self.axes, self.shape = "".join(axis for axis, _ in kept), tuple(size for _, size in kept)
 
@@ -42,15 +54,33 @@ class Tiff:
             )
         else:
             shape, dtype = self._last(np.broadcast_to(0, self.shape)).shape, self.series.dtype
-        header = Header.checked(shape, dtype, self.name)
+        header = Header.checked(shape, dtype, self.name)._replace(left_out=self._left_out())
         return header._replace(height=header.width, width=header.height) if self.orientation >= 5 else header
 
     def image(self) -> np.ndarray:
         """[H, W, C]."""
         self.header()
         if self._is_picture():
-            return decode_picture(self.file, self.name)
-        return upright(self._last(self._values()), self.orientation)
+            return next(self._pictures())
+        return self._shown(self._last(self._values()))
+
+    def images(self) -> np.ndarray | list[np.ndarray]:
+        """Return every image of the series, each [H, W, C]. A stack that needs no change stays one array."""
+        if self.page.photometric > RGB:
+            self.header()
+            return list(self._pictures())
+        if (stack := self.stack()) is None:
+            return [self.image()]
+        if stack.ndim not in (3, 4):
+            raise UserError(f"{self.name} has the shape {self.shape} ({self.axes}), which is no stack of images")
+        named_first, named_last = self.axes.endswith(("CYX", "SYX")), self.axes.endswith(("YXS", "YXC"))
+        if stack.ndim == 3:
+            stack = stack[..., None]
+        elif named_first or (not named_last and channels_first(stack.shape[1:], self.channels, self.name)):
+            stack = stack.transpose(0, 2, 3, 1)
+        if self.orientation == 1 and ICC_PROFILE not in self.page.tags:
+            return stack
+        return [self._shown(image) for image in stack]
 
     def first_frame(self) -> np.ndarray:
         """[H, W, C] as a viewer opens the file: the first page, and one channel unless it is in colour."""
@@ -62,18 +92,41 @@ class Tiff:
         values = self._values()[tuple(slice(None) if axis in shown else 0 for axis in self.axes)]
         if colour and self.axes.index("S") < self.axes.index("Y"):
             values = values.transpose(1, 2, 0)
-        return upright(np.atleast_3d(values), self.orientation)
+        return self._shown(np.atleast_3d(values))
+
+    def is_stack(self) -> bool:
+        """Return whether the series holds several images."""
+        if self.axes[0] in "IQ" and self.page.photometric <= RGB:
+            return not is_one_image(self.shape, self.channels)
+        return self.axes[0] not in "YSC"
 
     def stack(self) -> np.ndarray | None:
-        """The images [N, ...] of a file that holds several, else None."""
-        if self.axes[0] in "YSC" or self.page.photometric > RGB:
-            return None
-        if self.axes[0] in "IQ" and is_one_image(self.shape, self.channels):
+        """Return the stored values [N, ...] of a series of several grey or RGB images, else None."""
+        if not self.is_stack() or self.page.photometric > RGB:
             return None
         leading = len(self.axes) - len(self.axes.lstrip("ZTIQ"))
         if self.axes.startswith("QQ") and len(self.shape) == 4:
             leading = 1  # Saved from an array: the other unnamed axis holds the channels.
         return self._values().reshape(-1, *self.shape[max(leading, 1) :])
+
+    def _left_out(self) -> str:
+        """Say what `image` drops of the file."""
+        if not self.alone or (self._is_picture() and self.axes.strip("YXS")):
+            return MORE_FRAMES
+        return MORE_BITS if self._is_picture() and self.series.dtype.itemsize > 1 else ""
+
+    def _pictures(self) -> Iterator[np.ndarray]:
+        """Decode the pages with Pillow, which knows palettes, CMYK and transparency."""
+        picture = open_picture(self.file, self.name)
+        for page in self.series:
+            picture.seek(page.index)
+            yield picture_values(picture)
+
+    def _shown(self, values: np.ndarray) -> np.ndarray:
+        """Turn [H, W, C] upright and, if the channels are grey or the colours of RGB, convert them to sRGB."""
+        if values.shape[2] == 1 or (self.page.photometric == RGB and "S" in self.axes):
+            values = in_srgb(values, self.page.tags.valueof(ICC_PROFILE))
+        return upright(values, self.orientation)
 
     def _is_picture(self) -> bool:
         photometric, samples = self.page.photometric, self.page.samplesperpixel
@@ -94,6 +147,12 @@ class Tiff:
     def _values(self) -> np.ndarray:
         if math.prod(self.shape) * self.series.dtype.itemsize > MAX_ARRAY_BYTES:
             raise UserError(f"{self.name} is larger than the limit of {MAX_ARRAY_BYTES:,} bytes once decoded")
+        # tifffile would fill the missing planes with zeros.
+        if self.series.kind == "ome" and (missing := sum(page is None for page in self.series)):
+            raise UserError(
+                f"{self.name} lacks {missing} of the planes that its OME metadata lists;"
+                " put the other files of its set beside it, or save the planes that it has as a plain TIFF"
+            )
         try:
             values = self.series.asarray(maxworkers=1)
         except (ValueError, ImportError, NotImplementedError) as error:
@@ -107,12 +166,13 @@ class Tiff:
         """Without the optional imagecodecs, tifffile lacks LZW, the most common compression."""
         if (
             self.orientation != 1
+            or self.series.is_multifile
             or self.page.photometric == WHITE_IS_ZERO
             or (self.axes[-1] == "X" and "S" in self.axes)
         ):
             raise UserError(f"{self.name}: this kind of compressed TIFF needs a decoder; run: pip install imagecodecs")
         frames = ImageSequence.Iterator(open_picture(self.file, self.name))
-        values = np.stack([np.asarray(frames[index]) for index in range(len(self.series))])
+        values = np.stack([np.asarray(frames[page.index]) for page in self.series])
         if values.dtype == np.uint8 and self.series.dtype == np.uint16:
             _warn_of_lost_bits()
             return np.asarray(values * np.uint16(257))
@@ -121,11 +181,33 @@ class Tiff:
 
 @contextmanager
 def open_tiff(file: IO[bytes], name: str, channels: int | None = None) -> Iterator[Tiff]:
+    """Open the first series that holds images, for a file that stands for one image."""
+    library = import_extra("tifffile", "common", "vision")
     file.seek(0)
-    with import_extra("tifffile", "common", "vision").TiffFile(file, name="image.tif") as tiff:
-        if not tiff.series:
-            raise UserError(f"{name} cannot be read as an image: the TIFF file has no pages")
-        yield Tiff(tiff.series[0], file, name, channels)
+    with library.TiffFile(file, name="image.tif") as tiff:
+        # Each file of an OME set describes the whole set, which its folder would then hold many times over.
+        if len(set(re.findall(r'FileName="([^"]*)"', tiff.ome_metadata or ""))) < 2:
+            yield _image_series(tiff, file, name, channels)[0]
+            return
+    file.seek(0)
+    with library.TiffFile(file, name="image.tif", is_ome=False) as tiff:
+        yield _image_series(tiff, file, name, channels)[0]
+
+
+@contextmanager
+def open_all_series(path: Path, channels: int | None) -> Iterator[list[Tiff]]:
+    """Open every series that holds images. Those of an OME set may continue in the files beside this one."""
+    with path.open("rb") as file, import_extra("tifffile", "common", "vision").TiffFile(path) as tiff:
+        yield _image_series(tiff, file, str(path), channels)
+
+
+def _image_series(tiff: Any, file: IO[bytes], name: str, channels: int | None) -> list[Tiff]:
+    """Return the file's series without its thumbnails and masks, or else its first."""
+    if not tiff.series:
+        raise UserError(f"{name} cannot be read as an image: the TIFF file has no pages")
+    pages = ((series, series.keyframe) for series in tiff.series)
+    found = [series for series, page in pages if not (page.is_reduced or page.is_mask or page.is_subifd)]
+    return [Tiff(series, file, name, channels, alone=len(found) < 2) for series in found or tiff.series[:1]]
 
 
 @cache

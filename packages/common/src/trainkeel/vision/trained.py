@@ -15,7 +15,7 @@ from trainkeel.run_config import HasRun
 from trainkeel.stored import StoredModel, Weights
 from trainkeel.torch import Runtime
 from trainkeel.vision.config import EIGHT_BIT, DataConfig
-from trainkeel.vision.data import ImageData, open_data, open_images
+from trainkeel.vision.data import ImageData, open_images, open_run_data, repeats_training_images
 from trainkeel.vision.image_set import ImageSet
 from trainkeel.vision.store import Store
 
@@ -95,19 +95,42 @@ class ImageModel(StoredModel[C]):
         if data is not None and config.source != PYTHON_OBJECT and "data.eval_source" not in self.named:
             config = replace(config, eval_source=None)
         self.refuse_unnamed_code(["data.eval_source"] * bool(config.eval_source) + ["data.source"] * (data is None))
-        seen = self.checkpoint.about.get("identity", {}).get("data.source")
+        identity = self.checkpoint.about.get("identity", {})
+        seen = identity.get("data.source")
         if self.trained.data.eval_source and config.eval_source is None:  # Then training held none of its source out.
-            opened = open_data(replace(config, eval_fraction=0), data, self.read_source)
+            opened = open_run_data(replace(config, eval_fraction=0), data, self.read_source, identity)
             if opened.fingerprint == seen:
                 log.warning("all of %s was trained on, so none of it is held out", opened.train.name)
                 return opened
-        opened = open_data(config, data, self.read_source)
+        opened = open_run_data(config, data, self.read_source, identity)
         other = data is not None or "data.source" in self.changed
         if other and opened.fingerprint != seen and config.eval_source is None and opened.test is opened.validation:
             # The model has seen none of it, so all of it is for testing.
             whole = open_images(config.source if data is None else data, config, reader=self.read_source)
             opened = replace(opened, test=whole)
         return opened
+
+    def images_to_fit(self, opened: ImageData, scored: ImageSet) -> ImageSet | None:
+        """Return the images on which to fit a baseline for `scored`, one of the `opened` splits.
+
+        These are the opened training images, unless they are scored themselves. Then they are the images that the
+        model was trained on, or None if those are the same, have changed or cannot be opened.
+        """
+        if scored.name not in ("train", opened.train.name) and not repeats_training_images(opened):
+            return opened.train
+        identity, config = self.checkpoint.about.get("identity", {}), self.trained.data
+        seen = identity.get("data.source")
+        is_code = is_factory(config.source) and config.source.partition(":")[0] != "sample"
+        if seen in (None, opened.fingerprint) or (is_code and not self.allow_code):
+            return None
+        if config.eval_source is not None:
+            config = replace(config, eval_source=None, eval_fraction=0)
+        try:
+            own = open_run_data(config, None, self.read_source, identity)
+        except UserError as error:
+            log.info("the model's own training images cannot be opened: %s", error)
+            return None
+        return own.train if own.fingerprint == seen and own.train.name != scored.name else None
 
     def open_split(self, source: object | None, split: str | None, default: str) -> ImageSet:
         """All of a source that the caller names, else one split of the model's data."""

@@ -1,5 +1,6 @@
 """One side of a comparison, and the file that caches it."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,9 @@ import numpy as np
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, atomic_file
 from trainkeel.npz import Npz, open_npz
-from trainkeel.vision.features import INCEPTION, INCEPTION_FEATURES
+from trainkeel.vision.features import INCEPTION, INCEPTION_FEATURES, INCEPTIONS, PYTORCH_FID
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -78,18 +81,32 @@ def read_statistics(path: Path, network: str) -> Side | None:
         shapes = ", ".join(f"{key} {list(arrays[key].shape)}" for key in ("mu", "sigma", "features") if key in arrays)
         raise UserError(f"{path}: the shapes do not fit together: {shapes}")
     about = {key: value.item() for key, value in arrays.items() if not value.ndim and key != "format_version"}
-    if "network" not in about and network != INCEPTION:
+    if "network" not in about and network not in INCEPTIONS:
         raise UserError(f"{path} does not name its network; such statistics count as {INCEPTION}'s, not {network}'s")
     if about.get("count", 2) < 2:
         raise UserError(f"{path}: statistics need at least 2 images, but count is {about['count']}")
-    about.setdefault("network", INCEPTION)
+    if "network" not in about:
+        about["network"] = _network_of_another_tool(path, network)
     if "image_size" in arrays:
         about["image_size"] = tuple(arrays["image_size"].tolist())
     side = Side(str(path), mean=mean, covariance=covariance, features=features, **about)
     side.require_network(network, None)
-    if network == INCEPTION and size != INCEPTION_FEATURES:
+    if network in INCEPTIONS and size != INCEPTION_FEATURES:
         raise UserError(f"{path} holds statistics of {size} features, but {INCEPTION} has {INCEPTION_FEATURES}")
     return side
+
+
+def _network_of_another_tool(path: Path, asked: str) -> str:
+    """Return the kind of Inception that a file without a network's name is taken for."""
+    with open_npz(path) as npz:
+        if "mu_s" in npz:  # Only ADM's evaluator stores these moments of spatial features.
+            return INCEPTION
+    if asked == INCEPTION:
+        log.warning(
+            "%s does not say how its images were resized; if pytorch-fid or LSGM made it, use the features %s",
+            *(path, PYTORCH_FID),
+        )
+    return asked
 
 
 def _read_arrays(path: Path) -> Mapping[str, np.ndarray]:

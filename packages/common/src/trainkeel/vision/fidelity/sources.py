@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trainkeel.errors import UserError
+from trainkeel.files import refuse_url
 from trainkeel.npz import open_npz
 from trainkeel.ranks import Ranks
 from trainkeel.torch import Batches
@@ -42,7 +43,10 @@ def open_source(source: object, network: str, image_size: int | Size | None) -> 
     if isinstance(source, ImageSet):
         return _of_set(source)
     size = (image_size, image_size) if isinstance(image_size, int) else image_size
-    if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).suffix.lower() == ".npz":
+    if (
+        isinstance(source, str | os.PathLike)
+        and (path := Path(refuse_url(source)).expanduser()).suffix.lower() == ".npz"
+    ):
         return _open_npz(path, network, size)
     if isinstance(source, np.ndarray | Tensor) and "float" in str(source.dtype) and (source < 0).any():
         raise UserError("an array of images has negative values; trainkeel.vision.to_pixels makes pixels of [-1, 1]")
