@@ -1,5 +1,6 @@
 """Nothing in a file is run, and nothing in it names a place outside it."""
 
+import argparse
 import os
 import pickle
 import zipfile
@@ -99,3 +100,14 @@ def test_a_report_names_a_foreign_file_and_writes_nothing(name, content, tmp_pat
     with pytest.raises(UserError, match=name):
         write_report(tmp_path, csv=tmp_path / "runs.csv")
     assert not [*tmp_path.glob("*.html"), *tmp_path.glob("*.csv")]
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_training_script_s_arguments_are_plain_values(zipped, tmp_path):
+    save = partial(torch.save, f=tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
+    save({"args": argparse.Namespace(lr=0.1, sizes=[1, 2])})
+    assert vars(read_torch(tmp_path / "a.pt")["args"]) == {"lr": 0.1, "sizes": [1, 2]}
+    save({"args": argparse.Namespace(lr=Runs(tmp_path / "ran"))})
+    with pytest.raises(UserError, match="is refused"):
+        read_torch(tmp_path / "a.pt")
+    assert not (tmp_path / "ran").exists()

@@ -103,7 +103,7 @@ def test_files_are_whole_and_only_tensors_are_loaded(tmp_path):
     first, second = nn.Linear(2, 2), nn.Linear(2, 2)
     lsgm.save(first, tmp_path / "w.pt"), lsgm.load(second, tmp_path / "w.pt")
     assert torch.equal(first.weight, second.weight)
-    torch.save({"weight": argparse.Namespace()}, tmp_path / "w.pt")
+    torch.save({"weight": argparse.Namespace(folder=tmp_path)}, tmp_path / "w.pt")
     with pytest.raises(UserError, match="never loaded"):
         lsgm.load(second, tmp_path / "w.pt")
     lsgm.create_exp_dir(folder := tmp_path / "a" / "b", [__file__])

@@ -15,7 +15,7 @@ import lsgm_utils as lsgm
 from lsgm_utils.original.checkpoints import _read
 from lsgm_utils.stored import read_data
 from tests.lsgm_utils.own import RECORDED, SMALL, pictures
-from trainkeel import UserError
+from trainkeel import UserError, open_checkpoint
 from trainkeel.vision import DataConfig, open_data, to_pixels
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -123,3 +123,12 @@ def test_omniglot_is_stored_by_columns(tmp_path):
         savemat(file, arrays)
         with pytest.raises(UserError, match=cause):
             read_data(file)
+
+
+def test_an_old_checkpoint_without_mixing_logit_init_keeps_its_trained_logits(tmp_path):
+    saved = _read(RECORDED / "binary.pt")
+    del saved["args"].mixing_logit_init
+    torch.save(saved, tmp_path / "old.pt")
+    export = lsgm.import_original(tmp_path / "old.pt", tmp_path / "export")
+    assert open_checkpoint(export).about["config"]["model"]["mixing_logit_init"] == -3
+    assert_close(lsgm.load_model(export).state_dict(), lsgm.load_original(RECORDED / "binary.pt").state_dict())

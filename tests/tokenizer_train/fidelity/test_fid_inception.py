@@ -7,12 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from torch_fidelity import feature_extractor_inceptionv3 as library
 
 from tokenizer_train import fid
 from trainkeel import UserError
 from trainkeel.vision.features import FeatureNetwork
+from trainkeel.vision.fidelity.side import read_statistics
 
 
 class Touch:
@@ -115,3 +117,30 @@ def test_bad_weights_files(tmp_path):
     for name, message in cases.items():
         with pytest.raises(UserError, match=rf"^weights=.*{name}\.pth.*{message}.*$"):
             inception(tmp_path / f"{name}.pth")
+
+
+def test_pytorch_fid_s_resizing_is_a_network_of_its_own(model, weights, a, tmp_path, caplog):
+    pixels = torch.from_numpy(a[:1]).permute(0, 3, 1, 2)
+    # Pillow enlarges as torch does: bilinearly, between the pixels' centres.
+    planes = [Image.fromarray(x.numpy() / np.float32(127.5) - 1).resize((299, 299), Image.BILINEAR) for x in pixels[0]]
+    body = nn.Sequential(*(layer for layer in model.children() if layer is not model.fc), nn.Flatten())
+    features, _ = FeatureNetwork("inception-pytorch-fid", torch.device("cpu"), weights)(pixels)
+    torch.testing.assert_close(features, body(torch.from_numpy(np.stack(planes))[None]), rtol=1e-3, atol=0.01)
+    assert not torch.allclose(features, model(pixels)[0], rtol=1e-3, atol=0.01)
+
+    moments = {"mu": np.ones(2048, np.float16), "sigma": np.zeros((2048, 2048), np.float16)}
+    np.savez(tmp_path / "lsgm.npz", **moments)
+    np.savez(tmp_path / "adm.npz", **moments, mu_s=np.ones(7))
+    assert read_statistics(tmp_path / "lsgm.npz", "inception-pytorch-fid") and read_statistics(
+        tmp_path / "adm.npz", "inception"
+    )
+    assert not caplog.text
+    assert read_statistics(tmp_path / "lsgm.npz", "inception") and "inception-pytorch-fid" in caplog.text
+    with pytest.raises(UserError, match="statistics of the network inception, not of inception-pytorch-fid"):
+        read_statistics(tmp_path / "adm.npz", "inception-pytorch-fid")
+
+
+def test_a_mistyped_folder_of_a_network_is_not_asked_of_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match="features=models/mine: expected"):
+        FeatureNetwork("models/mine", torch.device("cpu"))

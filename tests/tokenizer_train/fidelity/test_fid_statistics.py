@@ -91,7 +91,7 @@ def test_a_cache_of_few_images_warns_again(network, a, cache, caplog):
 
 
 def test_saving_never_replaces_an_input(network, a, cache):
-    with pytest.raises(UserError, match="one of the inputs"):
+    with pytest.raises(UserError, match="is an input"):
         fid(a, cache, features=network, save_statistics=cache)
     with pytest.raises(UserError, match=r"must end in \.npz"):
         fid(a, cache, features=network, save_statistics=cache.with_suffix(".pt"))

@@ -187,3 +187,15 @@ def test_a_failed_deletion_is_a_warning(monkeypatch, caplog):
         patch.setattr(shutil, "rmtree", denied)
         remove_old_best_checkpoints(".")
     assert [message.split(":")[0] for message in caplog.messages] == ["could not remove best-1-gFID=1"] * 2
+
+
+def test_saving_replaces_no_one_else_s_model(accelerator, model):
+    Path("pretrained").mkdir()
+    Path("pretrained/model.safetensors").write_text("mine")
+    for folder, message in ("pretrained", "would be lost"), (".", "current folder"):
+        with pytest.raises(UserError, match=message):
+            save_training_state(accelerator, folder, {})
+    Path("pretrained/model.safetensors").rename("pretrained/model.pt")
+    for _ in range(2):
+        save_training_state(accelerator, "pretrained", {})
+    assert Path("pretrained/model.pt").read_text() == "mine"

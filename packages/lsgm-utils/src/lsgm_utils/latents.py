@@ -11,8 +11,10 @@ import numpy as np
 
 from trainkeel.errors import UserError
 from trainkeel.factories import PYTHON_OBJECT
+from trainkeel.files import refuse_url
 from trainkeel.npz import open_npz
 from trainkeel.vision.arrays import Mapped, map_member, map_npy
+from trainkeel.vision.casts import plain_array
 from trainkeel.vision.store import uniform
 
 SUFFIXES = (".npy", ".npz")
@@ -47,9 +49,9 @@ def open_latents(source: Any, key: str) -> LatentSet:
     if isinstance(source, str) and source == PYTHON_OBJECT:
         raise UserError(f"the latents were given as a Python object; pass them again, or set {key}")
     if isinstance(source, str | os.PathLike):
-        name, data = os.fspath(source), _read(Path(source).expanduser(), key)
+        name, data = os.fspath(source), _read(Path(refuse_url(source)).expanduser(), key)
     else:
-        name, data = "the latents", np.asarray(source.detach().cpu().float() if hasattr(source, "detach") else source)
+        name, data = "the latents", plain_array(source, "the latents")
     if data.dtype.kind not in "fiu" or not data.shape or 0 in data.shape:
         raise UserError(f"{name}: expected real numbers [N, C, ...], got {data.dtype} {list(data.shape)}")
     whole = LatentSet(name, data, np.arange(data.shape[0]))
@@ -57,9 +59,21 @@ def open_latents(source: Any, key: str) -> LatentSet:
     for start in range(0, len(whole), step):
         chunk = whole.load_batch(whole.rows[start : start + step])["latents"]
         if not (finite := np.isfinite(chunk).reshape(len(chunk), -1).all(1)).all():
-            raise UserError(f"{name}, row {start + finite.argmin()}: NaN or infinity; replace it or remove the row")
+            where = f"{name}, row {start + finite.argmin()}"
+            raise UserError(f"{where}: NaN or infinity, or too large for float32; replace it or remove the row")
         digest.update(chunk.tobytes())
+    _refuse_lost_channels(name, data.array if isinstance(data, Mapped) else data)
     return LatentSet(name, data, whole.rows, digest.hexdigest()[:32])
+
+
+def _refuse_lost_channels(name: str, array: np.ndarray) -> None:
+    """Refuse a channel that varies, but would be constant in float32, in which latents are modelled."""
+    if np.can_cast(array.dtype, np.float32):
+        return
+    others = (0, *range(2, array.ndim))
+    low, high = np.atleast_1d(array.min(others)), np.atleast_1d(array.max(others))
+    if len(lost := np.flatnonzero((low < high) & (low.astype(np.float32) == high.astype(np.float32)))):
+        raise UserError(f"{name}: channel {lost[0]} varies too little for float32; subtract its mean and rescale it")
 
 
 def split_latents(source: Any, eval_source: Any, fraction: float) -> tuple[LatentSet, LatentSet]:

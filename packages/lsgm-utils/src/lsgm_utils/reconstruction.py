@@ -42,7 +42,7 @@ def reconstruct(
     if "vae" not in stored.info:
         raise UserError(f"{path} is a prior on an array of latents, so it has no autoencoder")
     config, runtime = stored.config, stored.runtime()
-    out = check_request(out, n, [source, config.data.source, config.data.eval_source])
+    out = check_request(out, n, [source, *stored.inputs])
     model = stored.model(networks).to(runtime.device)
     whole = require_shape(stored.open_split(source, split, default="test"), model.vae)
 

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lsgm_utils.config import PriorTrainConfig
 from lsgm_utils.configure import refuse_idle_keys
 from lsgm_utils.models.building import Networks
 from lsgm_utils.models.lsgm import LSGM
@@ -74,10 +73,7 @@ def sample(
         return results | {"latents": np.concatenate(list(chunks))}
     if out is None:
         return results | {"images": np.concatenate([to_pixels(chunk, stored.intensity_range) for chunk in chunks])}
-    read = config.latents if isinstance(config, PriorTrainConfig) and model.vae is None else config.data
-    file = check_output(
-        out, *([".npz"] if model.vae is None else [".npz", ".png"]), inputs=[read.source, read.eval_source]
-    )
+    file = check_output(out, *([".npz"] if model.vae is None else [".npz", ".png"]), inputs=stored.inputs)
     if model.vae is None:
         runtime.stream_to_main(chunks, lambda chunks: write_npz(file, "arr_0", n, chunks, {}))
     else:

@@ -61,7 +61,8 @@ def _command_line() -> CommandLine:
     parser = cli.add("fid", _call("fid"), "compare two sets of images, as JSON")
     parser.add_argument("a", metavar="A", help="the samples: a folder, an .npz or cached statistics")
     parser.add_argument("b", metavar="B", help="the reference, likewise")
-    parser.add_argument("--features", default="inception", help="inception (the default), timm/NAME or a hub id")
+    networks = "inception (the default), inception-pytorch-fid, timm/NAME or a hub id"
+    parser.add_argument("--features", default="inception", help=networks)
     parser.add_argument("--feature-weights", metavar="FILE", help="the network's weights, in place of a download")
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--device", default="auto")

@@ -41,6 +41,8 @@ def fit_to_model(images: ImageSet, stored: Stored, part: str) -> ImageSet:
 
 def match_classes(classes: Sequence[str], known: Sequence[str]) -> list[int | None]:
     """Each class's number among the `known`. As many classes that have only numbers for names match by position."""
+    if list(classes) == list(known):  # Two classes may share a name, as ImageNet's two cranes do.
+        return list(range(len(classes)))
     numbers = {name: number for number, name in enumerate(known)}
     unnamed = list(known) == [str(number) for number in range(len(classes))] and numbers.keys().isdisjoint(classes)
     return list(range(len(classes))) if unnamed else [numbers.get(name) for name in classes]

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from trainkeel.vision.casts import plain_array
+
 Indices = NDArray[np.intp]
 MAX_BLOCK, TILE = 32, 256  # The columns and rows that `conditional_entropy` copies at a time.
 
@@ -51,7 +53,7 @@ def conditional_entropy(tokens: Tensor | ArrayLike, log_base: float = 2.0) -> tu
     a prefix of its own they are 0, however random the tokens are.
     """
     unit = nats_per_unit(log_base)
-    table = np.asarray(tokens.detach().cpu() if isinstance(tokens, Tensor) else tokens)
+    table = plain_array(tokens, "the tokens")
     if table.ndim != 2:
         raise ValueError(f"expected tokens [n, L], got the shape {list(table.shape)}")
     n, length = table.shape

@@ -21,7 +21,7 @@ def bar_figure(
     limit: float | ArrayLike | None = None,
     limit_label: str = "log K",
 ) -> "Figure":
-    """One or two named series as bars over positions, in 640×300 pixels. NaN leaves a gap.
+    """One or two named series as bars over positions, in 640×300 pixels. NaN or a mask leaves a gap.
 
     Args:
         limit: The height of a dashed reference line: a number, or one for each position.
@@ -31,7 +31,7 @@ def bar_figure(
 
     if not 1 <= len(series) <= len(COLOURS):
         raise ValueError(f"expected one or two series, got {len(series)}")
-    heights = {name: np.asarray(values, np.float64).ravel() for name, values in series.items()}
+    heights = {name: np.ma.asarray(values, np.float64).filled(np.nan).ravel() for name, values in series.items()}
     length = max(1, *map(len, heights.values()))
     figure = Figure(figsize=(6.4, 3.0), dpi=100)
     axes = figure.add_axes((0.135, 0.16, 0.84, 0.73))  # Fixed margins: a layout engine would draw everything twice.

@@ -50,7 +50,7 @@ def reconstruct(
         allow_code: Import the `module:factory` that the model names for its data or its scores.
     """
     stored = Stored(path, checkpoint, weights, overrides, ["data."], allow_code)
-    out = check_request(out, n, [source, stored.config.data.source, stored.config.data.eval_source])
+    out = check_request(out, n, [source, *stored.inputs])
     whole, runtime = stored_images(stored, "tokenizer", source, split, default="test"), stored.runtime()
     tokenizer = stored.tokenizer().to(runtime.device)
     loading = stored.config.eval.batch_size, workers_for(whole, stored.config.data.workers)

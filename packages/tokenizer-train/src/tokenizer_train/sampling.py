@@ -16,7 +16,7 @@ from trainkeel.seeding import derive_seed
 from trainkeel.stored import Weights
 from trainkeel.torch import Runtime, in_turns
 from trainkeel.vision import to_pixels
-from trainkeel.vision.output import MAX_SAMPLES, check_image_file, write_images
+from trainkeel.vision.output import MAX_SAMPLES, check_image_file, finite_images, write_images
 
 
 def balanced_labels(generator: ImageGenerator, count: int) -> Tensor:
@@ -70,7 +70,7 @@ def sample(
     stored = Stored(path, checkpoint, weights, overrides, ["sampling."])
     runtime, config = stored.runtime(), stored.config
     generator = stored.generator(setting).to(runtime.device)
-    out, groups = check_image_file(out, n, generator.tokenizer.shape), -(-n // variations)
+    out, groups = check_image_file(out, n, generator.tokenizer.shape, stored.inputs), -(-n // variations)
     labels = balanced_labels(generator, groups)
     if classes is not None:
         asked = torch.tensor(
@@ -83,9 +83,8 @@ def sample(
             :n
         ]
         labels = labels.repeat_interleave(variations)[:n]
-    images = in_turns(
-        draw_images(generator, labels, seed, config.eval.batch_size, runtime, prefix), n, runtime, "sampling"
-    )
+    drawn = draw_images(generator, labels, seed, config.eval.batch_size, runtime, prefix)
+    images = finite_images(in_turns(drawn, n, runtime, "sampling"), "samples")
     results: dict[str, Any] = {"n": n, "seed": seed, "classes": len(labels.unique())}
     if out is None:
         pixels = np.concatenate([to_pixels(chunk, stored.intensity_range) for chunk in images])

@@ -91,7 +91,7 @@ def tokenize(
         allow_code: Import the `module:factory` that the model names for its data or its scores.
     """
     stored = Stored(path, checkpoint, weights, overrides, ["data."], allow_code)
-    out = check_output(out, ".npz", inputs=(source, stored.config.data.source, stored.config.data.eval_source))
+    out = check_output(out, ".npz", inputs=[source, *stored.inputs])
     whole = source is not None or "data.source" in stored.changed
     if crops == "random" and (
         stored.config.data.crop != "random" or (split or ("all" if whole else "train")) != "train"

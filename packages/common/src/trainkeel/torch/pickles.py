@@ -1,5 +1,6 @@
 """Files of `torch.save` and plain pickles, read without running what they name."""
 
+import argparse
 import pickle
 import re
 import warnings
@@ -16,7 +17,11 @@ from trainkeel.torch import _old_format
 
 
 def read_torch(path: PathLike, allowed: Sequence[Any] = ()) -> Any:
-    """A file of tensors and plain values, on the CPU. `allowed` are more harmless types, as for `safe_globals`."""
+    """A file of tensors and plain values, on the CPU. `allowed` are more harmless types, as for `safe_globals`.
+
+    An `argparse.Namespace`, in which many training scripts save their arguments, counts as a plain value.
+    """
+    allowed = [argparse.Namespace, *allowed]
     if not Path(path).is_file():
         raise UserError(f"{path} is a folder; name the file in it" if Path(path).exists() else f"{path} does not exist")
     try:
@@ -40,4 +45,7 @@ def read_torch(path: PathLike, allowed: Sequence[Any] = ()) -> Any:
 def read_pickle(path: Path) -> Any:
     """A plain pickle that holds only arrays, tensors and plain values."""
     with reading(path, "a pickle"), path.open("rb") as file:
-        return _old_format.Unpickler(file).load()
+        try:
+            return _old_format.Unpickler(file).load()
+        except (AttributeError, TypeError) as error:  # The file says what is called, and with which arguments.
+            raise pickle.UnpicklingError(error) from error

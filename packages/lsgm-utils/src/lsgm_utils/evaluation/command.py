@@ -28,7 +28,7 @@ from trainkeel.stored import Weights
 from trainkeel.torch import Runtime, in_turns
 from trainkeel.vision import ImageSet
 from trainkeel.vision.fidelity import Scorer
-from trainkeel.vision.pixel_scores import pixel_features, principal_distance, real_features, shrink
+from trainkeel.vision.pixel_scores import pixel_features, pixels_of, principal_distance, real_features, shrink
 from trainkeel.vision.subsets import Subset, workers_for
 
 log = logging.getLogger(__name__)
@@ -67,16 +67,15 @@ def evaluate(
         if config.likelihood.solver != "dopri5":
             log.warning("fixed steps bias the likelihood, and no standard error covers that; compare with dopri5")
     model = stored.model(networks).to(runtime.device)
-    train: ImageSet | LatentSet
     test: ImageSet | LatentSet
     if model.vae is None:
         train, test = _latents(stored, data)
         workers, samples = 0, _latent_samples(model, config, runtime, train, test)
     else:
         opened = stored.open_splits(data)
-        train, test = require_shape(opened.train, model.vae), getattr(opened, split)
-        assert isinstance(test, ImageSet)
-        workers, samples = workers_for(test, config.data.workers), _image_samples(model, config, runtime, train, test)
+        test = require_shape(getattr(opened, split), model.vae)
+        fitted = stored.images_to_fit(opened, test) if config.eval.samples else None
+        workers, samples = workers_for(test, config.data.workers), _image_samples(model, config, runtime, fitted, test)
     reader = Reader(Subset(test, config.eval.test_images), runtime, config.eval.batch_size, workers, config.run.seed)
     results = {"step": stored.checkpoint.step, "weights": stored.weights_used, "data": test.name, "images": len(reader)}
     results |= likelihood_scores(model, reader, config.likelihood, "likelihood")
@@ -84,7 +83,8 @@ def evaluate(
     return results | samples
 
 
-def _latents(stored: Stored, data: object | None) -> tuple[LatentSet, LatentSet]:
+def _latents(stored: Stored, data: object | None) -> tuple[LatentSet | None, LatentSet]:
+    """Return the training latents, if they are at hand, and those to score."""
     config, shape = stored.config, tuple(stored.info["prior"]["shape"])
     assert isinstance(config, PriorTrainConfig)
     for_images = ["data.source", "data.eval_source", "eval.features", "eval.sample_reference"]
@@ -98,7 +98,19 @@ def _latents(stored: Stored, data: object | None) -> tuple[LatentSet, LatentSet]
         return train, test
     key = "eval_source" if "latents.eval_source" in stored.changed else "source"
     whole = open_latents(getattr(config.latents, key) if data is None else data, f"latents.{key}")
-    return require_latent_shape(whole, shape), whole
+    return _training_latents(stored) if config.eval.samples else None, require_latent_shape(whole, shape)
+
+
+def _training_latents(stored: Stored) -> LatentSet | None:
+    config = stored.trained
+    assert isinstance(config, PriorTrainConfig)
+    fraction = 0 if config.latents.eval_source else config.data.eval_fraction
+    try:
+        train, _ = split_latents(config.latents.source, None, fraction)
+    except UserError as error:
+        log.info("the prior's own training latents cannot be opened: %s", error)
+        return None
+    return train if train.fingerprint == stored.checkpoint.about.get("identity", {}).get("latents.source") else None
 
 
 def _about_samples(model: LSGM, config: StageConfig) -> dict[str, Any]:
@@ -107,7 +119,9 @@ def _about_samples(model: LSGM, config: StageConfig) -> dict[str, Any]:
     return {"samples": config.eval.samples, "sampling": used}
 
 
-def _latent_samples(model: LSGM, config: StageConfig, runtime: Runtime, *real: LatentSet) -> dict[str, Any]:
+def _latent_samples(
+    model: LSGM, config: StageConfig, runtime: Runtime, fitted: LatentSet | None, scored: LatentSet
+) -> dict[str, Any]:
     if not (count := config.eval.samples):
         return {}
 
@@ -116,14 +130,15 @@ def _latent_samples(model: LSGM, config: StageConfig, runtime: Runtime, *real: L
         pooled = (F.adaptive_avg_pool1d(z, min(z.shape[1], LATENT_FEATURES)) for z in flat)
         return np.concatenate(list(in_turns(pooled, rows, runtime, title)))
 
+    real, of = ((scored, scored), "the scored latents") if fitted is None else ((fitted, scored), "the latents")
     readers = [Reader(Subset(latents, config.eval.fit_images), runtime, config.eval.batch_size) for latents in real]
     train, test = (features((z for z, _, _ in reader.batches(None)), len(reader)) for reader in readers)
     fake = features(draw_samples(model, count, config.run.seed, config.eval.batch_size, runtime), count, "sampling")
-    return _about_samples(model, config) | runtime.on_main(lambda: principal_distance(train, test, fake, "the latents"))
+    return _about_samples(model, config) | runtime.on_main(lambda: principal_distance(train, test, fake, of))
 
 
 def _image_samples(
-    model: LSGM, config: StageConfig, runtime: Runtime, train: ImageSet, test: ImageSet
+    model: LSGM, config: StageConfig, runtime: Runtime, train: ImageSet | None, test: ImageSet
 ) -> dict[str, Any]:
     settings, results = config.eval, _about_samples(model, config)
     if not settings.samples:
@@ -140,6 +155,7 @@ def _image_samples(
         reference = scorer.of_source(settings.sample_reference or test, test.shape[1:])
         results["sample_fid"] = scorer.compare(scorer.of_batches("samples", kept()), reference)
     fake = pixel_features(itertools.chain(small, drawn), settings.samples, runtime, "sampling")
-    loading = runtime, settings.batch_size, workers_for(train, config.data.workers)
-    (fitted, _), (real, _) = (real_features(Subset(images, settings.fit_images), *loading) for images in (train, test))
-    return results | runtime.on_main(lambda: principal_distance(fitted, real, fake))
+    loading = runtime, settings.batch_size, workers_for(train or test, config.data.workers)
+    real, _ = real_features(Subset(test, settings.fit_images), *loading)
+    fitted = real if train is None else real_features(Subset(train, settings.fit_images), *loading)[0]
+    return results | runtime.on_main(lambda: principal_distance(fitted, real, fake, pixels_of(train is not None)))

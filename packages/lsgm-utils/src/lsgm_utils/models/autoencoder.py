@@ -12,6 +12,7 @@ from lsgm_utils.models.vae import Shape, described
 from lsgm_utils.pixels import Pixels
 from trainkeel.errors import UserError, import_extra
 from trainkeel.files import to_json
+from trainkeel.hub import hub_id
 
 KEY = "autoencoder.source"
 DIFFUSERS_PREFIXES = ("Autoencoder", "VQModel")
@@ -85,7 +86,9 @@ def is_diffusers_folder(path: Path) -> bool:
 
 def load_diffusers(name: str, kwargs: Mapping[str, Any]) -> nn.Module:
     """From a folder or a hub id, of an autoencoder or of a pipeline that has one. Only safetensors are read."""
-    if not Path(name).is_dir() and (name.count("/") != 1 or not name[0].isalnum() or Path(name).exists()):
+    if named := hub_id(name):
+        name = name.removeprefix(named[1] or "")
+    elif not Path(name).is_dir():
         raise UserError(f"{KEY}={name}: expected a diffusers folder, a hub id or module:factory")
     if Path(name).is_dir() and not any(Path(name).rglob("*.safetensors")):
         raise UserError(f"{KEY}={name} holds no safetensors file, and pickled weights are never loaded")

@@ -12,7 +12,7 @@ from lsgm_utils.original.named_data import DIGITS, get_channel_multiplier, get_i
 from trainkeel.config import load_config
 from trainkeel.errors import UserError
 
-LATE_FIELDS = {"num_x_bits": 8, "channel_mult": [1, 2]}  # Old checkpoints lack them.
+LATE_FIELDS = {"num_x_bits": 8, "channel_mult": [1, 2], "mixing_logit_init": -3.0}  # Old checkpoints lack them.
 NVAE_FIELDS = tuple(field.name for field in dataclasses.fields(NVAEConfig))
 VAE_FIELDS = ("decoder_dist", "num_x_bits", "log_sig_q_scale")
 SDE_FIELDS = ("sde_type", "beta_start", "beta_end", "sigma2_min", "sigma2_max", "sigma2_0")

@@ -1,6 +1,5 @@
 """The original's checkpoints, as models and as exports."""
 
-import argparse
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from lsgm_utils.stored import NO_DATA, PARTS, describe
 from trainkeel.checkpoints import write_export
 from trainkeel.config import load_config, to_dict
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike
+from trainkeel.files import PathLike, check_output, refuse_url
 from trainkeel.keys import Overrides, absolute_paths, named_keys
 from trainkeel.stored import Weights
 from trainkeel.torch.pickles import read_torch
@@ -30,7 +29,7 @@ OUR_BUFFERS = ("prior.active", "prior.mean", "prior.std")  # The original saves 
 
 def load_original(path: PathLike, *, ema: bool = True) -> LSGM:
     """A checkpoint of the original, in eval mode on the CPU. `ema=False` takes the prior's raw weights, if any."""
-    return _convert(Path(path).expanduser(), ema, ())[0]
+    return _convert(Path(refuse_url(path)).expanduser(), ema, ())[0]
 
 
 def import_original(path: PathLike, out: PathLike, *, weights: Weights = "auto", overrides: Overrides = ()) -> Path:
@@ -41,7 +40,8 @@ def import_original(path: PathLike, out: PathLike, *, weights: Weights = "auto",
     """
     if idle := sorted(key for key in named_keys(overrides) if not key.startswith(IMPORT_KEYS)):
         raise UserError(f"{idle[0]} cannot change in this command; only {', '.join(IMPORT_KEYS)} can")
-    model, config, used, step = _convert(Path(path).expanduser(), weights != "raw", overrides)
+    check_output(out, folder=True, inputs=[path])
+    model, config, used, step = _convert(Path(refuse_url(path)).expanduser(), weights != "raw", overrides)
     if weights not in ("auto", used):
         raise UserError(f"{path} holds only {used} weights; leave out --weights")
     state = {part: network for part in PARTS if (network := getattr(model, part)) is not None}
@@ -86,7 +86,7 @@ def _convert(path: Path, ema: bool, overrides: Overrides) -> tuple[LSGM, TrainCo
 def _read(path: Path) -> Mapping[str, Any]:
     scalar = np.float64(0).__reduce__()[0]  # NumPy 2 moved it, and files may name it in either place.
     names = ((scalar, f"numpy.{place}.multiarray.scalar") for place in ("core", "_core"))
-    saved = read_torch(path, [argparse.Namespace, np.dtype, np.dtypes.Float64DType, *names])
+    saved = read_torch(path, [np.dtype, np.dtypes.Float64DType, *names])
     if not isinstance(saved, Mapping) or not {"args", "vae_state_dict"} <= saved.keys():
         raise UserError(f"{path} is not a checkpoint of LSGM: it lacks args or vae_state_dict")
     return saved

@@ -14,7 +14,8 @@ from trainkeel.keys import Overrides, Sources, absolute_paths, named_keys
 from trainkeel.loop import fit
 from trainkeel.stored import refuse_other_run
 from trainkeel.torch import Runtime
-from trainkeel.vision import open_data
+from trainkeel.vision.data import open_run_data
+from trainkeel.vision.runs import check_run_folder, run_identity
 
 
 def train(
@@ -38,8 +39,9 @@ def train(
     if own_network(networks, "prior") is not None:
         raise UserError("networks: a prior is trained by train_prior")
     refuse_other_run(out, PACKAGE, stage=1)
+    check_run_folder(out, settings, PATH_KEYS, data)
     runtime, own = Runtime(settings.run), own_network(networks, "vae")
-    stage = VAEStage(settings, open_data(settings.data, data, read_data), runtime, own, preset)
+    stage = VAEStage(settings, open_run_data(settings.data, data, read_data, run_identity(out)), runtime, own, preset)
     refuse_idle_keys(named_keys(overrides), stage.config)
     return fit(stage, stage.config, out)
 
@@ -67,8 +69,9 @@ def train_prior(
     """
     refuse_other_run(out, PACKAGE, stage=2)
     request = resolve_request(source, out, preset, config, overrides, data is not None, allow_code)
+    check_run_folder(out, request.config, PATH_KEYS, data, source, request.config.autoencoder.source)
     runtime = Runtime(request.config.run)
-    origin = open_origin(request, data, own_network(networks, "vae"))
+    origin = open_origin(request, data, own_network(networks, "vae"), run_identity(out))
     sigma2_max = saved_key(out, "sde", "sigma2_max") or "auto"
     stage = PriorStage(origin, runtime, own_network(networks, "prior"), request.preset, sigma2_max)
     refuse_idle_keys(named_keys(overrides), stage.config)

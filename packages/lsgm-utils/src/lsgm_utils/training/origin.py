@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,8 @@ from trainkeel.files import PathLike
 from trainkeel.keys import Overrides, Sources, absolute_paths
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import fingerprint
-from trainkeel.vision import ImageSet, open_data
-from trainkeel.vision.data import data_identity
+from trainkeel.vision import ImageSet
+from trainkeel.vision.data import data_identity, open_run_data
 from trainkeel.vision.trained import inherited_data, refuse_seen_examples
 
 
@@ -118,7 +119,9 @@ def _outside_keys(source: Any) -> dict[str, Any]:
     return {KEY: os.fspath(source)} if is_factory(os.fspath(source)) else {}
 
 
-def open_origin(request: Request, data: object, own_vae: Any) -> Origin:
+def open_origin(
+    request: Request, data: object, own_vae: Any, stored_identity: Mapping[str, str] | None = None
+) -> Origin:
     config, stored = request.config, request.stored
     if config.latents.source:
         if data is not None or config.data.source != "sample" or config.data.eval_source:
@@ -135,7 +138,7 @@ def open_origin(request: Request, data: object, own_vae: Any) -> Origin:
         networks = _outside_networks(config, request.given)
         channels = getattr(getattr(networks, "config", None), "in_channels", None)
         images = dataclasses.replace(images, channels=channels) if channels and images.channels == "auto" else images
-    opened = open_data(images, data, read_data)
+    opened = open_run_data(images, data, read_data, stored_identity or {})
     if stored is None:
         vae = build_autoencoder(networks, opened.train.shape)
     assert vae is not None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from tokenizer_train.config import LossConfig, PriorTrainConfig, TrainConfig
-from tokenizer_train.datasets import stored_data
+from tokenizer_train.datasets import fit_to_model, stored_data
 from tokenizer_train.evaluation.likelihood import baseline_bits, bit_scores, bits_by_step, with_other_prologues
 from tokenizer_train.evaluation.samples import score_samples
 from tokenizer_train.evaluation.tokens import encode_and_score
@@ -30,6 +31,9 @@ from trainkeel.vision import ImageSet
 from trainkeel.vision.fidelity import Scorer
 from trainkeel.vision.pixel_scores import pixel_features, real_features, shrink
 from trainkeel.vision.subsets import Subset, workers_for
+
+log = logging.getLogger(__name__)
+NO_BASELINES = {"unigram_bits_per_token": None, "bigram_bits_per_token": None, "baselines_fitted_on": None}
 
 
 def evaluate(
@@ -92,6 +96,10 @@ class _Evaluation:
                 advice = "; set data.source to the images of tokens.source, or eval.samples=0" if self.files else ""
                 raise UserError(f"{error}{advice}") from error
             self.train, self.test = opened.train, getattr(opened, split)
+            # None where only the scored images are at hand, on which a baseline would flatter itself.
+            self.fitted = stored.images_to_fit(opened, self.test) if stored.has_prior else None
+            if self.fitted is not None:
+                fit_to_model(self.fitted, stored, "prior")
             self.loading = config.eval.batch_size, workers_for(self.train, config.data.workers)
             features = config.eval.features
             self.scorer = (
@@ -119,15 +127,17 @@ class _Evaluation:
 
     def prior(self, generator: ImageGenerator) -> dict[str, Any]:
         config, tokenizer, layout = self.config, generator.tokenizer, generator.tokenizer.layout
+        train: TokenSet | None = None
         if self.files:
             train, test = file_tokens(self.files, config.data.eval_fraction, generator.prior)
+            if self.files[0].fingerprint == self.files[-1].fingerprint and test.indices is None:
+                train = None  # No rows are held out.
             scored = Subset(test, config.eval.test_images).indices
             test = dataclasses.replace(test, indices=scored if test.indices is None else test.indices[scored])
         else:
-            train, test = (
-                self._tokens(tokenizer, self.train, config.eval.fit_images),
-                self._tokens(tokenizer, self.test, config.eval.test_images),
-            )
+            if self.fitted is not None:
+                train = self._tokens(tokenizer, self.fitted, config.eval.fit_images)
+            test = self._tokens(tokenizer, self.test, config.eval.test_images)
 
         def bits(tokens: TokenSet) -> dict[str, float]:
             found = bits_by_step(generator.prior, tokens, self.runtime, config.eval.batch_size, bool(generator.classes))
@@ -137,10 +147,20 @@ class _Evaluation:
         if layout.prologue_length:
             swapped = bits(with_other_prologues(test, layout))
             results["visual_bits_with_another_prologue"] = swapped["visual_bits_per_image"]
-        fitted = Subset(train, config.eval.fit_images)
-        seen, asked = [part.load_batch(np.arange(len(part)))["tokens"] for part in (fitted, test)]
-        results |= baseline_bits(seen, asked, layout, None if tokenizer.config.variant == "1d" else tokenizer.grid[1])
+        results |= self._baselines(tokenizer, train, test)
         return results | (self._samples(generator) if config.eval.samples else {})
+
+    def _baselines(self, tokenizer: Tokenizer, train: TokenSet | None, test: TokenSet) -> dict[str, Any]:
+        if train is None:
+            log.warning(
+                "the baselines and real_class_accuracy are left out: they need training images besides those scored;"
+                " name the training images as data.source and the others as data.eval_source"
+            )
+            return NO_BASELINES
+        fitted = Subset(train, self.config.eval.fit_images)
+        seen, asked = [part.load_batch(np.arange(len(part)))["tokens"] for part in (fitted, test)]
+        columns = None if tokenizer.config.variant == "1d" else tokenizer.grid[1]
+        return baseline_bits(seen, asked, tokenizer.layout, columns) | {"baselines_fitted_on": train.name}
 
     def _tokens(self, tokenizer: Tokenizer, images: ImageSet, limit: int | None = None) -> TokenSet:
         rows = encode_rows(tokenizer, images, "center", self.runtime, *self.loading, limit=limit)
@@ -160,8 +180,10 @@ class _Evaluation:
         results |= self._fid("sample_fid", "samples", kept(), config.eval.sample_reference)
         fake = pixel_features(itertools.chain(small, drawn), len(labels), runtime, "sampling")
         train, test = (
-            real_features(Subset(x, config.eval.fit_images), runtime, *self.loading) for x in (self.train, self.test)
+            None if images is None else real_features(Subset(images, config.eval.fit_images), runtime, *self.loading)
+            for images in (self.fitted, self.test)
         )
+        assert test is not None
         asked = labels.numpy() if generator.classes else None
         return results | runtime.on_main(lambda: score_samples(train, test, (fake, asked)))
 

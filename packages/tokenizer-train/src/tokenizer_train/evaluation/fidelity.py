@@ -1,6 +1,5 @@
 """`fid`, and the original's helper for it."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -37,8 +36,9 @@ def fid(
 
     Args:
         a, b: A folder or any other source of `open_images`, a sample .npz, an array, or cached statistics.
-        features: inception, timm/NAME, a hub id or folder for transformers, or the caller's own: a module or a
-            `module:factory` that maps float [B, 3, H, W] in [-1, 1] to features [B, D] or to (features, logits).
+        features: inception, inception-pytorch-fid, timm/NAME, a hub id or folder for transformers, or the caller's
+            own: a module or a `module:factory` that maps float [B, 3, H, W] in [-1, 1] to features [B, D] or to
+            (features, logits).
         feature_weights: A state dict for the network, in place of a download.
         image_size: Centre-crop both sides to this. Without it, a side of mixed sizes takes the other's size.
         save_statistics: An .npz file in which to cache `b`.
@@ -48,7 +48,7 @@ def fid(
         features, and the names and counts of the samples and the reference.
     """
     if save_statistics is not None:
-        _check_target(save_statistics, a, b)
+        check_output(save_statistics, ".npz", inputs=[a, b, features, feature_weights])
     try:
         runtime = Runtime(RunConfig(device=device, precision="fp32"))
     except UserError as error:
@@ -64,12 +64,6 @@ def fid(
     if save_statistics is not None:
         runtime.on_main(lambda: write_statistics(save_statistics, reference))
     return scores
-
-
-def _check_target(path: PathLike, *inputs: object) -> None:
-    target = check_output(path, ".npz").resolve()
-    if any(isinstance(x, str | os.PathLike) and Path(x).expanduser().resolve() == target for x in inputs):
-        raise UserError(f"{path} is one of the inputs; save the statistics under another name")
 
 
 class _Alone(Runtime):

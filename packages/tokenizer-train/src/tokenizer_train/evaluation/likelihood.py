@@ -1,5 +1,6 @@
 """What tokens cost under a prior, and under the counting baselines that it should beat."""
 
+import logging
 import math
 
 import numpy as np
@@ -11,6 +12,7 @@ from tokenizer_train.token_files import TokenSet
 from trainkeel.torch import Batches, Runtime
 from trainkeel.vision.subsets import Subset
 
+log = logging.getLogger(__name__)
 ADDED_COUNT = 0.1  # To each id of a position's unigram.
 UNIGRAM_COUNTS = 30  # The weight of the unigram in each of a bigram's rows.
 
@@ -41,6 +43,12 @@ def with_other_prologues(tokens: TokenSet, layout: TokenLayout) -> TokenSet:
     """Each row with the prologue of another image of its class, so that the label explains none of the difference."""
     batch = tokens.load_batch(np.arange(len(tokens)))
     rows, z = np.column_stack([batch["tokens"], batch["labels"]]), layout.prologue_length
+    if alone := int((np.unique(batch["labels"], return_counts=True)[1] == 1).sum()):
+        log.warning(
+            "%d of %d images are alone in their class and keep their own prologue, which lowers"
+            " visual_bits_with_another_prologue",
+            *(alone, len(rows)),
+        )
     order = np.random.default_rng(0).permutation(len(rows))
     for label in np.unique(batch["labels"]):
         members = order[batch["labels"][order] == label]

@@ -5,16 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from trainkeel.vision.pixel_scores import principal_distance
+from trainkeel.vision.pixel_scores import pixels_of, principal_distance
 
 
 def score_samples(
-    train: tuple[np.ndarray, np.ndarray | None],
+    train: tuple[np.ndarray, np.ndarray | None] | None,
     test: tuple[np.ndarray, np.ndarray | None],
     samples: tuple[np.ndarray, np.ndarray | None],
 ) -> dict[str, Any]:
-    """Compare (features, labels) of samples with the test images', by models fitted on the training images'."""
-    scores = principal_distance(train[0], test[0], samples[0])
+    """Compare (features, labels) of samples with the test images', by models fitted on the training images'.
+
+    Without `train`, the models are fitted on the test images. They can still judge samples, but not those images.
+    """
+    held_out, train = train is not None, train or test
+    scores = principal_distance(train[0], test[0], samples[0], pixels_of(held_out))
     if scores["frechet_distance"] is None:
         return scores
     if train[1] is None or test[1] is None or samples[1] is None or len(np.unique(train[1])) < 2:
@@ -22,7 +26,7 @@ def score_samples(
     mean = train[0].mean(0, dtype=np.float64)
     judge = _logistic_regression(train[0] - mean.astype(np.float32), train[1])
     scores["class_accuracy"] = float(np.mean(judge.predict(samples[0] - mean) == samples[1]))
-    scores["real_class_accuracy"] = float(np.mean(judge.predict(test[0] - mean) == test[1]))
+    scores["real_class_accuracy"] = float(np.mean(judge.predict(test[0] - mean) == test[1])) if held_out else None
     pairs = [(samples[0][samples[1] == label], test[0][test[1] == label]) for label in np.unique(samples[1])]
     if ratios := [_spread(a) / _spread(b) for a, b in pairs if min(len(a), len(b)) > 1 and _spread(b) > 0]:
         scores |= {"class_spread": float(np.mean(ratios)), "class_spread_min": min(ratios)}

@@ -12,7 +12,7 @@ from tokenizer_train.entropy import (
     conditional_entropy,
 )
 from tokenizer_train.models.layout import TokenLayout
-from tokenizer_train.models.tokenizer import Encoding, Tokenizer
+from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.plots import bar_figure
 from trainkeel.media import Image
 from trainkeel.torch import Batches, Runtime
@@ -30,7 +30,9 @@ class Encoded:
     layout: TokenLayout
     scores: dict[str, float]  # Means over images.
     rows: np.ndarray  # [n, L + 1], as in a token file.
-    posterior_bits: np.ndarray  # [L]: the entropy of the softmax over code similarities, on the first images.
+    # Of the softmax that the prologue is trained with: its mean entropy in bits [Z], and its mean [Z, codes].
+    prologue_bits: np.ndarray
+    prologue_mean: np.ndarray
 
     def codebooks(self) -> dict[str, torch.Tensor]:
         """Counts [positions, codes] for each codebook, by the prefix of its scores, in the order of a row."""
@@ -61,18 +63,31 @@ class Encoded:
                 )
         return found
 
+    def entropies(self) -> dict[str, np.ndarray]:
+        """Return the bits of each position's code, [L]: over all images and, with a prologue, given one image.
+
+        Both are of one distribution, so the second is never the larger, and their difference is what the code tells
+        about the image. A visual code is the nearest one, which leaves it no entropy given the image.
+        """
+        visual = compute_aggregated_entropy_from_counts(self.codebooks()[""], 2.0).numpy()
+        if not self.layout.prologue_length:
+            return {"over all images": visual}
+        prologue = compute_aggregated_entropy_from_counts(torch.from_numpy(self.prologue_mean), 2.0).numpy()
+        return {
+            "over all images": np.concatenate([prologue, visual]),
+            "given one image": np.concatenate([self.prologue_bits, np.zeros_like(visual)]),
+        }
+
     def plots(self) -> dict[str, Image]:
         counts = list(self.codebooks().values())
         limit = np.concatenate([np.full(len(book), np.log2(book.shape[1])) for book in counts])
         used = torch.cat([book.count_nonzero(1) / book.shape[1] for book in counts])
-        over_images = torch.cat([compute_aggregated_entropy_from_counts(book, 2.0) for book in counts])
-        entropies = {"of one image": self.posterior_bits, "over all images": over_images.numpy()}
         prefix_title = (
             f"Entropy given the prefix; {len(self.rows)} rows allow {np.log2(len(self.rows)):.1f} bits in all"
         )
         return {
             "codebook/usage": Image(bar_figure({"used": used.numpy()}, "Codes in use", "share of the codebook")),
-            "entropy/posterior": Image(bar_figure(entropies, "Entropy of the code", "bits", limit)),
+            "entropy/posterior": Image(bar_figure(self.entropies(), "Entropy of the code", "bits", limit)),
             "entropy/prefix": Image(
                 bar_figure({"data": conditional_entropy(self.rows[:, :-1])[0]}, prefix_title, "bits", limit)
             ),
@@ -82,7 +97,8 @@ class Encoded:
 @torch.no_grad()
 def encode_and_score(tokenizer: Tokenizer, images: Subset, runtime: Runtime, batch_size: int, workers: int) -> Encoded:
     batches = Batches(images, batch_size * runtime.size, workers=workers, device=runtime.device, ranks=runtime)
-    scores, rows, posterior = [], [], None
+    scores, rows, layout = [], [], tokenizer.layout
+    bits, mass = np.zeros(layout.prologue_length), np.zeros((layout.prologue_length, layout.prologue_codes))
     for batch in batches.in_order():
         with runtime.autocast():
             encoding = tokenizer.quantize(batch["images"], batch["labels"])
@@ -92,18 +108,16 @@ def encode_and_score(tokenizer: Tokenizer, images: Subset, runtime: Runtime, bat
             np.stack([psnr(real, fake), ssim(real + 1, fake + 1), np.square(real - fake).mean((1, 2, 3)) / 4], 1)
         )
         rows.append(torch.cat([encoding.tokens, batch["labels"][:, None]], 1).int().cpu().numpy())
-        posterior = _posterior_bits(tokenizer, encoding) if posterior is None else posterior
-    parts = runtime.gather((scores, rows, posterior))
-    means = np.concatenate([chunk for part in parts for chunk in part[0]]).mean(0).tolist()
-    all_rows = np.concatenate([chunk for part in parts for chunk in part[1]])
+        if encoding.prologue is not None:
+            logits = tokenizer.semantic_quantizer.logits(encoding.prologue.latents)
+            bits += compute_posterior_entropy_from_logits(logits, 2.0).sum(0).cpu().numpy()
+            mass += logits.softmax(-1).sum(0).cpu().numpy()
+    all_scores, all_rows, all_bits, all_mass = zip(*runtime.gather((scores, rows, bits, mass)), strict=True)
+    means = np.concatenate([chunk for part in all_scores for chunk in part]).mean(0).tolist()
     return Encoded(
-        tokenizer.layout, dict(zip(("psnr", "ssim", "mse"), means, strict=True)), all_rows, np.asarray(parts[0][2])
+        layout,
+        dict(zip(("psnr", "ssim", "mse"), means, strict=True)),
+        np.concatenate([chunk for part in all_rows for chunk in part]),
+        np.sum(all_bits, 0) / len(images),
+        np.sum(all_mass, 0) / len(images),
     )
-
-
-def _posterior_bits(tokenizer: Tokenizer, encoding: Encoding, images: int = 8) -> np.ndarray:
-    books = [(tokenizer.quantizer, encoding.visual)]
-    if encoding.prologue is not None:
-        books.insert(0, (tokenizer.semantic_quantizer, encoding.prologue))
-    logits = (book.logits(found.latents[:images]) for book, found in books)
-    return torch.cat([compute_posterior_entropy_from_logits(x, 2.0).mean(0) for x in logits]).cpu().numpy()

@@ -100,9 +100,13 @@ def plot_posterior_entropy(
     codebook_size: int | None = None,
     out_name: str = "ae_pos_posterior_entropy.png",
 ) -> None:
-    """On the main process, chart and log the code's entropy at each position: of one image, over all, or both."""
+    """On the main process, chart and log the code's entropy at each position: of one image, over all, or both.
+
+    The legend names the two as the original computes them: of a softmax, and of the counts of the chosen codes. They
+    are two distributions, so either may be the higher.
+    """
     path = step_folder(save_dir, "ae", global_step, rFID, gFID) / out_name
-    series = {"of one image": sample_entropy, "over all images": aggregated_entropy}
+    series = {"one image's softmax": sample_entropy, "all images' counts": aggregated_entropy}
     if accelerator.is_main_process and _save_entropies(path, series, "Entropy of the code", log_base, codebook_size):
         log_chart(accelerator, "ae_pos_posterior_entropy", path, global_step)
 

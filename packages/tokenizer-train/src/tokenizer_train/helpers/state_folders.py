@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from tokenizer_train.helpers.processes import AcceleratorRanks
+from trainkeel.errors import UserError
 from trainkeel.files import PathLike, check_output, fsync, remove_folder, temporary_beside
 from trainkeel.torch.pickles import read_torch
 
@@ -24,9 +25,11 @@ log = logging.getLogger(__name__)
 
 # What `save_state` writes. A former save may have had more models or ranks, whose files must not linger.
 STATE_FILE = re.compile(
-    r"(model|pytorch_model(_fsdp)?|optimizer|scheduler|sampler|dl_state_dict|scaler|random_states|custom_checkpoint)"
-    r"(_\d+)?\.(safetensors|bin|pt|pkl)"
+    r"model(_\d+)?\.safetensors|scaler\.pt|(random_states|custom_checkpoint)_\d+\.pkl"
+    r"|(pytorch_model(_fsdp)?|optimizer|scheduler|sampler|dl_state_dict)(_\d+)?\.bin"
 )
+# Without one of these, a model.safetensors in the folder may be anyone's, such as a pretrained model's.
+SIGNS_OF_A_SAVE = ("extra_state.pt", "random_states_0.pkl")
 
 
 def save_training_state(
@@ -35,13 +38,14 @@ def save_training_state(
     """Put `updates` into `extra_state`, and write it as `extra_state.pt` beside `accelerator.save_state`'s files.
 
     All ranks call this, and if it fails on one it raises on all. The folder is built under another name, so
-    `save_path` never holds a part of a checkpoint or a mix of two. Other files that it held are kept.
+    `save_path` never holds a part of a checkpoint or a mix of two. Other files that it held are kept. A folder
+    that holds a model but no former save is refused, and so is the current folder.
     """
     if getattr(getattr(accelerator, "project_configuration", None), "automatic_checkpoint_naming", False):
         raise ValueError("with automatic_checkpoint_naming, accelerate would not write to save_path; turn it off")
     extra_state.update(updates)
     ranks, target = AcceleratorRanks(accelerator), Path(save_path).resolve()
-    folder = ranks.on_main(lambda: temporary_beside(check_output(target, folder=True)))
+    folder = ranks.on_main(lambda: temporary_beside(_check_target(target)))
     try:
         ranks.on_main(lambda: folder.mkdir(parents=True))
         ranks.on_all(lambda: accelerator.save_state(str(folder)))
@@ -49,6 +53,17 @@ def save_training_state(
     finally:
         if ranks.is_main:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _check_target(target: Path) -> Path:
+    check_output(target, folder=True)
+    if Path.cwd().is_relative_to(target):
+        raise UserError(f"{target} holds the current folder, which saving would swap out; name a folder inside it")
+    if target.exists() and not any((target / name).exists() for name in SIGNS_OF_A_SAVE):
+        foreign = sorted(path for path in target.iterdir() if STATE_FILE.fullmatch(path.name))
+        if foreign:
+            raise UserError(f"{foreign[0]} is no part of a saved training state and would be lost; save elsewhere")
+    return target
 
 
 def _publish(folder: Path, target: Path, extra_state: dict[str, Any]) -> None:

@@ -160,7 +160,7 @@ def import_original(
         weights, prior_weights: `auto` is as published: the tokenizer's EMA (but OneStage's raw weights), raw priors;
             or as `ema_reconstruction` and `ema_sampling` say.
     """
-    check_output(out, folder=True)
+    check_output(out, folder=True, inputs=[path, prior, *split_sources(config)])
     if preset is None and not config and (preset := released_preset(prior or path)) is None:
         raise UserError(f"{prior or path} holds no config and is not named like a release: pass --config or --preset")
     stage1, stage2 = imported_configs(preset, config, overrides, with_prior=prior is not None)

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from trainkeel.errors import UserError, import_extra
-from trainkeel.files import PathLike
+from trainkeel.files import PathLike, refuse_url
 
 PRESETS = {
     "1d-tokenizer": "1d",
@@ -29,7 +29,7 @@ def fetch(folder: PathLike) -> Path:
     """A local folder as it is; `hf://OWNER/REPO/FOLDER` after downloading its safetensors files, and no pickles."""
     name = os.fspath(folder)
     if not name.startswith("hf:"):
-        return Path(folder)
+        return Path(refuse_url(folder))
     parts = re.fullmatch(r"hf:/+([\w.-]+/[\w.-]+)((?:/\w[\w.-]*)*)/?", name)
     if parts is None:
         raise UserError(f"{name}: expected hf://OWNER/REPO/FOLDER")

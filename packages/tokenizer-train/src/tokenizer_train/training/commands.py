@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenizer_train.config import PriorTrainConfig
-from tokenizer_train.configure import prior_config, prior_config_over, train_config, with_absolute_paths
+from tokenizer_train.configure import PATH_KEYS, prior_config, prior_config_over, train_config, with_absolute_paths
 from tokenizer_train.stored import PACKAGE, Stored
 from tokenizer_train.training.prior_stage import PriorStage
 from tokenizer_train.training.tokenizer_stage import TokenizerStage
@@ -18,7 +18,8 @@ from trainkeel.keys import Overrides, Sources
 from trainkeel.loop import fit
 from trainkeel.stored import refuse_other_run
 from trainkeel.torch import Runtime
-from trainkeel.vision import open_data
+from trainkeel.vision.data import open_run_data
+from trainkeel.vision.runs import check_run_folder, run_identity
 from trainkeel.vision.trained import inherited_data, refuse_seen_examples
 
 
@@ -34,8 +35,9 @@ def train(
     """
     settings = with_absolute_paths(train_config(preset, config, overrides))
     refuse_other_run(out, PACKAGE, stage=1)
+    check_run_folder(out, settings, PATH_KEYS, data)
     runtime = Runtime(settings.run)
-    stage = TokenizerStage(settings, open_data(settings.data, data), runtime, preset)
+    stage = TokenizerStage(settings, open_run_data(settings.data, data, None, run_identity(out)), runtime, preset)
     return fit(stage, stage.config, out)
 
 
@@ -63,7 +65,8 @@ def train_prior(
     asked = prior_config(preset, config, overrides).data  # Without what it inherits from the tokenizer.
     keys = ["eval_source"] + ["source"] * (data is None)
     stored.refuse_unnamed_code([f"data.{key}" for key in keys if getattr(asked, key) != getattr(settings.data, key)])
-    stage = PriorStage(with_absolute_paths(settings), stored, Runtime(settings.run), data, preset)
+    check_run_folder(out, settings, PATH_KEYS, data, source)
+    stage = PriorStage(with_absolute_paths(settings), stored, Runtime(settings.run), data, preset, run_identity(out))
     return fit(stage, stage.config, out)
 
 

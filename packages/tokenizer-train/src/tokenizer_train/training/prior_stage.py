@@ -22,8 +22,8 @@ from trainkeel.errors import UserError
 from trainkeel.row_cache import cached_rows
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import Batches, Runtime, evaluating, fingerprint, load_whole, mean_of, shard, unsharded
-from trainkeel.vision import ImageSet, open_data
-from trainkeel.vision.data import data_identity
+from trainkeel.vision import ImageSet
+from trainkeel.vision.data import data_identity, open_run_data
 from trainkeel.vision.subsets import workers_for
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,13 @@ class PriorStage(Stage):
     shardable = True
 
     def __init__(
-        self, config: PriorTrainConfig, source: Stored, runtime: Runtime, data: object = None, preset: str | None = None
+        self,
+        config: PriorTrainConfig,
+        source: Stored,
+        runtime: Runtime,
+        data: object = None,
+        preset: str | None = None,
+        stored_identity: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(config, runtime)
         self.config = dataclasses.replace(config, run=runtime.config)
@@ -50,7 +56,7 @@ class PriorStage(Stage):
                 "tokens.eval_source": held_out,
             }
         else:
-            validation = self._open_images(source, data)
+            validation = self._open_images(source, data, stored_identity or {})
         config = self.config
 
         seed_globals(config.run.seed, "init")
@@ -64,8 +70,8 @@ class PriorStage(Stage):
         self.info = describe(2, tokenizer, source.classes("tokenizer"), self.prior, self.classes, preset)
         self.metric_modes = self.monitor.modes(tokenizer=False, prior=True)
 
-    def _open_images(self, source: Stored, data: object) -> ImageSet:
-        self.data = opened = open_data(self.config.data, data)
+    def _open_images(self, source: Stored, data: object, stored_identity: Mapping[str, str]) -> ImageSet:
+        self.data = opened = open_run_data(self.config.data, data, None, stored_identity)
         for images in (opened.train, opened.validation):
             fit_to_model(images, source, "tokenizer")
         tokens = self.config.tokens

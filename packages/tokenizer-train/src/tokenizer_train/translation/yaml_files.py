@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import omegaconf
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -11,6 +12,8 @@ from tokenizer_train.translation.arithmetic import calculate
 from trainkeel.errors import UserError
 from trainkeel.references import check_growth
 from trainkeel.yaml_text import Text, guess, parse_value, read_yaml
+
+VERSION = tuple(map(int, omegaconf.__version__.split(".")[:2]))
 
 
 def load_config(argv: Sequence[str] | None = None) -> DictConfig:
@@ -40,7 +43,9 @@ def split_override(item: str) -> tuple[str, Any]:
 
 
 def merge(layers: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any]) -> DictConfig:
-    OmegaConf.register_resolver("eval", calculate, replace=True)
+    # OmegaConf 2.3, which the original pins, has this function under a longer name and an older one under this.
+    register: Any = OmegaConf.register_new_resolver if VERSION < (2, 4) else OmegaConf.register_resolver
+    register("eval", calculate, replace=True)
     try:
         config = OmegaConf.merge({}, *(guess(dict(layer)) for layer in layers))
         for key, value in overrides.items():
