@@ -159,7 +159,7 @@ def decode_text(raw: bytes, name: object = "the text") -> str:
     Raises:
         UserError: If the bytes fit no one encoding, as in UTF-8 with a stray byte. It gives `name` and the line.
     """
-    encoding = json.detect_encoding(raw)
+    encoding: str = json.detect_encoding(raw)
     # Bytes above 127 that form no UTF-8 character anywhere are the one sure sign of a legacy encoding.
     if encoding == "utf-8" and not raw.isascii() and raw.decode(errors="ignore").isascii():
         encoding = "cp1252"

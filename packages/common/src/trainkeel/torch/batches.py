@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, default_collate, default_convert
-from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
 from trainkeel._process import WorkerLost, stop_after_this_step
 from trainkeel.errors import UserError
@@ -111,7 +110,7 @@ def _stream(reader: "_Reader", requests: Iterable[Request], workers: int, device
     iterator: Any = iter(batches)
     if workers and iterator._worker_pids_set:
         # Else torch raises a worker's death from a signal handler, in the middle of whatever update is under way.
-        _remove_worker_pids(id(iterator))
+        torch._C._remove_worker_pids(id(iterator))
         iterator._worker_pids_set = False
 
     def end_workers() -> None:
