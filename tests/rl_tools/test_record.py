@@ -1,3 +1,5 @@
+import gymnasium as gym
+import imageio_ffmpeg
 import numpy as np
 import pytest
 
@@ -41,3 +43,26 @@ def test_mistakes_are_named(agent, monkeypatch):
     monkeypatch.setattr(evaluation, "MAX_RECORDED_BYTES", 10_000)
     with pytest.raises(UserError, match="lower episodes or image_size"):
         rl_tools.record(agent)
+
+
+def test_frames_outside_the_range_of_pixels_are_reported_once(agent, caplog):
+    class Signed(gym.Wrapper):
+        def render(self):
+            return np.linspace(-1, 1, 48).reshape(4, 4, 3)
+
+    rl_tools.record(agent, env=lambda: Signed(Catch(render_mode="rgb_array")))
+    assert caplog.text.count("values from -1 to 1, which are clipped") == 1
+
+
+def test_a_video_replaces_nothing_that_the_run_owns_or_reads(agent, tmp_path):
+    (maze := tmp_path / "maze.gif").write_bytes(b"mine")
+    with pytest.raises(UserError, match="is an input"):
+        rl_tools.play(agent, maze, overrides={"env.kwargs.maze": str(maze)}, env=lambda maze: Catch())
+    with pytest.raises(UserError, match="belongs to the run"):
+        rl_tools.play(agent, agent / "media/open_loop/00000002.gif")
+
+
+def test_an_mp4_is_written_through_a_link(agent, tmp_path):
+    (link := tmp_path / "latest.mp4").symlink_to("film.mp4")
+    rl_tools.play(agent, link)
+    assert link.is_symlink() and imageio_ffmpeg.count_frames_and_secs(tmp_path / "film.mp4")[0] == 10

@@ -101,6 +101,32 @@ def test_stacked_frames_become_channels(shape, axes):
     assert (image[3, 5] == obs.take(5, axes[1]).take(3, axes[0]).ravel()).all()
 
 
+@pytest.mark.parametrize(
+    ("space", "value", "message"),
+    [
+        (camera(2), [1, 0.75], "holds 0.75, but its space says uint8"),
+        (camera(2), [1, -2], "holds -2, but"),
+        (camera(16, 16), np.full((16, 16), 300), "holds 300, but"),
+        (camera(16, 16), np.full((16, 16), np.nan), "holds nan, but"),
+        (camera(2), np.ma.masked_equal(np.uint8([1, 255]), 255), "holds nan, but"),
+        (spaces.MultiBinary(2), [1, 0.5], "holds 0.5, but"),
+        (spaces.Discrete(3), 1.5, "holds 1.5, but its space says int64"),
+        (spaces.Box(0, 1, (2,)), np.ma.masked_equal([1, -999], -999), "not finite"),
+        (spaces.Box(0, 1, (16, 16)), np.full((16, 16), 1e300), "too large for float32"),
+    ],
+)
+def test_a_value_that_the_replay_would_change_is_refused(space, value, message):
+    with pytest.raises(UserError, match=message):
+        Observations(space, ModelConfig()).read(value)
+
+
+def test_whole_floats_are_kept_and_a_masked_depth_is_no_reading():
+    assert Observations(camera(2), ModelConfig()).read([0.0, 255.0])[0]["observation"].tolist() == [[0, 255]]
+    depth = np.ma.masked_equal(np.where(np.eye(16), -999, 2.0), -999)
+    image = Observations(spaces.Box(0, 9, (16, 16)), ModelConfig()).read(depth)[0]["image"]
+    assert np.array_equal(image[0, ..., 0], 2 - 2 * np.eye(16))
+
+
 def test_a_table_can_be_kept_from_the_convolutions():
     space = spaces.Dict({"history": spaces.Box(0, 1, (32, 17)), "episode": spaces.Discrete(2)})
     assert str(Observations(space, ModelConfig(flatten_keys="hist"))) == "observes obs_episode (2), history (544)"

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers import TransformReward
 
 import rl_tools
 from rl_tools.episodes import episode_seeds
@@ -165,6 +166,18 @@ def test_bad_values_are_named_and_all_environments_closed(train, fault, message)
     with pytest.raises(UserError, match=f"environment 0 .*{message}"):
         train(env=lambda: made.append(worlds.Echo(fails=fault)) or made[-1])
     assert [env.closed for env in made] == [1] * 4
+
+
+@pytest.mark.parametrize(("reward", "message"), [(1e39, "finite in float32"), (np.ma.masked, "is masked")])
+def test_a_reward_that_the_replay_would_change_is_refused(train, reward, message):
+    with pytest.raises(UserError, match=message):
+        train(env=lambda: TransformReward(worlds.Echo(), lambda _: reward))
+
+
+def test_a_key_cannot_be_added_to_the_keywords_of_a_runs_environment(train):
+    train(ECHO, "run.steps=1")
+    with pytest.raises(UserError, match=r"env\.kwargs\.ends"):
+        train(ECHO, "run.steps=2", "env.kwargs.ends=2")
 
 
 def test_a_fault_loses_nothing(train):

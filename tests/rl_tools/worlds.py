@@ -1,6 +1,9 @@
 """Small environments of the kinds that users bring."""
 
+import ctypes
 import os
+import subprocess
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -38,6 +41,21 @@ class Echo(gym.Env):
 
 
 gym.register("Echo-v0", Echo, max_episode_steps=6)
+
+
+class Hanging(Echo):
+    """At step number `at` it starts a program, notes both processes, and hangs without releasing Python's lock."""
+
+    def __init__(self, folder, at):
+        super().__init__(ends=4)
+        self.folder, self.at = Path(folder), at
+
+    def step(self, action):
+        if self.steps == self.at and not any(self.folder.glob("hung_*")):
+            program = subprocess.Popen(["sleep", "600"])
+            (self.folder / f"hung_{os.getpid()}_{program.pid}").touch()
+            ctypes.PyDLL(None).sleep(600)
+        return super().step(action)
 
 
 class Robot(gym.Env):

@@ -16,6 +16,10 @@ def test_norms_take_a_generator_of_mixed_and_strided_tensors():
     assert float(compute_rms(iter(tensors))) == pytest.approx(np.sqrt(np.mean(flat**2)), rel=1e-5)
 
 
+def test_convert_keeps_a_mask():
+    assert convert(np.ma.masked_equal([1.0, -999], -999)).tolist() == [1, None]
+
+
 def test_a_norm_stays_on_its_device():
     norm = compute_rms([torch.empty(3, device="meta"), torch.empty(2, device="meta", dtype=torch.half)])
     assert (norm.device.type, norm.shape) == ("meta", ())

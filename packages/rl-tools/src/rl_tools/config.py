@@ -19,6 +19,8 @@ class EnvConfig:
     count: int = field(default=16, metadata={"fixed": True, "minimum": 1, "maximum": 4096})
     single: bool = fixed(False)  # There is only one, such as a robot: no copies, and no action is ever replayed.
     workers: int = at_least(0, 0)  # Processes that the environments are spread over; 0: none.
+    # The longest that a step or a reset may take before the run saves and stops. It implies at least one worker.
+    max_seconds: float | None = at_least(None, 0.001)
     steps: int | None = at_least(None, 1)  # The budget, in frames: actions × action_repeat.
     action_repeat: int = fixed(1, 1)  # The frames that an action is held for; their rewards add up.
     time_limit: int | None = fixed(None, 1)  # In frames. It replaces a registered limit.

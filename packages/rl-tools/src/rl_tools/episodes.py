@@ -15,6 +15,7 @@ from rl_tools.envs.pool import Pool
 from rl_tools.envs.task import Row
 from rl_tools.models.agent import Agent
 from rl_tools.models.noise import TorchNoise
+from trainkeel._process import wants_interruption
 from trainkeel.errors import RunError
 from trainkeel.seeding import derive_seed
 
@@ -51,6 +52,8 @@ def play_episodes(
         rows = pool.call({i: ("reset", seed) for i, seed in enumerate(wave)})
         actions = np.zeros((len(wave), agent.actions.width), np.float32)
         while True:
+            if wants_interruption():  # One of several ranks has had a signal; they drop these results when they meet.
+                return summaries
             if watch:
                 watch(rows[0])
             running = [i for i, row in rows.items() if not row["is_last"]]

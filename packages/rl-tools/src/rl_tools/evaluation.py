@@ -1,6 +1,7 @@
 """`eval`, `play` and `record`: a stored agent in its environment."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from typing import Any
@@ -23,6 +24,7 @@ from trainkeel.seeding import derive_seed, seeded
 from trainkeel.stored import Weights
 from trainkeel.torch import Runtime
 
+log = logging.getLogger(__name__)
 MAX_RECORDED_BYTES = 2**31
 ONE_BY_ONE = ("eval.episodes", "eval.count", "env.count")
 
@@ -66,8 +68,8 @@ def play(
     """Play episodes one after another, and film them into a .gif or an .mp4. The rest is as for `evaluate`."""
     if episodes < 1:
         raise UserError(f"--episodes must be at least 1, got {episodes}")
-    video = None if video is None else check_video(video)
     stored = Stored(path, checkpoint, weights, overrides, CHANGEABLE, allow_code)
+    video = None if video is None else check_video(video, stored.inputs)
     refuse_idle(stored.named, ONE_BY_ONE, "on episodes that are played one by one; set --episodes (episodes=)")
     config = dataclasses.replace(stored.config.eval, episodes=episodes)
     with (
@@ -140,12 +142,18 @@ def _session(stored: Stored, count: int, source: EnvSource, render: bool = False
 def _camera(agent: Agent, pool: Pool, write: Callable[[Any], None]) -> Callable[[Row], None]:
     """Films what the environment renders, or else what the agent sees."""
     cameras = [x.name for x in agent.observations.inputs if x.is_pixels]
+    warned = False
 
     def watch(row: Row) -> None:
+        nonlocal warned
         frame = pool.call({0: ("frame",)})[0]
         if frame is None and not cameras:
             raise UserError(f"env.id={pool.config.id} has no render_mode rgb_array and no camera: nothing to film")
-        write(np.asarray(row[cameras[0]] if frame is None else frame))
+        frame = np.asarray(row[cameras[0]] if frame is None else frame)
+        if not warned and frame.dtype != np.uint8 and not (frame.min() >= 0 and frame.max() <= 255):
+            warned = True
+            log.warning("render() gives values from %g to %g, which are clipped to 0...255", frame.min(), frame.max())
+        write(frame)
 
     return watch
 

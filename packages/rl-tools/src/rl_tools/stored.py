@@ -1,5 +1,6 @@
 """Trained agents on disk: runs, checkpoints and exports."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,17 @@ from rl_tools.config import TrainConfig
 from rl_tools.envs.making import foreign_code
 from rl_tools.models.agent import Agent
 from rl_tools.spaces.trees import build_space, describe_space
+from trainkeel.config import flatten
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
 from trainkeel.stored import StoredModel, Weights
 
 PACKAGE = "rl-tools"
 # What the commands on a trained agent may override; any other key would do nothing, or change what the agent sees.
-ENV_KEYS = ("id", "kwargs", "wrappers", "count", "single", "workers", "action_repeat", "time_limit", "log_info")
+ENV_KEYS = ("id", "kwargs", "wrappers", "action_repeat", "time_limit", "log_info")
+POOL_KEYS = ("count", "single", "workers", "max_seconds")
 EVAL_KEYS = ("episodes", "count", "seed", "greedy", "max_actions")
-CHANGEABLE = (*(f"eval.{key}" for key in EVAL_KEYS), "run.device", *(f"env.{key}" for key in ENV_KEYS))
+CHANGEABLE = (*(f"eval.{key}" for key in EVAL_KEYS), "run.device", *(f"env.{key}" for key in ENV_KEYS + POOL_KEYS))
 
 
 def describe(agent: Agent) -> dict[str, Any]:
@@ -42,6 +45,12 @@ class Stored(StoredModel[TrainConfig]):
             repeat = self.checkpoint.about["config"]["env"]["action_repeat"]
             return int(self.checkpoint.read("pace")["actions"] * repeat)
         return self.info.get("env_steps")  # type: ignore[no-any-return]
+
+    @property
+    def inputs(self) -> list[object]:
+        """Besides the model, any file that the environment is given, such as a map."""
+        given = [*flatten(self.trained.env.kwargs).values(), *flatten(self.config.env.kwargs).values()]
+        return [*super().inputs, *filter(os.path.isfile, (value for value in given if isinstance(value, str)))]
 
     def code_at(self, key: str) -> str | None:
         return next(iter(foreign_code(self.config.env)[key]), None)

@@ -1,6 +1,8 @@
 """Writing frames to a video file."""
 
-from collections.abc import Callable, Iterator
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,15 +12,15 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from trainkeel.errors import UserError, import_extra
-from trainkeel.files import PathLike, atomic_file, check_output, temporary_beside
+from trainkeel.files import PathLike, atomic_file, check_output
 
 MIN_SIDE = 256  # Smaller frames are enlarged, pixel by pixel.
 MAX_GIF_PIXELS = 2**30  # Its frames wait in memory.
 Write = Callable[[NDArray[Any]], None]
 
 
-def check_video(path: PathLike) -> Path:
-    path = check_output(path, ".gif", ".mp4")
+def check_video(path: PathLike, inputs: Iterable[object] = ()) -> Path:
+    path = check_output(path, ".gif", ".mp4", inputs=inputs)
     if path.suffix.lower() == ".mp4":
         import_extra("imageio_ffmpeg", "rl-tools", "video")
     return path
@@ -61,11 +63,10 @@ def _gif(path: Path, fps: float) -> Iterator[Callable[[PIL.Image.Image], None]]:
 
 @contextmanager
 def _mp4(path: Path, fps: float) -> Iterator[Callable[[PIL.Image.Image], None]]:
-    ffmpeg, temporary = import_extra("imageio_ffmpeg", "rl-tools", "video"), temporary_beside(path.absolute())
+    ffmpeg = import_extra("imageio_ffmpeg", "rl-tools", "video")
 
-    def encode() -> Any:
+    def encode(temporary: Path) -> Any:
         picture = yield
-        path.parent.mkdir(parents=True, exist_ok=True)
         options = {"fps": fps, "macro_block_size": 2, "output_params": ["-f", "mp4"]}
         with closing(ffmpeg.write_frames(str(temporary), picture.size, **options)) as stream:
             stream.send(None)
@@ -73,10 +74,9 @@ def _mp4(path: Path, fps: float) -> Iterator[Callable[[PIL.Image.Image], None]]:
                 stream.send(picture.tobytes())
                 picture = yield
 
-    try:
-        with closing(encode()) as encoder:
+    with tempfile.TemporaryDirectory() as folder:  # ffmpeg seeks in its file, and `path` may be a pipe.
+        with closing(encode(temporary := Path(folder, "video.mp4"))) as encoder:
             next(encoder)
             yield encoder.send
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+        with temporary.open("rb") as source, atomic_file(path) as file:
+            shutil.copyfileobj(source, file)

@@ -1,26 +1,22 @@
 """Environments in this process or in workers, with errors that say which one failed."""
 
-import contextlib
 import logging
-import multiprocessing
-import os
-import signal
+import math
 import traceback
-from collections.abc import Iterable, Mapping
-from multiprocessing.connection import Connection
+from collections.abc import Iterable
 from typing import Any
-
-import cloudpickle
 
 from rl_tools.config import EnvConfig
 from rl_tools.envs.making import EnvSource
 from rl_tools.envs.task import About, Task
+from rl_tools.envs.worker import Calls, Worker, close_workers
 from rl_tools.models.observations import Observations
 from rl_tools.spaces.actions import Actions
+from trainkeel._process import WorkerLost
 from trainkeel.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
-Calls = Mapping[int, tuple[Any, ...]]  # For an environment's number: the name of a method of Task, and arguments.
+UNTIMED = ("about", "connect")  # These start the worker and make the environments, which may take much longer.
 
 
 class _Group:
@@ -47,7 +43,8 @@ class _Group:
         except Exception as error:
             is_copy = number not in self.tasks and (number or self.role)
             hint = "; if there can be only one, set env.single=true" if is_copy else ""
-            failure = RunError(f"{name} raised {type(error).__name__}: {error}{hint}")
+            # The agent is whole, so the loop saves it before it raises this kind, also during an evaluation.
+            failure = WorkerLost(f"{name} raised {type(error).__name__}: {error}{hint}")
             failure.add_note(traceback.format_exc().rstrip())  # Unlike a cause, a note survives the pipe.
             raise failure from None
 
@@ -60,47 +57,6 @@ class _Group:
                 log.warning("environment %d did not close: %s", number, error)
 
 
-def _serve(pipe: Connection, payload: bytes) -> None:
-    # On a signal the trainer finishes its step and saves, so the worker and its simulators go on until the pipe closes.
-    os.setpgid(0, 0)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *arguments: None)  # SIG_IGN would be inherited.
-    os.dup2(2, 1)  # Standard output is for a command's result.
-    with contextlib.closing(cloudpickle.loads(payload)) as group, contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            calls = pipe.recv()
-            try:
-                result = group.call(calls)
-            except (UserError, RunError) as error:
-                result = error
-            pipe.send_bytes(cloudpickle.dumps(result))
-
-
-class _Worker:
-    def __init__(self, group: _Group) -> None:
-        context = multiprocessing.get_context("spawn")  # A fork would inherit the trainer's threads and its GPU.
-        self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, cloudpickle.dumps(group)))
-        self.process.start()
-        theirs.close()
-
-    def receive(self, name: str) -> dict[int, Any]:
-        try:
-            # A simulator that the worker started may keep the pipe open after its death.
-            while not self.pipe.poll(1):
-                if not self.process.is_alive():
-                    raise EOFError
-            result = self.pipe.recv()
-        except (EOFError, ConnectionError):
-            self.process.join(5)
-            code = self.process.exitcode or 0
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with exit code {code}"
-            raise RunError(f"the process of {name} {how}") from None
-        if isinstance(result, Exception):
-            raise result
-        return dict(result)
-
-
 class Pool:
     """`count` environments, each made when it is first called."""
 
@@ -108,10 +64,15 @@ class Pool:
         self, config: EnvConfig, count: int, source: EnvSource = None, render: bool = False, role: str = ""
     ) -> None:
         self.config, self.count, self._local = config, count, _Group(config, source, render, role)
-        self._workers: list[_Worker] = []
+        self._workers: list[Worker] = []
+        sendable = source is None or callable(source)
+        if config.max_seconds and not sendable:
+            advice = "pass a function that makes it, or set env.max_seconds=null"
+            raise UserError(f"env.max_seconds needs the environment in a process that can be killed; {advice}")
+        workers = max(config.workers, 1) if config.max_seconds else config.workers
         try:
-            for _ in range(min(config.workers, count) if source is None or callable(source) else 0):
-                self._workers.append(_Worker(self._local))
+            for _ in range(min(workers, count) if sendable else 0):
+                self._workers.append(Worker(self._local))
             self.about: About = self.call({0: ("about",)})[0]
         except BaseException:
             self.close()
@@ -136,19 +97,17 @@ class Pool:
         shares = [{number: call for number, call in calls.items() if number % size == i} for i in range(size)]
         busy = [(worker, share) for worker, share in zip(self._workers, shares, strict=True) if share]
         for worker, share in busy:
-            with contextlib.suppress(ConnectionError):  # Receiving says how it died.
-                worker.pipe.send_bytes(cloudpickle.dumps(share))
+            worker.send(share)
         for worker, share in busy:
-            results |= worker.receive(self._local.name(share))
+            results |= worker.receive(self._local.name(share), self._seconds_for(share))
         return results
+
+    def _seconds_for(self, share: Calls) -> float:
+        """A worker answers once for all its environments, so their limits add up."""
+        limit = self.config.max_seconds or math.inf
+        return sum(math.inf if method in UNTIMED else limit for method, *_ in share.values())
 
     def close(self) -> None:
         self._local.close()
         workers, self._workers = self._workers, []
-        for worker in workers:
-            worker.pipe.close()
-        for worker in workers:
-            worker.process.join(10)
-            if worker.process.is_alive():
-                log.warning("the environments of a worker did not close within 10 seconds, so it was killed")
-                worker.process.kill()
+        close_workers(workers)

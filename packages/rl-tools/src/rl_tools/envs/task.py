@@ -19,6 +19,7 @@ from rl_tools.spaces.actions import Actions
 from trainkeel.errors import UserError, suggestion
 
 Row = dict[str, Any]  # Observations, reward and flags; on a last row also `episode`, its summary.
+MAX_REWARD = float(np.finfo(np.float32).max)
 REDUCE: dict[str, Callable[[list[float]], float]] = {
     "last": itemgetter(-1),
     "sum": sum,
@@ -76,8 +77,8 @@ class Task:
             self._note(self._last_info)
             if terminated or truncated:
                 break
-        if not math.isfinite(total):
-            raise UserError(f"the reward is {total}")
+        if not abs(total) <= MAX_REWARD:
+            raise UserError(f"the reward is {total}; it must be finite in float32")
         self._return, self._length = self._return + total, self._length + config.action_repeat
         last = bool(terminated or truncated) or self._length >= (config.time_limit or math.inf)
         row = self._row(obs, total, False, last, bool(terminated))
@@ -119,6 +120,8 @@ class Task:
 
 
 def _number(value: Any, what: str) -> float:
+    if np.ma.is_masked(value):
+        raise UserError(f"{what} is masked, and so is no number")
     try:
         return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError):

@@ -32,7 +32,7 @@ def convert(value: Any, precision: int = 32) -> Any:
         raise ValueError(f"precision must be 16, 32 or 64, got {precision!r}")
     if isinstance(value, Mapping):
         return {key: convert(item, precision) for key, item in value.items()}
-    array = to_np(value) if isinstance(value, Tensor) else np.asarray(value)
+    array = to_np(value) if isinstance(value, Tensor) else np.asanyarray(value)  # A masked array keeps its mask.
     if array.dtype in (np.uint8, np.bool_):
         return array.copy()
     if array.dtype.kind == "f":

@@ -55,24 +55,36 @@ class Input:
         """Values of the space [N, ...] → [N, *shape], in memory of their own."""
         if not isinstance(self.space, spaces.Box | spaces.MultiBinary):
             sizes, firsts = choices(self.space)
-            index = x.reshape(len(x), -1).astype(np.int64) - firsts
+            index = self._cast(x.reshape(len(x), -1), "int64") - firsts
             if ((index < 0) | (index >= sizes)).any():
                 raise UserError(f"the observation {self.name} is outside its space, {self.space}")
             hot = np.zeros((len(x), sum(sizes)), np.uint8)
             np.put_along_axis(hot, index + np.cumsum([0, *sizes[:-1]]), 1, 1)
             return hot
         if not self.is_image:
-            x = x.reshape(len(x), -1).astype(self.dtype)
+            x = self._cast(x.reshape(len(x), -1), self.dtype)
             if not np.isfinite(x).all():
                 raise UserError(f"the observation {self.name} holds a value that is not finite")
             return x
-        if self.is_pixels and x.dtype.kind == "f" and not (x == x.round()).all():
-            raise UserError(f"the observation {self.name} holds fractions, but its space says uint8")
         x = np.moveaxis(x, (self.height_axis + 1, self.height_axis + 2), (1, 2))
-        x = x.reshape(*x.shape[:3], -1).astype(self.dtype)
+        x = self._cast(x.reshape(*x.shape[:3], -1), self.dtype)
         if not self.is_pixels:
             x = np.nan_to_num(x, nan=0, posinf=0, neginf=0)  # How depth cameras say that they got no reading.
         return x if x.shape[1:] == self.shape else np.stack([self._resize(image) for image in x])
+
+    def _cast(self, x: NDArray[Any], dtype: str) -> NDArray[Any]:
+        """Return a copy of `x` as `dtype`. Rounding to float32 is allowed, and any other change is refused."""
+        if np.can_cast(x.dtype, dtype):
+            return x.astype(dtype)
+        with np.errstate(invalid="ignore", over="ignore"):
+            cast = x.astype(dtype)
+        changed = np.isfinite(x) & ~np.isfinite(cast) if dtype == "float32" else cast != x
+        if not changed.any():
+            return cast
+        found = f"the observation {self.name} holds {x[changed][0]:g}"
+        if dtype == "float32":
+            raise UserError(f"{found}, which is too large for float32; scale it in a wrapper")
+        raise UserError(f"{found}, but its space says {self.space.dtype}; declare a Box of floats, or mend the value")
 
     def _resize(self, image: NDArray[Any]) -> NDArray[Any]:
         # Depths are not averaged: that would invent a surface between two objects.
@@ -149,7 +161,8 @@ def _pick_array(obs: Any, x: Input) -> NDArray[Any]:
     array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     if array.dtype.kind not in "biuf":
         raise UserError(f"the observation {_key(x)} is {str(value)[:40]!r}, not numbers")
-    return array
+    # What a mask hides is a filler and no reading, so it counts as NaN does.
+    return np.where(value.mask, np.nan, array) if np.ma.is_masked(value) else array
 
 
 def _key(x: Input) -> str:

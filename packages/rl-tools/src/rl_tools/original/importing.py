@@ -45,7 +45,7 @@ def import_original(
         spaces: The observation and action spaces, or a JSON file of them. By default the environment is made and asked.
         overrides: `env.` and `eval.` keys, for an environment that is in none of the suites.
     """
-    check_output(out, folder=True)
+    check_output(out, folder=True, inputs=[path, config, spaces])
     weights = Path(path) / "latest.pt" if Path(path).is_dir() else Path(path)
     if not weights.is_file():
         raise UserError(f"{weights} does not exist")

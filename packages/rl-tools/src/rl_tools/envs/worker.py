@@ -1,0 +1,117 @@
+"""A process that holds environments. It ends with the trainer, also if one of them hangs."""
+
+import contextlib
+import logging
+import math
+import multiprocessing
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, Protocol
+
+import cloudpickle
+
+from trainkeel._process import WorkerLost
+from trainkeel.errors import RunError, UserError
+
+log = logging.getLogger(__name__)
+Calls = Mapping[int, tuple[Any, ...]]  # For an environment's number: the name of a method of Task, and arguments.
+CLOSING_SECONDS = 10
+# The shell waits for the end of its input, leaves the environments three seconds to close, and kills its process group.
+WATCHDOG = "trap '' INT TERM; read _; sleep 3; kill -s KILL 0"
+
+
+class Environments(Protocol):
+    def call(self, calls: Calls) -> dict[int, Any]: ...
+
+    def close(self) -> None: ...
+
+
+def _start_watchdog() -> subprocess.Popen[bytes]:
+    """A thread would not do: it never runs while a simulator hangs in native code that holds Python's lock."""
+    trainer = multiprocessing.parent_process()
+    assert trainer is not None
+    return subprocess.Popen(WATCHDOG, shell=True, stdin=trainer.sentinel, stdout=subprocess.DEVNULL)
+
+
+def _serve(pipe: Connection, payload: bytes) -> None:
+    # On a signal the trainer finishes its step and saves, so the worker and its simulators go on until the pipe closes.
+    os.setpgid(0, 0)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *arguments: None)  # SIG_IGN would be inherited.
+    os.dup2(2, 1)  # Standard output is for a command's result.
+    _watchdog = _start_watchdog()
+    with contextlib.closing(cloudpickle.loads(payload)) as group, contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            calls = pipe.recv()
+            try:
+                result = group.call(calls)
+            except (UserError, RunError) as error:
+                result = error
+            pipe.send_bytes(cloudpickle.dumps(result))
+
+
+class Worker:
+    """Runs the calls of `environments` in a process group of its own, which the programs that they start share."""
+
+    def __init__(self, environments: Environments) -> None:
+        context = multiprocessing.get_context("spawn")  # A fork would inherit the trainer's threads and its GPU.
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, cloudpickle.dumps(environments)))
+        self.process.start()
+        theirs.close()
+        self._killed = False
+
+    def send(self, calls: Calls) -> None:
+        with contextlib.suppress(ConnectionError):  # Receiving says how it died.
+            self.pipe.send_bytes(cloudpickle.dumps(calls))
+
+    def receive(self, name: str, seconds: float = math.inf) -> dict[int, Any]:
+        """Return the results of the calls that were sent. A worker that takes longer than `seconds` is killed."""
+        deadline = time.monotonic() + seconds
+        try:
+            # A simulator that the worker started may keep the pipe open after its death.
+            while not self.pipe.poll(min(1, seconds)):
+                if not self.process.is_alive():
+                    raise EOFError
+                if time.monotonic() >= deadline:
+                    self.kill()
+                    raise WorkerLost(f"{name} gave no answer in {seconds:g} seconds (env.max_seconds), and was killed")
+            result = self.pipe.recv()
+        except (EOFError, ConnectionError):
+            self.process.join(5)
+            code = self.process.exitcode or 0
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with exit code {code}"
+            raise WorkerLost(f"the process of {name} {how}") from None
+        if isinstance(result, Exception):
+            raise result
+        return dict(result)
+
+    def kill(self) -> None:
+        """End the process, its watchdog, and whatever else it has left running."""
+        if self._killed:  # The group's number may have been given to another by now.
+            return
+        self._killed = True
+        self.process.kill()
+        assert self.process.pid is not None
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # The group is empty, or was never formed.
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.join()
+
+
+def close_workers(workers: Sequence[Worker]) -> None:
+    """Let all close their environments side by side, and then leave none of their processes behind."""
+    try:
+        for worker in workers:
+            worker.pipe.close()
+        deadline = time.monotonic() + CLOSING_SECONDS
+        for worker in workers:
+            worker.process.join(max(0, deadline - time.monotonic()))
+            if worker.process.is_alive():
+                log.warning("a worker's environments did not close in %d seconds, so it was killed", CLOSING_SECONDS)
+    finally:  # Also if another Ctrl-C cuts the wait short.
+        for worker in workers:
+            worker.kill()
