@@ -1,6 +1,9 @@
 """A user's own code, as the tests name it."""
 
+import ctypes
 import os
+import subprocess
+from pathlib import Path
 
 import numpy as np
 
@@ -24,3 +27,16 @@ def broken():
 
 def ragged():
     return mdn_jax.Task(lambda rng: rng.normal(), lambda rng, t: rng.normal(t, 1, rng.integers(1, 6)), summary="set")
+
+
+def hanging(folder, batched=False):
+    """Above 0.8 it starts a program, notes that and its own process, and hangs without releasing Python's lock."""
+
+    def simulator(rng, theta):
+        if theta.max() > 0.8:
+            program = subprocess.Popen(["sleep", "600"])
+            Path(folder, f"hung_{os.getpid()}_{program.pid}").touch()
+            ctypes.PyDLL(None).sleep(600)
+        return 2 * theta
+
+    return mdn_jax.Task(lambda rng, n=1: rng.random((n, 1)), simulator, batched=batched)

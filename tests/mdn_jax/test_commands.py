@@ -11,8 +11,9 @@ import pytest
 import mdn_jax
 from mdn_jax.__main__ import main
 from mdn_jax.configure import PRESETS
+from mdn_jax.evaluation import Monitor
 from tests.processes import ENV, outcome, python, saved_step, start, wait_until
-from trainkeel import UserError, read_metrics
+from trainkeel import UserError, open_checkpoint, read_metrics, write_export
 
 KEYS = ["--preset", "tiny", "data.parameters=[slope,=level]", "data.support.slope=[0,2]", "run.steps=30"]
 
@@ -58,7 +59,8 @@ def test_infer_matches_columns_by_name_and_keeps_text_as_text(run, capsys, tmp_p
 
 def test_arviz_export(run, tmp_path):
     arviz = pytest.importorskip("arviz")
-    draws = mdn_jax.infer(run, run.parent / "seen.csv", tmp_path / "d.nc")
+    (tmp_path / "link.nc").symlink_to("d.nc")
+    draws = mdn_jax.infer(run, run.parent / "seen.csv", tmp_path / "link.nc")
     saved = arviz.from_netcdf(tmp_path / "d.nc")
     np.testing.assert_array_equal(saved.posterior["slope"].sel(observation="south")[0], draws["slope"][1])
     one = mdn_jax.Draws(draws.values[:1], draws.names, ("0",), draws.x[:1]).to_arviz()
@@ -77,9 +79,20 @@ def test_arviz_export(run, tmp_path):
         ),
         ("train --out {run} {keys} data.source={table} data.ignore=[v]", "data is not what this run was trained on"),
         ("train --out {run} {keys} data.source={table} model.components=4", "model.components was 3"),
-        ("infer {run} --observations {table} --out {table}", "would overwrite"),
+        ("infer {run} --observations {table} --out {table}", "is an input"),
+        ("infer {run} --observations {run}/../seen.csv --out {table}", "is an input"),
+        ("infer {run} --observations {run}/../seen.csv --summary-out {table}", "is an input"),
+        ("infer {run} --observations {table} --out {new}.csv --summary-out {new}.csv", "named twice"),
+        ("infer {run} --observations {table} --plot {run}/media/corner/1.png", "belongs to the run"),
+        ("eval {run} --plots {run}/media", "belongs to the run"),
+        ("export {run} --out {run}/checkpoints/mine", "belongs to the run"),
+        ("import {run} --out {run}", "is an input"),
+        ("simulate --out {run}/cache data.task=ar1", "belongs to the run"),
         ("infer {run} --observations {table} --out {new}.txt", "must end in"),
         ("infer {run} --observations {table} --draws 1000000000", "the limit"),
+        ("train --out {new} data.source=s3://bucket/t.csv", "is an address"),
+        ("eval {run} data.source=s3://bucket/t.csv", "is an address"),
+        ("infer {run} --observations s3://bucket/t.csv", "is an address"),
         ("eval {run} optimizer.lr=1", "no effect"),
         ("eval {run} data.eval_fraction=0.5", "no effect"),
         ("eval {run} data.task=slcp", "the model has"),
@@ -91,9 +104,24 @@ def test_a_mistake_is_one_line_and_writes_nothing(run, capsys, tmp_path, words, 
     assert not os.listdir(tmp_path)
 
 
-def test_code_that_a_model_names_is_imported_only_on_request(run, capsys, tmp_path):
-    from trainkeel import open_checkpoint, write_export
+def test_a_file_that_the_task_reads_is_no_output(run, tmp_path):
+    found = open_checkpoint(run)
+    (given := tmp_path / "covariates.csv").write_text("a\n1\n")
+    config = found.about["config"]
+    config["data"]["task_kwargs"] = {"files": {"covariates": str(given)}}
+    write_export(tmp_path / "model", {"model": found.read("model")}, info=found.about["info"], config=config)
+    with pytest.raises(UserError, match="is an input"):
+        mdn_jax.infer(tmp_path / "model", [1, 1], given)
 
+
+def test_another_tools_diagnostics_are_not_replaced(run, capsys, tmp_path):
+    (tmp_path / "diagnostics.json").write_text('{"rhat": 1.01}')
+    words = ["train", *KEYS, f"data.source={run.parent}/table.csv", "--out", tmp_path]
+    assert "not written by mdn-jax" in command(capsys, *words, status=2)
+    assert os.listdir(tmp_path) == ["diagnostics.json"]
+
+
+def test_code_that_a_model_names_is_imported_only_on_request(run, capsys, tmp_path):
     found = open_checkpoint(run)
     info, config = found.about["info"], found.about["config"]
     config["data"] |= {"task": "not_there:task", "source": None}
@@ -164,3 +192,10 @@ def test_an_export_knows_which_weights_it_holds(run, capsys, tmp_path):
 def test_fit_refuses_the_keys_of_files():
     with pytest.raises(UserError, match=r"data\.eval_source has no effect"):
         mdn_jax.fit(np.zeros((9, 1)), np.zeros((9, 1)), overrides=["data.eval_source=held.csv"])
+
+
+def test_judging_the_training_table_is_reported(run, caplog):
+    table = str(run.parent / "table.csv")
+    keys = {"source": table, "eval_source": table, "parameters": ["slope", "=level"]}
+    Monitor(mdn_jax.train_config(overrides={"data": keys}), mdn_jax.load_model(run).spec, None, None)
+    assert "rows that were trained on" in caplog.text

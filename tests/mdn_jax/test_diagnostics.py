@@ -39,7 +39,7 @@ def test_tarp_sees_a_bias_whatever_the_units():
         (0, 1, 1, "calibrated, as far as 1,000 simulations can tell"),
         (0, 0.7, 1, "overconfident in beta (its 90% intervals cover 7"),
         (0, 1.4, 1, "underconfident in beta"),
-        (0.3, 1, 1, "biased high in beta"),
+        (0.3, 1, 1, "biased high in beta (5"),
         (0, 1, 0, "calibrated, as far as 1,000 simulations can tell; x tells it next to nothing about beta"),
     ],
 )
@@ -50,6 +50,31 @@ def test_the_verdict_names_the_fault_and_the_parameter(shift, scale, gain, verdi
     found = diagnostics.Assessment(("alpha", "beta"), u, None, rng.random(1000), None, gains, np.zeros(2))
     assert found.verdict.startswith(verdict) and "alpha" not in found.verdict
     assert diagnostics.coverage(theta, samples, [0.9])[0, 0] == pytest.approx(0.9, abs=0.025)
+
+
+def verdict_of(levels, joint=False):
+    """For a posterior whose smallest sets around θ* have these levels, on either side in turn."""
+    even, signs = (np.arange(len(levels)) + 0.5) / len(levels), (-1) ** np.arange(len(levels))
+    marginal = even if joint else 0.5 + signs * levels / 2
+    gain = np.ones((len(levels), 1))
+    return diagnostics.Assessment(
+        ("a",), marginal[:, None], levels if joint else None, even, None, gain, gain[0]
+    ).verdict
+
+
+@pytest.mark.parametrize(
+    ("covered", "verdict"),
+    [
+        ((0.65, 0.91), "underconfident {} (its 50% {} cover 65%)"),
+        ((0.40, 0.82), "overconfident {} (its 90% {} cover 82%)"),
+        ((0.70, 0.80), "miscalibrated {} (its 50% {} cover 70%, but its 90% {} cover 80%)"),
+        ((0.52, 0.908), "slightly underconfident {} (its 50% {} cover 52.0%)"),
+    ],
+)
+def test_the_verdict_quotes_a_level_that_shows_its_fault(covered, verdict):
+    levels = np.interp((np.arange(20_000) + 0.5) / 20_000, [0, *covered, 1], [0, 0.5, 0.9, 1])
+    assert verdict_of(levels) == verdict.format("in a", "intervals", "intervals")
+    assert verdict_of(levels, joint=True) == verdict.format("jointly", "regions", "regions")
 
 
 def test_a_trained_posterior_passes_and_fails_on_other_data(awkward):

@@ -79,3 +79,18 @@ def test_a_failed_save_keeps_the_old_checkpoint_and_a_wrong_size_is_one_error(tm
         mdn_jax.load_MDN(tmp_path / "ckpt_0", Mdn, KEY, [4], 2, 7)
     with pytest.raises(FileNotFoundError):
         mdn_jax.load_MDN(tmp_path / "ckpt_9", Mdn, KEY, [4], 2, 3)
+
+
+def test_a_saver_replaces_only_what_orbax_wrote(tmp_path):
+    variables = filled(Mdn([4], 2), 3)
+    mdn_jax.save_MDN(tmp_path, 0, filled(Mdn([4], 2), 3, value=0))
+    (tmp_path / "ckpt_1").mkdir()
+    for dim in (0, 1):
+        (tmp_path / f"ckpt_{dim}/notes.txt").write_text("mine")
+    (tmp_path / "ckpt_2").symlink_to("ckpt_0")
+    mdn_jax.save_MDN(tmp_path, 2, variables)
+    with pytest.raises(ValueError, match="ckpt_1 is not an Orbax checkpoint"):
+        mdn_jax.save_MDN(tmp_path, 1, variables)
+    assert_same(mdn_jax.load_MDN(tmp_path / "ckpt_0", Mdn, KEY, [4], 2, 3)[1], variables)
+    assert [(tmp_path / f"ckpt_{dim}/notes.txt").read_text() for dim in (0, 1)] == ["mine"] * 2
+    assert sorted(os.listdir(tmp_path)) == ["ckpt_0", "ckpt_1", "ckpt_2"] and (tmp_path / "ckpt_2").is_symlink()

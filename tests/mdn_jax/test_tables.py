@@ -23,6 +23,8 @@ SAVED = {
     "r row names": '"a" "größe" "y"\n"1" 0.5 1234.5 -3\n"2" 1.25 2 0.004\n'.encode(),
     "remarks": "a,größe,note,y\n0.5,1234.5,good run,-3\n1.25,2,,0.004\n".encode(),
     "total": "id,a,größe,y\nA,0.5,1234.5,-3\nB,1.25,2,0.004\nTotal,1.75,1236.5,-2.996\n".encode(),
+    "fortran": "a größe y\n5.0D-01 1.2345D3 -3.D0\n1.25d+00 2 4D-3\n".encode(),
+    "labels like numbers": "a,größe,die,month,y\n0.5,1234.5,3d6,2021_03,-3\n1.25,2,1d20,2021_04,0.004\n".encode(),
     "savetxt": ("# " + CLEAN).encode(),
     "excel hint and trailing delimiters": ("sep=;\n" + CLEAN.replace(",", ";").replace("\n", ";\n")).encode(),
 }
@@ -48,6 +50,9 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name):
         ("a;y\n1;2\n3;1,234\n", "row 3, column y: '1,234' could be 1.234 or 1234"),
         ("a;y\n1,5;2.5\n3;1.234\n", "row 3, column y: '1.234' could be"),
         ("a,y\n1,2\n\n3,4 mm\n", "row 4, column y: '4 mm' is not a number"),
+        ("a,y\n1,2\n3,2021_03\n", "row 3, column y: '2021_03' is not a number"),
+        ("a,y\n1,2\n3,3d6\n", "row 3, column y: '3d6' is not a number"),
+        ("a;y\n1;2\n3;1,234 567.5\n", "row 3, column y: '1,234 567.5' is not a number"),
         ("a,y\n1,2\n3,4,5\n6,7\n", "row 3: 3 cells"),
         ("a,y\n1,2,5\n3,4,5\n", "row 2: 3 cells"),
         ("a,y,z\n1,2,3\n3,4\n", "row 3: 2 cells"),

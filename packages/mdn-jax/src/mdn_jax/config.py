@@ -16,6 +16,8 @@ class DataConfig:
     task_kwargs: dict[str, Any] = field(default_factory=dict)  # Keyword arguments for that factory.
     simulations: int = within(10_000, 1, 10**8)  # The rows to simulate of the task.
     chunk: int = within(100, 1, 10**6)  # Rows that are simulated and saved together.
+    # The longest that one row may take to simulate; a slower one counts as failed. It implies a worker process.
+    max_seconds: float | None = within(None, 0.001, 10**7)
     source: str | None = None  # A CSV or NPZ file, or a folder that `simulate` wrote. It replaces a preset's task.
     parameters: tuple[str, ...] = ()  # The columns that are θ; for an NPZ, their names.
     observations: tuple[str, ...] = ()  # The columns that are x. By default every other column.

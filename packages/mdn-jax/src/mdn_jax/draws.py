@@ -1,5 +1,7 @@
 """Posterior draws with their names: the summary table, and the files that they are saved as."""
 
+import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,15 +12,17 @@ from numpy.typing import NDArray
 from mdn_jax.rows import Rows, values_of
 from trainkeel.csv_text import csv_bytes
 from trainkeel.errors import UserError, import_extra
-from trainkeel.files import PathLike, atomic_file, check_output, temporary_beside
+from trainkeel.files import PathLike, atomic_file, check_output
 
 SUFFIXES, VERSION = (".csv", ".npz", ".nc"), 1
 QUANTILES = {"5%": 0.05, "median": 0.5, "95%": 0.95}
 SHOWN = 20  # Observations in the printed table.
 
 
-def import_arviz() -> Any:
-    return import_extra("arviz", "mdn-jax", "arviz")
+def require_netcdf() -> None:
+    """Refuse a .nc output if a library that writes it is missing."""
+    for module in ("arviz", "h5netcdf", "h5py"):
+        import_extra(module, "mdn-jax", "arviz")
 
 
 @dataclass(frozen=True)
@@ -58,13 +62,11 @@ class Draws:
         """As .csv (a row per draw), .npz, or ArviZ's .nc."""
         path = check_output(path, *SUFFIXES)
         if path.suffix.lower() == ".nc":
-            path.parent.mkdir(parents=True, exist_ok=True)
-            temporary = temporary_beside(path)
-            try:
-                self.to_arviz().to_netcdf(str(temporary))
-                temporary.replace(path)
-            finally:
-                temporary.unlink(missing_ok=True)
+            require_netcdf()
+            with tempfile.TemporaryDirectory() as folder:  # ArviZ writes only to a file that it can name.
+                self.to_arviz().to_netcdf(written := f"{folder}/draws.nc", engine="h5netcdf")
+                with Path(written).open("rb") as source, atomic_file(path) as file:
+                    shutil.copyfileobj(source, file)
             return path
         with atomic_file(path) as file:
             if path.suffix.lower() == ".npz":
@@ -85,7 +87,10 @@ class Draws:
         return path
 
     def to_arviz(self) -> Any:
-        """An `InferenceData` with one chain. Several observations get a further dimension, `observation`."""
+        """Return the draws as one chain: a `DataTree` under ArviZ 1, and an `InferenceData` before it.
+
+        Several observations get a further dimension, `observation`.
+        """
         if clash := [name for name in self.names if name in ("chain", "draw", "observation") or "/" in name]:
             raise UserError(f"ArviZ cannot hold a parameter named {clash[0]}; save as .csv or .npz")
         observed = {"x": np.asarray(values_of(self.x))}
@@ -93,15 +98,16 @@ class Draws:
             observed |= {
                 name: np.asarray(a, float) for name in ("mask", "times") if (a := getattr(self.x, name)) is not None
             }
-        arviz = import_arviz()
-        if len(self.labels) == 1:
-            return arviz.from_dict({name: self[name] for name in self.names}, observed_data=observed)
-        return arviz.from_dict(
-            {name: self[name].T[None] for name in self.names},
-            observed_data=observed,
-            coords={"observation": list(self.labels)},
-            dims={name: ["observation"] for name in self.names},
-        )
+        posterior = {name: self[name] for name in self.names}
+        axes: dict[str, Any] = {}
+        if len(self.labels) != 1:
+            posterior = {name: draws.T[None] for name, draws in posterior.items()}
+            axes = {"coords": {"observation": list(self.labels)}, "dims": {name: ["observation"] for name in posterior}}
+        arviz = import_extra("arviz", "mdn-jax", "arviz")
+        groups = {"posterior": posterior, "observed_data": observed}
+        if arviz.__version__.startswith("0."):  # Python 3.11 can have no later one.
+            return arviz.from_dict(**groups, **axes)
+        return arviz.from_dict(groups, **axes)
 
 
 def _shown(value: Any, sd: float) -> str:

@@ -13,7 +13,7 @@ from mdn_jax import diagnostics
 from mdn_jax.config import DataConfig, TrainConfig
 from mdn_jax.configure import reading_config
 from mdn_jax.data.builtin_tasks import TASKS, get_task
-from mdn_jax.data.simulating import draw_simulations
+from mdn_jax.data.simulating import draw_as_configured
 from mdn_jax.data.simulations import Simulations
 from mdn_jax.data.sources import read_source, warn_if_trained_on
 from mdn_jax.data.tasks import Task
@@ -21,9 +21,9 @@ from mdn_jax.devices import find_devices
 from mdn_jax.networks import features
 from mdn_jax.posterior import Posterior, Spec
 from mdn_jax.rows import Rows, take
-from mdn_jax.stored import DIAGNOSTICS, open_model, read_posterior, weights_used
+from mdn_jax.stored import DIAGNOSTICS, data_inputs, inputs_of, open_model, read_posterior, weights_used
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, atomic_file, check_output, write_json
+from trainkeel.files import PathLike, atomic_file, check_output, read_json, write_json
 from trainkeel.keys import Overrides, named_keys, refuse_idle
 from trainkeel.media import Image
 from trainkeel.seeding import derive_seed
@@ -32,7 +32,16 @@ from trainkeel.stored import Weights, untrusted_code
 log = logging.getLogger(__name__)
 VERSION = 1  # Of the diagnostics' file.
 HELD_OUT = "the validation rows"
+FIGURES = ("corner", "coverage", "ranks")
 C2ST_OBSERVATIONS, C2ST_DRAWS, C2ST_WIDTH = 5, 2000, 30
+
+
+def refuse_foreign_diagnostics(out: Path) -> None:
+    """Refuse a run folder in which evaluating would replace someone else's file of the same name."""
+    if (path := out / DIAGNOSTICS).exists():
+        found = read_json(path)
+        if not (isinstance(found, dict) and {"version", "verdict", "judged_on"} <= found.keys()):
+            raise UserError(f"{path} was not written by mdn-jax, and would be replaced; choose another --out")
 
 
 class Monitor:
@@ -43,6 +52,8 @@ class Monitor:
         if source := config.data.eval_source:
             self.data, self.origin = _read_for(spec, source, config.data), Path(source).name
             warn_if_trained_on(source, config.data, config.run.seed)
+            if config.data.source and Path(source).samefile(config.data.source):
+                log.warning("data.eval_source is data.source, so the verdict is on rows that were trained on")
             _check_names(self.data, spec.names, spec.layout.names)
             spec.layout.check_shape(_as_trained(self.data.x, spec.layout.rows))
         else:  # Not fresh ones: a simulator may be slow.
@@ -81,6 +92,10 @@ def evaluate(
     saved = found.about.get("config", {})
     config = reading_config(saved, overrides, ("data.", "eval.", "run.seed", "run.device"))
     named, data = named_keys(overrides), config.data
+    for name in FIGURES if folder else ():
+        check_output(Path(folder or "", f"{name}.png"), inputs=[*inputs_of(found), *data_inputs(vars(data))])
+    if task:
+        data = dataclasses.replace(data, task=None)
     refuse_idle(named, ["data.simulations", "data.eval_fraction"], "after training; eval.simulations sets how many")
     with jax.default_device(find_devices(config.run.device if "run.device" in named else "auto")[0]):
         posterior = read_posterior(found, weights, allow_code, summary)
@@ -91,7 +106,7 @@ def evaluate(
             task = get_task(data.task, **data.task_kwargs)
         if task:
             seed, n = derive_seed(config.run.seed, "eval"), config.eval.simulations
-            pairs, origin = draw_simulations(task, n, seed=seed, chunk=data.chunk), "fresh simulations"
+            pairs, origin = draw_as_configured(task, n, seed, data), "fresh simulations"
         elif source:
             for key in (key for key in named if key.startswith("data.task_kwargs")):
                 raise UserError(f"{key} does nothing when {source} is judged; also set data.task")

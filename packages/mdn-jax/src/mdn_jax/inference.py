@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,13 @@ import numpy as np
 
 from mdn_jax.configure import reading_config
 from mdn_jax.data.observed import read_observations
-from mdn_jax.data.simulations import as_numbers
 from mdn_jax.devices import find_devices
-from mdn_jax.draws import SUFFIXES, Draws, import_arviz
+from mdn_jax.draws import SUFFIXES, Draws, require_netcdf
 from mdn_jax.observations import Layout
-from mdn_jax.rows import Rows, take, values_of
-from mdn_jax.stored import open_model, read_posterior
+from mdn_jax.rows import Rows, plain_rows, take, values_of
+from mdn_jax.stored import inputs_of, open_model, read_posterior
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, atomic_file, check_output
+from trainkeel.files import PathLike, atomic_file, check_output, refuse_url
 from trainkeel.keys import Overrides, named_keys
 from trainkeel.media import Image
 from trainkeel.stored import Weights
@@ -52,10 +52,8 @@ def infer(
         plot: A .png file for the corner plot of the first observation.
     """
     is_file = isinstance(observations, str | os.PathLike)
-    _check_outputs(
-        {out: SUFFIXES}, {summary_out: (".csv",)}, {plot: (".png",)}, source=observations if is_file else None
-    )
     found = open_model(path, checkpoint)
+    _check_outputs([(out, SUFFIXES), (summary_out, (".csv",)), (plot, (".png",))], [observations, *inputs_of(found)])
     saved = found.about.get("config", {})
     saved = {"data": {key: saved["data"][key] for key in ("group", "time")}} if saved else {}
     config = reading_config(saved, overrides, ("data.decimal", "data.group", "data.time", "run.device"))
@@ -64,7 +62,8 @@ def infer(
         layout, x = posterior.spec.layout, observations
         labels: list[str] = []
         if is_file:
-            x, labels = read_observations(Path(x), layout, config.data, "data.group" in named_keys(overrides))
+            grouped = "data.group" in named_keys(overrides)
+            x, labels = read_observations(Path(refuse_url(x)), layout, config.data, grouped)
         x = _as_batch(layout.in_order(x), layout)
         count = len(values_of(x))
         if not 0 < count * draws * len(posterior.names) <= MAX_VALUES:
@@ -83,29 +82,35 @@ def infer(
     return result
 
 
-def _check_outputs(*outputs: dict[Any, tuple[str, ...]], source: PathLike | None) -> None:
-    taken = [Path(source).resolve()] if source else []
-    for path, suffixes in (item for output in outputs for item in output.items() if item[0]):
-        if check_output(path, *suffixes).resolve() in taken:
-            raise UserError(f"{path} is named twice; writing it would overwrite the observations or another result")
-        taken.append(Path(path).resolve())
-        if Path(path).suffix.lower() == ".nc":
-            import_arviz()
+def _check_outputs(outputs: Iterable[tuple[PathLike | None, tuple[str, ...]]], inputs: list[object]) -> None:
+    """Check each output that was asked for, with the suffixes that it may have."""
+    taken = []
+    for path, suffixes in outputs:
+        if not path:
+            continue
+        place = check_output(path, *suffixes, inputs=inputs)
+        if place.resolve() in taken:
+            raise UserError(f"{path} is named twice; writing it would overwrite another result")
+        taken.append(place.resolve())
+        if place.suffix.lower() == ".nc":
+            require_netcdf()
 
 
 def _as_batch(x: Any, layout: Layout) -> Any:
     """With exactly one leading axis."""
-    values = as_numbers(values_of(x), "the observations")
+    rows = plain_rows(x, "the observations")
+    values = rows.values
     if layout.rows is None:
         values = values.reshape(-1, 1) if layout.shape == (1,) and values.ndim < 2 else values
         if values.ndim == 2 and values.shape[1] == math.prod(layout.shape):  # From a table, for summary=flat.
             values = values.reshape(-1, *layout.shape)
-    x = x._replace(values=values) if isinstance(x, Rows) else values
+    has_mask = layout.rows is not None and rows.mask is not None
+    x = rows._replace(values=values) if isinstance(x, Rows) or has_mask else values
     if layout.rows is None and isinstance(x, Rows) and np.all(x.mask) and x.times is None:
         x = values
     layout.check_shape(x)
     if values.ndim == len(layout.shape):
-        return take(jax.tree.map(np.asarray, x, is_leaf=lambda part: isinstance(part, list)), None)
+        return take(x, None)
     if values.ndim > len(layout.shape) + 1:
         raise UserError(f"the observations have shape {values.shape}; expected one leading axis at most")
     return x

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdn_jax.compiling import is_traced
-from mdn_jax.rows import Rows, take, values_of
+from mdn_jax.floats import as_array
+from mdn_jax.rows import Rows, plain_rows, take, values_of
 from mdn_jax.scaling import Scaling, fit_scaling
 from trainkeel.errors import UserError
 
@@ -36,7 +37,8 @@ def by_name(table: Any, names: tuple[str, ...], what: str) -> Any:
     keys = {str(key): key for key in table.keys()}  # noqa: SIM118
     if missing := [name for name in names if name not in keys]:
         raise UserError(f"{what} has no column {missing[0]}; the model takes {', '.join(names[:12])}")
-    return (jnp if is_traced(table) else np).stack([table[keys[name]] for name in names], -1)
+    columns = [table[keys[name]] for name in names]
+    return jnp.stack(columns, -1) if is_traced(table) else np.moveaxis(as_array(columns), 0, -1)
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,9 @@ class Layout:
         x = self.in_order(x)
         xp: Any = jnp if is_traced(x, stats) else np
         dtype = np.float64 if xp is np else float
+        if not is_traced(x):
+            rows = plain_rows(x, "the observation")
+            x = rows if self.rows or isinstance(x, Rows) else rows.values
         values = xp.asarray(values_of(x), dtype)
         if self.rows is None:
             if isinstance(x, Rows) or values.shape[-len(self.shape) :] != self.shape:
@@ -143,6 +148,9 @@ class Layout:
         columns = columns - origin
         scaling, ends = fit_scaling(columns), np.stack([columns.min(0), columns.max(0)])
         used = ends[0] < ends[1]
+        for column in np.flatnonzero(scaling.scale < np.finfo(np.float32).tiny):
+            problem = "varies by less than 1e-38, which float32 cannot hold"
+            raise UserError(f"the column {self.name(int(column))} {problem}; rescale it or take logarithms")
         if not used.all():
             names = ", ".join(self.name(j) for j in np.flatnonzero(~used)[:10])
             log.warning("constant in training, so the model ignores it: %s", names)

@@ -13,6 +13,7 @@ from jax import Array
 from mdn_jax.compiling import compiled, is_traced
 from mdn_jax.distributions.copula import Density
 from mdn_jax.distributions.special import normal_score
+from mdn_jax.floats import as_floats
 from mdn_jax.links import Link, Links
 from mdn_jax.networks import Networks
 from mdn_jax.observations import Accepted, Layout, by_name
@@ -111,8 +112,8 @@ class Posterior(struct.PyTreeNode):
         """The least θ_j whose `cdf` reaches u_j, [..., d]. A last axis of 1, or a number, serves every parameter."""
         u = in_parameter_order(u, self.names)
         if np.shape(u)[-1:] in ((), (1,)):
-            u = (jnp if is_traced(u) else np).asarray(u) * np.ones(len(self.names))
-        u = self._points(u)
+            u = (jnp.asarray(u) if is_traced(u) else as_floats(u, "u")) * np.ones(len(self.names))
+        u = self._points(u, "u")
         return jnp.asarray(_quantile(self, u, 1 - u, self._accept(x)))
 
     def accept(self, x: Any) -> Accepted:
@@ -129,9 +130,9 @@ class Posterior(struct.PyTreeNode):
     def _accept(self, x: Any) -> Any:
         return x.centred if isinstance(x, Accepted) else self.spec.layout.accept(x, self.weights["x"])
 
-    def _points(self, points: Any) -> Any:
+    def _points(self, points: Any, name: str = "theta") -> Any:
         points = in_parameter_order(points, self.names)
-        points = (jnp if is_traced(points) else np).asarray(points, float)
+        points = jnp.asarray(points, float) if is_traced(points) else as_floats(points, name)
         if points.shape[-1:] != (len(self.names),):
             raise UserError(f"expected a last axis of {len(self.names)} ({', '.join(self.names)}), got {points.shape}")
         return points

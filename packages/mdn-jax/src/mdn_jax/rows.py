@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mdn_jax.floats import as_array, as_flags, as_floats, masked_floats
+from trainkeel.errors import UserError
+
 
 class Rows(NamedTuple):
     """Up to n rows of p numbers per observation. A plain array [..., n, p] stands for `Rows(array)`."""
@@ -14,11 +17,25 @@ class Rows(NamedTuple):
     times: Any = None  # [..., n], for a sequence at irregular times; rows are put in their order.
 
 
+def plain_rows(x: Any, name: str = "x") -> Rows:
+    """Return an array [..., n, p] or `Rows` as `Rows` of plain arrays, in float64.
+
+    A row that a NumPy masked array hides as a whole does not count. Any other hidden entry becomes NaN.
+    """
+    values, mask, times = x if isinstance(x, Rows) else Rows(x)
+    values = masked_floats(values, name)
+    mask = None if mask is None else as_flags(mask, f"the mask of {name}")
+    if values.ndim > 1 and np.ma.is_masked(values) and (hidden := np.ma.getmaskarray(values).all(-1)).any():
+        try:
+            mask = ~hidden if mask is None else mask & ~hidden
+        except ValueError:
+            raise UserError(f"the mask of {name} must have shape {hidden.shape}: one entry per row") from None
+    return Rows(np.ma.filled(values, np.nan), mask, None if times is None else as_floats(times, f"the times of {name}"))
+
+
 def stack_rows(observations: Sequence[Any]) -> Rows:
     """Pad observations [n_i, p] (arrays or `Rows`) of different lengths to one `Rows` [len(observations), n, p]."""
-    return concatenate_rows(
-        [Rows(*(None if a is None else np.asarray(a)[None] for a in _rows(x))) for x in observations]
-    )
+    return concatenate_rows([take(_arrays(x), None) for x in observations])
 
 
 def concatenate_rows(batches: Sequence[Rows]) -> Rows:
@@ -35,8 +52,10 @@ def concatenate_rows(batches: Sequence[Rows]) -> Rows:
     return Rows(join([batch.values for batch in batches]), mask, join(times))
 
 
-def _rows(x: Any) -> Rows:
-    return x if isinstance(x, Rows) else Rows(x)
+def _arrays(x: Any) -> Rows:
+    """As `plain_rows`, but values that hide nothing keep their type."""
+    rows, given = plain_rows(x), as_array(values_of(x))
+    return rows if np.ma.is_masked(given) else rows._replace(values=given)
 
 
 def _pad(array: Any, n: int) -> Any:

@@ -10,6 +10,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from mdn_jax.compiling import is_traced
+from mdn_jax.floats import as_array, as_floats
 
 HEAVY = 3.0  # A column is heavy-tailed if its deviation is this many times what its quartiles suggest.
 
@@ -44,13 +45,14 @@ class standardize(nn.Module):
 def standardize_cols(X: Any, mean: Any = None, std: Any = None) -> tuple[Array, Array, Array]:
     """Return ((X − mean) / std, mean, std), taking missing statistics over axis 0.
 
-    A constant column, or a given zero, gets std 1. Outside `jit` the arithmetic is float64.
+    A constant column, or a given zero, gets std 1. Outside `jit` the arithmetic is float64, and a masked entry
+    counts as NaN.
     """
     traced = is_traced(X, mean, std)
     xp: Any = jnp if traced else np
-    x = xp.asarray(X)
+    x = jnp.asarray(X) if traced else as_array(X)
     dtype = jax.dtypes.canonicalize_dtype(x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else np.float32)
-    x = x.astype(jnp.promote_types(dtype, np.float32) if traced else np.float64)
+    x = x.astype(jnp.promote_types(dtype, np.float32)) if traced else as_floats(x, "X")
     if x.ndim == 0 or (len(x) == 0 and (mean is None or std is None)):
         raise ValueError(f"cannot take statistics of data without rows, of shape {x.shape}")
     with np.errstate(invalid="ignore"):

@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,10 @@ from mdn_jax.original.networks import OriginalNetworks
 from mdn_jax.posterior import PACKAGE, VERSION, Architecture, Posterior, Spec, describe
 from mdn_jax.supports import parse_supports
 from trainkeel.checkpoints import Checkpoint, open_checkpoint, write_export
-from trainkeel.config import load_config
+from trainkeel.config import flatten, load_config
 from trainkeel.errors import UserError
 from trainkeel.factories import PYTHON_OBJECT, call_factory
-from trainkeel.files import PathLike
+from trainkeel.files import PathLike, check_output
 from trainkeel.stored import PRIVATE, Weights, check_origin, check_weights, untrusted_code
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,17 @@ def open_model(path: PathLike, checkpoint: str | int = "best") -> Checkpoint:
     found = open_checkpoint(path, checkpoint)
     check_origin(found.about.get("info", {}), PACKAGE, VERSION, path)
     return found
+
+
+def inputs_of(found: Checkpoint) -> list[object]:
+    """Return the model's folder and the data that its run read, which no output may replace."""
+    return [found.path, *data_inputs(found.about.get("config", {}).get("data", {}))]
+
+
+def data_inputs(data: Mapping[str, Any]) -> list[object]:
+    """Return the paths among the `data` keys: the sources, and any file that the task is given."""
+    given = [value for value in flatten(data.get("task_kwargs", {})).values() if isinstance(value, str)]
+    return [data.get("source"), data.get("eval_source"), *filter(os.path.isfile, given)]
 
 
 def load_model(
@@ -98,6 +111,7 @@ def _read_weights(found: Checkpoint, weights: Weights) -> dict[str, Any]:
 def export(path: PathLike, out: PathLike, *, checkpoint: str | int = "best", weights: Weights = "auto") -> Path:
     """Write a run's weights and config, without the optimiser's state, to the folder `out`."""
     found = open_model(path, checkpoint)
+    check_output(out, folder=True, inputs=[path, *inputs_of(found)])
     about = {key: found.about[key] for key in ("step", "info", "config", "identity", "metrics") if key in found.about}
     about["info"] = about["info"] | {"weights": weights_used(found, weights)}
     if "config" in about:

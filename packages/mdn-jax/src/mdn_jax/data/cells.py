@@ -11,12 +11,16 @@ MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "missing", "<na>", "-
 MISSING |= {"#div/0!", "#value!", "#num!", "#nv"}
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\ufeff"))
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # As East Asian keyboards type digits and signs.
-_SPELLINGS: dict[Decimal, re.Pattern[str]] = {
-    ".": re.compile(
-        r"[+-]?(?:(?:[1-9]\d{0,2}(?:[, '’]\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[ed][+-]?\d+)?|[+-]?inf(?:inity)?"
-    ),
-    ",": re.compile(r"[+-]?(?:(?:[1-9]\d{0,2}(?:[. '’]\d{3})+|\d+)(?:,\d*)?|,\d+)(?:[ed][+-]?\d+)?|[+-]?inf(?:inity)?"),
-}
+
+
+def _spelling(mark: str, thousands: str) -> re.Pattern[str]:
+    whole = rf"[1-9]\d{{0,2}}([{thousands} '’])\d{{3}}(?:\1\d{{3}})*|\d+"  # One kind of separator throughout.
+    # Fortran writes its D after a fraction or before a sign. Without either, as in 3d6, it is a name.
+    fortran = rf"(?:\d+[{mark}]\d*|[{mark}]\d+)d[+-]?\d+|\d+d[+-]\d+"
+    return re.compile(rf"[+-]?(?:(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[+-]?\d+)?|{fortran}|inf(?:inity)?)")
+
+
+_SPELLINGS: dict[Decimal, re.Pattern[str]] = {".": _spelling(".", ","), ",": _spelling(",", ".")}
 _PLAIN = {".": str.maketrans("d", "e", ", '’"), ",": str.maketrans("d,", "e.", ". '’")}
 
 

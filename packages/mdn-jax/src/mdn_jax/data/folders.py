@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,14 +35,17 @@ def read_description(folder: Path) -> dict[str, Any]:
     return about
 
 
-def claim(folder: Path, about: dict[str, Any]) -> None:
-    """Start a folder, or check that these simulations continue it."""
+def claim(folder: Path, about: dict[str, Any], check_simulator: Callable[[], None]) -> None:
+    """Start a folder, or check that these simulations continue it. `check_simulator` is the last and dearest check."""
     if (folder / DESCRIPTION).exists():
         before = read_description(folder)
         for key in (key for key in SAME if before[key] != about[key]):
             raise UserError(f"{folder} was simulated with {key} {before[key]}, not {about[key]}; choose another --out")
         if finished_chunks(folder):  # Until then the task may still be mended.
             _check_same_task(folder, before, about)
+            check_simulator()
+            before = read_description(folder)  # That may have taken long, and another job may have asked for more.
+            about = about | {"code": before.get("code") or about["code"]}
         about = about | {"simulations": max(before["simulations"], about["simulations"])}
     elif any(not path.name.startswith((TEMPORARY, DESCRIPTION)) for path in folder.glob("*")):
         raise UserError(f"{folder} is not empty and holds no simulations; choose another --out")
@@ -88,12 +91,13 @@ def write_chunk(folder: Path, rows: range, arrays: Arrays) -> None:
         np.savez(file, **arrays)
 
 
+def read_chunk(folder: Path, rows: range, observations: bool = True) -> Arrays:
+    required = ("rows", "theta", "failed_rows", "failed_theta", "errors")
+    return read_npz(chunk_path(folder, rows), required, ("x", "mask", "times") if observations else ())
+
+
 def read_chunks(folder: Path, observations: bool = True) -> list[Arrays]:
-    required, optional = (
-        ("rows", "theta", "failed_rows", "failed_theta", "errors"),
-        ("x", "mask", "times") * observations,
-    )
-    return [read_npz(chunk_path(folder, rows), required, optional) for rows in finished_chunks(folder).values()]
+    return [read_chunk(folder, rows, observations) for rows in finished_chunks(folder).values()]
 
 
 def failures(chunks: Sequence[Arrays]) -> list[dict[str, Any]]:

@@ -3,7 +3,8 @@
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from mdn_jax.config import DataConfig
 from mdn_jax.configure import train_config
-from mdn_jax.data import folders
+from mdn_jax.data import edits, folders
 from mdn_jax.data.builtin_tasks import task_maker
 from mdn_jax.data.simulations import Simulations, checked
 from mdn_jax.data.tasks import Outcome, Task
@@ -33,12 +34,19 @@ def _chunks(count: int, size: int) -> list[range]:
 
 def draw_simulations(task: Task, n: int, *, seed: int = 0, chunk: int = DataConfig.chunk) -> Simulations:
     """The first n rows of a task, in this process: the same that `simulate` writes with this seed and chunk."""
-    chunks = []
-    with Progress("simulating", n, unit="rows") as progress:
-        for rows, outcomes in run_chunks(task, seed, chunk, _chunks(n, chunk)):
-            chunks.append(folders.pack(rows, outcomes, task.summary))
+    return draw_as_configured(task, n, seed, DataConfig(chunk=chunk))
+
+
+def draw_as_configured(task: Task, n: int, seed: int, data: DataConfig) -> Simulations:
+    """As `draw_simulations`, but in a worker if `data.max_seconds` is set. `data.task`, if any, names this task."""
+    workers = int(data.max_seconds is not None)
+    source = task_maker(data.task, data.task_kwargs) if workers and data.task else task
+    chunks, finished = {}, run_chunks(source, seed, data.chunk, _chunks(n, data.chunk), workers, data.max_seconds)
+    with Progress("simulating", n, unit="rows") as progress, closing(finished):  # Closing it ends the worker.
+        for rows, outcomes in finished:
+            chunks[rows.start] = folders.pack(rows, outcomes, task.summary)
             progress.update(rows.stop)
-    theta, x, numbers = folders.join(chunks, "the task")
+    theta, x, numbers = folders.join([chunks[start] for start in sorted(chunks)], "the task")
     about: dict[str, Any] = {"names": task.parameters, "support": task.support, "columns": task.observations}
     return checked(theta, x, **about, summary=task.summary, origin="the task", row_numbers=numbers)
 
@@ -55,9 +63,12 @@ def simulate(
 ) -> dict[str, Any]:
     """Write `data.simulations` rows of `data.task` to the folder `out`. Chunks that are there already are kept.
 
+    A few of their rows are simulated again first, and a simulator that now gives other values is refused.
+
     Args:
         task: Replaces `data.task`.
-        workers: Processes to simulate in; one that dies costs one row. With 0, this process simulates.
+        workers: Processes to simulate in; one that dies costs one row. With 0, this process simulates,
+            unless `data.max_seconds` is set.
         shard: `i/n` does every n-th chunk, starting with number i from 0: for the jobs of an array.
     """
     settings, folder = train_config(preset, config, overrides), check_output(out, folder=True)
@@ -67,16 +78,23 @@ def simulate(
     if task is None and data.task is None:
         raise UserError("simulate needs data.task: a built-in task or module:factory")
     source: Source = task or task_maker(str(data.task), data.task_kwargs)
+    workers = max(workers, int(data.max_seconds is not None))
     check_sendable(source, workers)
     built = source if isinstance(source, Task) else source()
     about = {"task": None if task else data.task, "task_kwargs": data.task_kwargs, "seed": seed, "chunk": data.chunk}
     about |= {"simulations": data.simulations, **_describe(built, seed, data.chunk)}
-    folders.claim(folder, json.loads(to_json(about)))
+
+    def run(chunks: Sequence[range]) -> Generator[Chunk, None, None]:
+        return run_chunks(source if workers else built, seed, data.chunk, chunks, workers, data.max_seconds)
+
+    def check_simulator() -> None:
+        edits.check_folder(folder, built, lambda rows: dict(run([rows]))[rows])
+
+    folders.claim(folder, json.loads(to_json(about)), check_simulator)
     have = folders.finished_chunks(folder)
     todo = [r for r in _chunks(data.simulations, data.chunk)[index::shards] if len(have.get(r.start, ())) < len(r)]
     done = 0
-    with Progress("simulating", sum(map(len, todo)), unit="rows") as progress:
-        chunks = run_chunks(source if workers else built, seed, data.chunk, todo, workers)
+    with Progress("simulating", sum(map(len, todo)), unit="rows") as progress, closing(run(todo)) as chunks:
         for rows, outcomes in _unless_broken(chunks, proven=bool(have)):
             folders.write_chunk(folder, rows, folders.pack(rows, outcomes, built.summary))
             if rows.start in have:
@@ -114,7 +132,7 @@ def _describe(task: Task, seed: int, chunk: int) -> dict[str, Any]:
         raise UserError(f"the task names {len(names)} parameters, but its prior returns {d}")
     supports = [support.plain() for support in parse_supports(task.support, names)]
     about = {"parameters": names, "support": supports, "observations": list(task.observations), "summary": task.summary}
-    return about | {"first_theta": np.nan_to_num(first).tolist()}
+    return about | {"first_theta": np.nan_to_num(first).tolist(), "code": edits.code_digest(task)}
 
 
 def _conclude(folder: Path) -> dict[str, int]:

@@ -10,13 +10,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from mdn_jax.rows import Rows, take, values_of
+from mdn_jax.floats import as_floats
+from mdn_jax.rows import Rows, plain_rows, take, values_of
 from mdn_jax.supports import Support, Supports, parse_supports
 from trainkeel.errors import UserError
 from trainkeel.seeding import derive_seed
 
 log = logging.getLogger(__name__)
 MAX_EVAL_ROWS = 10_000
+MAX_COUNT = 2**24
 
 
 @dataclass(frozen=True)
@@ -59,16 +61,6 @@ class Simulations:
         return " ".join(words)
 
 
-def as_numbers(array: Any, name: str) -> NDArray[np.float64]:
-    try:
-        found = np.asarray(array)
-        if found.dtype.kind not in "biufO":
-            raise TypeError(f"it holds {found.dtype}")
-        return found.astype(np.float64)
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{name} must be a rectangular array of real numbers ({error!s:.80})") from error
-
-
 def checked(
     theta: Any,
     x: Any,
@@ -80,20 +72,21 @@ def checked(
     origin: str = "the data",
     row_numbers: Sequence[int] | None = None,
 ) -> Simulations:
-    """Check shapes and supports, and drop the rows that hold NaN or inf.
+    """Check shapes and supports, and drop the rows that hold NaN, inf or a masked entry.
 
     Args:
         origin: With `row_numbers`, how a message names a row.
     """
-    theta, values = as_numbers(theta, "theta"), as_numbers(values_of(x), "x")
+    theta, rows = as_floats(theta, "theta"), plain_rows(x)
+    values = rows.values
     theta, values = (array[:, None] if array.ndim == 1 else array for array in (theta, values))
     if theta.ndim != 2 or values.ndim < 2 or len(theta) != len(values) or not (theta.size and values.size):
         raise UserError(f"{origin}: expected theta [N, d] and x [N, ...], got {theta.shape} and {values.shape}")
     names = _names(names if len(names) else [f"theta_{j}" for j in range(theta.shape[1])], theta.shape[1], "parameters")
     columns = _names(columns, values.shape[-1], "observation columns") if len(columns) else ()
     supports = parse_supports(support, names)
-    if isinstance(x, Rows):
-        x = _complete_rows(x, values, origin)
+    if isinstance(x, Rows) or (values.ndim == 3 and rows.mask is not None):
+        x = _complete_rows(rows, values, origin)
         usable = np.isfinite(x.values).all((1, 2)) & x.mask.any(1)
         usable &= x.times is None or np.isfinite(x.times).all(1)
     else:
@@ -108,6 +101,10 @@ def checked(
         log.warning("%s: %s that hold NaN or inf, the first being row %d", origin, dropped, numbers[~usable][0])
     if max(np.abs(array[usable]).max() for array in (theta, values_of(x))) > 1e37:
         raise UserError(f"{origin} holds values beyond 1e37, which float32 cannot; rescale them or take logarithms")
+    counts = theta[usable][:, [support.discrete for support in supports]]
+    if counts.size and counts.max() > MAX_COUNT:
+        advice = "declare its support as positive"
+        raise UserError(f"{origin}: the count {counts.max():.0f} is beyond 2^24, which float32 would round; {advice}")
     return Simulations(theta, x, names, supports, columns, summary).take(usable)
 
 

@@ -15,6 +15,7 @@ from mdn_jax.data.simulations import Simulations, checked
 from mdn_jax.data.tables import Table, read_table
 from mdn_jax.rows import Rows, stack_rows
 from trainkeel.errors import UserError
+from trainkeel.files import refuse_url
 from trainkeel.lookalikes import warn_of_lookalikes
 from trainkeel.npz import read_npz
 
@@ -23,7 +24,7 @@ TABLE_KEYS: tuple[str, ...] = ("ignore", "group", "time")
 
 
 def read_source(source: str, data: DataConfig) -> Simulations:
-    path = Path(source).expanduser()
+    path = Path(refuse_url(source)).expanduser()
     if path.is_dir():
         return _from_folder(path, data)
     if path.suffix.lower() != ".npz":

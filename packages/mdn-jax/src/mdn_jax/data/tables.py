@@ -70,7 +70,7 @@ class Table:
 
     def _column(self, j: int) -> NDArray[Any]:
         cells = self.columns[j]
-        if self._mark == ".":
+        if self._mark == "." and "_" not in "".join(cells):  # Like Python, NumPy would read 2021_03 as 202103.
             try:
                 return np.array(cells, np.float64)
             except ValueError:

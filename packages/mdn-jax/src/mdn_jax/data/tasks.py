@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mdn_jax.rows import Rows, stack_rows, take, values_of
+from mdn_jax.floats import as_floats, masked_floats
+from mdn_jax.rows import Rows, plain_rows, stack_rows, take, values_of
 from mdn_jax.supports import Supports
 from trainkeel.errors import UserError
 from trainkeel.seeding import derive_seed, seeded
@@ -29,7 +30,8 @@ class Task:
     """A model to infer. One row at a time: `prior(rng)` → θ [d] and `simulator(rng, θ)` → x.
 
     x is [p], or [n, p] or `Rows` with any n. `rng` is a numpy Generator that depends on the seed and the row only;
-    the global generators of numpy and Python are seeded as well.
+    the global generators of numpy and Python are seeded as well. In a NumPy masked array, a row that is hidden as a
+    whole does not count, and any other hidden entry is a missing value.
 
     Attributes:
         support: Per parameter, in order or by name: (low, high), or real, positive, unit or count.
@@ -74,7 +76,7 @@ class Task:
                 ]
             if self.backend == "jax" and simulate:
                 thetas, xs = self._run_compiled(derive_seed(seed, "row") % 2**31, np.arange(start, start + size))
-                return _unstack(np.asarray(thetas, float).reshape(size, -1), _to_numpy(xs), [r - start for r in rows])
+                return _unstack(as_floats(thetas, "θ").reshape(size, -1), _to_numpy(xs), [r - start for r in rows])
             singles = [self._theta(seed, "row", row)[0] for row in rows]
             return [self.run_alone(t, seed, r) if simulate else _pending(t) for t, r in zip(singles, rows, strict=True)]
 
@@ -87,7 +89,7 @@ class Task:
     def _theta(self, seed: int, unit: str, index: int, *size: int) -> NDArray[np.float64]:
         """[rows, d]."""
         try:
-            theta = np.asarray(self._call(self.prior, derive_seed(seed, "prior", unit, index), *size), float)
+            theta = as_floats(self._call(self.prior, derive_seed(seed, "prior", unit, index), *size), "θ")
         except Exception as error:
             call = "prior(rng, n)" if size else "prior(rng)"
             raise UserError(f"the task's {call} failed: {type(error).__name__}: {error}") from error
@@ -135,9 +137,10 @@ def _pending(theta: NDArray[np.float64]) -> Outcome:
 
 
 def _to_numpy(x: Any) -> Any:
+    """Masked arrays stay so until `stack_observations`, which knows whether x has rows."""
     if isinstance(x, Rows):
-        return Rows(*(None if part is None else np.array(part, float) for part in x))
-    return np.array(x, float)
+        return plain_rows(x)._replace(values=masked_floats(x.values, "x"))
+    return masked_floats(x, "x")
 
 
 def _unstack(thetas: NDArray[np.float64], xs: Any, rows: Sequence[int]) -> list[Outcome]:
@@ -153,9 +156,17 @@ def stack_observations(xs: Sequence[Any], summary: str | None) -> Any:
     if summary in ("set", "sequence"):  # Then a plain vector is rows of one number.
         xs = [x if isinstance(x, Rows) else Rows(x) for x in xs]
         xs = [x._replace(values=x.values[:, None]) if x.values.ndim == 1 else x for x in xs]
+    xs = [_without_masked_arrays(x, summary) for x in xs]
     shapes = sorted({values_of(x).shape for x in xs})
     if len(shapes) == 1 and not any(isinstance(x, Rows) for x in xs):
         return np.stack(xs).reshape(len(xs), *(shapes[0] or (1,)))
     if any(len(shape) != 2 or shape[1] != shapes[0][-1] for shape in shapes):
         raise UserError(f"the simulator returned shapes {shapes[0]} and {shapes[-1]}; only n in [n, p] may vary")
     return stack_rows(xs)
+
+
+def _without_masked_arrays(x: Any, summary: str | None) -> Any:
+    if not isinstance(x, np.ma.MaskedArray):  # `stack_rows` deals with one that is inside `Rows`.
+        return x
+    rows = plain_rows(x)
+    return rows if x.ndim == 2 and rows.mask is not None and summary != "flat" else rows.values

@@ -1,13 +1,14 @@
-"""Chunks of simulations, in this process or in workers that are allowed to die."""
+"""Chunks of simulations, in this process or in workers that are allowed to die or to hang."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
 import queue
 import signal
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+import subprocess
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
@@ -16,58 +17,96 @@ from trainkeel.errors import RunError, UserError
 
 Source = Task | Callable[[], Task]
 _task: Task  # In a worker.
+_watchdog: subprocess.Popen[bytes]  # In a worker.
+
+
+class _Lost(Exception):
+    """A worker died, or was killed for taking too long. The message is what its row's failure says."""
 
 
 def _start_worker(source: Source) -> None:
-    global _task
+    global _task, _watchdog
+    os.setpgid(0, 0)  # The programs that the simulator starts join this group, and so end with the worker.
+    # This shell kills the group once the parent is gone. A thread would not run while native code holds Python's lock.
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    _watchdog = subprocess.Popen("trap '' INT TERM; read _; kill -s KILL 0", shell=True, stdin=parent.sentinel)
     _task = source if isinstance(source, Task) else source()
-    signal.signal(signal.SIGINT, lambda *_: os._exit(130))
-
-    def follow_parent() -> None:  # A worker would outlive a killed parent.
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
 
 
 def _call(method: str, *args: Any) -> Any:
     return getattr(_task, method)(*args)
 
 
-class _Worker:
-    """One process, replaced when it dies, so that a death can be blamed on a row."""
+def _is_vectorised() -> bool:
+    return _task.batched or _task.backend == "jax"
 
-    def __init__(self, source: Source) -> None:
-        self.source, self.closed = source, False
+
+class _Worker:
+    """One process, replaced when it dies or overruns `max_seconds` for a row, so that a row can be blamed."""
+
+    def __init__(self, source: Source, max_seconds: float | None) -> None:
+        self.source, self.max_seconds, self.closed = source, max_seconds, False
         self.pool: ProcessPoolExecutor | None = None
 
     def run(self, seed: int, size: int, rows: range) -> list[Outcome]:
-        if (outcomes := self._try("run", seed, rows.start, size, rows)) is not None:
-            return list(outcomes)
-        if (pending := self._try("run", seed, rows.start, size, rows, False)) is None:
-            raise RunError("a worker dies before it simulates; a script needs an `if __name__ == '__main__':` guard")
-        return [
-            self._try("run_alone", theta, seed, row) or Outcome(theta, None, "the worker process died")
-            for row, (theta, _, _) in zip(rows, pending, strict=True)
-        ]
+        arguments = seed, _chunk_start(rows, size), size, rows
+        # Under a limit, rows that do not share a call are timed one by one, which finds a hang much sooner.
+        if self.max_seconds is None or self._must(_is_vectorised):
+            with contextlib.suppress(_Lost):
+                return list(self._ask(_call, "run", *arguments, rows=size))
+        pending = self._must(_call, "run", *arguments, False)
+        return [self._run_alone(theta, seed, row) for row, (theta, _, _) in zip(rows, pending, strict=True)]
 
-    def _try(self, method: str, *args: Any) -> Any:
+    def _run_alone(self, theta: Any, seed: int, row: int) -> Outcome:
+        try:
+            return Outcome(*self._ask(_call, "run_alone", theta, seed, row, rows=1))
+        except _Lost as cause:
+            return Outcome(theta, None, str(cause))
+
+    def _must(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Do a call that simulates nothing, so that no row is to blame if it fails."""
+        try:
+            return self._ask(function, *args)
+        except _Lost:
+            advice = "a script needs an `if __name__ == '__main__':` guard"
+            raise RunError(f"a worker dies before it simulates; {advice}") from None
+
+    def _ask(self, function: Callable[..., Any], *args: Any, rows: int = 0) -> Any:
+        """Call the function in the worker, within the time that `rows` simulations may take; with 0, in any time."""
         if self.closed:
             raise RunError("the simulations were stopped")
-        if self.pool is None:
-            self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_worker, (self.source,))
+        seconds = self.max_seconds * rows if self.max_seconds and rows else None
         try:
-            return self.pool.submit(_call, method, *args).result()
+            if (pool := self.pool) is None:
+                context = multiprocessing.get_context("spawn")
+                self.pool = pool = ProcessPoolExecutor(1, context, _start_worker, (self.source,))
+                pool.submit(os.getpid).result()  # Starting up is not part of a row's time.
+            if wait([future := pool.submit(function, *args)], seconds).done:
+                return future.result()
+            cause = f"it took longer than data.max_seconds={self.max_seconds:g}"
         except BrokenProcessPool:
-            self.pool = None
-            return None
+            cause = "the worker process died"
+        self._kill()
+        raise _Lost(cause)
+
+    def _kill(self) -> None:
+        pool, self.pool = self.pool, None
+        if pool is None:
+            return
+        for process in list((pool._processes or {}).values()):  # It may be hours into a chunk.
+            process.kill()
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # The group is empty, or was never formed.
+                os.killpg(process.pid, signal.SIGKILL)  # type: ignore[arg-type]
+        pool.shutdown(cancel_futures=True)
 
     def close(self) -> None:
         self.closed = True
-        if pool := self.pool:
-            for process in list((pool._processes or {}).values()):  # It may be hours into a chunk.
-                process.kill()
-            pool.shutdown(cancel_futures=True)
+        self._kill()
+
+
+def _chunk_start(rows: range, size: int) -> int:
+    return rows.start - rows.start % size
 
 
 def check_sendable(source: Source, workers: int) -> None:
@@ -75,19 +114,23 @@ def check_sendable(source: Source, workers: int) -> None:
         if workers:
             pickle.dumps(source)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise UserError("workers need a task of top-level functions, or one named as module:factory") from error
+        need = "a task of top-level functions, or one named as module:factory"
+        raise UserError(f"workers, and so data.max_seconds, need {need}") from error
 
 
 def run_chunks(
-    source: Source, seed: int, size: int, chunks: Sequence[range], workers: int = 0
-) -> Iterator[tuple[range, list[Outcome]]]:
-    """Each chunk with its outcomes, as they finish. Without workers, a crash takes this process too."""
+    source: Source, seed: int, size: int, chunks: Sequence[range], workers: int = 0, max_seconds: float | None = None
+) -> Generator[tuple[range, list[Outcome]], None, None]:
+    """Yield each chunk, or part of one, with its outcomes, as they finish.
+
+    Without workers, a crash takes this process too, and `max_seconds` for a row cannot be enforced.
+    """
     if not workers:
         task = source if isinstance(source, Task) else source()
-        yield from ((rows, task.run(seed, rows.start, size, rows)) for rows in chunks)
+        yield from ((rows, task.run(seed, _chunk_start(rows, size), size, rows)) for rows in chunks)
         return
     check_sendable(source, workers)
-    everyone = [_Worker(source) for _ in range(workers)]
+    everyone = [_Worker(source, max_seconds) for _ in range(workers)]
     idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
     for worker in everyone:
         idle.put(worker)

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from mdn_jax.compiling import compiled
+from mdn_jax.diagnostics.findings import bias_finding, width_finding
 from mdn_jax.diagnostics.statistics import central_coverage, sbc_ranks, spread_ranks, tarp
+from mdn_jax.floats import as_floats
 from mdn_jax.posterior import Posterior, in_parameter_order
 from mdn_jax.rows import values_of
 from trainkeel.errors import UserError
@@ -36,19 +38,18 @@ class Assessment:
     def findings(self) -> list[str]:
         """Such as "overconfident in beta"; none if every test passes."""
         level, found = ALPHA / (3 * len(self.names) + 2), []
-        covered = central_coverage(self.marginal, 0.9)[0]
-        for name, u, share in zip(self.names, self.marginal.T, covered, strict=True):
+        for name, u in zip(self.names, self.marginal.T, strict=True):
             # Under uniformity u and |2u − 1| both have mean 1/2 and variance 1/12.
             shift, spread = ((values.mean() - 0.5) * np.sqrt(12 * len(u)) for values in (u, np.abs(2 * u - 1)))
-            if max(abs(shift), abs(spread)) > stats.norm.isf(level / 2):
-                width = "overconfident" if spread > 0 else "underconfident"
-                fault = width if abs(spread) > abs(shift) else f"biased {'low' if shift > 0 else 'high'}"
-                found.append(f"{fault} in {name} (its 90% intervals cover {share:.0%})")
-            elif _uniformity(u) < level:
-                found.append(f"miscalibrated in {name} (its ranks are not uniform)")
+            limit = stats.norm.isf(level / 2)
+            if abs(shift) > max(limit, abs(spread)):
+                found.append(bias_finding(u, f"in {name}"))
+            elif abs(spread) > limit or _uniformity(u) < level:
+                width = width_finding(np.abs(2 * u - 1), f"in {name}", "intervals")
+                found.append(width or f"miscalibrated in {name} (its ranks are not uniform)")
         if not found and self.joint is not None and _uniformity(self.joint) < level:
-            width = "overconfident" if self.joint.mean() > 0.5 else "underconfident"
-            found.append(f"{width} jointly (its 90% regions cover {np.mean(self.joint <= 0.9):.0%})")
+            width = width_finding(self.joint, "jointly", "regions")
+            found.append(width or "miscalibrated jointly (the ranks of its density are not uniform)")
         if not found and _uniformity(self.tarp) < level:
             found.append("miscalibrated jointly (TARP)")
         return found
@@ -105,7 +106,7 @@ def _measure(posterior: Posterior, draws: int, seed: Any, theta: Any, other: Any
 def assess(posterior: Posterior, theta: Any, x: Any, *, draws: int = 500, seed: int = 0) -> Assessment:
     """Judge a posterior on pairs θ* [B, d] and x [B, ...] from prior and simulator that it has not seen."""
     x = posterior.spec.layout.in_order(x)
-    theta, count = np.asarray(in_parameter_order(theta, posterior.names), np.float64), len(values_of(x))
+    theta, count = as_floats(in_parameter_order(theta, posterior.names), "theta"), len(values_of(x))
     if theta.shape != (count, len(posterior.names)) or count < 2:
         raise UserError(f"expected theta [{count}, {len(posterior.names)}] with at least 2 rows, got {theta.shape}")
     if count * draws * theta.shape[1] > 2 * 10**8:

@@ -1,15 +1,19 @@
 """The statistics alone, for draws from any method. θ* is [B, d] and the draws are [B, n, d]."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mdn_jax.floats import as_array, as_floats
 from trainkeel.errors import UserError
 
 
 def _pairs(theta: Any, samples: Any) -> tuple[NDArray[Any], NDArray[Any]]:
-    theta, samples = np.asarray(theta), np.asarray(samples)
+    theta, samples = as_array(theta), as_array(samples)
+    if any(np.ma.is_masked(array) or np.iscomplexobj(array) for array in (theta, samples)):
+        raise UserError("theta and samples must be real numbers, none of them masked")
     if samples.ndim != 3 or theta.shape != samples.shape[::2]:
         raise UserError(f"expected theta [B, d] and samples [B, n, d], got {theta.shape} and {samples.shape}")
     if not (np.isfinite(theta).all() and np.isfinite(samples).all()):
@@ -49,9 +53,9 @@ def tarp(theta: Any, samples: Any, references: Any = None, *, seed: int = 0) -> 
     low = np.minimum(theta.min(0), samples.min((0, 1))).astype(np.float64)
     size = np.maximum(theta.max(0), samples.max((0, 1))) - low
     size, rng = np.where(size > 0, size, 1), np.random.default_rng(seed)
-    references = low + size * rng.random(theta.shape) if references is None else np.asarray(references, np.float64)
-    if references.shape != theta.shape:
-        raise UserError(f"references must have theta's shape {theta.shape}, got {references.shape}")
+    references = low + size * rng.random(theta.shape) if references is None else as_floats(references, "references")
+    if references.shape != theta.shape or not np.isfinite(references).all():
+        raise UserError(f"references must be finite and have theta's shape {theta.shape}, got {references.shape}")
     true = np.square((theta - references) / size).sum(-1)[:, None]
     drawn = np.square((samples - references[:, None]) / size).sum(-1)
     return np.asarray(((drawn < true).sum(1) + rng.integers((drawn == true).sum(1) + 1)) / samples.shape[1])
@@ -62,12 +66,23 @@ def c2st(a: Any, b: Any, *, seed: int = 0) -> float:
     from sklearn.model_selection import StratifiedKFold, cross_val_score
     from sklearn.neural_network import MLPClassifier
 
-    a, b = (np.asarray(sample, np.float64).reshape(len(sample), -1) for sample in (a, b))
+    a, b = (as_floats(sample, "a sample").reshape(len(sample), -1) for sample in (a, b))
     if a.shape[1] != b.shape[1] or (n := min(len(a), len(b))) < 10:
         raise UserError(f"c2st needs two samples of one width and at least 10 rows, got {a.shape} and {b.shape}")
+    if not (np.isfinite(a).all() and np.isfinite(b).all()):
+        raise UserError("c2st needs finite samples; one holds NaN, inf or a masked entry")
     rng, std = np.random.default_rng(seed), a.std(0)
     both = np.concatenate([rng.permutation(sample)[:n] for sample in (a, b)])  # Else always guessing one would win.
     both = (both - a.mean(0)) / np.where(std > 0, std, 1)
     classifier = MLPClassifier((10 * a.shape[1],) * 2, max_iter=10_000, random_state=seed % 2**32)
     folds = StratifiedKFold(5, shuffle=True, random_state=seed % 2**32)
-    return float(cross_val_score(classifier, both, np.repeat([0, 1], n), cv=folds).mean())
+    with warnings.catch_warnings():
+        # scikit-learn turns Ctrl-C into this warning, and would go on to score a classifier that is half trained.
+        warnings.filterwarnings("error", "Training interrupted by user")
+        try:
+            scores = cross_val_score(classifier, both, np.repeat([0, 1], n), cv=folds, error_score="raise")
+        except UserWarning as warning:
+            if isinstance(warning.__context__, KeyboardInterrupt):
+                raise warning.__context__ from None
+            raise
+    return float(scores.mean())

@@ -1,6 +1,7 @@
 """The original's savers and loaders, in its layouts."""
 
 import logging
+import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,10 +13,15 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from mdn_jax.orbax_trees import read_tree, write_tree
-from trainkeel.files import PathLike, temporary_beside
+from trainkeel.errors import UserError
+from trainkeel.files import PathLike, check_output, remove_folder, temporary_beside
 
 log = logging.getLogger(__name__)
 SHARED, GENERATOR = "ckpt_multi_mdn/multi_mdn_0", "gen/ckpt_gen/gen_0"
+ORBAX_MARKS = ("_METADATA", "_CHECKPOINT_METADATA")
+ORBAX_NAMES = re.compile(
+    r"_(CHECKPOINT_)?METADATA|_sharding|_strings\.json|array_metadatas|commit_success\.txt|d|manifest\.ocdbt|ocdbt\..+"
+)
 Loaded = tuple[nn.Module, dict[str, Any]]
 
 
@@ -70,19 +76,35 @@ def read_params(folder: Path) -> dict[str, Any]:
 
 
 def _save(target: Path, tree: Any) -> None:
+    target = check_output(target, folder=True).resolve()  # A link stays one.
+    for folder in (target, _previous(target)):
+        if any(folder.glob("*")) and not any((folder / name).is_file() for name in ORBAX_MARKS):
+            raise UserError(f"{folder} is not an Orbax checkpoint, so it is not replaced; save to another folder")
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = temporary_beside(target)
     new, old = scratch / "new", _previous(target)
     try:
         write_tree(new, tree)
         if target.exists():
-            shutil.rmtree(old, ignore_errors=True)
+            _retire(old, target)  # A killed save may have left it.
             target.rename(old)
         new.rename(target)
-        shutil.rmtree(old, ignore_errors=True)
+        _retire(old, target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     log.info("saved %s", target)
+
+
+def _retire(old: Path, successor: Path) -> None:
+    """Delete a checkpoint that was replaced. What someone has put beside Orbax's files moves to its successor."""
+    if not old.exists():
+        return
+    for path in list(old.iterdir()):
+        if not ORBAX_NAMES.fullmatch(path.name):
+            if (successor / path.name).exists():
+                raise UserError(f"{path} is left from an earlier save, and {successor} has that name too; remove one")
+            path.rename(successor / path.name)
+    remove_folder(old)
 
 
 def _previous(target: Path) -> Path:
@@ -91,8 +113,8 @@ def _previous(target: Path) -> Path:
 
 
 def _load(folder: Path, model: nn.Module, key: Any, *widths: int) -> Loaded:
-    if not folder.exists() and _previous(folder).exists():
-        folder = _previous(folder)
+    if not folder.exists() and _previous(folder.resolve()).exists():
+        folder = _previous(folder.resolve())
     saved = flatten_dict(read_params(folder), sep="/")
     inputs = [jnp.zeros((1, width)) for width in widths]
     wanted = flatten_dict(jax.eval_shape(model.init, key, *inputs)["params"], sep="/")

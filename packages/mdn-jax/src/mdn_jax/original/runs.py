@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mdn_jax.floats import as_floats
 from mdn_jax.observations import Layout, given_statistics
 from mdn_jax.original.checkpoints import GENERATOR, SHARED, read_params
 from mdn_jax.original.networks import OriginalNetworks, Tree
@@ -17,7 +18,7 @@ from mdn_jax.posterior import Posterior, Spec
 from mdn_jax.scaling import identity_scaling
 from mdn_jax.supports import NAMED
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike
+from trainkeel.files import PathLike, check_output
 from trainkeel.npz import read_npz
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,7 @@ def import_original(
     path: PathLike, out: PathLike, *, statistics: PathLike | None = None, names: Sequence[str] | None = None
 ) -> Path:
     """Convert a run of the original to an export. `statistics` is an .npz with `x_mean` and `x_std`."""
+    check_output(out, folder=True, inputs=[path, statistics])
     given = read_npz(statistics, ("x_mean", "x_std")) if statistics else {}
     return load_original(path, x_mean=given.get("x_mean"), x_std=given.get("x_std"), names=names).save(out)
 
@@ -95,7 +97,7 @@ def _trial_draw(networks: OriginalNetworks, weights: Tree, x: jax.Array) -> Any:
 
 
 def _statistic(name: str, given: Any, default: float, p: int) -> Any:
-    values = np.full(p, default, float) if given is None else np.asarray(given, float).ravel()
+    values = np.full(p, default, float) if given is None else as_floats(given, name).ravel()
     if values.shape != (p,) or not np.isfinite(values).all():
         raise UserError(f"{name} must hold {p} finite numbers, one per column of x; it has {values.size}")
     return values

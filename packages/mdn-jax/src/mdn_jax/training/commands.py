@@ -10,18 +10,21 @@ import flax.linen as nn
 
 from mdn_jax.config import DataConfig, TrainConfig
 from mdn_jax.configure import train_config
+from mdn_jax.data import edits
 from mdn_jax.data.builtin_tasks import get_task
-from mdn_jax.data.simulating import draw_simulations
+from mdn_jax.data.simulating import draw_as_configured
 from mdn_jax.data.simulations import Simulations, checked
 from mdn_jax.data.sources import read_source, refuse_unread_keys
 from mdn_jax.data.tasks import Task
 from mdn_jax.posterior import PACKAGE, Posterior
+from mdn_jax.stored import data_inputs
 from mdn_jax.supports import Supports
 from mdn_jax.training.problem import build_problem
 from mdn_jax.training.trainer import PosteriorTrainer
 from trainkeel import loop
+from trainkeel.checkpoints import run_checkpoints
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, check_output
+from trainkeel.files import PathLike, check_output, refuse_url
 from trainkeel.keys import Overrides, Sources, named_keys, refuse_idle
 from trainkeel.stored import refuse_other_run
 
@@ -91,10 +94,12 @@ def train(
         task: Replaces `data.task`.
         summary: Replaces `model.summary`.
     """
-    from mdn_jax.evaluation import Monitor
+    from mdn_jax.evaluation import Monitor, refuse_foreign_diagnostics
 
-    settings, out = _settle_data(train_config(preset, config, overrides), task), check_output(out, folder=True)
+    settings = _settle_data(train_config(preset, config, overrides), task)
+    out = check_output(out, folder=True, inputs=data_inputs(vars(settings.data)))
     refuse_other_run(out, PACKAGE)
+    refuse_foreign_diagnostics(out)
     if task is None and settings.data.task:
         task = get_task(settings.data.task, **settings.data.task_kwargs)
     data = _simulations(settings, task)
@@ -103,6 +108,10 @@ def train(
     fingerprint = data.rough_fingerprint() if task else data.fingerprint()
     trainer.identity = {"data": fingerprint, "data.eval_fraction": str(len(problem.validation))}
     trainer.identity |= {"data.support": str(trainer.info["supports"])}
+    if task:
+        trainer.info = {**trainer.info, "simulations": edits.sketch(data)}
+        if last := next((found for found in reversed(run_checkpoints(out).all()) if not found.damage()), None):
+            edits.check_run(out, last.about.get("info", {}).get("simulations"), trainer.info["simulations"])
     return loop.fit(trainer, trainer.config, out)
 
 
@@ -112,7 +121,7 @@ def _settle_data(config: TrainConfig, task: Task | None) -> TrainConfig:
     if sum(origin is not None for origin in (task, data.task, data.source)) != 1:
         raise UserError("set one of data.task (two_moons, module:factory, ...) and data.source (a table or a folder)")
     paths: dict[str, Any] = {key: getattr(data, key) for key in ("source", "eval_source") if getattr(data, key)}
-    paths = {key: str(Path(path).expanduser().absolute()) for key, path in paths.items()}
+    paths = {key: str(Path(refuse_url(path)).expanduser().absolute()) for key, path in paths.items()}
     return dataclasses.replace(config, data=dataclasses.replace(data, **paths))
 
 
@@ -124,4 +133,4 @@ def _simulations(config: TrainConfig, task: Task | None) -> Simulations:
         refuse_unread_keys(DataConfig(support=data.support), None)
     if task is None:
         return read_source(str(data.source), data)
-    return draw_simulations(task, data.simulations, seed=config.run.seed, chunk=data.chunk)
+    return draw_as_configured(task, data.simulations, config.run.seed, data)

@@ -138,6 +138,8 @@ def _check_parameters(data: Simulations) -> None:
         if len(column) > 1 and np.ptp(column) <= 1e-5 * np.abs(column).max():
             advice = "leave it out" if np.ptp(column) == 0 else "float32 cannot resolve that, so subtract an offset"
             raise UserError(f"the parameter {name} hardly varies (it is about {column[0]:.9g}); {advice}")
+        if 0 < np.ptp(column) < 1e-37:
+            raise UserError(f"the parameter {name} is too small for float32; rescale it or take logarithms")
         room = min(column.min() - support.low, support.high - column.max())
         if not support.discrete and math.isfinite(room) and 0 < np.ptp(column) <= 1e-5 * room:
             raise UserError(f"the support {support} of {name} is too wide for float32 to resolve its values; narrow it")

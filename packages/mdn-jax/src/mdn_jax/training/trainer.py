@@ -139,8 +139,9 @@ class PosteriorTrainer(Trainer):
         return values | ({"skipped_updates": skipped} if skipped else {})
 
     def evaluate(self, step: int) -> Mapping[str, Any]:
-        self._judged = True
-        return self.evaluation(self.posterior, self._folder) if self.evaluation else {}
+        values = self.evaluation(self.posterior, self._folder) if self.evaluation else {}
+        self._judged = True  # Only now: a signal may end the evaluation, and leave an earlier one's verdict.
+        return values
 
     def results(self, folder: Path | None) -> Mapping[str, Any]:
         found = folder / DIAGNOSTICS if folder and self._judged else None

@@ -1,0 +1,105 @@
+"""Noticing that a simulator was edited since it made the rows that a folder or a run already has."""
+
+import hashlib
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mdn_jax.data import folders
+from mdn_jax.data.simulations import Simulations
+from mdn_jax.data.tasks import Outcome, Task
+from mdn_jax.rows import Rows, plain_rows, take
+from trainkeel.errors import UserError
+
+log = logging.getLogger(__name__)
+REPEATED_ROWS = 3  # Few, since each may take hours.
+ROUNDING = 1e-4  # The relative difference that another machine's arithmetic may explain.
+PROJECTIONS = 8
+
+
+def code_digest(task: Task) -> str | None:
+    """Return a checksum of the module that defines the simulator, or None if its source cannot be found."""
+    try:
+        module = inspect.getmodule(getattr(task.simulator, "func", task.simulator))  # A partial has its function there.
+        return hashlib.sha256(inspect.getsource(module).encode()).hexdigest()[:32] if module else None
+    except (OSError, TypeError):
+        return None
+
+
+def check_folder(folder: Path, task: Task, run: Callable[[range], Sequence[Outcome]]) -> None:
+    """Refuse to add to a folder if `run` no longer gives the first rows in it; warn where that cannot be told."""
+    chunks = (folders.read_chunk(folder, rows) for rows in folders.finished_chunks(folder).values())
+    if (chunk := next((chunk for chunk in chunks if "x" in chunk), None)) is None:
+        return
+    numbers = chunk["rows"][chunk["rows"] < chunk["rows"][0] + REPEATED_ROWS]
+    rows, x = range(numbers[0], numbers[-1] + 1), folders.observation_of(chunk)
+    stored = [_values(take(x, i)) for i in range(len(numbers))]
+
+    def again() -> tuple[list[NDArray[Any]], list[str]]:
+        """The values of those rows, of which a failed one has none, and the errors."""
+        outcomes = run(rows)
+        chosen = [outcomes[number - rows.start] for number in numbers]
+        packed = [folders.pack(range(1), [outcome], task.summary) for outcome in chosen]
+        found = [_values(take(folders.observation_of(one), 0)) if "x" in one else np.empty(0) for one in packed]
+        return found, [outcome.error for outcome in chosen if outcome.error]
+
+    now, errors = again()
+    if not _agree(stored, now):
+        if _agree(now, again()[0]):
+            how = f"now fails ({errors[0]})" if errors else "gives other values"
+            raise UserError(
+                f"{folder} was simulated by a task that differs in its simulator: for the rows from {rows.start}, "
+                f"this one {how}; choose another --out"
+            )
+        log.warning("the simulator does not repeat itself from its seed, so an edit since %s began may pass", folder)
+    if (before := folders.read_description(folder).get("code")) and before != code_digest(task):
+        log.warning("the simulator's module has changed since %s began; its rows may come from two models", folder)
+
+
+def _values(x: Any) -> NDArray[Any]:
+    """Return what counts of one observation, as [rows, columns], with any times as a last column."""
+    if not isinstance(x, Rows):
+        return np.asarray(x).reshape(-1, x.shape[-1])
+    values = x.values if x.times is None else np.column_stack([x.values, x.times])
+    return np.asarray(values if x.mask is None else values[x.mask.astype(bool)])
+
+
+def _agree(first: list[NDArray[Any]], second: list[NDArray[Any]]) -> bool:
+    for a, b in zip(first, second, strict=True):
+        if a.shape != b.shape:
+            return False
+        # A value near zero may be the difference of large ones, so the column's size sets the tolerance.
+        alike = np.concatenate([other for other in first if other.shape[1:] == a.shape[1:]])
+        size = np.abs(np.nan_to_num(alike, posinf=0, neginf=0)).max(0, initial=0)
+        if not np.allclose(a, b, 0, ROUNDING * size, equal_nan=True):
+            return False
+    return True
+
+
+def sketch(data: Simulations) -> dict[str, Any]:
+    """Return a few numbers that any edit of a task moves, and rounding hardly does, and an exact checksum."""
+    parts = (data.theta, *plain_rows(data.x))
+    table = np.column_stack([part.reshape(len(data), -1) for part in parts if part is not None])
+    sizes = table.std(0) + 0.01 * np.abs(table.mean(0)) + 1e-300
+    # Waves stand in for random weights, whose generator a later NumPy may change.
+    by_row, by_column = (
+        np.cos(np.outer(np.arange(1, n + 1), np.arange(1, PROJECTIONS + 1)) ** 1.5) for n in table.shape
+    )
+    values = np.sum((by_row.T @ (table / sizes)) * by_column.T, 1) / np.sqrt(table.size)
+    scales = np.log(sizes) @ by_column / np.sqrt(len(sizes))
+    return {"checksum": data.fingerprint(), "sketch": [*values.tolist(), *scales.tolist()]}
+
+
+def check_run(out: Path, before: Mapping[str, Any] | None, now: Mapping[str, Any]) -> None:
+    """Refuse to continue a run on simulations whose `sketch` differs from its own by more than rounding."""
+    if before is None or before["checksum"] == now["checksum"]:
+        return
+    if not np.allclose(before["sketch"], now["sketch"], 0, ROUNDING):
+        cause = "its simulator, prior, seed or keys have changed"
+        raise UserError(f"the task's data is not what this run was trained on: {cause}; choose another --out")
+    log.warning("the simulations differ slightly from those of %s: by another machine's rounding, or a small edit", out)
