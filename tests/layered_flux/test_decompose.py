@@ -70,7 +70,8 @@ def test_scaling_down_and_back_keeps_place_and_detail():
     layers = tuple(frame.restore(layer.on_canvas(small.size), frame.reach(box)) for layer, box in pairs)
     blurred = lf.Design(frame.restore(small.background, (0, 0, 192, 192)).pixels, layers)
     before, after = (
-        score_design(design, x, design.boxes).means() for x in (blurred, with_detail(blurred, design.image))
+        score_design(design, x, design.boxes).means()
+        for x in (blurred, with_detail(blurred, design.image, frame.scaled))
     )
     assert 0.7 < before["Mask IoU"] < after["Mask IoU"]
     assert after["Layer PSNR"] > before["Layer PSNR"] + 3 and after["Composite PSNR"] > 45
@@ -128,19 +129,19 @@ def test_a_batch_goes_on_past_a_failure_and_skips_what_is_done(run, designs, tmp
 def test_proposed_boxes_are_written_and_can_be_edited(run, tmp_path, command):
     poster().save(tmp_path / "p.png")
     words = "decompose", tmp_path, "--model", run, "--out", tmp_path / "out"
-    command(*words)
+    first = command(*words)
     path = tmp_path / "out/p/boxes.json"
     assert [entry["box"] for entry in json.loads(path.read_text())] == [[20, 30, 120, 130], [200, 150, 300, 180]]
-    assert command(*words) == {"path": str(tmp_path / "out"), "written": 0, "skipped": 1, "failed": {}}
+    assert command(*words) == first | {"written": 0, "skipped": 1} and first["failed"] == {}
     path.write_text('[{"box": [0, 0, 50, 50], "name": "logo"}]')
     assert command(*words)["written"] == 1 and meta(path.parent)["names"] == ["logo"]
     assert "your own work" in lf.decompose(tmp_path, run, tmp_path / "out", proposer=one_corner)["failed"]["p"]
     path.unlink()
     command(*words, "--proposer", f"{__name__}:one_corner")
-    assert read_boxes(path) == [((0, 0, 150, 100), "corner")]
+    assert read_boxes(path) == [((0, 0, 150, 100), "corner", "")]
     (tmp_path / "b.json").write_text("[[0, 0, 512, 256]]")
     command(*words, "--boxes", tmp_path / "b.json", "--box-size", 1024)
-    assert read_boxes(path) == [((0, 0, 150, 50), "Layer 1")]
+    assert read_boxes(path) == [((0, 0, 150, 50), "Layer 1", "")]
     path.write_text("[[1, 1, 9, 9]]")
     assert "your own work" in lf.decompose(tmp_path, run, tmp_path / "out", boxes=BOXES)["failed"]["p"]
 
@@ -193,13 +194,13 @@ def test_requests_as_people_save_them(tmp_path):
 
 
 leaves = st.none() | st.booleans() | st.floats() | st.integers() | st.text(max_size=3)
-keys = st.sampled_from(["box", "name", "x"])
+keys = st.sampled_from(["box", "name", "kind", "x"])
 
 
 @given(st.recursive(leaves, lambda inner: st.lists(inner, max_size=4) | st.dictionaries(keys, inner), max_leaves=12))
 def test_any_json_is_boxes_or_a_user_error(value):
     try:
-        assert all(x0 < x1 and y0 < y1 for (x0, y0, x1, y1), _ in named_boxes(value, "file"))
+        assert all(x0 < x1 and y0 < y1 for (x0, y0, x1, y1), _, _ in named_boxes(value, "file"))
     except UserError as error:
         assert str(error).startswith("file")
 

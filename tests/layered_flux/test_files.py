@@ -60,14 +60,17 @@ def test_a_psd_reopens_in_imagemagick(result, magick):
     )
     assert np.abs(pixels(result / "flat.png") - pixels(result / "merged.png")).max() <= 2
     subprocess.run([magick, "layers.psd[3]", "+repage", "PNG32:one.png"], cwd=result, check=True)
-    x0, y0, x1, y1 = json.loads((result / "inference_meta.json").read_text())["boxes"][3]
+    x0, y0, x1, y1 = Image.open(result / "layer_1_rgba.png").getchannel("A").getbbox()
     same_where_visible(pixels(result / "one.png"), pixels(result / "layer_1_rgba.png")[y0:y1, x0:x1])
 
 
 def test_a_psd_keeps_names_alpha_and_a_preview(result):
     layers = list(PSDImage.open(result / "layers.psd"))
     assert [layer.name for layer in layers] == ["Background", *NAMES[:3], "Layer 4", "n" * 255]
-    assert all(pixels(layer.composite())[..., 3].min() == 0 for layer in layers[1:])
+    for index, layer in enumerate(layers[1:]):
+        alpha = Image.open(result / f"layer_{index}_rgba.png").getchannel("A")
+        assert layer.bbox == alpha.getbbox() and alpha.crop(layer.bbox).getextrema()[0] < 255
+        assert np.array_equal(pixels(layer.topil())[..., 3], alpha.crop(layer.bbox))
     assert np.abs(pixels(result / "layers.psd") - pixels(result / "merged.png")).max() <= 2
 
 

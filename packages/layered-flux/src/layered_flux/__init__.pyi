@@ -26,10 +26,13 @@ from .original.checkpoints import load_checkpoint as load_checkpoint
 from .original.checkpoints import save_checkpoint as save_checkpoint
 from .original.loading import load_original as load_original
 from .original.settings import load_config as load_config
+from .posters.splitter import PosterSplitter as PosterSplitter
+from .posters.splitter import load_splitter as load_splitter
 from .sheets import contact_sheet as contact_sheet
 from .stored import export as export
 from .stored import import_original as import_original
 from .stored import load_model as load_model
+from .svg.document import write_svg as write_svg
 from .synthesis.command import synth as synth
 from .synthesis.generator import DesignGenerator as DesignGenerator
 from .training.commands import train as train

@@ -33,12 +33,14 @@ def _command_line() -> CommandLine:
 
     parser = cli.add("decompose", _decompose, "split pictures into layers")
     parser.add_argument("source", metavar="INPUT", help="an image, a folder, or a JSONL file of requests")
-    parser.add_argument("--model", metavar="DIR", required=True, help="a run folder, a checkpoint or an export")
+    parser.add_argument("--model", metavar="DIR", help="a run, a checkpoint or an export; default: built-in splitter")
     parser.add_argument("--out", metavar="DIR", required=True, help="gets one folder for each picture")
-    parser.add_argument("--boxes", metavar="FILE", help="JSON: [x0, y0, x1, y1] or {box, name} a layer, bottom first")
+    parser.add_argument("--boxes", metavar="FILE", help="JSON: [x0, y0, x1, y1] or {box, name, kind}, bottom first")
     parser.add_argument("--prompt", metavar="TEXT", help="a caption, for FLUX models")
-    parser.add_argument("--format", dest="formats", metavar="LIST", default="png", help="any of png,psd,ora")
+    parser.add_argument("--format", dest="formats", metavar="LIST", default="png", help="any of png,psd,ora,svg")
     parser.add_argument("--proposer", metavar="MODULE:FUNCTION", help="your own way to find boxes")
+    parser.add_argument("--inpainter", metavar="MODULE:FACTORY", help="your own way to fill in what layers hid")
+    parser.add_argument("--ocr", action="store_true", help="name text layers by their words; needs the extra ocr")
     parser.add_argument("--seed", type=int, help="default: the model's run.seed")
     parser.add_argument("--box-size", metavar="N", type=int, help="the boxes are for an N×N canvas, not the picture")
     parser.add_argument("--image-dir", metavar="DIR", help="where a JSONL file's images are; default: beside it")
@@ -48,7 +50,7 @@ def _command_line() -> CommandLine:
     _add_offload(parser)
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as sampling.steps=14")
 
-    summary = "train a pixel model, or fine-tune FLUX"
+    summary = "train the poster splitter or a pixel model, or fine-tune FLUX"
     cli.add_training("train", _call("train_config", TRAINING), _call("train"), summary)
 
     parser = cli.add("synth", _call("synth"), "make designs")

@@ -60,6 +60,12 @@ def overlap(a: Box, b: Box) -> Box | None:
     return box if box[0] < box[2] and box[1] < box[3] else None
 
 
+def union(boxes: Sequence[Box]) -> Box:
+    """Return the smallest box that covers all of these."""
+    x0, y0, x1, y1 = zip(*boxes, strict=True)
+    return min(x0), min(y0), max(x1), max(y1)
+
+
 def scale_box_xyxy(box: Sequence[float], source_size: int, target_size: int) -> Box:
     """Each value as floor(v·target/source), clamped to the target."""
     if source_size <= 0 or target_size <= 0:

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
-from layered_flux.boxes import Box, Size, window
+from layered_flux.boxes import Box, Size, overlap, window
 from layered_flux.pictures import check_size, on_grey, size_of
 from trainkeel.errors import UserError
 
@@ -73,6 +73,8 @@ class Design:
 
     Attributes:
         flat: The flattened picture [H, W, 3], if it is known and may differ from the stack.
+        dpi: The pixels to an inch, across and down, if they are known.
+        profile: The ICC profile of all its RGB values. Without one they are sRGB.
     """
 
     background: np.ndarray
@@ -81,6 +83,8 @@ class Design:
     background_caption: str = ""
     flat: np.ndarray | None = None
     name: str = ""
+    dpi: tuple[float, float] | None = None
+    profile: bytes | None = None
 
     def __post_init__(self) -> None:
         if self.background.dtype != np.uint8 or self.background.shape[2:] != (4,):
@@ -111,6 +115,12 @@ class Design:
         return on_grey(self.merged) if self.flat is None else self.flat
 
 
+def trimmed(layer: Layer) -> Layer:
+    """Return the layer cut to its pixels. A clear one becomes one clear pixel, so that it keeps its place in a file."""
+    x, y = layer.box[:2]
+    return layer.tightened() or layer.within((x, y, x + 1, y + 1))
+
+
 def check_layers(sizes: Sequence[Size], name: object) -> None:
     """Before any layer is decoded: a small file can describe very many, or very large ones."""
     if len(sizes) > MAX_LAYERS + 1:  # One may be the background.
@@ -125,9 +135,7 @@ def from_stack(stack: Iterable[Layer], size: Size, name: str) -> Design:
     """The design of a document's layers. The lowest is the background if it covers the canvas."""
     layers = []
     for layer in stack:
-        x0, y0, x1, y1 = layer.box
-        box = max(x0, 0), max(y0, 0), min(x1, size[0]), min(y1, size[1])
-        if box[0] < box[2] and box[1] < box[3] and (visible := layer.within(box).tightened()):
+        if (box := overlap(layer.box, (0, 0, *size))) and (visible := layer.within(box).tightened()):
             layers.append(visible)
     if not layers:
         raise UserError(f"{name} has no visible layers; it may have been flattened")

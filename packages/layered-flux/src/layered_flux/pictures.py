@@ -1,5 +1,7 @@
 """Pictures as uint8 arrays [H, W, 3 or 4]. Alpha is straight."""
 
+import base64
+import io
 from pathlib import Path
 from typing import IO
 
@@ -46,6 +48,9 @@ def decode_rgba(file: IO[bytes], name: str) -> np.ndarray:
 
 def _rgba(image: Image.Image, name: str) -> np.ndarray:
     check_size(image.size, name)
+    if image.mode in ("RGB", "RGBA") and not image.info.get("icc_profile"):  # The usual case needs no conversion.
+        image.load()  # Pillow turns a TIFF as it loads it, and then drops the orientation.
+        return np.array(upright(np.asarray(image.convert("RGBA")), orientation_of(image)), order="C")
     alpha = None
     if image.has_transparency_data and not image.mode.startswith("I"):  # The core would put it on white.
         both = image.convert("RGBA")
@@ -69,7 +74,7 @@ def on_grey(pixels: np.ndarray) -> np.ndarray:
 
 def opaque(pixels: np.ndarray) -> np.ndarray:
     """[H, W, 3] as [H, W, 4]."""
-    return np.dstack([pixels, np.full(pixels.shape[:2], 255, np.uint8)])
+    return np.array(Image.fromarray(pixels).convert("RGBA"))
 
 
 def to_bytes(values: np.ndarray) -> np.ndarray:
@@ -84,5 +89,28 @@ def resized(pixels: np.ndarray, size: Size, region: tuple[float, float, float, f
     return np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.LANCZOS, region))
 
 
-def write_png(path: Path | IO[bytes], pixels: np.ndarray) -> None:
-    Image.fromarray(pixels).save(path, "PNG", compress_level=3)
+def write_png(
+    path: Path | IO[bytes], pixels: np.ndarray, dpi: tuple[float, float] | None = None, profile: bytes | None = None
+) -> None:
+    """Write a PNG file, tagged with the resolution and the ICC profile if they are given."""
+    Image.fromarray(pixels).save(path, "PNG", compress_level=3, dpi=dpi, icc_profile=profile)
+
+
+def png_bytes(pixels: np.ndarray, dpi: tuple[float, float] | None = None, profile: bytes | None = None) -> bytes:
+    """Return the content of the file that `write_png` writes."""
+    write_png(file := io.BytesIO(), pixels, dpi, profile)
+    return file.getvalue()
+
+
+def data_url(content: bytes, kind: str = "png") -> str:
+    """Return a picture's file as text that a page or an SVG file can embed."""
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def in_srgb(pixels: np.ndarray, profile: bytes | None) -> np.ndarray:
+    """Return RGBA pixels whose values are in the colour space of `profile`, converted to sRGB."""
+    if profile is None:
+        return pixels
+    image = Image.fromarray(pixels)
+    image.info["icc_profile"] = profile
+    return read_rgba(image)

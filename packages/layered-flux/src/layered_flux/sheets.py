@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from layered_flux.boxes import Size
-from layered_flux.design import Design
+from layered_flux.boxes import Size, rescale
+from layered_flux.design import Design, Layer
 from layered_flux.frame import Frame
 from layered_flux.pictures import opaque, size_of
 
@@ -32,9 +32,22 @@ def design_rows(designs: Sequence[Design], side: int = 128) -> np.ndarray:
 
 
 def _slots(design: Design, side: int, limit: int | None = None) -> list[Tile]:
-    layers = enumerate(design.layers[:limit])
-    tiles = [(_tile(layer.on_canvas(design.size), side), f"{index}: {layer.name}") for index, layer in layers]
-    return [(_tile(design.background, side), "Background"), *tiles]
+    tiles = [(_tile(design.background, side), "Background")]
+    for index, layer in enumerate(design.layers[:limit]):
+        tiles.append((_layer_tile(layer, design.size, side), f"{index}: {'(?) ' if layer.doubt else ''}{layer.name}"))
+    return tiles
+
+
+def _layer_tile(layer: Layer, size: Size, side: int) -> Image.Image:
+    if side > max(size):
+        return _tile(layer.on_canvas(size), side)
+    # Only the layer's own part is scaled down, which on a large canvas is many times quicker.
+    small = Frame(size, side, 1).scaled
+    x0, y0, x1, y1 = box = rescale(layer.box, size, small)
+    part = Image.fromarray(layer.within(rescale(box, small, size)).pixels)
+    tile = _checkerboard(small)
+    tile.alpha_composite(part.resize((x1 - x0, y1 - y0), Image.Resampling.BILINEAR), (x0, y0))
+    return tile
 
 
 def _tile(pixels: np.ndarray, side: int) -> Image.Image:

@@ -13,9 +13,10 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from layered_flux.design import MAX_LAYERS, Design, Layer, check_layers, from_stack
+from layered_flux.data.groups import faded
+from layered_flux.design import MAX_LAYERS, Design, Layer, check_layers, from_stack, trimmed
 from layered_flux.frame import Frame
-from layered_flux.pictures import MAX_PIXELS, check_size, decode_rgba, resized, write_png
+from layered_flux.pictures import MAX_PIXELS, check_size, decode_rgba, png_bytes, resized
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, atomic_file
 from trainkeel.reading import check_member, read_member, reading, zip_members
@@ -28,10 +29,13 @@ NOT_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def write_ora(design: Design, path: PathLike) -> None:
+    """Write a design as an OpenRaster file, with its layers trimmed to their pixels, its resolution and its profile."""
     width, height = design.size
     root = ElementTree.Element("image", version="0.0.5", w=str(width), h=str(height))
+    if design.dpi:
+        root.attrib |= {"xres": str(round(design.dpi[0])), "yres": str(round(design.dpi[1]))}
     stack, pictures = ElementTree.SubElement(root, "stack"), {}
-    layers = [Layer.at(design.background, 0, 0, "Background"), *design.layers]
+    layers = [Layer.at(design.background, 0, 0, "Background"), *map(trimmed, design.layers)]
     for index, layer in reversed(list(enumerate(layers))):  # The top one comes first.
         pictures[source := f"data/layer_{index}.png"] = layer.pixels
         place = {"x": str(layer.box[0]), "y": str(layer.box[1]), "opacity": "1.0", "visibility": "visible"}
@@ -42,14 +46,19 @@ def write_ora(design: Design, path: PathLike) -> None:
         archive.writestr("mimetype", "image/openraster")
         archive.writestr("stack.xml", ElementTree.tostring(root, "utf-8", xml_declaration=True))
         for name, pixels in pictures.items():
-            write_png(png := io.BytesIO(), pixels)
-            archive.writestr(name, png.getvalue())
+            archive.writestr(name, png_bytes(pixels, design.dpi, design.profile))
 
 
 class _Entry(NamedTuple):
     source: str
     x: int
     y: int
+    opacity: float
+    name: str
+
+
+class _Group(NamedTuple):
+    members: "list[_Entry | _Group]"
     opacity: float
     name: str
 
@@ -74,13 +83,20 @@ def read_ora(path: PathLike) -> Design:
             pixels[..., 3] = np.rint(pixels[..., 3] * entry.opacity)
             return Layer.at(pixels, entry.x, entry.y, entry.name)
 
+        def layers(items: list[_Entry | _Group]) -> Iterator[Layer]:
+            for item in items:
+                if isinstance(item, _Entry):
+                    yield layer(item)
+                else:
+                    yield from faded(layers(item.members), item.opacity, item.name, size, path)
+
         text = read_member(archive, member("stack.xml"), f"{path}/stack.xml", MAX_XML_BYTES)
         root = ElementTree.fromstring(text, ElementTree.XMLParser(target=_WithoutEntities()))
         size = round(_number(root, "w", 0, path)), round(_number(root, "h", 0, path))
         check_size(size, path)
-        entries = list(islice(_entries(root, path, 1.0), MAX_LAYERS + 2))
-        check_layers([picture_size(entry.source) for entry in entries], path)
-        return from_stack(map(layer, entries), size, str(path))
+        items = list(_items(root, path))
+        check_layers([picture_size(entry.source) for entry in islice(_entries(items), MAX_LAYERS + 2)], path)
+        return from_stack(layers(items), size, str(path))
 
 
 class _WithoutEntities(ElementTree.TreeBuilder):
@@ -88,15 +104,20 @@ class _WithoutEntities(ElementTree.TreeBuilder):
         raise ValueError("its stack.xml has a DOCTYPE, which could expand without bound")
 
 
-def _entries(parent: ElementTree.Element, path: PathLike, opacity: float) -> Iterator[_Entry]:
+def _entries(items: list[_Entry | _Group]) -> Iterator[_Entry]:
+    for item in items:
+        yield from [item] if isinstance(item, _Entry) else _entries(item.members)
+
+
+def _items(parent: ElementTree.Element, path: PathLike) -> Iterator[_Entry | _Group]:
     for node in reversed(parent):
         if node.get("visibility") == "hidden":
             continue
-        name, share = node.get("name", ""), opacity * min(max(_number(node, "opacity", 1, path), 0), 1)
+        name, share = node.get("name", ""), min(max(_number(node, "opacity", 1, path), 0), 1)
         if (mode := node.get("composite-op", "svg:src-over")) != "svg:src-over":
             log.warning("%s: %r blends by %s, and is read as a normal layer", path, name, mode)
         if node.tag == "stack":
-            yield from _entries(node, path, share)
+            yield _Group(list(_items(node, path)), share, name)
         elif node.tag == "layer" and "src" in node.attrib:
             x, y = (round(_number(node, key, 0, path)) for key in "xy")
             yield _Entry(check_member(node.attrib["src"], path), x, y, share, name)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple, Self
 
-from layered_flux.boxes import Box, checked_box, snap, xywh_to_xyxy, xyxy_to_xywh
+from layered_flux.boxes import Box, checked_box, snap, union, xywh_to_xyxy, xyxy_to_xywh
 from layered_flux.data.records import as_number, as_numbers, as_object, locate, read_object, text_at
 from layered_flux.design import KINDS, MAX_LAYERS, Design, Layer, check_layers
 from layered_flux.pictures import check_size, on_grey, read_rgba, resized, size_of, write_png
@@ -52,11 +52,10 @@ class Sample:
         return [self.folder / WHOLE, self.folder / BASE, *(entry.file for entry in self.entries)]
 
     def read(self, crop: bool = True) -> Design:
-        """Without `crop`, each layer fills the canvas, and keeps any pixels that its file has outside its box."""
+        """Return the design. Without `crop`, a layer keeps any pixels that its file has outside its box."""
         flat = on_grey(read_rgba(self.folder / WHOLE))
         size, layers = size_of(flat), []
-        kept = (snap(entry.box, size, 1) if crop else (0, 0, *size) for entry in self.entries)
-        check_layers([xyxy_to_xywh(box)[2:] for box in kept], self.folder)
+        check_layers([xyxy_to_xywh(snap(entry.box, size, 1))[2:] for entry in self.entries], self.folder)
         for file, box, caption, kind in self.entries:
             checked_box(box, size, str(file))
             pixels, own = read_rgba(file), (box[2] - box[0], box[3] - box[1])
@@ -65,7 +64,8 @@ class Sample:
             else:
                 check_size(own, f"the box of {file}")
                 layer = Layer(resized(pixels, own), box, caption, kind)
-            layers.append(layer.within(snap(box, size, 1) if crop else (0, 0, *size)))
+            kept = box if crop else union([box, (layer.tightened() or layer.within(box)).box])
+            layers.append(layer.within(snap(kept, size, 1)))
         background = resized(read_rgba(self.folder / BASE), size)
         return Design(background, tuple(layers), self.caption, self.base_caption, flat, self.folder.name)
 
@@ -89,11 +89,12 @@ def _entry(folder: Path, layer: Any, index: int, where: str) -> Entry:
 
 def write_sample(design: Design, folder: Path) -> None:
     """Into an existing folder. Layer files have the size of their boxes."""
-    write_png(folder / WHOLE, design.image)
-    write_png(folder / BASE, design.background)
+    tags = design.dpi, design.profile
+    write_png(folder / WHOLE, design.image, *tags)
+    write_png(folder / BASE, design.background, *tags)
     layers = []
     for index, layer in enumerate(design.layers):
-        write_png(folder / (name := f"layer_{index:02d}.png"), layer.pixels)
+        write_png(folder / (name := f"layer_{index:02d}.png"), layer.pixels, *tags)
         width, height = size_of(layer.pixels)
         place = {"box": layer.box, "width_dst": width, "height_dst": height}
         kind = {"type": layer.kind} if layer.kind else {}

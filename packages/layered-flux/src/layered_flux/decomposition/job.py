@@ -2,24 +2,25 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 from PIL import Image
 
-from layered_flux.boxes import FIRST_LAYER
-from layered_flux.decomposition.proposer import propose_boxes
-from layered_flux.decomposition.requests import NamedBox, Request, named_boxes, read_boxes, with_names
-from layered_flux.decomposition.results import BOXES, check_replaceable, earlier_request, write_result
+from layered_flux.boxes import Size, checked_box
+from layered_flux.decomposition.doubts import with_doubts
+from layered_flux.decomposition.engines import Engine, ModelError, is_default_finder
+from layered_flux.decomposition.inpainter import code_name
+from layered_flux.decomposition.naming import WordReader, with_layer_names
+from layered_flux.decomposition.originals import Original, read_original
+from layered_flux.decomposition.requests import NamedBox, Request, named_boxes, read_boxes
+from layered_flux.decomposition.results import BOXES, check_replaceable, earlier_request, read_doubts, write_result
 from layered_flux.digests import digest_of
-from layered_flux.models.model import LayeredFlux
-from layered_flux.pictures import on_grey, read_rgba, size_of
-from layered_flux.stored import Stored, dtype_of
+from layered_flux.pictures import size_of
 from trainkeel.errors import UserError
-from trainkeel.files import sha256
+from trainkeel.files import check_output, sha256
 from trainkeel.progress import Progress
 from trainkeel.reading import reading
 
@@ -27,103 +28,116 @@ log = logging.getLogger(__name__)
 Proposer = Callable[[Image.Image], Any]  # From the picture in RGB to boxes, in either form of a boxes file.
 
 
-class _ModelError(UserError):
-    """No picture's fault, so it ends a batch."""
+class Outcome(NamedTuple):
+    """What became of one picture: it was written, it failed for a reason, or it was skipped."""
+
+    written: bool = False
+    failure: str | None = None
+    doubts: Sequence[str] = ()
 
 
 @dataclass
 class Job:
     """What all pictures of one command share."""
 
-    stored: Stored
+    engine: Engine
     out: Path
     formats: list[str]
-    proposer: Proposer
+    proposer: Proposer | None
     seed: int
     box_size: int | None
-    offload: bool
+    read_words: WordReader | None
 
-    def __post_init__(self) -> None:
-        self.runtime = self.stored.runtime()
-        self._settings = [self.stored.fingerprint, self.runtime.config.precision, self.seed]
-
-    @cached_property
-    def model(self) -> LayeredFlux:
-        """Loaded when the first picture needs it."""
-        try:
-            model = self.stored.model(self.runtime.device, dtype_of(self.runtime), self.offload)
-            if model.prompts is not None:
-                model.prompts("", model.config.text_length)
-        except UserError as error:
-            raise _ModelError(str(error)) from error
-        return model
-
-    def run(self, requests: Sequence[Request], single: bool) -> dict[str, bool | str]:
-        """For each: whether it was written, or why it failed."""
-        outcomes: dict[str, bool | str] = {}
-        show = self.runtime.is_main and not single
+    def run(self, requests: Sequence[Request], single: bool) -> dict[str, Outcome]:
+        """Return the outcome of each request by its name. Only a `single` picture's failure is raised."""
+        outcomes: dict[str, Outcome] = {}
+        show = self.engine.runtime.is_main and not single
         with Progress("decomposing", len(requests), unit="images", show=show) as progress:
             for request in requests:
                 try:
-                    outcomes[request.name] = self._decompose(request)
+                    written = self._decompose(request)
+                    outcomes[request.name] = Outcome(written, doubts=read_doubts(self.out / request.name))
                 except Exception as error:  # Whatever one picture meets, also in a user's proposer or a full GPU.
-                    if single or isinstance(error, _ModelError):
+                    if single or isinstance(error, ModelError):
                         raise
                     kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
-                    outcomes[request.name] = reason = kind + " ".join(str(error).split())
-                    log.error("%s failed: %s", request.name, reason)
+                    outcomes[request.name] = Outcome(failure=kind + " ".join(str(error).split()))
+                    log.error("%s failed: %s", request.name, outcomes[request.name].failure)
                 progress.update(len(outcomes))
         return outcomes
 
     def _decompose(self, request: Request) -> bool:
-        folder, boxes = self.out / request.name, request.boxes
+        """Bring one result up to date, and return whether that took writing it."""
+        folder, original = self.out / request.name, cache(partial(read_original, request.image))
         with reading(request.image, "an image"):
             image = sha256(request.image)
         earlier = earlier_request(folder)
-        # Where no boxes are given, those of the earlier result hold, with any edits.
-        finder = f"{self.proposer.__module__}:{getattr(self.proposer, '__qualname__', type(self.proposer).__name__)}"
-        holds = earlier.get("image") == image and (self.proposer is propose_boxes or earlier["proposer"] == finder)
-        if boxes is None and holds and (folder / BOXES).exists():
-            boxes, finder = read_boxes(folder / BOXES), earlier["proposer"]
-        pixels = None
-        if boxes is None or (self.box_size and request.boxes):
-            pixels = on_grey(read_rgba(request.image))
-            boxes = self._proposed(pixels, request) if boxes is None else self._scaled(boxes, pixels)
-        boxes = with_names(boxes)
-        digest = digest_of(image, [tuple(box) for box in boxes], request.prompt, self._settings)
+        boxes, finder = self._boxes(request, original, earlier if earlier.get("image") == image else {})
+        digest = self._digest(image, boxes, request.prompt)
         if earlier.get("digest") == digest and earlier["complete"] and set(self.formats) <= set(earlier["formats"]):
             return False
-        source = str(request.image.resolve())
+        source, edited = str(request.image.resolve()), earlier.get("edited", False)
         if earlier.get("source", source) != source and earlier["image"] != image:
             raise UserError(f"{folder} is the result of another picture, {earlier['source']}; choose another --out")
-        check_replaceable(folder, boxes, earlier.get("edited", False))
+        check_replaceable(folder, boxes, edited)
         if request.image.resolve().is_relative_to(folder.resolve()):
             raise UserError(f"{request.image} lies in its own result folder; choose another --out")
-        pixels = on_grey(read_rgba(request.image)) if pixels is None else pixels
-        names, model = [box.name for box in boxes], self.model
-        design = model.decompose(pixels, [box.box for box in boxes], request.prompt, names=names, seed=self.seed)
+        check_output(folder, folder=True, inputs=self.engine.inputs)
+        for number, entry in enumerate(boxes, 1):
+            checked_box(entry.box, size_of(original().pixels), f"box {number}")
+
+        design = self.engine.split(original(), boxes, request.prompt, self.seed)
+        design = replace(design, flat=original().flat, dpi=original().dpi, profile=original().profile)
+        design = with_layer_names(with_doubts(design), self.read_words)
         formats = sorted({*self.formats, *earlier.get("formats", ())})  # None that is there is dropped.
-        about = {"image": image, "proposer": finder if request.boxes is None else None, "formats": formats}
-        write_result(
-            design,
-            boxes,
-            folder,
-            formats,
-            about | {"digest": digest, "source": source, "edited": earlier.get("edited", False)},
-        )
+        about = {"image": image, "proposer": finder, "formats": formats, "digest": digest}
+        write_result(design, boxes, folder, formats, about | {"source": source, "edited": edited})
+        if doubts := read_doubts(folder):
+            log.warning("%s: check %s", request.name, "; ".join(doubts))
         return True
 
-    def _scaled(self, boxes: Sequence[NamedBox], pixels: np.ndarray) -> list[NamedBox]:
-        size, side = size_of(pixels), self.box_size or 1
-        scaled = [{"box": [v * size[i % 2] / side for i, v in enumerate(box)], "name": name} for box, name in boxes]
-        return named_boxes(scaled, "--box-size")
+    def _boxes(
+        self, request: Request, original: Callable[[], Original], earlier: dict[str, Any]
+    ) -> tuple[list[NamedBox], str | None]:
+        """Return the boxes and the name of what found them, which is None if they were given.
 
-    def _proposed(self, pixels: np.ndarray, request: Request) -> list[NamedBox]:
-        found, limit = self.proposer(Image.fromarray(pixels)), self.stored.config.model.slots - FIRST_LAYER
-        if self.proposer is propose_boxes and len(found) > limit:
-            log.warning("%s: only the largest %d of %d boxes fit the model", request.name, limit, len(found))
-            found = found[:limit]
-        boxes = named_boxes(found, "the proposer's result")
-        if not boxes:
-            log.warning("%s: no boxes were found; add some to its %s and repeat the command", request.name, BOXES)
-        return boxes
+        Args:
+            earlier: The request of an earlier result of the same picture; empty if there is none.
+        """
+        boxes: Sequence[NamedBox]
+        stored = self.out / request.name / BOXES
+        if request.boxes is not None:
+            boxes, finder = request.boxes, None
+            if self.box_size:
+                boxes = _scaled(boxes, self.box_size, size_of(original().pixels))
+        elif earlier and stored.exists() and self._keeps_boxes(earlier):
+            boxes, finder = read_boxes(stored), earlier["proposer"]
+        else:
+            if self.proposer is None:
+                boxes, finder = self.engine.find(original().flat, request.name), self.engine.finder
+            else:
+                boxes = named_boxes(self.proposer(Image.fromarray(original().flat)), "the proposer's result")
+                finder = code_name(self.proposer)
+            if not boxes:
+                log.warning("%s: no boxes were found; add some to its %s and repeat the command", request.name, BOXES)
+        return self.engine.completed(boxes), finder
+
+    def _keeps_boxes(self, earlier: dict[str, Any]) -> bool:
+        """Return whether the boxes of the earlier result hold, with any edits."""
+        if self.proposer is not None:
+            return bool(earlier["proposer"] == code_name(self.proposer))
+        # What another model found by itself, and nobody corrected, is found again by this one.
+        found_by_another = is_default_finder(earlier["proposer"]) and earlier["proposer"] != self.engine.finder
+        return earlier["edited"] or not found_by_another
+
+    def _digest(self, image: str, boxes: Sequence[NamedBox], prompt: str) -> str:
+        # Kinds and OCR enter only where they are used, so that results made without them stay up to date.
+        entries = [tuple(entry) if entry.kind else (entry.box, entry.name) for entry in boxes]
+        settings = [*self.engine.settings, self.seed] + (["ocr"] if self.read_words else [])
+        return digest_of(image, entries, prompt, settings)
+
+
+def _scaled(boxes: Sequence[NamedBox], side: int, size: Size) -> list[NamedBox]:
+    """Return boxes that are for a square canvas of `side` pixels in the picture's own pixels."""
+    scaled = [x._asdict() | {"box": [v * size[i % 2] / side for i, v in enumerate(x.box)]} for x in boxes]
+    return named_boxes(scaled, "--box-size")

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 from layered_flux.boxes import checked_box
 from layered_flux.data.records import LISTINGS, as_numbers, locate, read_lines, read_object, text_at
 from layered_flux.data.samples import METADATA, WHOLE, Sample
-from layered_flux.design import MAX_LAYERS
+from layered_flux.design import KINDS, MAX_LAYERS
 from layered_flux.digests import digest_of
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, read_text
 from trainkeel.json_text import parse_json
-from trainkeel.vision.listing import READABLE, UNREADABLE, select_images, suffix, walk
+from trainkeel.vision.listing import READABLE, UNREADABLE, log_skipped, select_images, suffix, walk
 
 log = logging.getLogger(__name__)
 NOT_FLAT = ("psd", "psb", "ora", "npy")
@@ -30,6 +30,11 @@ META = "inference_meta.json"
 class NamedBox(NamedTuple):
     box: tuple[float, float, float, float]
     name: str
+    kind: str = ""
+
+    def as_entry(self) -> dict[str, Any]:
+        """Return the box as boxes.json holds it."""
+        return {"box": self.box, "name": self.name} | ({"kind": self.kind} if self.kind else {})
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class Request:
 
 
 def named_boxes(values: Any, where: str) -> list[NamedBox]:
-    """From a list of [x0, y0, x1, y1], or of objects with `box` and `name`."""
+    """From a list of [x0, y0, x1, y1], or of objects with `box`, and optionally `name` and `kind`."""
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, list | tuple):
         raise UserError(f"{where}: expected a list of [x0, y0, x1, y1], or of objects with box and name")
@@ -54,7 +59,9 @@ def named_boxes(values: Any, where: str) -> list[NamedBox]:
             raise UserError(f"{place}: the key box is missing")
         box = as_numbers(entry["box"])
         x0, y0, x1, y1 = (int(v) if v == int(v) else float(v) for v in checked_box(box, None, place))
-        found.append(NamedBox((x0, y0, x1, y1), text_at(entry, "name", place)))
+        if (kind := text_at(entry, "kind", place).lower()) not in ("", *KINDS):
+            raise UserError(f"{place}: the kind {kind!r:.40} is unknown; expected one of {', '.join(KINDS)}")
+        found.append(NamedBox((x0, y0, x1, y1), text_at(entry, "name", place), kind))
     return found
 
 
@@ -63,7 +70,8 @@ def read_boxes(path: PathLike) -> list[NamedBox]:
 
 
 def with_names(boxes: Sequence[NamedBox]) -> list[NamedBox]:
-    return [NamedBox(box, name or f"Layer {number}") for number, (box, name) in enumerate(boxes, 1)]
+    """Return the boxes with the name `Layer N` for each that has neither a name nor a kind to be named by."""
+    return [box if box.name or box.kind else box._replace(name=f"Layer {n}") for n, box in enumerate(boxes, 1)]
 
 
 def safe_name(name: str) -> str:
@@ -124,7 +132,11 @@ def _in_folder(root: Path, out: PathLike | None) -> list[Request]:
         log.warning("%s is left out; export a flat PNG to decompose it", root / name)
     unreadable = [name for name in loose if suffix(name) in UNREADABLE - {*NOT_FLAT}]
     loose = [name for name in loose if suffix(name) not in (*NOT_FLAT, *UNREADABLE)]
-    images = (select_images(loose, str(root)) if loose or not (samples or unreadable) else []) + sorted(unreadable)
+    if (samples or unreadable) and not any(suffix(name) in READABLE for name in loose):
+        log_skipped(sorted(loose), str(root))
+        images = sorted(unreadable)
+    else:
+        images = select_images(loose, str(root)) + sorted(unreadable)
     pictures = [f"{folder}/{WHOLE}".lstrip("/") for folder in sorted(samples)] + images
     names = folder_names(
         [folder or root.resolve().name for folder in sorted(samples)] + images,

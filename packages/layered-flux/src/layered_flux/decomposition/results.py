@@ -1,28 +1,29 @@
 """The result folder of one picture, in the original's layout."""
 
 import json
+import re
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from layered_flux.boxes import FIRST_LAYER, Box, checked_box, snap
+from layered_flux.boxes import FIRST_LAYER, Size
 from layered_flux.data.ora import write_ora
 from layered_flux.data.psd import write_psd
 from layered_flux.data.records import read_object
 from layered_flux.decomposition.requests import META, NamedBox, read_boxes, with_names
-from layered_flux.design import Design, Layer
-from layered_flux.pictures import opaque, read_rgba, size_of, write_png
+from layered_flux.design import MAX_LAYERS, Design, Layer, trimmed
+from layered_flux.page.writer import write_page
+from layered_flux.pictures import opaque, png_bytes, read_rgba, resized, write_png
 from layered_flux.sheets import contact_sheet
 from trainkeel.errors import UserError
 from trainkeel.files import sha256, to_json
 from trainkeel.sealed import MANIFEST, read_manifest, write_sealed
 from trainkeel.vision.listing import SYSTEM_FILES
 
-KIND, BOXES, MERGED = "layered-flux-result", "boxes.json", "merged.png"
-FORMATS = ("png", "psd", "ora")
-DOCUMENTS = {"psd": write_psd, "ora": write_ora}
+KIND = "layered-flux-result"
+BOXES, MERGED, BACKGROUND, PAGE = "boxes.json", "merged.png", "background_rgba.png", "index.html"
+FORMATS = ("png", "psd", "ora", "svg")
 
 
 def layer_file(index: int) -> str:
@@ -33,34 +34,54 @@ def write_result(
     design: Design, boxes: Sequence[NamedBox], folder: Path, formats: Collection[str], request: dict[str, Any]
 ) -> None:
     """Write the folder, whole or not at all. `request` is kept in it, to tell later whether it is up to date."""
-    names, side = [layer.name for layer in design.layers], max(design.size)
+    entries = [box.as_entry() for box in boxes]
+    lines = ",\n".join(f"  {json.dumps(entry, ensure_ascii=False)}" for entry in entries)
+    tight = replace(design, layers=tuple(map(trimmed, design.layers)))
+    tags = design.dpi, design.profile
+
+    def fill(new: Path) -> None:
+        (new / META).write_text(to_json(_metadata(design) | {"request": request}) + "\n")
+        (new / BOXES).write_text(f"[\n{lines}\n]\n", "utf-8")
+        write_png(new / "origin.png", design.image, *tags)
+        write_png(new / MERGED, design.merged, *tags)
+        write_png(new / "contact_sheet.png", contact_sheet(design), profile=design.profile)
+        background = png_bytes(design.background, *tags)
+        write_page(tight, entries, folder.name, background, new / PAGE)
+        if "png" in formats:
+            write_png(new / "whole_image_rgba.png", opaque(design.image), *tags)
+            (new / BACKGROUND).write_bytes(background)
+            for index, layer in enumerate(design.layers):
+                write_png(new / layer_file(index), layer.on_canvas(design.size), *tags)
+        if "psd" in formats:
+            write_psd(design, new / "layers.psd")
+        if "ora" in formats:
+            write_ora(design, new / "layers.ora")
+        if "svg" in formats:
+            from layered_flux.svg.document import write_svg  # Its tracer is slow to import.
+
+            write_svg(design, new / "layers.svg")
+
+    write_sealed(folder, KIND, fill)
+
+
+def _metadata(design: Design) -> dict[str, Any]:
     slots = [(0, 0, *design.size)] * FIRST_LAYER + design.boxes
-    meta = {
+    return {
         "boxes": slots,
         "num_layers": len(slots),
         "caption": design.caption,
-        "source_size": side,
-        "target_size": side,
+        "source_size": max(design.size),
+        "target_size": max(design.size),
+        "names": [layer.name for layer in design.layers],
+        "kinds": [layer.kind for layer in design.layers],
+        "doubts": [layer.doubt for layer in design.layers],
     }
-    entries = (
-        json.dumps({"box": box, "name": name}, ensure_ascii=False) for (box, _), name in zip(boxes, names, strict=True)
-    )
 
-    def fill(new: Path) -> None:
-        (new / META).write_text(to_json(meta | {"names": names, "request": request}) + "\n")
-        (new / BOXES).write_text("[\n" + ",\n".join(f"  {entry}" for entry in entries) + "\n]\n", "utf-8")
-        write_png(new / "origin.png", design.image)
-        write_png(new / MERGED, design.merged)
-        write_png(new / "contact_sheet.png", contact_sheet(design))
-        if "png" in formats:
-            write_png(new / "whole_image_rgba.png", opaque(design.image))
-            write_png(new / "background_rgba.png", design.background)
-            for index, layer in enumerate(design.layers):
-                write_png(new / layer_file(index), layer.on_canvas(design.size))
-        for kind in DOCUMENTS.keys() & formats:
-            DOCUMENTS[kind](design, new / f"layers.{kind}")
 
-    write_sealed(folder, KIND, fill)
+def read_doubts(folder: Path) -> list[str]:
+    """Return `NAME: REASON` for each doubtful layer of one of our results."""
+    meta = read_object(folder / META)
+    return [f"{name}: {doubt}" for name, doubt in zip(meta["names"], meta.get("doubts", ()), strict=False) if doubt]
 
 
 def earlier_request(folder: Path) -> dict[str, Any]:
@@ -86,7 +107,7 @@ def check_replaceable(folder: Path, boxes: Sequence[NamedBox], edited: bool) -> 
             continue
         untouched = kind == KIND and path.is_file() and ours.get(path.name) == sha256(path)
         if path.name == BOXES:
-            untouched = (untouched and not edited) or with_names(read_boxes(path)) == list(boxes)
+            untouched = (untouched and not edited) or with_names(read_boxes(path)) == with_names(boxes)
         if not untouched:
             advice = "pass it as --boxes, move it" if path.name == BOXES else "move it"
             raise UserError(
@@ -94,19 +115,21 @@ def check_replaceable(folder: Path, boxes: Sequence[NamedBox], edited: bool) -> 
             )
 
 
-def read_result(folder: Path, count: int) -> tuple[Design, list[Box] | None, np.ndarray]:
-    """A result with `count` layers, ours or the original's: its layers, their boxes if it says, and merged.png."""
-    if (folder / layer_file(count)).exists():
-        raise UserError(f"{folder} has more layers than the truth's {count}")
-    merged, layers = read_rgba(folder / MERGED), []
-    for path in (folder / layer_file(index) for index in range(count)):
-        layers.append(Layer.at(read_rgba(path), 0, 0))
-        if layers[-1].pixels.shape != merged.shape:
-            raise UserError(f"{path} does not have the size of {MERGED}")
-    boxes = read_object(folder / META).get("boxes") if (folder / META).exists() else None
-    if boxes is not None:
-        if not isinstance(boxes, list) or len(boxes) != FIRST_LAYER + count:
-            raise UserError(f"{folder / META}: expected boxes for the whole picture, the background and {count} layers")
-        size = size_of(merged)
-        boxes = [snap(checked_box(box, size, str(folder / META)), size, 1) for box in boxes[FIRST_LAYER:]]
-    return Design(merged, tuple(layers)), boxes, merged
+def read_result(folder: Path, size: Size) -> Design:
+    """Return the background and the layers of a result, ours or the original's, scaled to `size`.
+
+    Only their PNG files are read, so nothing that the result says of itself has any effect.
+    """
+    if not (folder / BACKGROUND).is_file():
+        raise UserError(f"{folder} has no {BACKGROUND}; decompose with --format png")
+    background, layers = read_rgba(folder / BACKGROUND), []
+    count = sum(bool(re.fullmatch(r"layer_\d+_rgba\.png", path.name)) for path in folder.iterdir())
+    if count > MAX_LAYERS:
+        raise UserError(f"{folder} has more than the limit of {MAX_LAYERS:,} layers")
+    for path in (folder / layer_file(index) for index in range(count)):  # A gap in the numbers is a missing file.
+        pixels = read_rgba(path)
+        if pixels.shape != background.shape:
+            raise UserError(f"{path} does not have the size of {BACKGROUND}")
+        layer = trimmed(Layer.at(resized(pixels, size), 0, 0))
+        layers.append(replace(layer, pixels=layer.pixels.copy()))  # A view would keep the whole canvas in memory.
+    return Design(resized(background, size), tuple(layers))

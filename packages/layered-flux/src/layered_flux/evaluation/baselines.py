@@ -10,6 +10,7 @@ from layered_flux.design import Design, Layer
 from layered_flux.pictures import opaque, to_bytes
 
 TOLERANCE = 0.05  # In any channel.
+Keyed = tuple[np.ndarray, np.ndarray]  # The result of `_keyed`, which two baselines share.
 
 
 def crop(image: np.ndarray, boxes: Sequence[Box]) -> Design:
@@ -17,28 +18,37 @@ def crop(image: np.ndarray, boxes: Sequence[Box]) -> Design:
     return Design(opaque(image), tuple(Layer(opaque(image[window(box)]), box) for box in boxes))
 
 
-def colour_key(image: np.ndarray, boxes: Sequence[Box]) -> Design:
+def colour_key(image: np.ndarray, boxes: Sequence[Box], keyed: Keyed | None = None) -> Design:
     """Each layer is the pixels in its box that are off the background's plane."""
-    background, front = _keyed(image, boxes)
+    background, front = keyed or _keyed(image, boxes)
     return Design(background, tuple(_masked(image, front[window(box)], box) for box in boxes))
 
 
-def commonest_colour(image: np.ndarray, boxes: Sequence[Box]) -> Design:
+def commonest_colour(image: np.ndarray, boxes: Sequence[Box], keyed: Keyed | None = None) -> Design:
     """From the top, each layer takes the commonest colour among the keyed pixels in its box that are left."""
-    background, left = _keyed(image, boxes)
-    layers = []
+    background, front = keyed or _keyed(image, boxes)
+    left, layers = front.copy(), []
     for box in reversed(boxes):
         pixels, mask = image[window(box)], left[window(box)].copy()
         if mask.any():
             codes = pixels[mask] @ np.array([2**16, 2**8, 1])
-            _, first, counts = np.unique(codes, return_index=True, return_counts=True)
-            mask &= distance(pixels, pixels[mask][first[counts.argmax()]] / np.float32(255)) <= TOLERANCE
+            values, counts = np.unique(codes, return_counts=True)
+            commonest = (values[counts.argmax()] >> np.array([16, 8, 0])).astype(np.uint8)
+            mask &= distance(pixels, commonest / np.float32(255)) <= TOLERANCE
         left[window(box)] &= ~mask
         layers.append(_masked(image, mask, box))
     return Design(background, tuple(reversed(layers)))
 
 
-def _keyed(image: np.ndarray, boxes: Sequence[Box]) -> tuple[np.ndarray, np.ndarray]:
+def all_baselines(image: np.ndarray, boxes: Sequence[Box]) -> dict[str, Design]:
+    """Return the result of each of the `BASELINES` by its name."""
+    image = np.ascontiguousarray(image)
+    keyed = _keyed(image, boxes)
+    designs = crop(image, boxes), colour_key(image, boxes, keyed), commonest_colour(image, boxes, keyed)
+    return dict(zip(BASELINES, designs, strict=True))
+
+
+def _keyed(image: np.ndarray, boxes: Sequence[Box]) -> Keyed:
     """The background, with the plane wherever something in a box is off it, and where that is."""
     plane, boxed = plane_outside(image, boxes), np.zeros(image.shape[:2], bool)
     for box in boxes:

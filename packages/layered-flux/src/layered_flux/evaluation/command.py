@@ -52,7 +52,7 @@ def evaluate_model(
                     result = model.decompose(truth.image, truth.boxes, truth.caption, seed=config.run.seed)
                 except UserError as error:
                     raise UserError(f"{truth.name or f'design {index}'}: {error}") from error
-                tally.add(truth, truth.boxes, result, result.boxes, result.merged)
+                tally.add(truth, truth.boxes, result, True, result.boxes)
                 progress.update(done)
 
     runtime.on_all(score)

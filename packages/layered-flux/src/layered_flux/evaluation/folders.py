@@ -1,17 +1,16 @@
 """`score`: result folders against true designs."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from layered_flux.boxes import rescale
+from layered_flux.boxes import FIRST_LAYER, Box, snap
 from layered_flux.data.files import DesignFiles, read_design
+from layered_flux.data.records import read_object
 from layered_flux.data.samples import Sample
-from layered_flux.decomposition.requests import folder_names
-from layered_flux.decomposition.results import read_result
-from layered_flux.design import Layer
+from layered_flux.decomposition.requests import META, folder_names, named_boxes, read_boxes
+from layered_flux.decomposition.results import BOXES, read_result
+from layered_flux.evaluation.scores import windows_of
 from layered_flux.evaluation.tally import Tally
-from layered_flux.pictures import resized
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
 from trainkeel.progress import Progress
@@ -29,6 +28,9 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score the result of each true design, which is the folder of its name. A missing one is an error.
 
+    The result's layers are stacked anew and measured at the truth's size. If it was made from the true boxes, layer i
+    is scored against layer i. Otherwise the layers are paired by their overlap.
+
     Args:
         features: Also compute `Layer FID` and `Composite FID`, with this network, such as inception.
     """
@@ -41,11 +43,21 @@ def evaluate(
         for done, ((_, item), folder) in enumerate(zip(truths.items, folders, strict=True), 1):
             truth = item.read(crop=False) if isinstance(item, Sample) else read_design(item)
             given = [entry.box for entry in item.entries] if isinstance(item, Sample) else truth.boxes
-            result, windows, merged = read_result(folder, len(truth.layers))
-            size = result.size
-            boxes = [rescale(box, truth.size, size) for box in given]
-            layers = tuple(Layer.at(resized(layer.on_canvas(truth.size), size), 0, 0) for layer in truth.layers)
-            truth = replace(truth, background=result.background, layers=layers, flat=resized(truth.image, size))
-            tally.add(truth, boxes, result, boxes if windows is None else windows, merged)
+            boxes = [snap(box, truth.size, 1) for box in given]
+            result, slots = read_result(folder, truth.size), _stated_slots(folder)
+            if (folder / BOXES).is_file():
+                by_index = [tuple(map(round, entry.box)) for entry in read_boxes(folder / BOXES)] == given
+            else:  # The original writes no such file.
+                by_index = slots is not None and slots == windows_of(boxes, truth.size, slots)
+            tally.add(truth, boxes, result, by_index and len(result.layers) == len(boxes), slots)
             progress.update(done)
     return tally.summary()
+
+
+def _stated_slots(folder: Path) -> list[Box] | None:
+    """Return the boxes in which the result says that its layers lie, if it does."""
+    slots = read_object(folder / META).get("boxes") if (folder / META).is_file() else None
+    if slots is None:
+        return None
+    boxes = (entry.box for entry in named_boxes(slots, str(folder / META))[FIRST_LAYER:])
+    return [(round(x0), round(y0), round(x1), round(y1)) for x0, y0, x1, y1 in boxes]

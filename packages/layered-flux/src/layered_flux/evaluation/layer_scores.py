@@ -50,12 +50,14 @@ class DesignScore:
     """The scores of one design.
 
     Attributes:
+        by_index: Whether the layers were paired by their index, and not by their overlap.
         predicted: How many layers the result has.
         background_psnr: None if no layer covers the background.
         order: For each two found layers that overlap, whether they are stacked the right way round.
     """
 
     layers: tuple[LayerScore, ...]
+    by_index: bool
     predicted: int
     background_psnr: float | None
     restack_mae: float
@@ -103,6 +105,7 @@ def compare(truth: Design, result: Design, by_index: bool, boxes: Sequence[Box] 
     pairs = combinations(sorted(found), 2)
     return DesignScore(
         layers=tuple(reversed(layers)),
+        by_index=by_index,
         predicted=len(result.layers),
         background_psnr=_psnr(behind[covered].mean()) if covered.any() else None,
         restack_mae=255 * float(np.abs(stack).mean()),

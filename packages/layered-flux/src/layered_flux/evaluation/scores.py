@@ -1,21 +1,26 @@
 """How near predicted layers are to the true ones."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+import cv2
 import numpy as np
-from skimage.metrics import structural_similarity
 
-from layered_flux.boxes import Box
+from layered_flux.boxes import Box, Size, overlap, snap
 from layered_flux.design import Design
 from layered_flux.pictures import GREY
-from trainkeel.vision import psnr
+from trainkeel.vision.similarity import MAX_PSNR
 
 LAYER = ("Layer PSNR", "Layer SSIM", "Mask IoU", "Mask Precision", "Mask Recall", "Mask F1")
 NAMES = (*LAYER, "Composite PSNR", "Composite SSIM")
 THRESHOLD = 0.1  # Of alpha.
 WINDOW = 7
+BAND = 64
+_ALPHAS = np.arange(256)[:, None] / 255
+_ON_GREY = (np.arange(256) * _ALPHAS + GREY * (1 - _ALPHAS)).astype(np.uint8)  # By alpha, then by value.
+GRIDS = (4, 8, 16)  # The sides of the tokens of the pixel models and of FLUX.
 
 
 @dataclass
@@ -36,6 +41,20 @@ class Scores:
         return {name: fmean(values) for name, values in self.values.items() if values}
 
 
+def windows_of(boxes: Sequence[Box], size: Size, slots: Sequence[Box] | None) -> list[Box]:
+    """Return the windows in which the layers are scored, which always follow from the true `boxes`.
+
+    The published scores crop to the boxes on the model's grid. So if a result's `slots` are exactly the true boxes on
+    one of the known grids, those are the windows. Otherwise the true boxes are.
+    """
+    for grid in GRIDS:
+        canvas = size[0] + -size[0] % grid, size[1] + -size[1] % grid
+        snapped = [overlap(snap(box, canvas, grid), (0, 0, *size)) or box for box in boxes]
+        if slots is not None and snapped == list(slots):
+            return snapped
+    return list(boxes)
+
+
 def score_design(truth: Design, result: Design, windows: Sequence[Box], merged: np.ndarray | None = None) -> Scores:
     """Score each layer inside its window, and `merged`, by default the result's stack. Both have one size."""
     scores = Scores()
@@ -51,16 +70,44 @@ def score_design(truth: Design, result: Design, windows: Sequence[Box], merged: 
 
 def flattened(pixels: np.ndarray) -> np.ndarray:
     """RGBA on grey, truncated as for the published scores."""
-    alpha = pixels[..., 3:] / 255
-    return np.asarray(pixels[..., :3] * alpha + GREY * (1 - alpha)).astype(np.uint8)
+    if pixels[..., 3].min() == 255:
+        return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB))
+    rows = pixels[..., 3].astype(np.uint16) << 8
+    return np.dstack([_ON_GREY.take(rows | pixels[..., channel]) for channel in range(3)])
 
 
 def _similarity(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
-    ratio = psnr(a[None], b[None], 255)[0]
+    """Return PSNR and SSIM of two uint8 pictures [H, W, 3]."""
+    error = cv2.norm(a, b, cv2.NORM_L2SQR) / a.size / 255**2
+    if error == 0:
+        return MAX_PSNR, 1.0
     # A crop that is smaller than SSIM's window is mirrored out to it.
     margins = [(0, max(WINDOW - side, 0)) for side in a.shape[:2]] + [(0, 0)]
     a, b = (np.pad(x, margins, "symmetric") for x in (a, b))
-    return float(ratio), float(structural_similarity(a, b, channel_axis=2, data_range=255))
+    # In bands, which stay in the processor's cache. Each holds the windows that start in its first rows.
+    starts = range(0, len(a) - WINDOW + 1, BAND)
+    total = sum(_ssim_sum(*(x[start : start + BAND + WINDOW - 1] for x in (a, b))) for start in starts)
+    return min(MAX_PSNR, -10 * math.log10(error)), total / a[WINDOW - 1 :, WINDOW - 1 :].size
+
+
+def _ssim_sum(a: np.ndarray, b: np.ndarray) -> float:
+    """Return the sum of SSIM over all whole windows, as scikit-image computes it but several times quicker."""
+    count, edge = WINDOW**2, WINDOW // 2
+    if np.array_equal(a, b):
+        return float(a[2 * edge :, 2 * edge :].size)
+
+    def local_mean(values: np.ndarray) -> np.ndarray:
+        return np.asarray(cv2.blur(values, (WINDOW, WINDOW))[edge:-edge, edge:-edge])
+
+    # Both terms are written with the difference of the pictures, which is small and so keeps its digits in float32.
+    x, y = a - np.float32(GREY), b - np.float32(GREY)
+    mean_x, mean_y, difference = local_mean(x), local_mean(y), x - y
+    bias = np.square(mean_x - mean_y)
+    c1, c2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2 * (count - 1) / count  # The variances are those of a sample.
+    luminance = 1 - bias / (np.square(mean_x + GREY) + np.square(mean_y + GREY) + c1)
+    variances = local_mean(x * x + y * y) - np.square(mean_x) - np.square(mean_y)
+    structure = 1 - (local_mean(difference * difference) - bias) / (variances + c2)
+    return float((luminance * structure).sum(dtype=np.float64))
 
 
 def _overlap(true: np.ndarray, predicted: np.ndarray) -> tuple[float, float, float, float]:

@@ -1,14 +1,18 @@
 """All scores of a set of results, beside the baselines'."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from layered_flux.boxes import Box
-from layered_flux.design import Design
-from layered_flux.evaluation.baselines import BASELINES
-from layered_flux.evaluation.scores import Scores, flattened, score_design
+from layered_flux.design import Design, Layer
+from layered_flux.evaluation.baselines import BASELINES, all_baselines
+from layered_flux.evaluation.layer_scores import DesignScore, by_kind, compare, standard_error, summarise
+from layered_flux.evaluation.scores import Scores, flattened, score_design, windows_of
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike
 from trainkeel.ranks import Ranks
@@ -16,6 +20,8 @@ from trainkeel.vision import Moments, frechet_distance
 
 if TYPE_CHECKING:
     from torch import nn
+
+CLEAR = Layer.at(np.zeros((1, 1, 4), np.uint8), 0, 0)  # What a true layer without a partner is scored against.
 
 
 class Tally:
@@ -29,6 +35,7 @@ class Tally:
         self, features: "str | nn.Module | None" = None, feature_weights: PathLike | None = None, device: str = "cpu"
     ) -> None:
         self.scores = {name: Scores() for name in ("", *BASELINES)}
+        self.compared: list[DesignScore] = []
         self.moments = {name: (Moments(), Moments()) for name in ("Layer FID", "Composite FID")}
         self.network = None
         if features is None and feature_weights is not None:
@@ -41,12 +48,21 @@ class Tally:
             self.network = FeatureNetwork(features, torch.device(device), feature_weights)
 
     def add(
-        self, truth: Design, boxes: Sequence[Box], result: Design, windows: Sequence[Box], merged: np.ndarray
+        self, truth: Design, boxes: Sequence[Box], result: Design, by_index: bool, slots: Sequence[Box] | None
     ) -> None:
-        """The baselines get the true `boxes`, and all are scored inside the same `windows`."""
+        """Score one result, and the baselines, which get the true `boxes`.
+
+        Args:
+            by_index: As for `compare`.
+            slots: The boxes in which the result says that its layers lie, as for `windows_of`.
+        """
+        self.compared.append(compared := compare(truth, result, by_index, boxes))
+        windows, merged = windows_of(boxes, truth.size, slots), result.merged
+        partners = (CLEAR if x.partner is None else result.layers[x.partner] for x in compared.layers)
+        result = replace(result, layers=tuple(partners))
         self.scores[""] += score_design(truth, result, windows, merged)
-        for name, baseline in BASELINES.items():
-            self.scores[name] += score_design(truth, baseline(truth.image, boxes), windows)
+        for name, baseline in all_baselines(truth.image, boxes).items():
+            self.scores[name] += score_design(truth, baseline, windows)
         if self.network is None:
             return
         for side, (design, whole) in enumerate(((truth, truth.image), (result, flattened(merged)))):
@@ -61,9 +77,13 @@ class Tally:
         moments.update(self.network(torch.tensor(pixels).permute(2, 0, 1)[None])[0].numpy())
 
     def summary(self, ranks: Ranks | None = None) -> dict[str, Any]:
-        gathered = (ranks or Ranks()).gather((self.scores, self.moments))
+        """Return the figures of all ranks' results."""
+        ranks = ranks or Ranks()
+        gathered = ranks.gather((self.scores, self.moments))
+        # The ranks took the designs in turns, and the standard error's draws depend on the order.
+        compared = [x for turn in zip_longest(*ranks.gather(self.compared)) for x in turn if x is not None]
         totals = {name: sum((scores[name] for scores, _ in gathered), Scores()) for name in self.scores}
-        found: dict[str, Any] = totals[""].means()
+        found: dict[str, Any] = totals[""].means() | summarise(compared) | {"alpha_iou_se": standard_error(compared)}
         for name in self.moments if self.network else ():
             a, b = Moments(), Moments()
             for _, moments in gathered:
@@ -71,4 +91,7 @@ class Tally:
                 b.merge(moments[name][1])
             found[name] = frechet_distance(a.mean, a.covariance, b.mean, b.covariance)
         counts = {"designs": len(totals[""].values["Composite PSNR"]), "layers": len(totals[""].values["Layer PSNR"])}
-        return found | counts | {"baselines": {name: totals[name].means() for name in BASELINES}}
+        counts["predicted_layers"] = sum(design.predicted for design in compared)
+        baselines = {name: totals[name].means() for name in BASELINES}
+        paired = dict(Counter("index" if design.by_index else "assignment" for design in compared))
+        return found | counts | {"paired": paired, "by_type": by_kind(compared), "baselines": baselines}

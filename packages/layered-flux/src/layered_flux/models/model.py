@@ -95,7 +95,7 @@ class LayeredFlux(nn.Module):
             layer = frame.restore(canvas, frame.reach(box), names[index] if names else f"Layer {index + 1}")
             layers.append(layer.within(snap(box, size, 1)).within(layer.box) if self.codec.exact_boxes else layer)
         design = Design(frame.restore(background, (0, 0, *size)).pixels, tuple(layers), prompt, flat=flat)
-        return with_detail(design, flat) if frame.shrinks else design
+        return with_detail(design, flat, frame.scaled) if frame.shrinks else design
 
     def encode(self, pixels: Tensor) -> Tensor:
         """Slots on grey, [L, 3, H, W] in [-1, 1], as latents. The pixel codec needs alpha as a fourth channel."""

@@ -1,5 +1,6 @@
 """A FLUX-based model from its files: each weight is read once, in the asked dtype."""
 
+from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -158,7 +159,8 @@ def _merge_into(trunk: Trunk, loras: Loras) -> None:
 
 def _decoder(base: BaseConfig, dtype: torch.dtype) -> TransparentDecoder:
     with reading(base.decoder, "the transparent decoder"):
-        stored = read_torch(Path(str(base.decoder)))["model"]
+        # The released file is a training checkpoint, which may keep its command line beside the weights.
+        stored = read_torch(Path(str(base.decoder)), [Namespace])["model"]
         weights = {key.removeprefix("decoder."): x.to(dtype) for key, x in stored.items() if key.startswith("decoder.")}
         with torch.device("meta"):
             decoder = TransparentDecoder.sized_for(weights)

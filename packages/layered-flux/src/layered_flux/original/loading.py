@@ -32,9 +32,10 @@ SETTINGS = {
     "cfg": "sampling.guidance",
     "adapter_scale": "sampling.adapter_scale",
     "target_size": "model.size",
-    "max_sequence_length": "model.text_length",
     "seed": "run.seed",
 }
+# The original's inference never reads this key and uses 512 tokens, whatever its file says.
+UNREAD = ("max_sequence_length",)
 # Options of `decompose` take their place.
 BATCH = ("source_size", "data_dir", "image_dir", "test_jsonl", "save_dir", "start_idx", "end_idx")
 
@@ -62,7 +63,7 @@ def translate(config: PathLike | Mapping[str, Any]) -> tuple[TrainConfig, Tuning
     )
     origin = "the config" if isinstance(config, Mapping) else str(config)
     values = {key: value for key, value in values.items() if value not in (None, "", "None")}
-    known = [*BASE, *MERGED, *TRAINED, *SETTINGS, *BATCH, "max_layer_num"]
+    known = [*BASE, *MERGED, *TRAINED, *SETTINGS, *BATCH, *UNREAD, "max_layer_num"]
     if missing := [key for key in REQUIRED if key not in values]:
         raise UserError(f"{origin} does not set {missing[0]}")
     for key in (key for key in values if key not in known):

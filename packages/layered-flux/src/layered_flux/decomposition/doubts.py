@@ -1,0 +1,32 @@
+"""Flagging the layers whose stack does not give the picture back, whichever model made them."""
+
+from dataclasses import replace
+
+import cv2
+import numpy as np
+
+from layered_flux.boxes import window
+from layered_flux.design import Design
+from layered_flux.pictures import on_grey
+
+WRONG_LEVELS = 48  # In any channel. JPEG noise and the rounding of soft edges stay below it.
+WRONG_SHARE, MIN_WRONG_PIXELS = 0.03, 8  # Of the pixels where a layer shows.
+MISMATCH = "it does not match the picture"
+
+
+def with_doubts(design: Design) -> Design:
+    """Return the design with a doubt on each layer that is empty, or that differs from the picture where it shows."""
+    difference = cv2.absdiff(np.ascontiguousarray(on_grey(design.merged)), design.image)
+    wrong = cv2.inRange(difference, np.zeros(3), np.full(3, WRONG_LEVELS, float)) == 0
+    hidden, layers = np.zeros(wrong.shape, bool), []
+    for layer in reversed(design.layers):
+        alpha, place = layer.pixels[..., 3], window(layer.box)
+        shows = (alpha > 32) & ~hidden[place]
+        hidden[place] |= alpha > 128
+        doubt = ""
+        if not alpha.any():
+            doubt = "nothing was found in its box"
+        elif np.count_nonzero(wrong[place] & shows) > max(WRONG_SHARE * np.count_nonzero(shows), MIN_WRONG_PIXELS):
+            doubt = MISMATCH
+        layers.append(replace(layer, doubt=layer.doubt or doubt))
+    return replace(design, layers=tuple(reversed(layers)))

@@ -1,0 +1,174 @@
+"""Finding the flat colours of a layer and the gradient of a background, and checking that they reproduce it."""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from layered_flux.svg.curves import Segment, polygon_of
+from layered_flux.svg.outlines import trace
+from layered_flux.svg.raster import coverage_of
+
+# How far a drawing may be from a layer's premultiplied RGBA, of 1. Blurring takes out noise and the small errors along
+# edges. What is left then shows a gradient, a shadow or a lost detail.
+MAX_ERROR, MAX_BLURRED_ERROR, MAX_LOCAL_ERROR = 0.05, 0.02, 0.2
+TRACING_SLACK = 1.75  # Those limits are for the flat colours alone. With traced outlines they are this much wider.
+BLUR = 1.5
+MAX_SOFT_SHARE = 0.02  # Of a layer's pixels, those that may be half transparent though far from any outline.
+MAX_EDGE_PIXELS = 500_000  # More would be a texture, for which paths are slower and larger than an image.
+# The same for a background, in levels of 255. It is stricter, since a background covers the whole picture.
+MAX_BACKGROUND_ERROR, MAX_LOCAL_BACKGROUND_ERROR = 2.5, 12
+STOPS = (2, 3, 5, 9, 17)
+SAMPLES = 2**16
+
+
+class Fill(NamedTuple):
+    """Outlines that are filled with one colour, RGB in 0 to 255."""
+
+    outlines: list[list[Segment]]
+    colour: np.ndarray
+
+
+class Drawing(NamedTuple):
+    """Fills, bottom first, that fade together, and their squared error from the layer, summed over its pixels."""
+
+    fills: list[Fill]
+    opacity: float
+    error: float
+
+
+class Gradient(NamedTuple):
+    """Evenly spaced colours [N, 3], in 0 to 255, from the point `start` to `end`. One colour is a flat fill."""
+
+    colours: np.ndarray
+    start: np.ndarray
+    end: np.ndarray
+
+
+def as_drawing(pixels: np.ndarray) -> Drawing | None:
+    """Return paths that reproduce RGBA pixels with one flat colour or two, as in outlined text, or else None."""
+    alpha = pixels[..., 3]
+    if not alpha.any():
+        return Drawing([], 1.0, 0.0)
+    opacity = _opacity(alpha)
+    coverage = (alpha / np.float32(255 * opacity)).clip(0, 1)
+    wanted = pixels / np.float32(255)
+    wanted[..., :3] *= wanted[..., 3:]
+    for separate in (_one_colour, _two_colours):
+        colours, coverages = separate(pixels, coverage)
+        if not all(map(_has_crisp_edges, coverages)):  # It is a shadow or a gradient.
+            return None
+        # Tracing is the slow part, so first see whether perfect outlines would do.
+        if _error(_painted(colours, coverages, opacity), wanted, 1) is not None:
+            traced = [trace(part) for part in coverages]
+            drawn = [coverage_of([polygon_of(outline) for outline in part], alpha.shape) for part in traced]
+            error = _error(_painted(colours, drawn, opacity), wanted, TRACING_SLACK)
+            return None if error is None else Drawing(list(map(Fill, traced, colours)), opacity, error)
+    return None
+
+
+def _opacity(alpha: np.ndarray) -> float:
+    """Return the alpha of the layer's inside. Thin strokes have none, and are measured at their darkest."""
+    inside = alpha[cv2.erode((alpha > alpha.max() // 2).astype(np.uint8), np.ones((5, 5), np.uint8)) > 0]
+    enough = len(inside) > 0.1 * np.count_nonzero(alpha > alpha.max() // 2)
+    level = float(np.median(inside) if enough else np.quantile(alpha[alpha > 0], 0.995))
+    return 1.0 if level >= 250 else level / 255
+
+
+def _has_crisp_edges(coverage: np.ndarray) -> bool:
+    inside, square = (coverage > 0.5).astype(np.uint8), np.ones((5, 5), np.uint8)
+    near_edge = cv2.morphologyEx(inside, cv2.MORPH_GRADIENT, square) > 0
+    # A hairline is faint too, but unlike a shadow it has clear pixels close by.
+    soft = np.count_nonzero((cv2.erode(coverage, square) > 0.1) & (coverage < 0.8) & ~near_edge)
+    return bool(soft <= MAX_SOFT_SHARE * inside.sum() and np.count_nonzero(near_edge) <= 4 * MAX_EDGE_PIXELS)
+
+
+def _solid_colours(pixels: np.ndarray, coverage: np.ndarray) -> np.ndarray:
+    colours = pixels[coverage >= 0.9 * coverage.max()][:, :3]
+    return np.asarray(colours[:: 1 + len(colours) // SAMPLES], np.float32)
+
+
+def _one_colour(pixels: np.ndarray, coverage: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    return [np.median(_solid_colours(pixels, coverage), 0)], [coverage]
+
+
+def _two_colours(pixels: np.ndarray, coverage: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Return two colours and their coverages. The one along the layer's edge lies beneath, and fills all of it."""
+    solid = _solid_colours(pixels, coverage)
+    channel = solid[:, solid.std(0).argmax()]
+    middle = np.mean(np.quantile(channel, [0.01, 0.99]))
+    lower, upper = (np.median(solid[side], 0) for side in (channel <= middle, channel >= middle))
+    share = ((pixels[..., :3] - lower) @ (upper - lower) / max(np.square(upper - lower).sum(), 1)).clip(0, 1)
+    inside = np.pad(coverage > 0.5, 1).astype(np.uint8)
+    rim = (inside > cv2.erode(inside, np.ones((3, 3), np.uint8)))[1:-1, 1:-1]
+    if share[rim].sum() > rim.sum() / 2:
+        lower, upper, share = upper, lower, 1 - share
+    return [lower, upper], [coverage, coverage * share]
+
+
+def _painted(colours: list[np.ndarray], coverages: list[np.ndarray], opacity: float) -> np.ndarray:
+    """Return premultiplied RGBA [H, W, 4] in [0, 1]."""
+    canvas = np.zeros((*coverages[0].shape, 4), np.float32)
+    for colour, coverage in zip(colours, coverages, strict=True):
+        canvas += coverage[..., None] * (np.append(colour / 255, 1).astype(np.float32) - canvas)
+    canvas *= opacity
+    return canvas
+
+
+def _error(painted: np.ndarray, wanted: np.ndarray, slack: float) -> float | None:
+    """Return the summed squared error of the worst channel, or None if it passes `slack` times any of the limits."""
+    # A faint layer is held to the same share of its own strength.
+    strength = max(float(wanted[..., 3].max()), 0.25)
+    near = cv2.dilate((wanted[..., 3] > 0.02 * strength).astype(np.uint8), np.ones((3, 3), np.uint8))
+    values = 4 * max(np.count_nonzero(near), 1)
+    difference = np.subtract(painted, wanted, out=painted)
+    if cv2.norm(difference) / np.sqrt(values) > MAX_ERROR * slack * strength:
+        return None
+    error = float(np.einsum("hwc,hwc->c", difference, difference).max())
+    blurred = cv2.GaussianBlur(difference, (0, 0), BLUR, dst=difference)
+    is_even = cv2.norm(blurred) / np.sqrt(values) <= MAX_BLURRED_ERROR * slack * strength
+    return error if is_even and cv2.norm(blurred, cv2.NORM_INF) <= MAX_LOCAL_ERROR * slack * strength else None
+
+
+def as_gradient(pixels: np.ndarray) -> Gradient | None:
+    """Return the flat colour or the linear gradient that reproduces an opaque RGBA background, or else None."""
+    if pixels[..., 3].min() < 255:
+        return None
+    height, width = pixels.shape[:2]
+    stride = 1 + int(np.sqrt(height * width / SAMPLES))
+    rows, columns = np.mgrid[:height:stride, :width:stride].reshape(2, -1)
+    places, colours = np.stack([columns, rows], 1) + 0.5, pixels[rows, columns, :3].astype(float)
+    flat = Gradient(np.median(colours, 0)[None], np.zeros(2), np.ones(2))
+    if np.abs(colours - flat.colours).mean() < 0.5 and _is_background(flat, pixels):
+        return flat
+
+    # The colours change fastest along the gradient.
+    slopes = np.linalg.lstsq(places - places.mean(0), colours - colours.mean(0), rcond=None)[0]
+    direction = np.linalg.svd(slopes)[0][:, 0]
+    reach = np.array([[0, 0], [width, 0], [0, height], [width, height]]) @ direction
+    times = (places @ direction - reach.min()) / np.ptp(reach)
+    for count in STOPS:
+        weights = (1 - np.abs(times[:, None] * (count - 1) - np.arange(count))).clip(0)
+        stops = np.linalg.lstsq(weights, colours, rcond=None)[0].clip(0, 255).round()
+        error = np.sqrt(np.square(weights @ stops - colours).mean())
+        if error <= (MAX_BACKGROUND_ERROR if count == STOPS[-1] else 1):
+            gradient = Gradient(stops, direction * reach.min(), direction * reach.max())
+            if np.ptp(stops, axis=0).max() <= 2 and _is_background(flat, pixels):  # Only noise made it differ.
+                return flat
+            return gradient if _is_background(gradient, pixels) else None
+    return None
+
+
+def _is_background(gradient: Gradient, pixels: np.ndarray) -> bool:
+    height, width = pixels.shape[:2]
+    axis = (gradient.end - gradient.start) / np.square(gradient.end - gradient.start).sum()
+    across = ((np.arange(width) + 0.5 - gradient.start[0]) * axis[0]).astype(np.float32)
+    down = ((np.arange(height) + 0.5 - gradient.start[1]) * axis[1]).astype(np.float32)
+    times, offsets = across + down[:, None], np.linspace(0, 1, len(gradient.colours))
+    for channel in range(3):
+        difference = np.interp(times, offsets, gradient.colours[:, channel]).astype(np.float32) - pixels[..., channel]
+        if cv2.norm(difference) / np.sqrt(difference.size) > MAX_BACKGROUND_ERROR:
+            return False
+        if cv2.norm(cv2.GaussianBlur(difference, (0, 0), BLUR), cv2.NORM_INF) > MAX_LOCAL_BACKGROUND_ERROR:
+            return False
+    return True
