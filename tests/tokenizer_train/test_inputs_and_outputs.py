@@ -62,6 +62,11 @@ def test_no_output_replaces_what_the_model_reads(refused):
     assert files() == before
 
 
+def test_a_folder_that_is_named_like_the_built_in_data_takes_outputs(runs, command):
+    for verb in ("sample", "reconstruct"):
+        assert command(verb, runs / "2d-prior", "--n", 1, "--out", "sample/x.png")["n"] == 1
+
+
 def test_a_run_that_lies_in_its_data_folder_continues_without_its_own_pictures():
     train("t", "photos", "eval.shown=2")
     for path in Path("t").iterdir():

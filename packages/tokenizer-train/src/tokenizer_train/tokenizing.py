@@ -18,6 +18,7 @@ from trainkeel.seeding import batch_at
 from trainkeel.stored import Weights
 from trainkeel.torch import Batches, Runtime, fingerprint, in_turns
 from trainkeel.vision import ImageSet
+from trainkeel.vision.sources import without_built_in
 from trainkeel.vision.subsets import Subset, workers_for
 
 CROPS = {"center": 1, "flip": 2, "random": 1, "ten": 10}
@@ -91,7 +92,7 @@ def tokenize(
         allow_code: Import the `module:factory` that the model names for its data or its scores.
     """
     stored = Stored(path, checkpoint, weights, overrides, ["data."], allow_code)
-    out = check_output(out, ".npz", inputs=[source, *stored.inputs])
+    out = check_output(out, ".npz", inputs=without_built_in([source, *stored.inputs]))
     whole = source is not None or "data.source" in stored.changed
     if crops == "random" and (
         stored.config.data.crop != "random" or (split or ("all" if whole else "train")) != "train"

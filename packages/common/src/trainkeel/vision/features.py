@@ -89,7 +89,7 @@ def _build(features: str | nn.Module, weights: PathLike | None, needs: Importer)
         return _own(made, weights)
     folder, named = Path(features).expanduser(), hub_id(features)
     if not named and not (features and folder.is_dir()):
-        known = f"{INCEPTION}, {PYTORCH_FID}, timm/NAME, a hub id, a folder or module:factory"
+        known = f"{INCEPTION}, timm/NAME, {PYTORCH_FID}, a hub id, a folder or module:factory"
         raise UserError(f"features={features}: expected {known}")
     if weights is not None:
         raise UserError(f"features={features} takes no weights file; name a folder that holds the model instead")

@@ -14,6 +14,7 @@ from trainkeel.vision.display import to_pixels
 from trainkeel.vision.image_set import ImageSet
 from trainkeel.vision.output import check_image_file, finite_images, pairs_in_rows, write_images
 from trainkeel.vision.similarity import psnr
+from trainkeel.vision.sources import without_built_in
 from trainkeel.vision.subsets import Subset
 
 ROW = 8  # Pairs in a row of the picture.
@@ -23,7 +24,7 @@ PICTURED = 32
 def check_request(out: PathLike | None, n: int | None, inputs: Iterable[object]) -> Path | None:
     if n is not None and n < 1:
         raise UserError(f"--n must be at least 1, got {n}")
-    return None if out is None else check_output(out, ".npz", ".png", inputs=inputs)
+    return None if out is None else check_output(out, ".npz", ".png", inputs=without_built_in(inputs))
 
 
 def write_round_trips(

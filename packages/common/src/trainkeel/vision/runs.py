@@ -8,6 +8,7 @@ from trainkeel.checkpoints import run_checkpoints
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, check_output, refuse_url
 from trainkeel.vision.listing import READABLE, suffix, walk
+from trainkeel.vision.sources import without_built_in
 
 
 def run_identity(out: PathLike) -> Mapping[str, str]:
@@ -27,8 +28,9 @@ def check_run_folder(out: PathLike, config: object, path_keys: Mapping[str, Sequ
     """
     if run_checkpoints(Path(refuse_url(out))).all():
         return
-    paths = [getattr(getattr(config, name, None), key, None) for name, keys in path_keys.items() for key in keys]
-    folder = check_output(out, folder=True, inputs=[*paths, *others])
+    named = (getattr(getattr(config, name, None), key, None) for name, keys in path_keys.items() for key in keys)
+    paths = without_built_in([*named, *others])
+    folder = check_output(out, folder=True, inputs=paths)
     # The readers of folders pass over a run, so these images would drop out of the data.
     if folder.is_dir() and (source := _folder_around(folder, paths)):
         for name in walk(folder):

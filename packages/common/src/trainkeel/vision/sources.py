@@ -5,7 +5,7 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,11 @@ def open_store(source: object, key: str, channels: int | None, kwargs: Mapping[s
     if "://" in source:
         raise UserError(f"{key}={source}: only local files are read; download or mount them first")
     return _open_path(Path(source).expanduser(), key, channels)
+
+
+def without_built_in(sources: Iterable[object]) -> list[object]:
+    """Return the sources without the built-in data sets, whose names are no paths: `sample/` may hold outputs."""
+    return [source for source in sources if not (isinstance(source, str) and source in BUILT_IN)]
 
 
 def _open_path(path: Path, key: str, channels: int | None) -> Store:

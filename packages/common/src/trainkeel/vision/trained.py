@@ -17,6 +17,7 @@ from trainkeel.torch import Runtime
 from trainkeel.vision.config import EIGHT_BIT, DataConfig
 from trainkeel.vision.data import ImageData, open_images, open_run_data, repeats_training_images
 from trainkeel.vision.image_set import ImageSet
+from trainkeel.vision.sources import without_built_in
 from trainkeel.vision.store import Store
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,10 @@ class ImageModel(StoredModel[C]):
             refuse_seen_examples(self.trained.data, self.config.data)
         data = inherited_data(self.checkpoint.about["config"]["data"], "data.source" in self.changed)
         self.config = self._load(overrides, data=data)
+
+    @property
+    def inputs(self) -> list[object]:
+        return without_built_in(super().inputs)
 
     def read_source(self, path: Path) -> Store | None:
         """The package's own kinds of data file, if it has any."""

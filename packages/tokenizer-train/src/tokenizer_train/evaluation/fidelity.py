@@ -11,12 +11,13 @@ from trainkeel.errors import UserError
 from trainkeel.files import PathLike, check_output
 from trainkeel.run_config import RunConfig
 from trainkeel.torch import Runtime
-from trainkeel.vision.features import INCEPTION, network_name
+from trainkeel.vision.features import INCEPTION, INCEPTIONS, network_name
 from trainkeel.vision.fidelity.comparison import compare
 from trainkeel.vision.fidelity.scorer import Scorer, stored_side
 from trainkeel.vision.fidelity.side import write_statistics
 from trainkeel.vision.fidelity.sources import open_pair
 from trainkeel.vision.frechet import frechet_distance
+from trainkeel.vision.sources import without_built_in
 
 __all__ = ["adm_fid_evaluator", "fid", "frechet_distance"]
 
@@ -48,7 +49,8 @@ def fid(
         features, and the names and counts of the samples and the reference.
     """
     if save_statistics is not None:
-        check_output(save_statistics, ".npz", inputs=[a, b, features, feature_weights])
+        network = None if features in INCEPTIONS else features  # It may be a folder.
+        check_output(save_statistics, ".npz", inputs=without_built_in([a, b, network, feature_weights]))
     try:
         runtime = Runtime(RunConfig(device=device, precision="fp32"))
     except UserError as error:

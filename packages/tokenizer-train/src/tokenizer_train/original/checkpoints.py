@@ -49,7 +49,7 @@ class _Folder:
                 with safe_open(self.path / name, "pt") as file:
                     children = {_key(key).partition(".")[0] for key in file.keys()}  # noqa: SIM118
             except SafetensorError as error:
-                raise UserError(f"{self.path / name} is not a whole safetensors file: {error}") from error
+                raise UserError(f"{self.path / name} cannot be read as safetensors: {error}") from error
             for child in children & KINDS.keys():
                 self.files.setdefault(KINDS[child], []).append(self.path / name)
 
