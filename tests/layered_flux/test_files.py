@@ -11,8 +11,10 @@ import pyora
 import pytest
 from PIL import Image
 from psd_tools import PSDImage
-from psd_tools.constants import BlendMode, Tag
+from psd_tools.constants import BlendMode, EffectOSType, Tag
 from psd_tools.psd import descriptor as psd
+from psd_tools.psd import effects_layer, vector
+from psd_tools.psd.layer_and_mask import ChannelData
 from psd_tools.psd.tagged_blocks import TaggedBlock
 from psd_tools.terminology import Unit
 
@@ -174,3 +176,96 @@ def test_a_layer_file_is_canvas_sized_or_resized_into_its_box_and_keeps_its_alph
     (folder / "layer_02.png").unlink()
     with pytest.raises(UserError, match=r"layer_02\.png is missing"):
         DesignFiles.below(tmp_path, "data.source")
+
+
+def descriptor(kind, fields, block=psd.Descriptor):
+    made = block(classID=kind)
+    for key, value in fields.items():
+        made[key] = psd.Double(value) if isinstance(value, int) else value
+    return made
+
+
+def rgb(red, green, blue):
+    return descriptor(b"RGBC", {b"Rd  ": red, b"Grn ": green, b"Bl  ": blue})
+
+
+def with_blocks(layer, blocks):
+    for tag, data in blocks.items():
+        layer.tagged_blocks[tag] = TaggedBlock(key=tag, data=data)
+    return layer
+
+
+@pytest.fixture
+def paper():
+    document = PSDImage.new("RGBA", (32, 32))
+    document.create_pixel_layer(Image.new("RGBA", (32, 32), "yellow"), "paper")
+    return document
+
+
+def reread(document, folder):
+    document.save(folder / "a.psd")
+    return lf.read_design(folder / "a.psd")
+
+
+def test_a_translucent_group_fades_as_a_whole(paper, tmp_path, caplog):
+    squares = [(Image.new("RGBA", (16, 16), name), name, at) for name, at in (("red", 4), ("blue", 12))]
+    paper.create_group([paper.create_pixel_layer(*square, square[2]) for square in squares], "pair").opacity = 128
+    project = pyora.Project.new(32, 32)
+    project.add_layer(Image.new("RGBA", (32, 32), "yellow"), "paper")
+    project.add_group("pair", opacity=0.5)
+    for image, name, at in squares:
+        project.add_layer(image, f"pair/{name}", offsets=(at, at))
+    project.save(str(tmp_path / "a.ora"))
+    for design in (reread(paper, tmp_path), lf.read_design(tmp_path / "a.ora")):
+        assert [(layer.name, layer.box) for layer in design.layers] == [("pair", (4, 4, 28, 28))]
+        assert design.image[[5, 15], [5, 15]].tolist() == [[255, 127, 0], [127, 127, 128]]
+    assert caplog.text.count("'pair' overlap, so it is read as one layer") == 2
+
+
+@pytest.mark.parametrize(("style", "colour"), [(1, [255] * 3), (2, [0] * 3), (3, [255, 255, 0]), (4, [10, 160, 60])])
+def test_an_artboard_has_its_background_and_cuts_its_layers_off(style, colour, paper, tmp_path):
+    board = paper.create_group([paper.create_pixel_layer(Image.new("RGBA", (16, 8), "red"), "logo", 12, 12)], "Board")
+    frame = descriptor(b"classFloatRect", {b"Top ": 0, b"Left": 0, b"Btom": 32, b"Rght": 20})
+    fields = {b"artboardRect": frame, b"Clr ": rgb(10, 160, 60), b"artboardBackgroundType": psd.Integer(style)}
+    with_blocks(board, {Tag.ARTBOARD_DATA1: descriptor(b"artboard", fields, psd.DescriptorBlock)})
+    assert reread(paper, tmp_path).image[15, [2, 15, 25]].tolist() == [colour, [255, 0, 0], [255, 255, 0]]
+
+
+def test_effects_of_older_files_are_drawn_or_named(paper, tmp_path, caplog):
+    fields = {b"enab": psd.Bool(True), b"Md  ": psd.Enumerated(b"BlnM", b"Nrml"), b"Clr ": rgb(0, 255, 0)}
+    overlay = descriptor(b"SoFi", fields | {b"Opct": psd.UnitFloat(100.0, Unit.Percent)})
+    effects = descriptor(b"null", {b"masterFXSwitch": psd.Bool(True), b"SoFi": overlay}, psd.DescriptorBlock2)
+    old, oldest = (paper.create_pixel_layer(Image.new("RGBA", (8, 8), "red"), f"at {at}", at, at) for at in (0, 16))
+    with_blocks(old, {Tag.OBJECT_BASED_EFFECTS_LAYER_INFO: effects})
+    shadow = effects_layer.ShadowInfo(enabled=1)
+    with_blocks(oldest, {Tag.EFFECTS_LAYER: effects_layer.EffectsLayer(items={EffectOSType.DROP_SHADOW: shadow})})
+    assert reread(paper, tmp_path).image[4, 4].tolist() == [0, 255, 0]
+    assert "of the effects of 'at 0'" in caplog.text and "'at 16' are in Photoshop 5's format" in caplog.text
+
+
+def test_an_outlined_shape_that_was_saved_without_pixels_is_drawn(paper, tmp_path):
+    layer = paper.create_pixel_layer(Image.new("RGBA", (1, 1)), "square")
+    layer._record.bottom = layer._record.right = 0
+    layer._record.flags.pixel_data_irrelevant = True
+    for index in range(len(layer._channels)):
+        layer._channels[index] = ChannelData()
+    knots = [vector.ClosedKnotLinked(p, p, p) for p in ((0.25, 0.25), (0.25, 0.75), (0.75, 0.75), (0.75, 0.25))]
+    path = vector.Path([vector.PathFillRule(), vector.InitialFillRule(0), vector.ClosedPath(knots)])
+    stroke = {
+        b"strokeEnabled": psd.Bool(True),
+        b"fillEnabled": psd.Bool(True),
+        b"strokeStyleContent": descriptor(b"solidColorLayer", {b"Clr ": rgb(0, 0, 200)}),
+        b"strokeStyleLineWidth": 4,
+        b"strokeStyleOpacity": 100,
+        b"strokeStyleLineAlignment": psd.Enumerated(b"strokeStyleLineAlignment", b"strokeStyleAlignCenter"),
+        b"strokeStyleBlendMode": psd.Enumerated(b"BlnM", b"Nrml"),
+    }
+    blocks = {
+        Tag.SOLID_COLOR_SHEET_SETTING: descriptor(b"null", {b"Clr ": rgb(200, 0, 0)}, psd.DescriptorBlock),
+        Tag.VECTOR_MASK_SETTING1: vector.VectorMaskSetting(path=path),
+        Tag.VECTOR_STROKE_DATA: descriptor(b"strokeStyle", stroke, psd.DescriptorBlock),
+    }
+    with_blocks(layer, blocks)
+    design = reread(paper, tmp_path)
+    assert design.layers[0].kind == "shape"
+    assert design.image[16, [2, 7, 16]].tolist() == [[255, 255, 0], [0, 0, 200], [200, 0, 0]]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from argparse import Namespace
 from types import SimpleNamespace
 
 import pytest
@@ -137,3 +138,11 @@ def test_a_sharded_backbone_loads_and_a_missing_weight_is_named(tmp_path):
 def test_what_is_wrong_with_an_infer_yaml_is_named(change, message):
     with pytest.raises(UserError, match=message):
         lf.load_original(infer_yaml() | change)
+
+
+def test_the_released_settings_and_a_decoder_that_keeps_its_arguments_load(tmp_path, caplog):
+    stored = torch.load(infer_yaml()["transp_vae_path"])
+    torch.save(stored | {"args": Namespace(lr=1e-4)}, tmp_path / "0008000.pt")
+    model = lf.load_original(infer_yaml() | {"max_sequence_length": 1024, "transp_vae_path": tmp_path / "0008000.pt"})
+    assert model.config.text_length == 512 and not caplog.text
+    close(velocity(model), WANT["velocity"][0])

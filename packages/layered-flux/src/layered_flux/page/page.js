@@ -137,7 +137,7 @@ function newRow(id) {
   const index = () => entries.indexOf(entryWith(id));
   const found = layers[id]?.given.kind ? "" : layers[id]?.kind;
   const kinds = data.kinds.map((kind) => new Option(kind));
-  row.querySelector(".kind").append(new Option(found ? `automatic (${found})` : "automatic", ""), ...kinds);
+  row.querySelector(".kind").append(new Option(found ? `${found} (auto)` : "auto", ""), ...kinds);
   row.querySelector(".doubt").textContent = layers[id]?.doubt ? `Check: ${layers[id].doubt}` : "";
   row.querySelector(".shown").disabled = !layers[id];
   on(".shown", "change", (event) => {
@@ -150,20 +150,9 @@ function newRow(id) {
   on(".lower", "click", () => moveTo(id, index() - 1));
   on(".delete", "click", () => remove(id));
   on(".thumbnail", "dblclick", () => showAlone(id));
-  on(".thumbnail", "dragstart", (event) => event.dataTransfer.setData("application/x-layer", id));
+  on(".thumbnail", "pointerdown", (event) => dragRow(id, event));
   row.addEventListener("pointerdown", () => select(id));
   row.addEventListener("focusin", () => select(id));
-  row.addEventListener("dragover", (event) => {
-    if (!event.dataTransfer.types.includes("application/x-layer")) return;
-    event.preventDefault();
-    row.classList.add("target");
-  });
-  row.addEventListener("dragleave", () => row.classList.remove("target"));
-  row.addEventListener("drop", (event) => {
-    event.preventDefault();
-    row.classList.remove("target");
-    if (selected !== id) moveTo(selected, index());
-  });
   return row;
 }
 
@@ -302,6 +291,23 @@ function onPointerDown(down) {
     stage.onpointermove = stage.onpointerup = stage.onpointercancel = null;
     if (!drag && !side) selectBoxAt(start);
     render();
+  };
+}
+
+/** Let a row be dragged by its thumbnail onto the row whose place it is to take. */
+function dragRow(id, down) {
+  const grip = down.target;
+  const idAt = ({ clientY }) => entries.map((entry) => entry.id).find((other) => {
+    const { top, bottom } = rows.get(other).getBoundingClientRect();
+    return other !== id && top <= clientY && clientY < bottom;
+  });
+  const mark = (target) => rows.forEach((row, other) => row.classList.toggle("target", other === target));
+  grip.setPointerCapture(down.pointerId);
+  grip.onpointermove = (move) => mark(idAt(move));
+  grip.onpointerup = grip.onpointercancel = (up) => {
+    grip.onpointermove = grip.onpointerup = grip.onpointercancel = null;
+    mark(null);
+    if (up.type === "pointerup" && idAt(up) !== undefined) moveTo(id, entries.indexOf(entryWith(idAt(up))));
   };
 }
 

@@ -62,6 +62,7 @@ def _fitted(points: np.ndarray) -> list[Segment]:
     points = _sharpened(points, corners)
     tolerance = float(np.interp(count * SPACING, LENGTHS, TOLERANCES))
     lines = _straight_parts(points, corners, tolerance)
+    points = _straightened(points, lines)
     knots = sorted({*corners, *lines, *lines.values()}) or [0]
     tangents = unit(np.roll(points, -2, 0) - np.roll(points, 2, 0))
     for start, end in lines.items():  # A curve leaves a line without a kink.
@@ -125,5 +126,21 @@ def _straight_parts(points: np.ndarray, corners: list[int], tolerance: float) ->
     lengths = (np.roll(knots, -1) - knots) % count
     # The chords of a wide arc are long too, but about as long as their neighbours.
     shortest = np.minimum(np.roll(lengths, 1), np.roll(lengths, -1))
-    straight = (lengths * SPACING >= MIN_LINE) & (lengths >= 3 * shortest)
+    between_corners = np.isin(knots, corners) & np.isin(np.roll(knots, -1), corners)
+    straight = (lengths * SPACING >= MIN_LINE) & (between_corners | (lengths >= 3 * shortest))
     return dict(zip(knots[straight].tolist(), np.roll(knots, -1)[straight].tolist(), strict=True))
+
+
+def _straightened(points: np.ndarray, lines: dict[int, int]) -> np.ndarray:
+    """Return the outline with the ends of each straight part moved onto the line that fits its middle best.
+
+    An end that is a tenth of a pixel off would otherwise shift a whole edge.
+    """
+    fits, straight = [], points.copy()
+    for start, end in lines.items():
+        middle = points[(start + np.arange(CORNER_REACH + 1, (end - start) % len(points) - CORNER_REACH)) % len(points)]
+        centre = middle.mean(0)
+        fits.append(([start, end], centre, np.linalg.eigh((middle - centre).T @ (middle - centre))[1][:, 0]))
+    for ends, centre, normal in fits * 3:  # An end that two lines share comes closer to both with each round.
+        straight[ends] -= np.outer((straight[ends] - centre) @ normal, normal)
+    return straight
