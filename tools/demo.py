@@ -1,4 +1,4 @@
-"""Train every package's demo preset, and print the path of one report on all of them."""
+"""Train every package's demo preset, split a poster, and print the path of one report on all of that."""
 
 import argparse
 import shutil
@@ -6,8 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from trainkeel import write_report
+import numpy as np
+from PIL import Image as Picture
 
+from trainkeel import Image, write_report
+
+POSTER = Path(__file__).parents[1] / "examples" / "poster.jpg"
 # A run's name, its module and its arguments, in which {out} is the folder of all runs.
 RUNS = [
     ("tokenizer", "tokenizer_train", "train"),
@@ -18,6 +22,11 @@ RUNS = [
     ("agent", "rl_tools", "train"),
     ("layers", "layered_flux", "train"),
 ]
+
+
+def run(module: str, words: list[str]) -> int:
+    print("$", module.replace("_", "-"), *words, file=sys.stderr)
+    return subprocess.run([sys.executable, "-m", module, *words], stdout=subprocess.DEVNULL).returncode
 
 
 def main() -> int:
@@ -31,11 +40,15 @@ def main() -> int:
             shutil.rmtree(args.out / name, ignore_errors=True)
         words = [*(word.format(out=args.out) for word in arguments.split()), "--preset", args.preset]
         words += ["--out", str(args.out / name)]
-        print("$", module.replace("_", "-"), *words, file=sys.stderr)
-        if status := subprocess.run([sys.executable, "-m", module, *words], stdout=subprocess.DEVNULL).returncode:
+        if status := run(module, words):
             return status
+    if status := run("layered_flux", ["decompose", str(POSTER), "--out", str(args.out), "--format", "png,psd,svg"]):
+        return status
+    result = args.out / POSTER.stem
+    print(f"Drag the poster's layers about in {(result / 'index.html').absolute()}", file=sys.stderr)
+    sections = {"A poster, split without boxes": Image(np.asarray(Picture.open(result / "contact_sheet.png")))}
     runs = [args.out / name for name, _, _ in RUNS]
-    print(write_report(runs, args.out / "report.html", title="The trainkeel demo").absolute())
+    print(write_report(runs, args.out / "report.html", title="The trainkeel demo", sections=sections).absolute())
     return 0
 
 

@@ -23,6 +23,7 @@ TRAINERS = {
     "score-prior": "lsgm_utils train-prior --from {vae}",
     "layers": "layered_flux train --preset tiny",
     "lora": "layered_flux train --preset tiny-lora",
+    "splitter": "layered_flux train --preset tiny-poster",
     "agent": "rl_tools train --preset tiny",
     "posterior": "mdn_jax train --preset tiny",
 }

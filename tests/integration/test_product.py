@@ -47,7 +47,8 @@ def test_the_demo_prints_its_report_last(tmp_path):
     done = run(python(ROOT / "tools" / "demo.py", "--preset", "tiny", "--out", tmp_path))
     page = Path(done.stdout.splitlines()[-1]).read_text()
     assert all(f'alt="{name}' in page for name in ("loss/l2", "reconstructions", "samples"))
-    assert '<a href="#s6">layers</a>' in page and '<section id="s6"><h2>layers</h2>' in page
+    assert '<a href="#s7">layers</a>' in page and '<section id="s7"><h2>layers</h2>' in page
+    assert "A poster, split without boxes" in page and (tmp_path / "poster" / "layers.psd").exists()
 
 
 def test_links_in_the_docs_lead_somewhere():

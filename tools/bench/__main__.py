@@ -32,6 +32,8 @@ SPEED = {
     "layered-cache": "layered_speed",
     "layered-sampling": "layered_speed",
     "layered-loading": "layered_speed",
+    "poster-time": "layered_posters",
+    "poster-memory": "layered_posters",
     "originals": "originals",
 }
 QUALITY = {

@@ -77,6 +77,7 @@ INTERNAL = {
     "Agent": "compile_parts follow policy",
     "ImageSet": "__init__",
     "LayeredFlux": "__init__",
+    "PosterSplitter": "__init__",
     "Posterior": "__init__",
     "SDE": "uniform_quantity var_to_go",
     "Simulations": "rough_fingerprint",

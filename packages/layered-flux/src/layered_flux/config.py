@@ -16,7 +16,10 @@ class SynthConfig:
 
     count: int = at_least(1000, 1)  # The designs to train on, or to write.
     seed: int = 0  # Design number i follows from this and i alone.
-    size: int | None = within(None, 16, MAX_SIZE)  # The canvas's side in pixels; null: model.size.
+    # shapes: a few pieces on a square. poster: text, panels, art and photographs in varied layouts and sizes.
+    style: Literal["shapes", "poster"] = "shapes"
+    # The canvas's side in pixels, or the most for a poster's longer side. null: model.size, or 1024 for posters.
+    size: int | None = within(None, 16, MAX_SIZE)
     art: str | None = None  # A folder of transparent pictures, in place of the built-in shapes.
     backgrounds: str | None = None  # A folder of pictures, in place of gradients.
     photos: str | None = None  # A folder of pictures, to place as rectangles.
@@ -34,7 +37,11 @@ class SynthConfig:
         for key in ("elements", "sides", "photo_sides", "text_sides"):
             low, high = getattr(self, key)
             require(low <= high, key, f"expected [least, most], got [{low}, {high}]")
-        require(not (self.designs and self.backgrounds), "backgrounds", "has no effect beside synth.designs")
+        if self.style == "poster":
+            for key in ("elements", "sides", "photo", "photo_sides", "text", "text_sides", "tries"):
+                require(getattr(self, key) == getattr(SynthConfig, key), key, "has no effect with synth.style=poster")
+        else:
+            require(not (self.designs and self.backgrounds), "backgrounds", "has no effect beside synth.designs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +64,8 @@ class DataConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    codec: Literal["pixel", "vae"] = "pixel"  # pixel learns from scratch; vae fine-tunes the FLUX under `base`.
+    # poster: the built-in splitter's networks. pixel: a small FLUX from scratch. vae: the FLUX under `base`.
+    codec: Literal["pixel", "vae", "poster"] = "pixel"
     size: int = within(32, 16, MAX_SIZE)  # Pictures are scaled to this longer side.
     slots: int = within(52, 3, MAX_LAYERS + 2)  # The most layers, plus 2.
     text_length: int = within(512, 1, 512)  # T5 tokens, for the vae codec.
@@ -67,6 +75,16 @@ class ModelConfig:
     mlp_ratio: float = at_least(2.0, 0.5)  # The feed-forward layers' width over the blocks', for the pixel codec.
     theta: float = at_least(30.0, 1)  # RoPE's base, for the pixel codec.
     pixel_dim: int = at_least(32, 2)  # The width of the pixel codec's head.
+
+
+@dataclass(frozen=True, kw_only=True)
+class PosterConfig:
+    """Training the built-in splitter, with model.codec=poster."""
+
+    pretrained: bool = fixed(True)  # Start from the weights that ship with the package, and not from random ones.
+    layers: int = at_least(2, 1)  # The layers that the matting network sees for each design in a batch.
+    reuse: int = within(4, 1, 16)  # How many batches a design is in, each time that it is read or generated.
+    generated: float = within(0.0, 0, 1)  # Beside data.source, the share of designs that come from the generator.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +163,7 @@ class TrainConfig:
     data: DataConfig = field(default_factory=DataConfig)
     synth: SynthConfig = SynthConfig()
     model: ModelConfig = fixed(ModelConfig())
+    poster: PosterConfig = PosterConfig()
     base: BaseConfig = BaseConfig()
     lora: LoraConfig = LoraConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -156,9 +175,13 @@ class TrainConfig:
     gradient_checkpointing: bool = False  # Compute the blocks again in the backward pass, to save memory.
 
     def __post_init__(self) -> None:
-        if self.model.codec == "pixel":
+        if self.model.codec == "poster":
+            require(self.optimizer.name != "prodigy", "optimizer.name", "the poster splitter takes muon or adamw")
+        else:
+            require(self.poster == PosterConfig(), "poster", "is for model.codec=poster; start from the preset poster")
+        if self.model.codec != "vae":
             require(self.base == BaseConfig(), "base", "is for model.codec=vae; start from the preset cld or tiny-lora")
-            require(self.lora == LoraConfig(), "lora", "is for model.codec=vae; the pixel codec trains all weights")
+            require(self.lora == LoraConfig(), "lora", "is for model.codec=vae; the other codecs train all weights")
         else:
             require(not self.data.shuffle_colours, "data.shuffle_colours", "is for model.codec=pixel")
             require(self.optimizer.name != "muon", "optimizer.name", "a fine-tune takes prodigy or adamw")

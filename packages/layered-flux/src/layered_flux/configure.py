@@ -16,9 +16,15 @@ PATH_KEYS = {
     "synth": ["art", "backgrounds", "photos", "fonts", "designs"],
     "base": ["flux", "transformer", "adapter", "decoder"],
 }
+PIXEL_KEYS = ("grid", "layers", "heads", "mlp_ratio", "theta", "pixel_dim")
 IDLE = {
     "pixel": ["sampling.true_cfg", "sampling.guidance", "sampling.adapter_scale", "model.text_length"],
-    "vae": [f"model.{key}" for key in ("grid", "layers", "heads", "mlp_ratio", "theta", "pixel_dim")],
+    "poster": [
+        *(f"model.{key}" for key in ("size", "slots", "text_length", *PIXEL_KEYS)),
+        *(f"data.{key}" for key in ("cache", "workers", "sort_window", "shuffle_colours")),
+        *("sampling", "noise", "accumulation", "gradient_checkpointing", "run.compile"),
+    ],
+    "vae": [f"model.{key}" for key in PIXEL_KEYS],
 }
 
 
@@ -35,3 +41,9 @@ def refuse_idle_for_codec(keys: Iterable[str], config: TrainConfig) -> None:
 def with_absolute_paths(config: TrainConfig) -> TrainConfig:
     loras = tuple(str(Path(path).expanduser().absolute()) for path in config.base.loras)
     return absolute_paths(replace(config, base=replace(config.base, loras=loras)), PATH_KEYS)
+
+
+def input_paths(config: TrainConfig) -> list[object]:
+    """The value of each key that names something to read, for `check_output`."""
+    named = [getattr(getattr(config, section), key) for section, keys in PATH_KEYS.items() for key in keys]
+    return [*named, *config.base.loras]

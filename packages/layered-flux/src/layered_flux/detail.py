@@ -21,7 +21,7 @@ def with_detail(design: Design, image: np.ndarray, seen: Size) -> Design:
     match there would only copy what one layer lacks into another.
     """
     small = [cv2.resize(x, seen, interpolation=cv2.INTER_AREA) for x in (image, on_grey(design.merged))]
-    error = cv2.absdiff(*small).max(-1) / 255
+    error = np.abs(small[0].astype(np.int16) - small[1]).max(-1) / 255
     trust = cv2.erode(to_bytes((LARGE_ERROR - error) / (LARGE_ERROR - SMALL_ERROR)), np.ones((3, 3), np.uint8))
     trust = cv2.resize(trust, design.size, interpolation=cv2.INTER_LINEAR)
     background = opaque(on_grey(design.background))

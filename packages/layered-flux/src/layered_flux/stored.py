@@ -2,18 +2,14 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from layered_flux.config import TrainConfig
 from layered_flux.configure import PATH_KEYS, refuse_idle_for_codec
 from layered_flux.digests import digest_of
-from layered_flux.models.codecs import PixelCodec
-from layered_flux.models.model import LayeredFlux
-from layered_flux.models.network import pixel_network
-from layered_flux.models.schedule import PIXELS, Schedule
-from layered_flux.models.tuning import Tuning
+from layered_flux.posters.splitter import METHOD, PosterSplitter, networks_with
 from trainkeel.checkpoints import write_export
 from trainkeel.config import to_dict
 from trainkeel.errors import UserError
@@ -23,6 +19,11 @@ from trainkeel.sealed import MANIFEST
 from trainkeel.stored import Weights
 from trainkeel.torch import Runtime
 from trainkeel.vision.trained import ImageModel
+
+# FLUX's libraries take seconds to import, and the poster splitter needs none of them.
+if TYPE_CHECKING:
+    from layered_flux.models.model import LayeredFlux
+    from layered_flux.models.tuning import Tuning
 
 log = logging.getLogger(__name__)
 PACKAGE, PART = "layered-flux", "network"
@@ -42,11 +43,16 @@ def new_model(
     config: TrainConfig,
     device: torch.device,
     dtype: torch.dtype,
-    tuning: Tuning | None = None,
+    tuning: "Tuning | None" = None,
     offload: bool = False,
     on_host: bool = False,
-) -> LayeredFlux:
+) -> "LayeredFlux":
     """A pixel model with random weights, or a frozen FLUX in `dtype`."""
+    from layered_flux.models.codecs import PixelCodec
+    from layered_flux.models.model import LayeredFlux
+    from layered_flux.models.network import pixel_network
+    from layered_flux.models.schedule import PIXELS, Schedule
+
     if config.model.codec == "vae":
         from layered_flux.models.pretrained import flux_model
 
@@ -76,12 +82,21 @@ class Stored(ImageModel[Any]):
     def fingerprint(self) -> str:
         """Of the weights and of the settings that decide a result."""
         config = self.config
+        if config.model.codec == "poster":
+            return digest_of(sha256(self.checkpoint.path / MANIFEST), METHOD)
         return digest_of(sha256(self.checkpoint.path / MANIFEST), config.sampling, config.model.size, config.base.files)
 
-    def tuning(self) -> Tuning:
+    def tuning(self) -> "Tuning":
+        from layered_flux.models.tuning import Tuning
+
         return Tuning.from_tensors(self.read(PART), self.config.lora, self.path)
 
-    def model(self, device: torch.device, dtype: torch.dtype, offload: bool = False) -> LayeredFlux:
+    def model(self, device: torch.device, dtype: torch.dtype, offload: bool = False) -> "LayeredFlux | PosterSplitter":
+        if self.config.model.codec == "poster":
+            refuse_idle_for_codec(self.changed, self.config)
+            if offload:
+                raise UserError("offloading is for FLUX models; this one is a poster splitter")
+            return PosterSplitter(networks_with(self.read(PART)).to(device))
         with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's generator alone.
             if self.config.model.codec == "vae":
                 self._check_base()
@@ -110,8 +125,8 @@ def load_model(
     dtype: torch.dtype = torch.float32,
     offload: bool = False,
     overrides: Overrides = (),
-) -> LayeredFlux:
-    """The model of a run or an export, in eval mode.
+) -> "LayeredFlux | PosterSplitter":
+    """The model of a run or an export, in eval mode. It is a `PosterSplitter` if its `model.codec` is poster.
 
     Args:
         checkpoint: `best` (the last, if the run ranks none), `last`, or a step.

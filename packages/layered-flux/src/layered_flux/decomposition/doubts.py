@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import cv2
 import numpy as np
 
 from layered_flux.boxes import window
@@ -11,13 +10,14 @@ from layered_flux.pictures import on_grey
 
 WRONG_LEVELS = 48  # In any channel. JPEG noise and the rounding of soft edges stay below it.
 WRONG_SHARE, MIN_WRONG_PIXELS = 0.03, 8  # Of the pixels where a layer shows.
-MISMATCH = "it does not match the picture"
+MISMATCH = "it does not add up to the picture"
 
 
 def with_doubts(design: Design) -> Design:
     """Return the design with a doubt on each layer that is empty, or that differs from the picture where it shows."""
-    difference = cv2.absdiff(np.ascontiguousarray(on_grey(design.merged)), design.image)
-    wrong = cv2.inRange(difference, np.zeros(3), np.full(3, WRONG_LEVELS, float)) == 0
+    stack, wrong = on_grey(design.merged), np.zeros(design.image.shape[:2], bool)
+    for channel in range(3):
+        wrong |= np.abs(stack[..., channel].astype(np.int16) - design.image[..., channel]) > WRONG_LEVELS
     hidden, layers = np.zeros(wrong.shape, bool), []
     for layer in reversed(design.layers):
         alpha, place = layer.pixels[..., 3], window(layer.box)

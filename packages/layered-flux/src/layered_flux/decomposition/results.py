@@ -61,6 +61,9 @@ def write_result(
 
             write_svg(design, new / "layers.svg")
 
+    # Merely looking at a result leaves these caches in it, for which the whole earlier folder would be kept.
+    for name in (".DS_Store", "Thumbs.db"):
+        (folder / name).unlink(missing_ok=True)
     write_sealed(folder, KIND, fill)
 
 

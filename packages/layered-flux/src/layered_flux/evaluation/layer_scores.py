@@ -200,7 +200,7 @@ def _shared(a: Layer, b: Layer) -> float:
 
 def _premultiplied(pixels: np.ndarray) -> np.ndarray:
     """Return RGBA in [0, 1]. Alpha stays as a channel, or a clear layer would be a perfect black text."""
-    values = pixels / np.float32(255)
+    values: np.ndarray = pixels / np.float32(255)
     for channel in range(3):
         values[..., channel] *= values[..., 3]
     return values
@@ -208,7 +208,7 @@ def _premultiplied(pixels: np.ndarray) -> np.ndarray:
 
 def _on_grey(pixels: np.ndarray) -> np.ndarray:
     if pixels[..., 3].min() == 255:
-        return np.ascontiguousarray(pixels[..., :3]) / np.float32(255)
+        return np.asarray(np.ascontiguousarray(pixels[..., :3]) / np.float32(255))
     values = _premultiplied(pixels)
     return np.asarray(values[..., :3] + GREY / 255 * (1 - values[..., 3:]))
 

@@ -120,7 +120,7 @@ def _error(painted: np.ndarray, wanted: np.ndarray, slack: float) -> float | Non
     # A faint layer is held to the same share of its own strength.
     strength = max(float(wanted[..., 3].max()), 0.25)
     near = cv2.dilate((wanted[..., 3] > 0.02 * strength).astype(np.uint8), np.ones((3, 3), np.uint8))
-    values = 4 * max(np.count_nonzero(near), 1)
+    values = 4 * max(int(np.count_nonzero(near)), 1)
     difference = np.subtract(painted, wanted, out=painted)
     if cv2.norm(difference) / np.sqrt(values) > MAX_ERROR * slack * strength:
         return None

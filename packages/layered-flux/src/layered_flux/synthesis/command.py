@@ -3,7 +3,7 @@
 import shutil
 from typing import Any
 
-from layered_flux.configure import train_config
+from layered_flux.configure import input_paths, train_config
 from layered_flux.data.samples import LISTING, METADATA, write_sample
 from layered_flux.pictures import write_png
 from layered_flux.sheets import design_rows
@@ -39,7 +39,8 @@ def synth(
     n = settings.synth.count if n is None else n
     if n < 1 or start < 0:
         raise UserError(f"--n must be at least 1 and --start at least 0, got {n} and {start}")
-    out, sheet = check_output(out, folder=True), sheet and check_output(sheet, ".png")
+    inputs = input_paths(settings)
+    out, sheet = check_output(out, folder=True, inputs=inputs), sheet and check_output(sheet, ".png", inputs=inputs)
     generator = DesignGenerator(settings.synth, settings.model.size)
     mark = {"format": "layered-flux-synth", "version": VERSION, "generator": generator.recipe}
     if (out / MARK).exists() and read_json(out / MARK) != mark:

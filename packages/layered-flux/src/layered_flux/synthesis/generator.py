@@ -17,23 +17,27 @@ from layered_flux.frame import Frame
 from layered_flux.pictures import on_grey, opaque, resized, size_of
 from layered_flux.synthesis import shapes
 from layered_flux.synthesis.assets import FONTS, open_assets
+from layered_flux.synthesis.poster.layout import draw_poster, restage
 from trainkeel.errors import UserError
 from trainkeel.seeding import derive_seed
 
 CELLS = ("top left", "top", "top right", "left", "centre", "right", "bottom left", "bottom", "bottom right")
 ACCEPTED_OVERLAP = 0.1  # Of a layer that does not come from another design.
+POSTER_SIDE = 1024
+RESTAGED = 0.14  # The share of posters that are one of `synth.designs` in other colours.
 
 
 class DesignGenerator:
     """`generator[i]` is design number i, for any i. Its length is `config.count`."""
 
     def __init__(self, config: SynthConfig, size: int = 32) -> None:
-        self.config, self.side, self.name, self.count = config, config.size or size, "generated", config.count
+        self.config, self.name, self.count = config, "generated", config.count
+        self.side = config.size or (POSTER_SIDE if config.style == "poster" else size)
         if config.elements[1] == 0 and config.art:
             raise UserError("synth.art has no effect while synth.elements is [0, 0]")
         if config.elements[1] == 0 and not (config.designs or config.photos or config.text == 1):
             raise UserError("synth.elements is [0, 0], so designs would be empty; set it, or synth.designs")
-        if config.fonts and not config.text:
+        if config.fonts and not config.text and config.style == "shapes":
             raise UserError("synth.fonts has no effect while synth.text is 0")
         folders = {key: getattr(config, key) for key in ("art", "backgrounds", "photos", "fonts")}
         self.assets = {
@@ -60,6 +64,8 @@ class DesignGenerator:
         values, defaults = asdict(self.config), asdict(type(self.config)())
         settings = {key: x for key, x in values.items() if isinstance(x, int | float | tuple) and x != defaults[key]}
         settings |= {"size": self.side, "count": 0}
+        if self.config.style != "shapes":
+            settings["style"] = self.config.style
         files = {key: assets.digests for key, assets in self.assets.items()}
         return digest_of(self.name, sorted(settings.items()), files, self.designs and self.designs.fingerprint)
 
@@ -75,6 +81,8 @@ class DesignGenerator:
 
     def __getitem__(self, index: int) -> Design:
         config, rng = self.config, np.random.default_rng(derive_seed(self.config.seed, self.name, index))
+        if config.style == "poster":
+            return replace(self._poster(rng), name=f"sample_{index:06d}")
         background, about, layers = self._remix(rng, self.designs) if self.designs else (*self._background(rng), [])
         size = size_of(background)
         pieces = []
@@ -91,6 +99,13 @@ class DesignGenerator:
             if piece := Layer.at(pixels, 0, 0, name).tightened():
                 layers.append(self._placed(rng, piece, layers, size, ACCEPTED_OVERLAP))
         return Design(background, tuple(layers), _caption(about, layers, size), about, name=f"sample_{index:06d}")
+
+    def _poster(self, rng: Generator) -> Design:
+        if self.designs and rng.random() < RESTAGED:
+            design = restage(rng, self.assets, self.designs[int(rng.integers(len(self.designs)))])
+        else:
+            design = draw_poster(rng, self.assets, self.side)
+        return replace(design, caption=_caption("", design.layers, design.size))
 
     def _background(self, rng: Generator) -> tuple[np.ndarray, str]:
         if "backgrounds" not in self.assets:

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from layered_flux.configure import refuse_idle_for_codec, train_config, with_absolute_paths
+from layered_flux.config import TrainConfig
+from layered_flux.configure import input_paths, refuse_idle_for_codec, train_config, with_absolute_paths
 from layered_flux.sources import open_data
 from layered_flux.stored import PACKAGE
-from layered_flux.training.trainer import LayerTrainer
 from trainkeel.factories import PYTHON_OBJECT
 from trainkeel.files import PathLike, check_output
 from trainkeel.keys import Overrides, Sources, named_keys, refuse_idle
@@ -28,9 +28,22 @@ def train(
     settings = with_absolute_paths(train_config(preset, config, overrides))
     if data is not None:
         settings = replace(settings, data=replace(settings.data, source=PYTHON_OBJECT))
-    if settings.data.source:
+    if settings.data.source and not settings.poster.generated:
         refuse_idle(named_keys(overrides), ["synth"], "when data.source is set")
+    if not settings.data.source:
+        refuse_idle(named_keys(overrides), ["poster.generated"], "without data.source")
     refuse_idle_for_codec(named_keys(overrides), settings)
-    refuse_other_run(check_output(out, folder=True), PACKAGE)
-    trainer = LayerTrainer(settings, *open_data(settings, data), Runtime(settings.run))
+    refuse_other_run(check_output(out, folder=True, inputs=input_paths(settings)), PACKAGE)
+    trainer = _trainer_class(settings)(settings, *open_data(settings, data), Runtime(settings.run))
     return fit(trainer, trainer.config, out)
+
+
+def _trainer_class(config: TrainConfig) -> Any:
+    # Imported here, since FLUX's libraries take seconds to load and the poster splitter needs none of them.
+    if config.model.codec == "poster":
+        from layered_flux.training.poster.trainer import PosterTrainer
+
+        return PosterTrainer
+    from layered_flux.training.trainer import LayerTrainer
+
+    return LayerTrainer

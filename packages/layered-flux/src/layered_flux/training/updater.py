@@ -2,21 +2,24 @@
 
 import io
 from contextlib import redirect_stdout
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from layered_flux.config import OptimizerConfig
-from layered_flux.models.network import Network
+from layered_flux.posters.networks import PosterNetworks
 from trainkeel.run_config import as_count
 from trainkeel.torch import Muon
 from trainkeel.torch import Updater as BaseUpdater
 
+M = TypeVar("M", bound=nn.Module)
 
-class Updater(BaseUpdater[Network]):
+
+class Updater(BaseUpdater[M]):
     """Each parameter has one optimizer, and one clip covers all. The rate follows from the step."""
 
-    def __init__(self, name: str, network: Network, config: OptimizerConfig, total: int) -> None:
+    def __init__(self, name: str, network: M, config: OptimizerConfig, total: int) -> None:
         super().__init__(name, network)
         self.config, self.total = config, total
         groups: dict[str, list[nn.Parameter]] = {}
@@ -28,7 +31,10 @@ class Updater(BaseUpdater[Network]):
     def _owner(self, key: str, parameter: Tensor) -> str:
         if self.config.name == "prodigy":  # It estimates one rate for all that it is given.
             return f"prodigy_{key.partition('.')[0]}"
-        matrix = parameter.ndim == 2 and "transformer_blocks" in key and ".norm." not in key
+        if isinstance(self.model, PosterNetworks):  # All but the thin first and last layers.
+            matrix = parameter.ndim > 1 and min(parameter.shape[:2]) >= 16
+        else:
+            matrix = parameter.ndim == 2 and "transformer_blocks" in key and ".norm." not in key
         return self.config.name if matrix else "adamw"
 
     def _optimizer(self, owner: str, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:

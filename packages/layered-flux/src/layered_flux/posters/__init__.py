@@ -1,0 +1,1 @@
+"""The built-in splitter, which takes a poster apart at its own resolution."""

@@ -1,0 +1,98 @@
+"""The exact coverage and the colours of an opaque layer, once what lies behind it is known."""
+
+import cv2
+import numpy as np
+
+from layered_flux.posters.filling.complete import EXACT, Fill, Inpainter, complete
+from layered_flux.posters.masks import connected_to, grown, sample, shrunk
+from layered_flux.posters.peeling import Peeled
+from layered_flux.posters.unmixing import Pixels
+from layered_flux.posters.views import largest_channel
+
+
+class Body:
+    """A layer without its shadow.
+
+    Args:
+        back: What is behind it, with its shadow, uint8 [H, W, 3].
+        error: How far off that may be, uint8 [H, W].
+        shade: Where the picture is no more than a darker background, bool [H, W].
+    """
+
+    def __init__(
+        self, peeled: Peeled, back: np.ndarray, error: np.ndarray, shade: np.ndarray, inpainter: Inpainter | None
+    ) -> None:
+        self.peeled, self.back, self.error, self.shade, self.inpainter = peeled, back, error, shade, inpainter
+        self.seen, self.visible = peeled.picture, peeled.visible
+
+    def solve(self) -> tuple[np.ndarray, Fill]:
+        """Return the coverage, uint8 [H, W], and the colours."""
+        peeled, coverage = self.peeled, self.peeled.coverage
+        if not (coverage > 60).any():
+            return np.zeros_like(coverage), Fill(self.back.copy(), self.error)
+        if peeled.kind in ("text", "art") and (fill := self._ink(coverage)) is not None:
+            return self._projected(coverage, fill, peeled.in_box(2) | (coverage > 0)), fill
+        coverage = self._settled(coverage)
+        core = shrunk(coverage > 230, 1) & self.visible
+        if np.count_nonzero(core) < 0.15 * np.count_nonzero((coverage > 127) & self.visible):
+            if (fill := self._ink(coverage)) is not None:
+                return self._projected(coverage, fill, grown(coverage > 0, 2)), fill
+            core = (coverage >= 0.8 * coverage.max()) & self.visible
+        inpainter = self.inpainter if peeled.kind == "photo" else None
+        wanted = (coverage > 0) & ~self.visible
+        suspect = peeled.suspect | ~shrunk(coverage > 230, 3 if peeled.compressed else 1)
+        fill = complete(self.seen, core, wanted, suspect, peeled.compressed, peeled.kind == "shape", inpainter)
+        if fill.is_plain:
+            zone = grown(coverage > 0, 2) & ~shrunk(coverage == 255, 3)
+            return self._projected(coverage, fill, zone), fill
+        edge = self.visible & (coverage > 0) & ~core
+        fill.colours[edge] = self._pixels(coverage, edge).front(fill.colours[edge].astype(np.float32)).round()
+        return coverage, fill
+
+    def _pixels(self, coverage: np.ndarray, where: np.ndarray | tuple[np.ndarray, np.ndarray]) -> Pixels:
+        seen, back, guess, error = (x[where].astype(np.float32) for x in (self.seen, self.back, coverage, self.error))
+        return Pixels(seen, back, guess / 255, error, self.peeled.compressed)
+
+    def _ink(self, coverage: np.ndarray) -> Fill | None:
+        """The fill of a layer in one colour, if it is that."""
+        if np.count_nonzero((coverage > 60) & self.visible) < 10:
+            return None
+        colour = self._pixels(coverage, sample(grown(coverage > 60, 3) & self.visible, 20_000)).ink()
+        if colour is None:
+            return None
+        colours = np.tile(colour.round().astype(np.uint8), (*coverage.shape, 1))
+        return Fill(colours, np.zeros_like(coverage), True)
+
+    def _settled(self, coverage: np.ndarray) -> np.ndarray:
+        """Correct the network's coverage where what is behind is known exactly, and make up its mind elsewhere."""
+        peeled = self.peeled
+        if peeled.is_primitive:
+            return coverage
+        difference = largest_channel(cv2.absdiff(self.seen, self.back))
+        exact, slack = self.visible & (self.error <= EXACT), self.error.clip(0, EXACT)
+        tolerance = 8 + 6 * slack + 24 * peeled.compressed + 12 * (peeled.shadow is not None)
+        differs = exact & (difference > tolerance) & peeled.in_box(2) & ~self.shade
+        same = exact & (difference <= 1 + 2 * slack)
+        coverage = coverage.copy()
+        # The network calls a gap solid that it could not see into. Equal colours prove it wrong, unless they are
+        # white or black, which any drawing may have.
+        is_common = (largest_channel(self.back) < 8) | (largest_channel(255 - self.back) < 8)
+        gaps = same & (coverage < np.where(is_common | peeled.compressed, 235, 256))
+        coverage[connected_to(gaps, same & (coverage < 128), 4)] = 0
+        # What differs from the background and hangs on the layer is part of it. Its own rim is only partly covered.
+        solid = coverage > 127
+        solid |= connected_to(differs | solid, solid) & shrunk(differs | solid, 1)
+        # Away from the outline, a pixel is either in or out. Grey values there are the network's doubt, not glass.
+        coverage[solid & (coverage <= 127)] = 200
+        coverage[shrunk(solid, 1)] = 255
+        coverage[~grown(solid, 1) & ~grown(differs, 1)] = 0
+        guessed = ~self.visible
+        coverage[guessed] = cv2.GaussianBlur(solid * np.uint8(255), (0, 0), 0.6)[guessed]
+        return coverage
+
+    def _projected(self, coverage: np.ndarray, fill: Fill, zone: np.ndarray) -> np.ndarray:
+        """Within a zone, compute the coverage from the colours in front and behind."""
+        zone = zone & self.visible
+        coverage = coverage.copy()
+        coverage[zone] = (255 * self._pixels(coverage, zone).alpha(fill.colours[zone].astype(np.float32))).round()
+        return coverage

@@ -1,0 +1,87 @@
+"""Running the matting network on one crop."""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from layered_flux.design import KINDS
+from layered_flux.pictures import size_of
+from layered_flux.posters.networks import Coarse, Matting
+from layered_flux.posters.views import MAX_ZOOM, Crop, cues_of, resize
+
+TILE, HALO = 80, 8  # The fine stage works on squares, each with a border that it needs to see.
+CERTAIN = 6.0  # A coarse logit beyond this needs no second look.
+
+
+class Estimate(NamedTuple):
+    """What the network sees in a crop. The maps are uint8 [H, W], at the crop's size.
+
+    Attributes:
+        quality: The soft IoU that the network expects its coverage to have.
+    """
+
+    coverage: np.ndarray
+    shadow: np.ndarray
+    kind: str
+    opacity: float
+    quality: float
+
+
+@torch.inference_mode()
+def estimate(matting: Matting, crop: Crop, sharp: bool = True) -> Estimate:
+    """Run the network. Without `sharp` the fine stage is left out, which is enough to tell where a layer ends."""
+    if crop.is_tall:
+        found = estimate(matting, crop.transposed(), sharp)
+        return found._replace(coverage=cv2.transpose(found.coverage), shadow=cv2.transpose(found.shadow))
+    size, cues = size_of(crop.pixels), cues_of(crop)
+    coarse = _averaged(matting, torch.from_numpy(cues).to(next(matting.parameters()).device))
+    if sharp:
+        zoom = (size[0] * size[1] / coarse.coverage.numel()) ** 0.5
+        logits = _sharpened(matting, crop.shrunk(MAX_ZOOM / zoom) if zoom > MAX_ZOOM else crop, coarse)
+    else:
+        logits = coarse.coverage[0]
+    # A sigmoid never reaches 0 or 1, so its ends are cut off.
+    coverage, shadow = ((1.04 * x.sigmoid() - 0.02).clamp(0, 1).cpu().numpy() for x in (logits, coarse.shadow[0]))
+    coverage, shadow = (resize(cv2.convertScaleAbs(x, alpha=255), size) for x in (coverage, shadow))
+    kind = KINDS[int(coarse.kinds.argmax())]
+    return Estimate(coverage, shadow, kind, float(coarse.opacity.sigmoid()), float(coarse.quality.sigmoid()))
+
+
+def _averaged(matting: Matting, cues: Tensor) -> Coarse:
+    """The mean of the coarse stage over the four mirror images of a crop, which err in different places."""
+    mirrors: list[list[int]] = [[], [-1], [-2], [-1, -2]]
+    views = torch.stack([cues.flip([axis - 1 for axis in axes]) for axes in mirrors])
+    views[..., 13:15] = cues[..., 13:15]  # The coordinates belong to the view.
+    found = matting.coarse(views)
+    coverage, shadow = (
+        torch.stack([view.flip(axes) for view, axes in zip(maps, mirrors, strict=True)]).mean(0, True)
+        for maps in (found.coverage, found.shadow)
+    )
+    guide = found.guide[:1].clone()
+    guide[:, 10] = coverage
+    return Coarse(coverage, shadow, *(x.mean(0, True) for x in (found.kinds, found.opacity, found.quality)), guide)
+
+
+def _sharpened(matting: Matting, crop: Crop, coarse: Coarse) -> Tensor:
+    """The fine stage's logits [H, W]. Only the tiles in which the coarse stage is not certain are computed."""
+    width, height = size_of(crop.pixels)
+    logits = F.interpolate(coarse.coverage[None], (height, width), mode="bilinear")[0, 0]
+    rough = logits.cpu().numpy()
+    corners = [(x, y) for y in range(0, height, TILE) for x in range(0, width, TILE)]
+    corners = [(x, y) for x, y in corners if np.abs(rough[y : y + TILE, x : x + TILE]).min() < CERTAIN]
+    steps = torch.arange(-HALO, TILE + HALO, device=logits.device) + 0.5
+    offsets, size = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), -1), steps.new_tensor([width, height])
+    for start in range(0, len(corners), 4):  # So few at a time stay in the processor's cache.
+        some = corners[start : start + 4]
+        details = np.stack([crop.detail((x - HALO, y - HALO, x + TILE + HALO, y + TILE + HALO)) for x, y in some])
+        places = (steps.new_tensor(some)[:, None, None] + offsets) / size * 2 - 1
+        guide = coarse.guide.expand(len(some), -1, -1, -1)
+        guide = F.grid_sample(guide, places, padding_mode="border", align_corners=False)
+        tiles = matting.fine(torch.from_numpy(details).to(logits.device), guide)[:, HALO:-HALO, HALO:-HALO]
+        for (x, y), tile in zip(some, tiles, strict=True):
+            logits[y : y + TILE, x : x + TILE] = tile[: height - y, : width - x]
+    return logits

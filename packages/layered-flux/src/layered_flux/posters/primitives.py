@@ -1,0 +1,98 @@
+"""Recognising rectangles and ellipses, so that their outlines are clean and go on under whatever hides them."""
+
+from collections.abc import Callable
+
+import cv2
+import numpy as np
+from scipy.optimize import least_squares
+
+from layered_flux.boxes import Box
+from layered_flux.posters.masks import grown, sample, shrunk
+
+# Each takes its parameters, x and y, and returns the distance to its outline, which is negative inside.
+Distance = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+
+def _rounded_rectangle(parameters: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """By its four edges, the radius of its corners and how far its right edge is turned down, all in pixels."""
+    left, top, right, bottom, radius, drop = parameters.tolist()
+    across, down = (right - left) / 2, (bottom - top) / 2
+    x, y = x - (left + across), y - (top + down)
+    if drop:
+        cos, sin = float(np.cos(drop / max(across, 1))), float(np.sin(drop / max(across, 1)))
+        x, y = x * cos + y * sin, y * cos - x * sin
+    radius = min(abs(radius), across, down)
+    x, y = np.abs(x) - (across - radius), np.abs(y) - (down - radius)
+    return np.asarray(np.hypot(x.clip(0), y.clip(0)) + np.minimum(np.maximum(x, y), 0) - radius)
+
+
+def _ellipse(parameters: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """By its four edges. The distance is right to first order."""
+    left, top, right, bottom = parameters.tolist()
+    across, down = max((right - left) / 2, 0.5), max((bottom - top) / 2, 0.5)
+    u, v = (x - (left + across)) / across, (y - (top + down)) / down
+    radius = np.hypot(u, v) + 1e-6
+    return np.asarray((radius - 1) * radius / (np.hypot(u / across, v / down) + 1e-6 / across))
+
+
+def _starts(solid: np.ndarray) -> list[tuple[Distance, np.ndarray]]:
+    x, y, width, height = cv2.boundingRect(solid.view(np.uint8))
+    edges = np.array([x, y, x + width, y + height]) - 0.5
+
+    def corner(area: float) -> float:
+        return float(max(area - np.count_nonzero(solid), 1) / (4 - np.pi)) ** 0.5
+
+    starts: list[tuple[Distance, np.ndarray]] = [
+        (_rounded_rectangle, np.append(edges, [corner(width * height), 0])),
+        (_ellipse, edges),
+    ]
+    outline = max(cv2.findContours(solid.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0], key=len)
+    centre, sides, degrees = cv2.minAreaRect(outline)
+    quarters = round(degrees / 90)
+    half = (np.array(sides[::-1] if quarters % 2 else sides) + 1) / 2
+    if abs(degrees := degrees - 90 * quarters) > 0.7:
+        turned = [*(centre - half), *(centre + half), corner(4 * half.prod()), np.radians(degrees) * half[0]]
+        starts.append((_rounded_rectangle, np.array(turned)))
+    return starts
+
+
+def fit_primitive(coverage: np.ndarray, visible: np.ndarray, box: Box) -> np.ndarray | None:
+    """The coverage of the rectangle or ellipse that has a layer's visible outline, or None if there is none.
+
+    Args:
+        coverage: uint8 [H, W], with a guess for the hidden parts, which decides where nothing shows.
+        visible: bool [H, W].
+        box: The layer's. A side that does not show at all is put there.
+    """
+    solid = coverage > 127
+    if np.count_nonzero(solid) < 60:
+        return None
+    edge = grown(solid, 1) & ~shrunk(solid, 1)
+    # The two pixels astride the outline say where it is. A pixel half covered lies right on it.
+    shown, guessed = sample(edge & shrunk(visible, 1), 500), sample(edge & ~visible, 100)
+    rows, columns = (np.concatenate(pair) for pair in zip(shown, guessed, strict=True))
+    if not len(rows):
+        return None
+    weight = np.where(np.arange(len(rows)) < len(shown[0]), 1, 0.02)
+    # Blurred, the coverage falls off in a line across two pixels, whichever way the outline runs.
+    distances = 3 * (0.5 - cv2.blur(coverage, (3, 3))[rows, columns] / 255)
+    best, least = None, 0.14
+    for distance, start in _starts(solid):
+
+        def errors(parameters: np.ndarray, distance: Distance = distance, start: np.ndarray = start) -> np.ndarray:
+            to_box = (parameters[:4] - np.subtract(box, 0.5)) * (0 if len(start) > 4 and start[5] else 0.5)
+            return np.r_[
+                weight * (distance(parameters, columns, rows) - distances), to_box, 0.02 * (parameters - start)
+            ]
+
+        parameters = least_squares(errors, start, loss="cauchy", f_scale=0.7, max_nfev=20).x
+        off = np.abs(distance(parameters, columns, rows) - distances)
+        misses = np.average(np.minimum(off / (1.5 + 0.002 * max(solid.shape)), 1) ** 2, weights=weight)
+        if misses < least:
+            best, least = (distance, parameters), misses
+    if best is None:
+        return None
+    x, y = (np.arange(length, dtype=np.float32) for length in solid.shape[::-1])
+    drawn = cv2.convertScaleAbs((0.5 - best[0](best[1], x, y[:, None])).clip(0, 1), alpha=255)
+    differing = np.count_nonzero(shrunk(((drawn > 127) != solid) & visible, 1))
+    return drawn if differing < 0.02 * np.count_nonzero(solid & visible) + 1 else None

@@ -1,0 +1,63 @@
+"""The second pass, from the bottom up: each layer is finished against the completed layers behind it."""
+
+import cv2
+import numpy as np
+
+from layered_flux.boxes import window
+from layered_flux.design import Layer
+from layered_flux.posters.bodies import Body
+from layered_flux.posters.filling.complete import Fill, Inpainter
+from layered_flux.posters.masks import grown
+from layered_flux.posters.peeling import FAINT, Peeled
+from layered_flux.posters.shading import Shading, scaled
+from layered_flux.posters.views import largest_channel
+
+
+class Rebuilder:
+    """The stack so far, onto which layers are put one by one.
+
+    Attributes:
+        stack: uint8 [H, W, 3].
+        error: How far off each of its pixels may be, uint8 [H, W].
+    """
+
+    def __init__(self, background: Fill, inpainter: Inpainter | None) -> None:
+        self.stack, self.error, self.inpainter = background.colours.copy(), background.error, inpainter
+
+    def add(self, peeled: Peeled) -> Layer:
+        """Finish a layer and put it on the stack. It covers `peeled.region`."""
+        place = window(peeled.region)
+        back, error = self.stack[place], self.error[place]
+        if peeled.veil is not None:
+            alpha = cv2.convertScaleAbs(peeled.coverage, alpha=peeled.veil.opacity)
+            colours = np.broadcast_to(peeled.veil.colour.round().astype(np.uint8), back.shape)
+            fill = Fill(np.ascontiguousarray(colours), error)
+        else:
+            shading = Shading(peeled, back, error)
+            if not peeled.is_primitive:
+                peeled.coverage[shading.is_shade] = 0
+            shadow = shading.shadow(peeled.coverage)
+            shaded = back if shadow is None else scaled(back, 255 - shadow)
+            alpha, fill = Body(peeled, shaded, error, grown(shading.is_shade, 1), self.inpainter).solve()
+            if shadow is not None:
+                covered, alpha = alpha, 255 - cv2.multiply(255 - alpha, 255 - shadow, scale=1 / 255)
+                fill = fill._replace(colours=scaled(fill.colours, cv2.divide(covered, alpha, scale=255)))
+        back[:] = cv2.add(scaled(fill.colours, alpha), scaled(back, 255 - alpha))
+        error[alpha > 200] = fill.error[alpha > 200]
+        pixels = cv2.cvtColor(fill.colours, cv2.COLOR_RGB2RGBA)
+        pixels[..., 3] = alpha
+        pixels = cv2.bitwise_and(pixels, pixels, mask=alpha)
+        return Layer(pixels, peeled.region, kind=peeled.kind, doubt=_doubt(peeled, alpha, back))
+
+
+def _doubt(peeled: Peeled, alpha: np.ndarray, stack: np.ndarray) -> str:
+    """Why a layer should be checked, or nothing."""
+    covered = alpha > FAINT
+    if not covered.any():
+        return "nothing was found in its box"
+    if np.mean(peeled.visible[covered]) < 0.25:
+        return "most of it is hidden, and was guessed"
+    wrong = (largest_channel(cv2.absdiff(peeled.picture, stack)) > 48) & peeled.visible & peeled.in_box()
+    if np.count_nonzero(wrong) > 0.04 * np.count_nonzero(covered):
+        return "it does not add up to the picture"
+    return "its outline is uncertain" if peeled.quality < 0.6 else ""

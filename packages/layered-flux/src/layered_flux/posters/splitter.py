@@ -1,0 +1,125 @@
+"""The built-in splitter."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from layered_flux.boxes import Box, checked_box, snap
+from layered_flux.design import KINDS, MAX_LAYERS, Design, Layer
+from layered_flux.digests import digest_of
+from layered_flux.pictures import Picture, on_grey, opaque, read_rgba, size_of
+from layered_flux.posters.choosing import choose_boxes
+from layered_flux.posters.filling.complete import Inpainter, complete
+from layered_flux.posters.masks import grown
+from layered_flux.posters.networks import PosterNetworks
+from layered_flux.posters.peeling import Peeler
+from layered_flux.posters.rebuilding import Rebuilder
+from trainkeel.errors import UserError
+from trainkeel.torch import fingerprint
+
+WEIGHTS = Path(__file__).with_name("weights.safetensors")
+METHOD = 1  # Raise it when the same weights give other layers, so that earlier results are made anew.
+
+
+class PosterSplitter:
+    """Splits a poster into a background and layers, at the picture's own resolution.
+
+    Attributes:
+        inpainter: None, or a function that fills the holes of photographs. It takes uint8 pixels [H, W, 3] and the
+            bool mask [H, W] of the holes, and returns uint8 pixels [H, W, 3].
+    """
+
+    def __init__(self, networks: PosterNetworks, inpainter: Inpainter | None = None) -> None:
+        self.networks, self.inpainter = networks, inpainter
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the weights and of the method."""
+        return digest_of(METHOD, fingerprint(self.networks))
+
+    def find_boxes(self, image: Picture) -> list[tuple[Box, str]]:
+        """Return the box and the kind of each layer that the picture seems to have, from the bottom up."""
+        return choose_boxes(self.networks, np.ascontiguousarray(on_grey(read_rgba(image))))
+
+    def decompose(
+        self,
+        image: Picture,
+        boxes: Sequence[Sequence[float]] | None = None,
+        prompt: str = "",
+        *,
+        names: Sequence[str] | None = None,
+        kinds: Sequence[str] | None = None,
+        seed: int = 0,
+    ) -> Design:
+        """Return the background and one layer for each box, cut to its pixels, with its hidden parts filled in.
+
+        Args:
+            image: A file, a Pillow image or uint8 pixels, of any size and colour mode.
+            boxes: Of the layers from the bottom, in the image's pixels. By default they are found.
+            prompt: Kept as the design's caption.
+            names, kinds: One for each box. A kind is text, shape, art or photo, or empty to let the splitter tell.
+            seed: Has no effect, since nothing here is random. The other models take one.
+
+        Raises:
+            UserError: If the picture cannot be read, or a box is empty or outside it.
+        """
+        flat = np.ascontiguousarray(on_grey(read_rgba(image)))
+        if boxes is None:
+            if names is not None or kinds is not None:
+                raise UserError("names and kinds need boxes to belong to; get some from find_boxes")
+            found = choose_boxes(self.networks, flat)
+            boxes, kinds = [box for box, _ in found], [kind for _, kind in found]
+        size = size_of(flat)
+        places = [snap(checked_box(box, size, f"box {number}"), size, 1) for number, box in enumerate(boxes, 1)]
+        names, kinds = _one_each(names, "names", len(places)), _one_each(kinds, "kinds", len(places))
+        if unknown := [kind for kind in kinds if kind and kind not in KINDS]:
+            raise UserError(f"a layer's kind is one of {', '.join(KINDS)}, not {unknown[0]!r:.40}")
+        if len(places) > MAX_LAYERS:
+            raise UserError(f"there are {len(places):,} boxes; the limit is {MAX_LAYERS:,}")
+        if not places:
+            return Design(opaque(flat), (), prompt, flat=flat)
+
+        peeler = Peeler(self.networks.matting, flat)
+        peeled = [peeler.peel(box, kind) for box, kind in zip(places[::-1], kinds[::-1], strict=True)]
+        hidden = grown(peeler.hidden, 1)
+        background = complete(peeler.picture, ~hidden, hidden, peeler.suspect, peeler.compressed, True, self.inpainter)
+        del peeler
+        rebuilder, layers = Rebuilder(background, self.inpainter), []
+        for box, name in zip(places, names, strict=True):
+            layer: Layer = replace(rebuilder.add(peeled.pop()), name=name)
+            layer = layer.tightened() or layer.within(box)
+            layers.append(replace(layer, pixels=np.ascontiguousarray(layer.pixels)))
+        return Design(opaque(background.colours), tuple(layers), prompt, flat=flat)
+
+
+def _one_each(values: Sequence[str] | None, what: str, count: int) -> Sequence[str]:
+    if values is not None and len(values) != count:
+        raise UserError(f"there are {len(values)} {what} for {count} boxes")
+    return [""] * count if values is None else values
+
+
+def networks_with(weights: dict[str, torch.Tensor]) -> PosterNetworks:
+    """Return the networks with these weights, in float32 and frozen."""
+    with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's generator alone.
+        networks = PosterNetworks()
+    networks.load_state_dict(weights)
+    return networks.requires_grad_(False).eval()
+
+
+def shipped_weights() -> dict[str, torch.Tensor]:
+    """Return the weights that come with the package."""
+    return load_file(WEIGHTS)
+
+
+def load_splitter(inpainter: Inpainter | None = None, device: str | torch.device = "cpu") -> PosterSplitter:
+    """Return the built-in splitter. Its weights come with the package, so nothing is downloaded.
+
+    Args:
+        inpainter: As for `PosterSplitter`.
+        device: Where its networks run.
+    """
+    return PosterSplitter(networks_with(shipped_weights()).to(device), inpainter)

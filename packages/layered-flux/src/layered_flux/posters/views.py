@@ -1,0 +1,160 @@
+"""What the networks see of a poster. Training and splitting both build their inputs here."""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from layered_flux.boxes import Box, Size
+from layered_flux.pictures import size_of
+from layered_flux.posters.pyramid import push_pull
+
+# Pictures are stretched to the nearest of a few shapes, so that they can be batched.
+PAGE_SIZES = ((288, 288), (224, 352), (352, 224), (512, 160), (160, 512))
+CROP_SIZES = ((128, 128), (256, 64))
+CUES = 16
+MAX_ZOOM = 7.0  # The most picture pixels to one pixel of a crop that the matting network is trained for.
+
+
+def nearest_size(size: Size, sizes: tuple[Size, ...]) -> Size:
+    """The one of `sizes` whose aspect is closest to that of `size`."""
+    return min(sizes, key=lambda other: abs(np.log(other[0] / other[1] * size[1] / size[0])))
+
+
+def resize(pixels: np.ndarray, size: Size) -> np.ndarray:
+    """Average when shrinking, and interpolate when enlarging."""
+    width, height = size_of(pixels)
+    if width >= size[0] and height >= size[1]:
+        return cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
+    if width > size[0] or height > size[1]:
+        pixels = resize(pixels, (min(width, size[0]), min(height, size[1])))
+    return cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR)
+
+
+def cut(pixels: np.ndarray, region: Box, origin: tuple[int, int] = (0, 0)) -> np.ndarray:
+    """A copy of a region of an array whose corner lies at `origin`, with zeros where the array does not reach."""
+    x0, y0, x1, y1 = region[0] - origin[0], region[1] - origin[1], region[2] - origin[0], region[3] - origin[1]
+    part = np.zeros((y1 - y0, x1 - x0, *pixels.shape[2:]), pixels.dtype)
+    left, top, right, bottom = max(x0, 0), max(y0, 0), min(x1, pixels.shape[1]), min(y1, pixels.shape[0])
+    if left < right and top < bottom:
+        part[top - y0 : bottom - y0, left - x0 : right - x0] = pixels[top:bottom, left:right]
+    return part
+
+
+def moved(box: Box, region: Box) -> Box:
+    """A box of the page, in the pixels of a region."""
+    return box[0] - region[0], box[1] - region[1], box[2] - region[0], box[3] - region[1]
+
+
+def region_around(box: Box) -> Box:
+    """The box with a margin, which shows what surrounds the layer. It may reach past the page."""
+    width, height = box[2] - box[0], box[3] - box[1]
+    across, down = (max(6, round(0.04 * length + 0.06 * (width * height) ** 0.5)) for length in (width, height))
+    return box[0] - across, box[1] - down, box[2] + across, box[3] + down
+
+
+def largest_channel(values: np.ndarray) -> np.ndarray:
+    """The maximum over the colours of [H, W, 3]. It is ten times as fast as `values.max(-1)`."""
+    return np.asarray(np.maximum(np.maximum(values[..., 0], values[..., 1]), values[..., 2]))
+
+
+class Crop(NamedTuple):
+    """The region around one box, as the layers above have left it.
+
+    Attributes:
+        pixels: uint8 [H, W, 4]. Alpha is 255 where the picture shows; where it is hidden, all four are zero.
+        box, page: The layer's box and the picture's own, in the crop's pixels.
+    """
+
+    pixels: np.ndarray
+    box: Box
+    page: Box
+
+    @property
+    def is_tall(self) -> bool:
+        return self.pixels.shape[0] > 2 * self.pixels.shape[1]
+
+    def transposed(self) -> "Crop":
+        box, page = ((y0, x0, y1, x1) for x0, y0, x1, y1 in (self.box, self.page))
+        return Crop(cv2.transpose(self.pixels), box, page)
+
+    def shrunk(self, scale: float) -> "Crop":
+        width, height = size_of(self.pixels)
+        size = max(1, round(width * scale)), max(1, round(height * scale))
+        scales = np.tile(np.divide(size, (width, height)), 2)
+        box, page = (tuple(np.rint(x * scales).astype(int).tolist()) for x in (self.box, self.page))
+        return Crop(resize(self.pixels, size), box, page)
+
+    def detail(self, window: Box) -> np.ndarray:
+        """A part at full resolution, float32 [h, w, 5]: the colours, what is visible, and the box."""
+        detail = np.zeros((window[3] - window[1], window[2] - window[0], 5), np.float32)
+        detail[..., :4] = cut(self.pixels, window) / np.float32(255)
+        x0, y0, x1, y1 = (max(value - window[i % 2], 0) for i, value in enumerate(self.box))
+        detail[y0:y1, x0:x1, 4] = 1
+        return detail
+
+
+def crop_of(picture: np.ndarray, hidden: np.ndarray, box: Box, page: Box) -> Crop:
+    """Make a crop from a region of the picture [H, W, 3] and of the uint8 mask [H, W] of what upper layers hide."""
+    visible = np.zeros_like(hidden)
+    on_page = slice(max(page[1], 0), page[3]), slice(max(page[0], 0), page[2])
+    visible[on_page] = hidden[on_page] == 0
+    pixels = cv2.cvtColor(picture, cv2.COLOR_RGB2RGBA)
+    return Crop(cv2.bitwise_and(pixels, pixels, mask=visible), box, page)
+
+
+def cues_of(crop: Crop) -> np.ndarray:
+    """The input of the matting network's coarse stage, float32 [h, w, CUES], in one of `CROP_SIZES`.
+
+    The first three channels are the colours in [0, 1], the fourth is what is visible, and the last is the log zoom.
+    """
+    size = size_of(crop.pixels)
+    width, height = small_size = nearest_size(size, CROP_SIZES)
+    small = resize(crop.pixels, small_size).astype(np.float32)
+    visible = small[..., 3] / 255
+    colours = small[..., :3] / np.maximum(small[..., 3:], 1)
+    if visible.min() < 0.5:
+        colours = push_pull(colours, visible >= 0.5)
+    inside, on_page = (_box_mask(box, size, small_size) for box in (crop.box, crop.page))
+    around = (visible >= 0.5) & (inside < 0.01)
+    difference = colours - push_pull(colours, around)
+    edges = largest_channel(cv2.morphologyEx(colours, cv2.MORPH_GRADIENT, np.ones((2, 2), np.uint8)))
+
+    cues = np.empty((height, width, CUES), np.float32)
+    cues[..., :3], cues[..., 3], cues[..., 4], cues[..., 5] = colours, visible, 2 * inside - 1, 1 - on_page
+    cues[..., 6:9] = 2 * difference
+    cues[..., 9] = np.tanh(12 * largest_channel(np.abs(difference)))
+    cues[..., 10] = np.tanh(10 * edges)
+    cues[..., 11] = _colour_evidence(colours, around, visible * inside)
+    cues[..., 12] = _enclosure(edges, visible >= 0.5, around)
+    cues[..., 13], cues[..., 14] = np.linspace(-1, 1, width), np.linspace(-1, 1, height)[:, None]
+    cues[..., 15] = np.log(size[0] * size[1] / (width * height)) / 4
+    return cues
+
+
+def _box_mask(box: Box, size: Size, small: Size) -> np.ndarray:
+    """The share of each pixel that lies in a box, once a picture of `size` is resized to `small`."""
+    shares = []
+    for axis in (0, 1):
+        near, far = (box[axis + side] * small[axis] / size[axis] for side in (0, 2))
+        starts = np.arange(small[axis], dtype=np.float32)
+        shares.append((np.minimum(starts + 1, far) - np.maximum(starts, near)).clip(0))
+    return np.outer(shares[1], shares[0])
+
+
+def _colour_evidence(colours: np.ndarray, around: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    """How much commoner each pixel's colour is inside the box than around it, from −1 to 1."""
+    bins = (colours.clip(0, 1) * 11.99).astype(np.int32) @ np.array([144, 12, 1], np.int32)
+    within, outside = (np.bincount(bins.ravel(), x.ravel(), 12**3) / (x.sum() + 1) for x in (inside, around))
+    return np.asarray(((within - outside) / (within + outside + 1e-4))[bins])
+
+
+def _enclosure(edges: np.ndarray, visible: np.ndarray, around: np.ndarray) -> np.ndarray:
+    """How strong an edge a path from outside the box must cross to reach each pixel, from 0 to 1."""
+    enclosed = np.zeros_like(edges)
+    for strength in (0.02, 0.06, 0.18):
+        count, labels = cv2.connectedComponents(((edges < strength) & visible).view(np.uint8), connectivity=4)
+        is_open = np.bincount(labels[around], minlength=count) > 0
+        is_open[0] = False
+        enclosed += ~is_open[labels]
+    return enclosed / 3

@@ -1,0 +1,1 @@
+"""The poster style of the generator: text, panels, clip art and photographs in varied layouts."""

@@ -1,0 +1,1 @@
+"""Training the two networks of the built-in splitter."""
