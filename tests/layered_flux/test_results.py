@@ -71,10 +71,12 @@ def test_edited_boxes_win_and_doubts_are_reported_also_when_skipping(splitter, p
     lf.decompose(picture, out=out)
     edited = [{"box": PANEL, "kind": " Photo"}, {"box": TITLE, "name": "Art 1"}, DISC, [5, 200, 30, 230]]
     (out / "poster/boxes.json").write_text(json.dumps(edited))
+    (out / "poster/.DS_Store").touch()
     splitter.fingerprint = "second"
     for written in (1, 0):
         found = lf.decompose(picture, out=out, formats="png,psd,ora,svg")
         assert (found["written"], found["doubtful"]) == (written, {"poster": ["Art 2: it is empty"]})
+    assert [path.name for path in out.iterdir()] == ["poster"]
     assert caplog.text.count("poster: check Art 2: it is empty") == 1
     assert stored(out)["names"] == ["Photo 1", "Art 1", "Shape 1", "Art 2"]
     assert (stored(out)["kinds"][:2], stored(out)["doubts"]) == (["photo", "text"], ["", "", "", "it is empty"])
@@ -94,7 +96,7 @@ def test_boxes_that_another_model_found_are_found_again(picture, out, run):
 
 def test_a_layer_that_does_not_give_the_picture_back_is_flagged_and_not_patched(splitter, picture, out):
     found = lf.decompose(picture, out=out, boxes=[PANEL, DISC])  # The panel comes without the title on it.
-    assert found["doubtful"] == {"poster": ["Shape 1: it does not match the picture"]}
+    assert found["doubtful"] == {"poster": ["Shape 1: it does not add up to the picture"]}
     assert len(Image.open(out / "poster/merged.png").crop(PANEL).getcolors()) == 1
 
 
@@ -170,6 +172,13 @@ def test_a_sticker_keeps_its_transparent_background(splitter, picture, out):
     assert lf.decompose(picture, out=out)["doubtful"] == {}
     assert np.abs(np.asarray(Image.open(out / "poster/merged.png"), int) - Image.open(picture))[..., 3].max() <= 8
     assert Image.open(out / "poster/background_rgba.png").getchannel("A").getextrema()[1] <= 8
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 4), (3, 500)])
+def test_tiny_pictures_are_written_in_all_formats(size, run, tmp_path, out):
+    Image.new("RGB", size, "red").save(tmp_path / "poster.png")
+    lf.decompose(tmp_path / "poster.png", run, out, boxes=[[0, 0, *size]], formats="png,psd,ora,svg")
+    assert PSDImage.open(out / "poster/layers.psd").size == Image.open(out / "poster/merged.png").size == size
 
 
 def test_ocr_names_text_layers_by_their_words_only_when_asked(picture, out, command):
