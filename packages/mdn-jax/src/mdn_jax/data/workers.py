@@ -5,19 +5,17 @@ import multiprocessing
 import os
 import pickle
 import queue
-import signal
-import subprocess
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 from mdn_jax.data.tasks import Outcome, Task
+from trainkeel._workers import end_with_parent, kill_group
 from trainkeel.errors import RunError, UserError
 
 Source = Task | Callable[[], Task]
 _task: Task  # In a worker.
-_watchdog: subprocess.Popen[bytes]  # In a worker.
 
 
 class _Lost(Exception):
@@ -25,12 +23,8 @@ class _Lost(Exception):
 
 
 def _start_worker(source: Source) -> None:
-    global _task, _watchdog
-    os.setpgid(0, 0)  # The programs that the simulator starts join this group, and so end with the worker.
-    # This shell kills the group once the parent is gone. A thread would not run while native code holds Python's lock.
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    _watchdog = subprocess.Popen("trap '' INT TERM; read _; kill -s KILL 0", shell=True, stdin=parent.sentinel)
+    global _task
+    end_with_parent()
     _task = source if isinstance(source, Task) else source()
 
 
@@ -95,9 +89,7 @@ class _Worker:
         if pool is None:
             return
         for process in list((pool._processes or {}).values()):  # It may be hours into a chunk.
-            process.kill()
-            with contextlib.suppress(ProcessLookupError, PermissionError):  # The group is empty, or was never formed.
-                os.killpg(process.pid, signal.SIGKILL)  # type: ignore[arg-type]
+            kill_group(process)
         pool.shutdown(cancel_futures=True)
 
     def close(self) -> None:

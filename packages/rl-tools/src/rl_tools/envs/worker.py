@@ -6,7 +6,6 @@ import math
 import multiprocessing
 import os
 import signal
-import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
@@ -15,13 +14,13 @@ from typing import Any, Protocol
 import cloudpickle
 
 from trainkeel._process import WorkerLost
+from trainkeel._workers import end_with_parent, kill_group
 from trainkeel.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
 Calls = Mapping[int, tuple[Any, ...]]  # For an environment's number: the name of a method of Task, and arguments.
 CLOSING_SECONDS = 10
-# The shell waits for the end of its input, leaves the environments three seconds to close, and kills its process group.
-WATCHDOG = "trap '' INT TERM; read _; sleep 3; kill -s KILL 0"
+GRACE_SECONDS = 3  # The time that environments get to close after the trainer has died.
 
 
 class Environments(Protocol):
@@ -30,20 +29,12 @@ class Environments(Protocol):
     def close(self) -> None: ...
 
 
-def _start_watchdog() -> subprocess.Popen[bytes]:
-    """A thread would not do: it never runs while a simulator hangs in native code that holds Python's lock."""
-    trainer = multiprocessing.parent_process()
-    assert trainer is not None
-    return subprocess.Popen(WATCHDOG, shell=True, stdin=trainer.sentinel, stdout=subprocess.DEVNULL)
-
-
 def _serve(pipe: Connection, payload: bytes) -> None:
+    end_with_parent(GRACE_SECONDS)
     # On a signal the trainer finishes its step and saves, so the worker and its simulators go on until the pipe closes.
-    os.setpgid(0, 0)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *arguments: None)  # SIG_IGN would be inherited.
     os.dup2(2, 1)  # Standard output is for a command's result.
-    _watchdog = _start_watchdog()
     with contextlib.closing(cloudpickle.loads(payload)) as group, contextlib.suppress(EOFError, ConnectionError):
         while True:
             calls = pipe.recv()
@@ -95,10 +86,7 @@ class Worker:
         if self._killed:  # The group's number may have been given to another by now.
             return
         self._killed = True
-        self.process.kill()
-        assert self.process.pid is not None
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # The group is empty, or was never formed.
-            os.killpg(self.process.pid, signal.SIGKILL)
+        kill_group(self.process)
         self.process.join()
 
 

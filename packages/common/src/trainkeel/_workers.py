@@ -1,0 +1,29 @@
+"""Worker processes that leave nothing running: each leads a process group, which ends with the worker's parent."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from multiprocessing.process import BaseProcess
+
+_watchdog: subprocess.Popen[bytes]  # In a worker. Python warns if this object is dropped while its process runs.
+
+
+def end_with_parent(grace_seconds: int = 0) -> None:
+    """Have this worker, and every program that it starts, killed `grace_seconds` after its parent has gone."""
+    global _watchdog
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    os.setpgid(0, 0)
+    # A shell waits for the end of the parent's pipe. A thread would not run while native code holds Python's lock.
+    script = f"trap '' INT TERM; read _; sleep {grace_seconds}; kill -s KILL 0"
+    _watchdog = subprocess.Popen(script, shell=True, stdin=parent.sentinel, stdout=subprocess.DEVNULL)
+
+
+def kill_group(worker: BaseProcess) -> None:
+    """Kill a worker that has called `end_with_parent`, and whatever it has left running."""
+    assert worker.pid is not None
+    worker.kill()
+    with suppress(ProcessLookupError, PermissionError):  # The group is empty, or was never formed.
+        os.killpg(worker.pid, signal.SIGKILL)
