@@ -35,6 +35,7 @@ def project(tmp_path, monkeypatch):
         ("photos/cats/new.png", "photos"),
         ("run/metrics.jsonl", None),
         ("run/media/grid/1.png", None),
+        ("run/superseded/1/metrics.jsonl", None),
         ("run/checkpoints/step_00000001/new.npz", None),
         ("export/model.json", None),
     ],
@@ -77,12 +78,21 @@ def test_standard_output_is_written_through_when_it_is_a_file(capfd):
 
 
 def test_a_run_does_not_start_in_its_folder_of_data(project):
-    config = toys.configure("name=photos")
+    config = toys.configure("name=./photos")
     trainer = toys.Regression(config)
     trainer.identity = {"name": "fingerprint"}
     with pytest.raises(UserError, match="photos is an input"):
         fit(trainer, config, "photos")
     assert sorted(os.listdir("photos")) == ["cats", "labels.csv"]
+
+
+def test_a_run_may_start_in_a_folder_that_is_named_like_its_data_set(project):
+    Path("sample").mkdir()
+    Path("sample/job.log").touch()
+    config = toys.configure("name=sample", "run.steps=2")
+    trainer = toys.Regression(config)
+    trainer.identity = {"name": "fingerprint"}
+    assert fit(trainer, config, "sample")["step"] == 2
 
 
 def test_a_report_replaces_no_log(project):

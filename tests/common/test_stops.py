@@ -52,6 +52,16 @@ def test_a_signal_ends_an_evaluation_and_the_next_start_makes_up_for_it(tmp_path
     assert outcome(tmp_path / "stopped") == outcome(tmp_path / "straight")
 
 
+def test_an_evaluation_that_is_turned_off_after_a_stop_is_not_made_up_for(tmp_path):
+    off = toys.configure("run.eval_every=0")
+    for config, status in ((toys.configure(), "interrupted"), (off, "finished")):
+        trainer = Sampling(config)
+        trainer.evaluation_stopped_at = 10
+        assert fit(trainer, config, tmp_path)["status"] == status
+    (row,) = (row for row in read_metrics(tmp_path) if row["step"] == 10)
+    assert "time/steps_per_second" in row and "eval/draw" not in row
+
+
 class Fatal:
     """A dataset that kills the worker which loads it, once, as the system does when memory runs out."""
 
@@ -133,7 +143,7 @@ def test_other_changes_are_reported_with_their_effect(tmp_path, caplog):
     train(tmp_path, "run.steps=2")
     train(tmp_path, "run.steps=4", "options.a=1", "batch_size=8")
     assert "options.a changes from (not set) to 1" in caplog.text
-    assert "batch_size changes from 16 to 8: the position in a data set's order" in caplog.text
+    assert "batch_size changes from 16 to 8: in data that is read in epochs the position moves" in caplog.text
 
 
 def test_keys_of_a_later_version_are_no_change(tmp_path):

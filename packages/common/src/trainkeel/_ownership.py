@@ -8,8 +8,10 @@ from trainkeel.errors import UserError
 MANIFEST, VERSION = "manifest.json", 1
 CHECKPOINT, EXPORT = "trainkeel-checkpoint", "trainkeel-export"
 LOCK, METRICS, EVENTS = ".lock", "metrics.jsonl", "tensorboard/events.out.tfevents.trainkeel"
+SUPERSEDED = "superseded"
 # What a run writes into its folder and cannot make again on request, as it can its report.
-RUN_CONTENTS = ("config.yaml", METRICS, "results.json", "checkpoints", "media", "cache", EVENTS, "wandb/id", LOCK)
+RUN_FILES = ("config.yaml", METRICS, "results.json", EVENTS, "wandb/id", LOCK)
+RUN_CONTENTS = (*RUN_FILES, "checkpoints", "media", "cache", SUPERSEDED)
 
 
 def read_manifest(folder: Path) -> tuple[str, dict[str, str]] | None:

@@ -222,9 +222,14 @@ def _evaluate(trainer: Trainer, run: Run, step: int, row: Mapping[str, Any] | No
 
 
 def _catch_up(trainer: Trainer, run: Run, state: State, step: int) -> None:
-    """Make the evaluation that a stop has put off, and save its step again with the values."""
+    """Make the evaluation that a stop has put off, if it is still due, and save its step again with the values."""
     row = {name: math.nan if value is None else value for name, value in run.metrics.items()}  # JSON has no NaN.
-    _evaluate(trainer, run, step, row)
+    config = run.config.run
+    if step >= config.steps or trainer.done() or _due(step, config.eval_every):
+        _evaluate(trainer, run, step, row)
+    else:  # The user may have turned off an evaluation that fails, or that takes too long.
+        run.log(step, row)
+        run._unevaluated = False
     if not run._unevaluated:
         run.save(step, state)
 

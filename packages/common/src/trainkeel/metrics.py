@@ -11,7 +11,7 @@ from typing import Any, Self
 from urllib.parse import quote, unquote
 
 from trainkeel._events import EventFile
-from trainkeel._ownership import EVENTS
+from trainkeel._ownership import EVENTS, SUPERSEDED
 from trainkeel._ownership import METRICS as METRICS
 from trainkeel.errors import UserError
 from trainkeel.files import PathLike, atomic_file, clear_temporaries, refuse_url, sha256, to_json
@@ -32,7 +32,7 @@ class MetricLogger:
         kept = max((end for end, row in _rows(self.folder) if step and row["step"] <= step), default=0)
         if size and not step and not (self.folder / EVENTS).exists():
             raise UserError(f"{rows} was not written by trainkeel; choose another folder")
-        places = (self.folder / "superseded" / str(number) for number in itertools.count(1))
+        places = (self.folder / SUPERSEDED / str(number) for number in itertools.count(1))
         superseded = next(place for place in places if not os.path.lexists(place))
         if size > kept:
             with rows.open("rb") as old, atomic_file(superseded / METRICS) as copy:

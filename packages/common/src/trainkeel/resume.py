@@ -51,7 +51,7 @@ def check_changes(
         idle = checkpoint.step >= config.run.steps or key == "run.init_from"
         effect = f", to no effect: the run is already at step {checkpoint.step}" if idle else ""
         if key == "batch_size" and not idle:
-            effect = ": the position in a data set's order is step × batch size, so examples come again or are skipped"
+            effect = ": in data that is read in epochs the position moves, so examples come again or are skipped"
         log.warning("%s changes from %s to %s%s", key, old[key], new[key], effect)
     if about["processes"] != processes:
         log.warning(

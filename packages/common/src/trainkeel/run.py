@@ -51,8 +51,7 @@ class Run:
     ) -> None:
         self.folder = None if out is None else check_output(out, folder=True)
         if self.folder is not None and not is_run_folder(self.folder):
-            values = flatten(to_dict(config))
-            check_output(self.folder, folder=True, inputs=[values.get(key) for key in identity or {}])
+            check_output(self.folder, folder=True, inputs=_data_paths(config, identity or {}))
         self.config, self.ranks = config, ranks or Ranks()
         self.ranking = _ranking(config.run, metric_modes or {})
         self.checkpoints = None
@@ -196,7 +195,7 @@ class Run:
 
     def _raise_fault(self) -> None:
         if self._fault:
-            raise RunError(f"{self._fault}; the same command continues the run")
+            raise RunError(f"{self._fault}; the same command continues the run") from self._signals.fault
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -260,6 +259,12 @@ def refuse_busy(out: Path) -> None:
     if (out / LOCK).exists():
         with lock_folder(out):
             pass
+
+
+def _data_paths(config: HasRun, identity: Mapping[str, str]) -> list[str]:
+    """Return the paths at the fingerprinted keys. A bare word may be the name of a data set, and does not count."""
+    values = flatten(to_dict(config))
+    return [value for key in identity if isinstance(value := values.get(key), str) and "/" in value]
 
 
 def _ranking(config: RunConfig, modes: Mapping[str, Literal["min", "max"]]) -> Ranking | None:
