@@ -15,6 +15,7 @@ import pytest
 from PIL import Image
 
 from trainkeel.vision import DataConfig, image_set, open_data, open_images
+from trainkeel.vision.data import open_run_data
 
 
 def names(images):
@@ -221,6 +222,24 @@ def test_dots_in_a_shard_s_names_keep_each_label_with_its_image(tmp_path, refuse
     assert labelled(open_images(write_tar(tmp_path / "b.tar", views))) == {"1.left.png": "x", "1.right.png": "x"}
     astray = {"s.1.png": grey(0), "s.1.cls": b"0", "s.2.png": grey(0), "s.3.cls": b"1"}
     refused("s.3.cls is a label, but no image has its name", open_images, write_tar(tmp_path / "c.tar", astray))
+
+
+def test_a_run_that_began_with_one_label_for_dotted_names_keeps_them(tmp_path, caplog):
+    members = {"s.1.png": grey(0), "s.1.cls": b"a", "s.2.png": grey(9), "s.2.cls": b"b"}
+    config = DataConfig(source=str(write_tar(tmp_path / "a.tar", members)), eval_fraction=0)
+    write_tar(tmp_path / "a.tar", members | {"s.2.cls": b"a"})  # The labels that version 0.1 gave the real shard.
+    began = {"data.source": open_data(config).fingerprint}
+    write_tar(tmp_path / "a.tar", members)
+    assert open_data(config).classes == ("a", "b")
+    assert open_run_data(config, None, None, began).classes == ("a",) and "as when this run began" in caplog.text
+
+
+def test_a_label_file_that_mixes_encodings_is_named(tmp_path, refused):
+    mixed = "größe".encode() + "größe".encode("cp1252")
+    shard = write_tar(tmp_path / "a.tar", {"1.png": grey(0), "1.cls": mixed})
+    refused(r"a\.tar/1\.cls, line 1: the byte 0xF6", open_images, shard)
+    archive = write_zip(tmp_path / "a.zip", {"1.png": grey(0), "metadata.csv": b"file_name,label\n1.png," + mixed})
+    refused(r"a\.zip/metadata\.csv, line 2: the byte 0xF6", open_images, archive)
 
 
 def test_what_an_archive_hides_is_named(tmp_path, caplog):

@@ -127,11 +127,17 @@ def _as_the_run_read_it(store: Store, fraction: float, fingerprint: str | None) 
         except UserError:  # Its labels are faulty, which is raised again if it is used.
             return False
 
-    if not fingerprint or matches(store) or (earlier := store.earlier_reading()) is None or not matches(earlier):
+    if not fingerprint or matches(store):
+        return store
+    try:
+        earlier = store.earlier_reading()
+    except UserError:  # The run cannot have read this source.
+        return store
+    if earlier is None or not matches(earlier):
         return store
     logger.warning(
-        "%s is read as when this run began, without a metadata file's labels or a TIFF's further series,"
-        " orientation and colour profile; a new run would use them",
+        "%s is read as when this run began, when trainkeel missed some of its images, labels or colour profiles;"
+        " a new run would use them",
         store.name,
     )
     return earlier

@@ -4,7 +4,7 @@ import io
 import logging
 import os
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 PICKLES = {"pkl", "pickle", "pyd", "pth", "pt", "ckpt", "joblib"}
 LABEL_FIELDS = ("label", "cls", "class", "class_id", "category")
 MAX_SIDECAR_BYTES = 2**24
+# From a group's images, its labels by member and the shard's path, to the label (or None) of each image that is used.
+Matcher = Callable[[list[str], dict[str, Any], Path], dict[str, Any]]
 
 
 class ShardStore(FileStore):
@@ -31,20 +33,21 @@ class ShardStore(FileStore):
     Where labels' names agree with images' beyond that dot, as in shot_0.25.png and shot_0.25.cls, each is a sample.
     """
 
-    def __init__(self, name: str, paths: list[Path], channels: int | None) -> None:
+    def __init__(self, name: str, paths: list[Path], channels: int | None, match: Matcher | None = None) -> None:
         self.paths = [path.absolute() for path in paths]
         self.root = Path(os.path.commonpath([path.parent for path in paths]))
         names, places, values = [], [], []
         skipped: list[str] = []
         for shard, path in enumerate(paths):
             prefix = path.relative_to(self.root).as_posix()
-            for member, info, label in _samples(path, skipped):
+            for member, info, label in _samples(path, skipped, match or _match):
                 names.append(f"{prefix}/{member}")
                 places.append((shard, info.offset_data, info.size))
                 values.append(label)
         if not names:
             raise UserError(f"{name} holds no images")
         _log_unused(skipped, name)
+        self._dotted = any(len(_starts(member)) > 1 for member in (*names, *skipped))
         self.places = np.array(places, np.int64)
         super().__init__(name, names, self.places[:, 2].tolist(), channels)
         if (missing := values.count(None)) == 0:
@@ -54,6 +57,9 @@ class ShardStore(FileStore):
         elif len(paths) == 1:  # A plain archive of class folders.
             labels = labels_from_folders([name.partition("/")[2] for name in names], name)
             self.labels = labels if labels and len(labels.classes) > 1 else None
+
+    def earlier_reading(self) -> "ShardStore | None":
+        return ShardStore(self.name, self.paths, self.channels, _match_by_first_dot) if self._dotted else None
 
     def where(self, index: int) -> str:
         return f"{self.root}/{self.names[index]}"
@@ -65,7 +71,7 @@ class ShardStore(FileStore):
             return io.BytesIO(file.read(size))
 
 
-def _samples(path: Path, skipped: list[str]) -> Iterator[tuple[str, tarfile.TarInfo, Any]]:
+def _samples(path: Path, skipped: list[str], match: Matcher) -> Iterator[tuple[str, tarfile.TarInfo, Any]]:
     """The name, the place and the label (or None) of each image in a shard. Unused members join `skipped`."""
     with reading(path, "an uncompressed tar archive"), path.open("rb") as file, tarfile.open(None, "r:", file) as tar:
         groups: dict[str, dict[str, tarfile.TarInfo]] = {}  # The members by their names up to the first dot.
@@ -92,7 +98,7 @@ def _samples(path: Path, skipped: list[str]) -> Iterator[tuple[str, tarfile.TarI
         for members in groups.values():
             images = [name for name in members if suffix(name) in READABLE]
             labels = _labels(file, members, path) if images else {}
-            chosen = _match(images, labels, path)
+            chosen = match(images, labels, path)
             skipped += (name for name in members if name not in chosen and name not in labels)
             yield from ((name, members[name], chosen[name]) for name in images if name in chosen)
 
@@ -116,6 +122,13 @@ def _match(images: list[str], labels: dict[str, Any], path: Path) -> dict[str, A
     for name in images:
         samples.setdefault(next((start for start in _starts(name) if start in by_key), None), []).append(name)
     return {name: by_key.get(key or "") for key, names in samples.items() for name in _own_images(names)}
+
+
+def _match_by_first_dot(images: list[str], labels: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Take the whole group for one sample with one label, as version 0.1 did."""
+    label = next((labels[name] for kind in ("cls", "json") for name in labels if suffix(name) == kind), None)
+    ranks = {name: (suffix(name) == "npy", len(_starts(name)) > 1) for name in images}
+    return {name: label for name, rank in ranks.items() if rank == min(ranks.values())}
 
 
 def _starts(name: str) -> list[str]:
