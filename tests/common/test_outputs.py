@@ -51,6 +51,13 @@ def test_other_outputs_are_allowed(project, out):
     assert check_output(out, inputs=inputs) == Path(out)
 
 
+def test_arrays_beside_the_images_of_a_folder_are_written_again(project):
+    Path("photos/tokens.npz").touch()
+    assert check_output("photos/tokens.npz", inputs=["photos"])
+    with pytest.raises(UserError, match="is an input"):
+        check_output("photos/tokens.npz", inputs=["photos", "photos/tokens.npz"])
+
+
 def test_a_folder_of_data_is_no_output_but_may_hold_one(project):
     with pytest.raises(UserError, match="photos is an input"):
         check_output("photos", folder=True, inputs=["photos"])

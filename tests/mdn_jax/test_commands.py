@@ -114,6 +114,18 @@ def test_a_file_that_the_task_reads_is_no_output(run, tmp_path):
         mdn_jax.infer(tmp_path / "model", [1, 1], given)
 
 
+def test_results_may_lie_beside_the_simulations_but_not_among_them(run, tmp_path):
+    found, sims = open_checkpoint(run), tmp_path / "sims"
+    mdn_jax.simulate(sims, overrides=["data.task=two_moons", "data.simulations=10"])
+    config = found.about["config"]
+    config["data"]["source"] = str(sims)
+    write_export(tmp_path / "model", {"model": found.read("model")}, info=found.about["info"], config=config)
+    for _ in range(2):
+        mdn_jax.infer(tmp_path / "model", [1, 1], sims / "draws.csv")
+    with pytest.raises(UserError, match="is an input"):
+        mdn_jax.infer(tmp_path / "model", [1, 1], next((sims / "chunks").iterdir()))
+
+
 def test_another_tools_diagnostics_are_not_replaced(run, capsys, tmp_path):
     (tmp_path / "diagnostics.json").write_text('{"rhat": 1.01}')
     words = ["train", *KEYS, f"data.source={run.parent}/table.csv", "--out", tmp_path]

@@ -55,6 +55,8 @@ def _changes_data_folder(out: Path, source: Path) -> bool:
     if not (out.is_file() or is_picture):
         return False
     for place in (_real(out.parent) / out.name, _real(out)):
+        if place.parent == source and place.suffix.lower() == ".npz":
+            continue  # No reader of a folder opens it, so tokens or statistics may be written there again.
         if source in place.parents:
             # Runs and exports hold no data, and the readers of folders pass over a run.
             between = [folder for folder in place.parents if folder.is_relative_to(source)]

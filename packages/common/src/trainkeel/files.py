@@ -95,7 +95,7 @@ def check_output(path: PathLike, *suffixes: str, folder: bool = False, inputs: I
         inputs: Everything that the command or its run reads; for a trained model, add `*stored.inputs`. Each is a
             file, a folder, a path into an archive (`x.zip/train`) or a pattern (`x-*.tar`). Other values, such as
             None, an array or a data set's name, are passed over. The output may not be one of them. Inside a folder
-            of data it may neither replace a file nor add a picture.
+            of data it may neither add a picture nor replace a file, except an .npz at the top.
 
     Returns:
         The output as a `Path`.

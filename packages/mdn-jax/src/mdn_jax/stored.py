@@ -11,6 +11,7 @@ import flax.linen as nn
 import jax
 
 from mdn_jax.config import BUILT_IN_SUMMARIES, ModelConfig
+from mdn_jax.data.folders import DESCRIPTION
 from mdn_jax.networks import Networks
 from mdn_jax.observations import Layout
 from mdn_jax.original.networks import OriginalNetworks
@@ -43,7 +44,11 @@ def inputs_of(found: Checkpoint) -> list[object]:
 def data_inputs(data: Mapping[str, Any]) -> list[object]:
     """Return the paths among the `data` keys: the sources, and any file that the task is given."""
     given = [value for value in flatten(data.get("task_kwargs", {})).values() if isinstance(value, str)]
-    return [data.get("source"), data.get("eval_source"), *filter(os.path.isfile, given)]
+    found: list[object] = [*filter(os.path.isfile, given)]
+    for source in (Path(data[key]).expanduser() for key in ("source", "eval_source") if data.get(key)):
+        # Of a folder of simulations only these parts are read, so draws and plots may lie beside them.
+        found += [source / DESCRIPTION, *source.glob("chunks/*")] if source.is_dir() else [source]
+    return found
 
 
 def load_model(

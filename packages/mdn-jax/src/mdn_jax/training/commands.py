@@ -17,7 +17,6 @@ from mdn_jax.data.simulations import Simulations, checked
 from mdn_jax.data.sources import read_source, refuse_unread_keys
 from mdn_jax.data.tasks import Task
 from mdn_jax.posterior import PACKAGE, Posterior
-from mdn_jax.stored import data_inputs
 from mdn_jax.supports import Supports
 from mdn_jax.training.problem import build_problem
 from mdn_jax.training.trainer import PosteriorTrainer
@@ -97,7 +96,7 @@ def train(
     from mdn_jax.evaluation import Monitor, refuse_foreign_diagnostics
 
     settings = _settle_data(train_config(preset, config, overrides), task)
-    out = check_output(out, folder=True, inputs=data_inputs(vars(settings.data)))
+    out = check_output(out, folder=True, inputs=[settings.data.source, settings.data.eval_source])
     refuse_other_run(out, PACKAGE)
     refuse_foreign_diagnostics(out)
     if task is None and settings.data.task:
