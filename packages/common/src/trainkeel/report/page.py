@@ -62,8 +62,9 @@ def _page(runs: Sequence[RunRecord], table: list[dict[str, Any]], title: str | N
     titled = len(kinds) > 1 or bool(own)
     sections += [_section(group, table if len(kinds) == 1 else compare(group), titled) for group in kinds.values()]
     body = "".join(f'<section id="s{number}">{section}</section>' for number, section in enumerate(sections))
-    if len(kinds) > 2 and not own:
-        links = (f'<a href="#s{number}">{escape(group[0].name)}</a>' for number, group in enumerate(kinds.values()))
+    if len(kinds) > 2:
+        names = [*own, *(group[0].name for group in kinds.values())]
+        links = (f'<a href="#s{number}">{escape(name)}</a>' for number, name in enumerate(names))
         body = f"<nav>{' · '.join(links)}</nav>{body}"
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
