@@ -100,6 +100,8 @@ class Scratch:
         self.run(self.venv / "bin" / "trainkeel", "inspect", f"{package}-export")
         if not (self.work / out / "report.html").exists():
             raise Failure(f"{package} wrote no report")
+        if package == "layered-flux":  # Its weights and its page are package data, which a wheel can lack.
+            self.run(command, "decompose", self.clone / "examples" / "poster.jpg", "--out", "split", "--format", "psd")
 
     def use_core(self) -> None:
         """Import all of the core, and follow its advice on a missing extra."""

@@ -21,6 +21,7 @@ PACKAGES = sorted(PROJECTS)
 # Modules whose distribution has another name.
 PROVIDERS = {
     "PIL": "pillow",
+    "cv2": "opencv-python-headless",
     "google": "protobuf",
     "orbax": "orbax-checkpoint",
     "skimage": "scikit-image",

@@ -1,5 +1,7 @@
 """The poster style of the generator, and training the splitter."""
 
+import hashlib
+
 import numpy as np
 import pytest
 import torch
@@ -100,3 +102,9 @@ def test_keys_without_an_effect_are_refused(tmp_path, preset, key, message):
     with pytest.raises(UserError, match=message):
         lf.train(tmp_path / "run", preset=preset, overrides=[key])
     assert not (tmp_path / "run").exists()
+
+
+def test_the_names_and_shapes_of_the_weights_stay():
+    """Fine-tuned runs store them. Another architecture needs a new model version and a way to load this one."""
+    shapes = sorted((name, tuple(tensor.shape)) for name, tensor in PosterNetworks().state_dict().items())
+    assert hashlib.sha256(repr(shapes).encode()).hexdigest()[:16] == "0306df1abaa984c8"

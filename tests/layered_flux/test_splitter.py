@@ -133,7 +133,7 @@ def test_a_blank_picture_is_its_own_background(splitter, shape):
 @pytest.mark.parametrize("seed", range(12))
 def test_any_boxes_on_any_picture_give_one_layer_each(splitter, seed):
     rng = np.random.default_rng(seed)
-    height, width = rng.choice([1, 2, 5, 17, 60, 130], 2)
+    height, width = rng.choice([8, 9, 17, 60, 130], 2)
     pixels = rng.integers(256, size=(height, width, 3), dtype=np.uint8) if seed % 2 else poster("checks").image
     height, width = pixels.shape[:2]
     corners = rng.integers((width, height), size=(3, 2))
@@ -154,6 +154,8 @@ def test_bad_arguments_are_named(splitter):
     ]:
         with pytest.raises(UserError, match=message):
             splitter.decompose(pixels, **options)
+    with pytest.raises(UserError, match="is 1×1; one with layers needs at least 8"):
+        splitter.decompose(pixels[:1, :1], [(0, 0, 1, 1)])
 
 
 def test_the_example_comes_apart_without_fluxs_libraries(tmp_path):

@@ -102,5 +102,6 @@ def layered_lora() -> list[Row]:
     latents = [before.example(design)["tokens"] for design in designs]
     with tempfile.TemporaryDirectory() as folder:
         after = lf.load_model(lf.export(out, Path(folder, "export")))
+    assert isinstance(after, lf.LayeredFlux)
     errors = {"latent error before": latent_error(before, designs), "after": latent_error(after, designs)}
     return [errors | {"of the best constant token": torch.cat(latents).var(0, correction=0).mean().item()} | minutes]

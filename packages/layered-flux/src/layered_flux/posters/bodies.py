@@ -5,7 +5,7 @@ import numpy as np
 
 from layered_flux.posters.filling.complete import EXACT, Fill, Inpainter, complete
 from layered_flux.posters.masks import connected_to, grown, sample, shrunk
-from layered_flux.posters.peeling import Peeled
+from layered_flux.posters.peeling import UNSURE, Peeled
 from layered_flux.posters.unmixing import Pixels
 from layered_flux.posters.views import largest_channel
 
@@ -28,9 +28,14 @@ class Body:
     def solve(self) -> tuple[np.ndarray, Fill]:
         """Return the coverage, uint8 [H, W], and the colours."""
         peeled, coverage = self.peeled, self.peeled.coverage
+        if peeled.quality < UNSURE:  # Then the layer is rather whatever differs from a background that is known.
+            exact = self.visible & (self.error <= EXACT) & peeled.in_box()
+            difference = largest_channel(cv2.absdiff(self.seen, self.back)) * exact
+            share = cv2.divide(difference, cv2.dilate(difference, np.ones((7, 7), np.uint8)), scale=255)
+            coverage = np.where(exact, share * (difference > 6 + 20 * peeled.compressed), coverage)
         if not (coverage > 60).any():
             return np.zeros_like(coverage), Fill(self.back.copy(), self.error)
-        if peeled.kind in ("text", "art") and (fill := self._ink(coverage)) is not None:
+        if (peeled.kind in ("text", "art") or peeled.quality < UNSURE) and (fill := self._ink(coverage)) is not None:
             return self._projected(coverage, fill, peeled.in_box(2) | (coverage > 0)), fill
         coverage = self._settled(coverage)
         core = shrunk(coverage > 230, 1) & self.visible
@@ -45,6 +50,8 @@ class Body:
         if fill.is_plain:
             zone = grown(coverage > 0, 2) & ~shrunk(coverage == 255, 3)
             return self._projected(coverage, fill, zone), fill
+        if peeled.kind != "art":
+            _continue_border(fill.colours, coverage, core, wanted)
         edge = self.visible & (coverage > 0) & ~core
         fill.colours[edge] = self._pixels(coverage, edge).front(fill.colours[edge].astype(np.float32)).round()
         return coverage, fill
@@ -57,7 +64,8 @@ class Body:
         """The fill of a layer in one colour, if it is that."""
         if np.count_nonzero((coverage > 60) & self.visible) < 10:
             return None
-        colour = self._pixels(coverage, sample(grown(coverage > 60, 3) & self.visible, 20_000)).ink()
+        pixels = self._pixels(coverage, sample(grown(coverage > 60, 3) & self.visible, 20_000))
+        colour = pixels.ink(0.15 if self.peeled.kind == "text" else 0.03)
         if colour is None:
             return None
         colours = np.tile(colour.round().astype(np.uint8), (*coverage.shape, 1))
@@ -80,12 +88,17 @@ class Body:
         gaps = same & (coverage < np.where(is_common | peeled.compressed, 235, 256))
         coverage[connected_to(gaps, same & (coverage < 128), 4)] = 0
         # What differs from the background and hangs on the layer is part of it. Its own rim is only partly covered.
-        solid = coverage > 127
-        solid |= connected_to(differs | solid, solid) & shrunk(differs | solid, 1)
+        solid = coverage > np.where(self.visible | (peeled.quality > 0.7), 127, 90)
+        attached = connected_to(differs | solid, solid)
+        solid |= attached & shrunk(differs | solid, 1)
         # Away from the outline, a pixel is either in or out. Grey values there are the network's doubt, not glass.
         coverage[solid & (coverage <= 127)] = 200
         coverage[shrunk(solid, 1)] = 255
         coverage[~grown(solid, 1) & ~grown(differs, 1)] = 0
+        if peeled.kind == "art":  # Strings and whiskers are taken to be solid where they differ most.
+            thin = attached & ~grown(solid, 1)
+            share = cv2.divide(difference, cv2.dilate(difference, np.ones((5, 5), np.uint8)), scale=230)
+            coverage[thin] = np.maximum(coverage, share)[thin]
         guessed = ~self.visible
         coverage[guessed] = cv2.GaussianBlur(solid * np.uint8(255), (0, 0), 0.6)[guessed]
         return coverage
@@ -96,3 +109,18 @@ class Body:
         coverage = coverage.copy()
         coverage[zone] = (255 * self._pixels(coverage, zone).alpha(fill.colours[zone].astype(np.float32))).round()
         return coverage
+
+
+def _continue_border(colours: np.ndarray, coverage: np.ndarray, known: np.ndarray, wanted: np.ndarray) -> None:
+    """If a layer has a plain border, such as a photograph's white frame, paint it through the `wanted` pixels."""
+    if not wanted.any():
+        return
+    depth = cv2.distanceTransform((coverage > 127).view(np.uint8), cv2.DIST_L2, 5)
+    if not (rim := known & (depth < 3.5)).any():
+        return
+    colour = np.median(colours[rim], 0)
+    near = known & (depth < 0.12 * min(depth.shape))
+    rings, matches = depth[near].astype(int), largest_channel(np.abs(colours[near] - colour)) < 30
+    is_other = np.bincount(rings, ~matches) > 0.3 * np.bincount(rings)
+    if is_other[3:].any() and not is_other[:3].any():
+        colours[wanted & (depth < is_other.argmax())] = colour

@@ -1,12 +1,130 @@
-"""Choosing among the finder's candidates."""
+"""Finding a poster's layers in rounds. What one round finds is painted out, so that the next sees what lay under it."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import cv2
 import numpy as np
 
-from layered_flux.boxes import Box
-from layered_flux.posters.finding import find_candidates
+from layered_flux.boxes import Box, rescale, snap, window
+from layered_flux.pictures import size_of
+from layered_flux.posters.filling.blending import snap_to_flat_colours, spread
+from layered_flux.posters.finding import CLOSE_UP, VIEWS, Candidate, box_area, box_iou, find_candidates, shared_area
+from layered_flux.posters.masks import grown
+from layered_flux.posters.matting import Estimate
 from layered_flux.posters.networks import PosterNetworks
+from layered_flux.posters.paragraphs import Line, lines_of, paragraphs
+from layered_flux.posters.peeling import Peeler
+from layered_flux.posters.regions import leftovers, looks_like_a_photograph, plain_regions
+from layered_flux.posters.tidying import shows_outline
+from layered_flux.posters.views import resize
+
+MAX_SIDE = 1100  # Boxes are searched at this size at most.
+LEAST_SCORE = 0.3  # Of the finder.
+LEAST_LATER_SCORE = 0.5  # In a picture that was painted over, it also sees things that are not there.
+LEAST_QUALITY = 0.5  # Of the matting network.
+SMALLEST = 12  # A picture with a shorter side has no layers.
+
+
+class _Found(NamedTuple):
+    box: Box
+    kind: str
+    region: Box
+    estimate: Estimate
+
+
+class _Search:
+    """The layers found so far, from the top down, and the picture without them."""
+
+    def __init__(self, networks: PosterNetworks, picture: np.ndarray) -> None:
+        self.peeler = Peeler(networks.matting, picture)
+        self.lines: list[Line] = []
+        self.others: list[tuple[Box, str]] = []
+        self.refused: list[Candidate] = []
+
+    def remainder(self) -> np.ndarray:
+        """The picture with the layers found so far painted out."""
+        picture, hidden = self.peeler.picture, self.peeler.hidden
+        filled = spread(picture, ~hidden)
+        snap_to_flat_colours(picture, ~hidden, hidden, filled)
+        return filled
+
+    def try_all(self, candidates: Iterable[Candidate]) -> None:
+        """Take those candidates that turn out to be layers, from the top down."""
+        for candidate in sorted(candidates, key=lambda x: (x.kind != "text", -x.height)):
+            if found := self.examine(candidate):
+                self.take(found)
+
+    def examine(self, candidate: Candidate) -> _Found | None:
+        """Let the matting network move a candidate's box to the layer's edges, and say whether there is a layer."""
+        box, is_text = candidate.box, candidate.kind == "text"
+        if any(x.kind == candidate.kind and box_iou(np.array(x.box), np.array(box)) > 0.85 for x in self.refused):
+            return None
+        for _ in range(2 if is_text else 4):
+            # The network copes with a loose box, but cuts a layer off at a tight one.
+            region, estimate = self.peeler.look(self._loosened(box), sharp=is_text)
+            x, y, width, height = cv2.boundingRect((estimate.coverage > 100).view(np.uint8))
+            if min(width, height) < 3:
+                break
+            earlier, box = box, (region[0] + x, region[1] + y, region[0] + x + width, region[1] + y + height)
+            if box_iou(np.array(earlier), np.array(box)) > 0.95:
+                break
+        solid = estimate.coverage > 100
+        picture, visible = self.peeler.picture[window(region)], ~self.peeler.hidden[window(region)]
+        shows = np.count_nonzero(solid & visible) >= max(30, 0.25 * np.count_nonzero(solid))
+        shows &= np.count_nonzero(solid) < 0.93 * self.peeler.hidden.size  # That would be the background.
+        # Thin strokes never get a high quality, so for them the finder's word counts more.
+        least = LEAST_QUALITY / 2 if candidate.score > 0.5 and np.mean(solid) < 0.2 else LEAST_QUALITY
+        if not shows or estimate.quality < least or not shows_outline(estimate.coverage, picture, visible, 0.55):
+            self.refused.append(candidate)
+            return None
+        kind = "text" if estimate.kind == "text" and candidate.kind == "art" else candidate.kind
+        return _Found(box, kind, region, estimate)
+
+    def _loosened(self, box: Box) -> Box:
+        sides = np.subtract(box[2:], box[:2])
+        margin = 0.02 * sides + 0.02 * sides.min() + 1
+        return snap([*(box[:2] - margin), *(box[2:] + margin)], size_of(self.peeler.picture), 1)
+
+    def take_leftover(self, box: Box) -> None:
+        """Make a layer of something that stands out, unless it is a missed end of some clip art."""
+        for index, (other, kind) in enumerate(self.others):
+            both = np.array([box, other])
+            if kind == "art" and shared_area(*both) > 0 and box_area(both[0]) < 0.3 * box_area(both[1]):
+                self.others[index] = tuple(np.append(both[:, :2].min(0), both[:, 2:].max(0)).tolist()), kind
+                return
+        region, estimate = self.peeler.look(box)
+        self.take(_Found(box, estimate.kind if estimate.quality > LEAST_QUALITY else "art", region, estimate))
+
+    def take(self, found: _Found) -> None:
+        place, coverage = window(found.region), found.estimate.coverage
+        if found.kind == "text":
+            self.lines += lines_of(coverage * ~self.peeler.hidden[place], self.peeler.picture[place], found.region[:2])
+        else:
+            self.others.append((found.box, found.kind))
+        margin = 2 if found.kind == "text" else 2 + round(coverage.size**0.5 / 150)
+        self.peeler.hidden[place] |= grown((coverage > 50) | (found.estimate.shadow > 12), margin)
 
 
 def choose_boxes(networks: PosterNetworks, picture: np.ndarray) -> list[tuple[Box, str]]:
-    found = [x for x in find_candidates(networks.finder, picture) if x.score > 0.5]
-    return [(x.box, x.kind) for x in sorted(found, key=lambda x: x.height)]
+    """The box and the kind of each layer of uint8 [H, W, 3], from the bottom up."""
+    size = size_of(picture)
+    scale = min(1, MAX_SIDE / max(size))
+    small = round(size[0] * scale), round(size[1] * scale)
+    if min(small) < SMALLEST:
+        return []
+    search = _Search(networks, resize(picture, small))
+    finder, peeler = networks.finder, search.peeler
+    search.try_all(x for x in find_candidates(finder, peeler.picture) if x.score > LEAST_SCORE)
+    if not search.lines and looks_like_a_photograph(peeler.picture):
+        return []  # What the finder sees there are the things that were photographed.
+    remainder = search.remainder()
+    small_print = [x for x in find_candidates(finder, remainder, CLOSE_UP) if x.kind == "text"]
+    search.try_all(
+        x for x in small_print + find_candidates(finder, remainder, VIEWS[:2]) if x.score > LEAST_LATER_SCORE
+    )
+    search.try_all(plain_regions(search.remainder(), peeler.hidden, peeler.compressed))
+    for box in leftovers(peeler.picture, peeler.hidden, peeler.compressed):
+        search.take_leftover(box)
+    layers = [*search.others[::-1], *((box, "text") for box in paragraphs(search.lines))]
+    return [(rescale(snap(np.add(box, (-1, -1, 1, 1)).tolist(), small, 1), small, size), kind) for box, kind in layers]

@@ -1,5 +1,6 @@
 """From the finder's votes to candidates: boxes with a kind, a score and a place in the stack."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +11,13 @@ from scipy.sparse.csgraph import connected_components
 from layered_flux.boxes import Box, snap
 from layered_flux.design import KINDS
 from layered_flux.pictures import size_of
-from layered_flux.posters.networks import Finder
+from layered_flux.posters.networks import CELL, Finder
 from layered_flux.posters.views import PAGE_SIZES, nearest_size, resize
 
 # A view's scale, whether it is mirrored, and its order of colours. Their mean is steadier than any one of them.
-VIEWS = ((1, False, (0, 1, 2)), (1, True, (2, 0, 1)), (0.8, False, (1, 2, 0)), (1.25, True, (0, 1, 2)))
+Views = Sequence[tuple[float, bool, tuple[int, int, int]]]
+VIEWS: Views = ((1, False, (0, 1, 2)), (1, True, (2, 0, 1)), (0.8, False, (1, 2, 0)), (1.25, True, (0, 1, 2)))
+CLOSE_UP: Views = ((2, False, (0, 1, 2)),)  # For small print.
 NEIGHBOURS = 0.8  # Two cells side by side are of one layer if their boxes have at least this IoU.
 PARTS = 0.5  # So are two groups of cells, wherever they lie.
 
@@ -47,21 +50,21 @@ class _Cells(NamedTuple):
 
 
 @torch.inference_mode()
-def _vote(finder: Finder, picture: np.ndarray) -> _Cells:
+def _vote(finder: Finder, picture: np.ndarray, views: Views) -> _Cells:
     size = nearest_size(size_of(picture), PAGE_SIZES)
-    grid, fields = (size[0] // 4, size[1] // 4), []
-    for zoom, mirrored, order in VIEWS:
+    grid, fields = (round(size[0] * views[0][0] / CELL), round(size[1] * views[0][0] / CELL)), []
+    for zoom, mirrored, order in views:
         width, height = (round(length * zoom / 32) * 32 for length in size)
         page = resize(picture, (width, height))[:, :: -1 if mirrored else 1].take(order, -1)
         votes = finder(torch.from_numpy(page)[None].to(next(finder.parameters()).device))
         parts = votes.kinds.softmax(-1), votes.distances, votes.quality.sigmoid()[..., None], votes.height[..., None]
         field = torch.cat(parts, -1)[0].cpu().numpy()
-        field[..., 5:9] *= np.tile(np.divide(size, (width, height)), 2)
+        field[..., 5:9] *= np.tile(np.divide(grid, size_of(field)), 2)
         if mirrored:
             field = field[:, ::-1].take([0, 1, 2, 3, 4, 7, 6, 5, 8, 9, 10], -1)
         fields.append(np.dstack([resize(np.ascontiguousarray(field[..., i]), grid) for i in range(11)]))
-    views = np.reshape(fields, (len(VIEWS), -1, 11))
-    mean, centres = views.mean(0), np.indices(grid[::-1]).reshape(2, -1).T[:, ::-1] + 0.5
+    mean = np.mean(fields, 0).reshape(-1, 11)
+    centres = np.indices(grid[::-1]).reshape(2, -1).T[:, ::-1] + 0.5
     boxes = np.hstack([centres - mean[:, 5:7], centres + mean[:, 7:9]])
     return _Cells(mean[:, :5], boxes, mean[:, 9], mean[:, 10], centres, grid)
 
@@ -104,9 +107,9 @@ def _merged(cells: _Cells, groups: list[np.ndarray]) -> list[np.ndarray]:
     return groups
 
 
-def find_candidates(finder: Finder, picture: np.ndarray) -> list[Candidate]:
+def find_candidates(finder: Finder, picture: np.ndarray, views: Views = VIEWS) -> list[Candidate]:
     """Group the votes on uint8 [H, W, 3] into layers, the surest first. Their scores lie between 0 and 1."""
-    cells, found = _vote(finder, picture), []
+    cells, found = _vote(finder, picture, views), []
     text, shape, art, photo, background = cells.kinds.T
     # Clip art and photographs are easily taken for each other, so their cells may join.
     family = np.where(background > 0.5, 0, 1 + np.argmax([text, shape, art + photo], 0))
@@ -119,6 +122,6 @@ def find_candidates(finder: Finder, picture: np.ndarray) -> list[Candidate]:
             support = min(1, len(group) / (0.15 * box_area(box) + 1)) * min(1, box_iou(seen, box) / 0.6)
             score = float((1 - kinds[-1]) * np.quantile(cells.quality[group], 0.7) * support)
             box = np.append(np.minimum(box[:2], box[2:]), np.maximum(box[:2], box[2:])) * scale
-            box = snap(box.round().tolist(), size_of(picture), 1)
-            found.append(Candidate(box, KINDS[kinds[:-1].argmax()], score, float(cells.height[group].mean())))
+            place = snap(box.round().tolist(), size_of(picture), 1)
+            found.append(Candidate(place, KINDS[kinds[:-1].argmax()], score, float(cells.height[group].mean())))
     return sorted(found, key=lambda candidate: -candidate.score)

@@ -3,6 +3,15 @@
 import cv2
 import numpy as np
 
+from layered_flux.boxes import Box
+
+
+def box_mask(shape: tuple[int, ...], box: Box, margin: int = 0) -> np.ndarray:
+    """The mask of a box that is grown by a margin."""
+    mask, (x0, y0, x1, y1) = np.zeros(shape, bool), box
+    mask[max(y0 - margin, 0) : y1 + margin, max(x0 - margin, 0) : x1 + margin] = True
+    return mask
+
 
 def grown(mask: np.ndarray, pixels: int) -> np.ndarray:
     """The mask, dilated by a square."""
@@ -19,9 +28,9 @@ def connected_to(mask: np.ndarray, seeds: np.ndarray, connectivity: int = 8) -> 
     """The islands of `mask` that hold at least one of `seeds`."""
     count, labels = cv2.connectedComponents(np.ascontiguousarray(mask).view(np.uint8), connectivity=connectivity)
     chosen = np.zeros(count, bool)
-    chosen[labels[seeds]] = True
+    chosen[np.asarray(labels[seeds], int)] = True
     chosen[0] = False
-    return np.asarray(chosen[labels])
+    return chosen.take(np.asarray(labels, np.int32))
 
 
 def sample(mask: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -63,7 +63,8 @@ def _averaged(matting: Matting, cues: Tensor) -> Coarse:
     )
     guide = found.guide[:1].clone()
     guide[:, 10] = coverage
-    return Coarse(coverage, shadow, *(x.mean(0, True) for x in (found.kinds, found.opacity, found.quality)), guide)
+    kinds, opacity, quality = (x.mean(0, True) for x in (found.kinds, found.opacity, found.quality))
+    return Coarse(coverage, shadow, kinds, opacity, quality, guide)
 
 
 def _sharpened(matting: Matting, crop: Crop, coarse: Coarse) -> Tensor:

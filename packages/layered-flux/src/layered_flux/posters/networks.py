@@ -55,7 +55,7 @@ class Attention(nn.Module):
         weights = (q @ k.mT * 32**-0.5).softmax(-1)  # With so few tokens, this is quicker than the fused kernel.
         tokens = tokens + self.out((weights @ v).transpose(1, 2).flatten(2))
         tokens = tokens + self.mlp(self.norms[1](tokens))
-        return tokens.mT.unflatten(2, x.shape[2:])
+        return torch.unflatten(tokens.mT, 2, x.shape[2:])
 
 
 class UNet(nn.Module):
@@ -190,7 +190,7 @@ def _nearby_mean(colours: Tensor, weight: Tensor) -> Tensor:
     for level in levels[:0:-1]:
         total = level + 0.1 * F.interpolate(total, level.shape[2:], mode="bilinear")
     total = F.interpolate(total, scale_factor=2, mode="bilinear")
-    return total[:, :3] / (total[:, 3:] + 1e-20)
+    return torch.div(total[:, :3], total[:, 3:] + 1e-20)
 
 
 class PosterNetworks(nn.Module):

@@ -7,17 +7,20 @@ import numpy as np
 
 from layered_flux.boxes import Box, window
 from layered_flux.pictures import size_of
+from layered_flux.posters import tidying
 from layered_flux.posters.compression import is_compressed
-from layered_flux.posters.filling.gradients import fit_gradient
-from layered_flux.posters.masks import connected_to, grown, shrunk
+from layered_flux.posters.masks import box_mask, grown, shrunk
 from layered_flux.posters.matting import Estimate, estimate
 from layered_flux.posters.networks import Matting
 from layered_flux.posters.primitives import fit_primitive
 from layered_flux.posters.shadows import fit_shadow
 from layered_flux.posters.veils import Veil, find_veil
-from layered_flux.posters.views import crop_of, cut, largest_channel, moved, region_around
+from layered_flux.posters.views import crop_of, cut, moved, region_around
 
 FAINT = 24  # Coverage, of 255, below which a pixel still counts as showing what is behind.
+UNSURE = 0.45  # A coverage of less quality is a mere hint.
+# The share of a layer that may differ from a rectangle or an ellipse that replaces it.
+LENIENCY = {"shape": 0.003, "art": 0.002, "photo": 0.05}
 
 
 @dataclass
@@ -47,9 +50,7 @@ class Peeled:
 
     def in_box(self, margin: int = 0) -> np.ndarray:
         """The mask of the box, grown by a margin."""
-        mask, (x0, y0, x1, y1) = np.zeros(self.coverage.shape, bool), self.box
-        mask[max(y0 - margin, 0) : y1 + margin, max(x0 - margin, 0) : x1 + margin] = True
-        return mask
+        return box_mask(self.coverage.shape, self.box, margin)
 
 
 class Peeler:
@@ -83,15 +84,8 @@ class Peeler:
         before = self.picture[place].copy(), ~self.hidden[place], self.suspect[place].copy()
         kind, box = kind or found.kind, moved(box, region)
         layer = Peeled(region, box, kind, found.quality, *before, found.coverage, self.compressed)
-        layer.coverage[~layer.in_box(2 + min(layer.coverage.shape) // 25)] = 0
-        if kind == "photo":  # A photograph has no holes.
-            outside = connected_to(layer.coverage < 128, ~layer.in_box(-2), 4)
-            layer.coverage[~grown(outside, 2)] = 255
-        if kind == "shape" and found.opacity > 0.9:
-            _follow_colour(layer)
-        if kind in ("shape", "photo") and (drawn := fit_primitive(layer.coverage, layer.visible, box)) is not None:
-            layer.coverage, layer.is_primitive = drawn, True
-        if layer.kind == "shape" and found.opacity < 0.985:
+        _tidy(layer, found.opacity > 0.9)
+        if layer.quality >= UNSURE and (layer.kind == "shape" or (layer.is_primitive and found.opacity < 0.9)):
             layer.veil = find_veil(layer.picture, layer.coverage, layer.visible, found.opacity)
         if layer.veil is None:
             layer.shadow = _shadow(layer, found.shadow)
@@ -115,24 +109,25 @@ class Peeler:
         self.suspect[place] |= reach
 
 
-def _follow_colour(layer: Peeled) -> None:
-    """Correct the coverage of a shape that has one colour or gradient: it reaches as far as that does."""
-    solid, visible = layer.coverage > 127, layer.visible
-    core = shrunk(solid, 2) & visible
-    if np.count_nonzero(core) < 200 or (gradient := fit_gradient(layer.picture, core)) is None:
+def _tidy(layer: Peeled, is_opaque: bool) -> None:
+    coverage, visible = layer.coverage, layer.visible
+    coverage[~layer.in_box(2 + min(coverage.shape) // 25)] = 0
+    if layer.kind == "text":
+        tidying.fill_outlined_letters(coverage)
         return
-    difference = largest_channel(cv2.absdiff(layer.picture, gradient.draw(*solid.shape)))
-    matches = visible & (difference <= 2 + 2 * gradient.noise + 6 * layer.compressed)
-    if np.mean(matches[core]) < 0.85:
+    if layer.kind == "shape" and not tidying.shows_outline(coverage, layer.picture, visible):
+        # The network has taken the box itself for a panel. The layer is whatever lies scattered in it.
+        layer.coverage, layer.quality = tidying.islands(layer.picture, visible, layer.box), 0
         return
-    # A border in another colour goes all the way round, and must stay.
-    rim = solid & ~shrunk(solid, 4) & shrunk(solid, 1) & visible
-    if rim.any() and np.mean(matches[rim]) > 0.6:
-        foreign = visible & ~grown(matches, 2 + layer.compressed) & (difference > 20)
-        layer.coverage[connected_to(foreign, foreign & ~solid)] = 0
-    beyond = visible & ~layer.in_box(3)
-    if not beyond.any() or np.mean(matches[beyond]) < 0.01:
-        layer.coverage[shrunk(connected_to(matches, matches & core), 1) & layer.in_box(3)] = 255
+    if layer.quality < UNSURE:
+        return
+    if layer.kind == "shape" and is_opaque:
+        tidying.follow_colour(coverage, layer.picture, visible, layer.box, layer.compressed)
+    tidying.close_holes(coverage, None if layer.kind == "photo" else visible)
+    if (drawn := fit_primitive(coverage, visible, layer.box, LENIENCY[layer.kind])) is not None:
+        layer.coverage, layer.is_primitive = drawn, True
+    elif layer.kind == "shape":
+        tidying.continue_band(coverage, visible, layer.box)
 
 
 def _shadow(layer: Peeled, seen: np.ndarray) -> np.ndarray | None:

@@ -35,37 +35,39 @@ def _ellipse(parameters: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray
     return np.asarray((radius - 1) * radius / (np.hypot(u / across, v / down) + 1e-6 / across))
 
 
-def _starts(solid: np.ndarray) -> list[tuple[Distance, np.ndarray]]:
+def _starts(solid: np.ndarray, visible: np.ndarray) -> list[tuple[Distance, np.ndarray]]:
     x, y, width, height = cv2.boundingRect(solid.view(np.uint8))
     edges = np.array([x, y, x + width, y + height]) - 0.5
 
     def corner(area: float) -> float:
-        return float(max(area - np.count_nonzero(solid), 1) / (4 - np.pi)) ** 0.5
+        return float(np.sqrt(max(area - np.count_nonzero(solid), 1) / (4 - np.pi)))
 
     starts: list[tuple[Distance, np.ndarray]] = [
         (_rounded_rectangle, np.append(edges, [corner(width * height), 0])),
         (_ellipse, edges),
     ]
-    outline = max(cv2.findContours(solid.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0], key=len)
-    centre, sides, degrees = cv2.minAreaRect(outline)
+    shown = shrunk(solid, 2) & visible
+    centre, sides, degrees = cv2.minAreaRect(cv2.findNonZero((shown if shown.any() else solid).view(np.uint8)))
     quarters = round(degrees / 90)
-    half = (np.array(sides[::-1] if quarters % 2 else sides) + 1) / 2
+    half = (np.array(sides[::-1] if quarters % 2 else sides) + 5) / 2
     if abs(degrees := degrees - 90 * quarters) > 0.7:
-        turned = [*(centre - half), *(centre + half), corner(4 * half.prod()), np.radians(degrees) * half[0]]
+        turned = [*(centre - half), *(centre + half), 2, np.radians(degrees) * half[0]]
         starts.append((_rounded_rectangle, np.array(turned)))
     return starts
 
 
-def fit_primitive(coverage: np.ndarray, visible: np.ndarray, box: Box) -> np.ndarray | None:
+def fit_primitive(coverage: np.ndarray, visible: np.ndarray, box: Box, leniency: float = 0.003) -> np.ndarray | None:
     """The coverage of the rectangle or ellipse that has a layer's visible outline, or None if there is none.
 
     Args:
         coverage: uint8 [H, W], with a guess for the hidden parts, which decides where nothing shows.
         visible: bool [H, W].
         box: The layer's. A side that does not show at all is put there.
+        leniency: The share of the layer that may differ from the fit.
     """
     solid = coverage > 127
-    if np.count_nonzero(solid) < 60:
+    *_, width, height = cv2.boundingRect(solid.view(np.uint8))
+    if np.count_nonzero(solid) < max(60, 0.5 * width * height):
         return None
     edge = grown(solid, 1) & ~shrunk(solid, 1)
     # The two pixels astride the outline say where it is. A pixel half covered lies right on it.
@@ -76,14 +78,13 @@ def fit_primitive(coverage: np.ndarray, visible: np.ndarray, box: Box) -> np.nda
     weight = np.where(np.arange(len(rows)) < len(shown[0]), 1, 0.02)
     # Blurred, the coverage falls off in a line across two pixels, whichever way the outline runs.
     distances = 3 * (0.5 - cv2.blur(coverage, (3, 3))[rows, columns] / 255)
-    best, least = None, 0.14
-    for distance, start in _starts(solid):
+    best, least = None, 0.12 + 5 * leniency
+    for distance, start in _starts(solid, visible):
 
         def errors(parameters: np.ndarray, distance: Distance = distance, start: np.ndarray = start) -> np.ndarray:
             to_box = (parameters[:4] - np.subtract(box, 0.5)) * (0 if len(start) > 4 and start[5] else 0.5)
-            return np.r_[
-                weight * (distance(parameters, columns, rows) - distances), to_box, 0.02 * (parameters - start)
-            ]
+            to_outline = weight * (distance(parameters, columns, rows) - distances)
+            return np.concatenate([to_outline, to_box, 0.02 * (parameters - start)])
 
         parameters = least_squares(errors, start, loss="cauchy", f_scale=0.7, max_nfev=20).x
         off = np.abs(distance(parameters, columns, rows) - distances)
@@ -95,4 +96,4 @@ def fit_primitive(coverage: np.ndarray, visible: np.ndarray, box: Box) -> np.nda
     x, y = (np.arange(length, dtype=np.float32) for length in solid.shape[::-1])
     drawn = cv2.convertScaleAbs((0.5 - best[0](best[1], x, y[:, None])).clip(0, 1), alpha=255)
     differing = np.count_nonzero(shrunk(((drawn > 127) != solid) & visible, 1))
-    return drawn if differing < 0.02 * np.count_nonzero(solid & visible) + 1 else None
+    return drawn if differing < leniency * np.count_nonzero(solid & visible) + 1 else None

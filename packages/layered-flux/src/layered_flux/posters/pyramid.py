@@ -24,7 +24,7 @@ def _filled(weighted: np.ndarray) -> np.ndarray:
     height, width = weighted.shape[:2]
     if max(height, width) == 1:
         return np.asarray(weighted / max(weighted[0, 0, 3], 1e-20))
-    coarse = cv2.pyrDown(weighted, borderType=cv2.BORDER_REPLICATE)
+    coarse: np.ndarray = cv2.pyrDown(weighted, borderType=cv2.BORDER_REPLICATE)
     # A cell counts as known once half of it is, so that near pixels outweigh far ones.
     coarse *= (1 / np.maximum(coarse[..., 3], 0.5))[..., None]
     below = cv2.pyrUp(_filled(coarse))[:height, :width]

@@ -12,6 +12,8 @@ from layered_flux.posters.peeling import FAINT, Peeled
 from layered_flux.posters.shading import Shading, scaled
 from layered_flux.posters.views import largest_channel
 
+GUESSED = 40  # The error along an outline that was hidden, and may lie a little elsewhere.
+
 
 class Rebuilder:
     """The stack so far, onto which layers are put one by one.
@@ -31,7 +33,7 @@ class Rebuilder:
         if peeled.veil is not None:
             alpha = cv2.convertScaleAbs(peeled.coverage, alpha=peeled.veil.opacity)
             colours = np.broadcast_to(peeled.veil.colour.round().astype(np.uint8), back.shape)
-            fill = Fill(np.ascontiguousarray(colours), error)
+            fill = Fill(np.ascontiguousarray(colours), cv2.multiply(error, 255 - alpha, scale=1 / 255))
         else:
             shading = Shading(peeled, back, error)
             if not peeled.is_primitive:
@@ -40,10 +42,12 @@ class Rebuilder:
             shaded = back if shadow is None else scaled(back, 255 - shadow)
             alpha, fill = Body(peeled, shaded, error, grown(shading.is_shade, 1), self.inpainter).solve()
             if shadow is not None:
-                covered, alpha = alpha, 255 - cv2.multiply(255 - alpha, 255 - shadow, scale=1 / 255)
-                fill = fill._replace(colours=scaled(fill.colours, cv2.divide(covered, alpha, scale=255)))
+                body, alpha = alpha, 255 - cv2.multiply(255 - alpha, 255 - shadow, scale=1 / 255)
+                fill = fill._replace(colours=scaled(fill.colours, cv2.divide(body, alpha, scale=255)))
         back[:] = cv2.add(scaled(fill.colours, alpha), scaled(back, 255 - alpha))
-        error[alpha > 200] = fill.error[alpha > 200]
+        covered = alpha > (0 if peeled.veil else 200)
+        error[covered] = fill.error[covered]
+        error[grown(covered, 1) & grown(~covered, 1) & ~peeled.visible] = GUESSED
         pixels = cv2.cvtColor(fill.colours, cv2.COLOR_RGB2RGBA)
         pixels[..., 3] = alpha
         pixels = cv2.bitwise_and(pixels, pixels, mask=alpha)

@@ -22,6 +22,7 @@ from trainkeel.errors import UserError
 from trainkeel.torch import fingerprint
 
 WEIGHTS = Path(__file__).with_name("weights.safetensors")
+MIN_SIDE = 8
 METHOD = 1  # Raise it when the same weights give other layers, so that earlier results are made anew.
 
 
@@ -82,6 +83,10 @@ class PosterSplitter:
             raise UserError(f"there are {len(places):,} boxes; the limit is {MAX_LAYERS:,}")
         if not places:
             return Design(opaque(flat), (), prompt, flat=flat)
+        if min(size) < MIN_SIDE:
+            raise UserError(
+                f"the picture is {size[0]}×{size[1]}; one with layers needs at least {MIN_SIDE} pixels a side"
+            )
 
         peeler = Peeler(self.networks.matting, flat)
         peeled = [peeler.peel(box, kind) for box, kind in zip(places[::-1], kinds[::-1], strict=True)]

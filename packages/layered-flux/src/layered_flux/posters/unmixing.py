@@ -51,8 +51,12 @@ class Pixels(NamedTuple):
         margin = np.minimum(2 * np.sqrt(variance), 0.07)
         return np.asarray(np.where(alpha < margin, 0, np.where(alpha > 1 - margin, 1, alpha)))
 
-    def ink(self) -> np.ndarray | None:
-        """The one colour [3] that the layer has, however thin its strokes are, or None if it has several."""
+    def ink(self, leniency: float = 0.12) -> np.ndarray | None:
+        """The one colour [3] that the layer has, however thin its strokes are, or None if it has several.
+
+        Args:
+            leniency: The share of its pixels that may have another.
+        """
         sure = self.guess > 0.7 * self.guess.max()
         some = Pixels(self.seen[sure], self.back[sure], self.guess[sure], self.error[sure], self.compressed)
         colour = np.median(some.seen, 0)
@@ -63,8 +67,8 @@ class Pixels(NamedTuple):
         alpha, off, contrast = some.project(colour)
         noise = 3 * JPEG_NOISE if self.compressed else 2
         # Shades of the colour look like less of it, but the network would have seen that they are solid.
-        too_thin = (some.guess - alpha) * contrast > noise + (0.04 + 3 * (1 - some.guess)) * contrast
-        if np.mean(too_thin | (off > noise + some.error * (1 - alpha.clip(0, 1)))) > 0.12:
+        too_thin = (some.guess - alpha) * contrast > noise + (0.06 + 6 * (1 - some.guess)) * contrast
+        if np.mean(too_thin | (off > noise + some.error * (1 - alpha.clip(0, 1)))) > leniency:
             return None
         if self.compressed and np.mean(self.error <= 3) > 0.8:
             # JPEG smears a stroke's hue over its surroundings, but keeps the sum.

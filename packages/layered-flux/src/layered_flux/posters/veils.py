@@ -6,7 +6,8 @@ import cv2
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
-from layered_flux.posters.masks import shrunk
+from layered_flux.posters.filling.gradients import fit_gradient
+from layered_flux.posters.masks import sample, shrunk
 
 STEP = 2.5  # How far to either side of the outline a pair of pixels is taken.
 
@@ -44,8 +45,9 @@ def find_veil(picture: np.ndarray, coverage: np.ndarray, visible: np.ndarray, gu
         None if the panel is opaque, or might as well be, because nothing shows through it.
     """
     solid = coverage > 127
-    within = picture[shrunk(solid, 3) & visible][::3]
-    if len(within) < 100:
+    core = shrunk(solid, 3) & visible
+    within = picture[sample(core, 20_000)]
+    if len(within) < max(300, min(20_000, 0.3 * np.count_nonzero(solid & visible))):
         return None
     inside, outside = _pairs(picture, solid, visible)
     if len(inside) < 40:
@@ -61,9 +63,14 @@ def find_veil(picture: np.ndarray, coverage: np.ndarray, visible: np.ndarray, gu
         agreement = (a * b).sum() / (np.sqrt(np.square(a).sum() * np.square(b).sum()) + 1e-9)
         left = np.abs(inside - means[0] - through * (outside - means[1])).max(1, keepdims=True)
         weight = 1 / (1 + (left / (3 * np.median(left) + 1)) ** 2)
-    is_measured = b.std() > 2 and a.std() > 0.6 and agreement > (0.7 if guess < 0.9 else 0.97)
+    # A gradient in front of another seems to go on too, so a smooth panel needs the network's word as well.
+    gradient = fit_gradient(picture, core)
+    is_smooth = gradient is not None and gradient.noise <= 1
+    is_measured = b.std() > 2 and a.std() > 0.5 and agreement > (0.4 if guess < 0.95 else 0.6)
+    if is_smooth and guess > 0.8:
+        return None
     if not is_measured:
-        if guess > 0.8 or within.std(0).max() < 3:
+        if guess > 0.7 or np.median(np.abs(within - np.median(within, 0))) < 2:
             return None
         through = 1 - guess
     if not 0.04 < through < 0.9:

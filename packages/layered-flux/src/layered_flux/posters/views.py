@@ -72,7 +72,8 @@ class Crop(NamedTuple):
 
     @property
     def is_tall(self) -> bool:
-        return self.pixels.shape[0] > 2 * self.pixels.shape[1]
+        width, height = size_of(self.pixels)
+        return height > 2 * width
 
     def transposed(self) -> "Crop":
         box, page = ((y0, x0, y1, x1) for x0, y0, x1, y1 in (self.box, self.page))
@@ -157,4 +158,4 @@ def _enclosure(edges: np.ndarray, visible: np.ndarray, around: np.ndarray) -> np
         is_open = np.bincount(labels[around], minlength=count) > 0
         is_open[0] = False
         enclosed += ~is_open[labels]
-    return enclosed / 3
+    return np.asarray(enclosed / 3)

@@ -64,8 +64,8 @@ class DesignGenerator:
         values, defaults = asdict(self.config), asdict(type(self.config)())
         settings = {key: x for key, x in values.items() if isinstance(x, int | float | tuple) and x != defaults[key]}
         settings |= {"size": self.side, "count": 0}
-        if self.config.style != "shapes":
-            settings["style"] = self.config.style
+        if self.config.style == "poster":
+            settings["poster"] = True
         files = {key: assets.digests for key, assets in self.assets.items()}
         return digest_of(self.name, sorted(settings.items()), files, self.designs and self.designs.fingerprint)
 

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from layered_flux.pictures import size_of
-from layered_flux.posters.masks import grown, sample
+from layered_flux.posters.masks import grown, sample, shrunk
 from layered_flux.posters.pyramid import push_pull
 from layered_flux.posters.views import largest_channel, resize
 
@@ -37,7 +37,8 @@ def roughness(picture: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 def _palette(colours: np.ndarray) -> np.ndarray | None:
     """The few flat colours [K, 3] that nine in ten of `colours` [N, 3] have, if there are such."""
-    palette, left = [], colours.astype(np.int16)
+    palette: list[np.ndarray] = []
+    left = colours.astype(np.int16)
     while len(left) > 0.1 * len(colours):
         codes = (left // 4) @ np.array([4096, 64, 1])
         colour = np.median(left[codes == np.bincount(codes).argmax()], 0)
@@ -58,8 +59,9 @@ def snap_to_flat_colours(picture: np.ndarray, known: np.ndarray, wanted: np.ndar
         ring, hole = (labels[place] == label) & known[place], (labels[place] == label) & ~known[place]
         if not ring.any() or (palette := _palette(picture[place][sample(ring, 2000)])) is None:
             continue
-        distances = [largest_channel(cv2.absdiff(picture[place], (*colour.tolist(), 0))) for colour in palette]
-        members = [(distance <= 3) & ring for distance in distances]
+        distances = [largest_channel(np.abs(picture[place] - colour.astype(np.int16))) for colour in palette]
+        # A thin line beside a hole is no area that goes on under it.
+        members = [shrunk((distance <= 3) & ring, 1) for distance in distances]
         voters, best, nearest = np.any(members, 0), np.zeros(hole.shape, np.uint8), np.zeros(hole.shape, np.uint8)
         for index, member in enumerate(members[: len(members) * (len(members) > 1)]):
             share = spread(cv2.cvtColor(member * np.uint8(255), cv2.COLOR_GRAY2RGB), voters)[..., 0]

@@ -9,7 +9,7 @@ import numpy as np
 from layered_flux.posters.filling.blending import roughness, snap_to_flat_colours, spread
 from layered_flux.posters.filling.gradients import fit_gradient
 from layered_flux.posters.filling.patterns import continue_rays, continue_repeats
-from layered_flux.posters.masks import connected_to, grown
+from layered_flux.posters.masks import connected_to, grown, sample
 from layered_flux.posters.views import largest_channel
 from trainkeel.errors import UserError
 
@@ -53,7 +53,8 @@ def complete(
         inpainter: Fills what no rule explains, in place of a smooth blend.
     """
     if not known.any():
-        return Fill(spread(picture, wanted), np.full(known.shape, 255, np.uint8))
+        colour = np.median(picture[sample(wanted, 2000)], 0) if wanted.any() else np.zeros(3)
+        return Fill(np.tile(colour.astype(np.uint8), (*known.shape, 1)), np.full(known.shape, 255, np.uint8))
     trusted = known & ~suspect
     if np.count_nonzero(trusted) < 0.1 * np.count_nonzero(known):
         trusted = known
@@ -72,6 +73,7 @@ def complete(
         return fill
     if gradient:  # Scattered things lie on it, such as confetti. They end at a hole, and the gradient goes on.
         colours = cv2.copyTo(picture, known.view(np.uint8), gradient.draw(*known.shape))
+        snap_to_flat_colours(picture, known, wanted, colours)
         return Fill(colours, roughness(picture, known) // 2)
     colours = spread(picture, known)
     if inpainter is not None:

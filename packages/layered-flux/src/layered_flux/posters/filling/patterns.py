@@ -27,8 +27,12 @@ def _repeats(picture: np.ndarray, known: np.ndarray) -> list[tuple[int, int]]:
     lags = np.ix_(*(np.arange(-r, r + 1) for r in reach))
     # The masked sum of squared differences for every shift at once (Padfield, 2012).
     counts = fft.irfft2((m * m.conj()).real, shape)[lags]
-    errors = fft.irfft2(2 * ((squares * m.conj()).real - (v * v.conj()).real), shape)[lags] / np.maximum(counts, 1)
-    enough = counts > 0.04 * mask.sum()
+    energies = fft.irfft2(2 * (squares * m.conj()).real, shape)[lags] / np.maximum(counts, 1)
+    errors = energies - fft.irfft2(2 * (v * v.conj()).real, shape)[lags] / np.maximum(counts, 1)
+    # Two blank areas match too, so the parts that overlap must hold a fair share of the pattern.
+    enough = (counts > 0.04 * mask.sum()) & (energies > np.square(values).sum() / mask.sum())
+    if not enough[::3, ::3].any():
+        return []
     errors = np.where(enough, errors, np.inf).astype(np.float32)
     # A repeat must be a dip among the shifts around it, which a smooth picture's small shifts are not.
     around = cv2.blur(np.where(enough, errors, 0), (41, 41))

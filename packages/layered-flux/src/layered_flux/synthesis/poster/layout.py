@@ -83,6 +83,7 @@ class _Page:
         self.background = effects.painted(self.draw.background(size), np.full(size[::-1], 255, np.uint8))
         self.canvas = Image.fromarray(self.background).copy()
         self.layers: list[Layer] = []
+        self.is_wordless = self.chance(0.1)  # Else the finder would know a panel only by the text on it.
 
     def fill(self) -> None:
         rng, (width, height) = self.rng, self.size
@@ -113,7 +114,7 @@ class _Page:
     def _behind(self, room: Room) -> np.ndarray:
         x = np.linspace(room.x - room.width / 3, room.x + room.width / 3, 3).clip(0, self.size[0] - 1)
         y = np.linspace(room.y - room.height / 3, room.y + room.height / 3, 3).clip(0, self.size[1] - 1)
-        return np.asarray(np.mean([self.canvas.getpixel((int(i), int(j))) for i in x for j in y], 0)[:3])
+        return np.asarray(np.array([self.canvas.getpixel((int(i), int(j))) for i in x for j in y]).mean(0)[:3])
 
     def _hides_text(self, room: Room) -> bool:
         """Whether a room lies on more than a corner of some text, which a designer would avoid."""
@@ -137,6 +138,8 @@ class _Page:
         self._place(effects.turned(pixels, degrees) if degrees else pixels, room, "shape")
 
     def _text(self, room: Room, lines: int, align: float = 0.5, degrees: float = 0) -> None:
+        if self.is_wordless:
+            return
         pixels, words = self.draw.text(room.size, lines, align, self._behind(room))
         self._place(effects.turned(pixels, degrees) if degrees else pixels, room, "text", words, align)
 
@@ -184,7 +187,7 @@ class _Page:
                 self._text(row._replace(height=min(row.height, lines * tallest)), lines, align, degrees)
 
     def _card(self, room: Room) -> None:
-        is_round = self.chance(0.3) and max(room.size) < 1.8 * min(room.size)
+        is_round = self.chance(0.45) and max(room.size) < 1.8 * min(room.size)
         room = room.square() if is_round else room
         self._shape(room, ("ellipse",) if is_round else outlines.PANELS, hollow=self.chance(0.08))
         inner = room.scaled(self.rng.uniform(0.6, 0.75) if is_round else self.rng.uniform(0.7, 0.9))
@@ -201,7 +204,7 @@ class _Page:
         self._text(room.scaled(rng.uniform(0.6, 0.85), rng.uniform(0.5, 0.85)), 1, degrees=degrees)
 
     def _art(self, room: Room) -> None:
-        if self.chance(0.25):
+        if self.chance(0.3):
             self._shape(room.square(), outlines.BADGES)
             room = room.square().scaled(self.rng.uniform(0.65, 1.1))
         self._place(self.draw.art(room.size), room, "art")

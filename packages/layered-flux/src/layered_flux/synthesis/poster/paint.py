@@ -25,7 +25,7 @@ def random_colour(rng: Generator) -> np.ndarray:
         (rng.uniform(0.3, 1), rng.uniform(0.2, 0.65)),
         (rng.random(), rng.random()),
     ][rng.integers(6)]
-    return np.round(255 * np.array(colorsys.hsv_to_rgb(rng.random(), saturation, value)))
+    return np.array([round(255 * x) for x in colorsys.hsv_to_rgb(rng.random(), saturation, value)], float)
 
 
 def shade_of(rng: Generator, colour: np.ndarray) -> np.ndarray:

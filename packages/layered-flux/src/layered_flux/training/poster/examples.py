@@ -83,7 +83,7 @@ class Lesson:
         size = nearest_size(design.size, PAGE_SIZES)
         grid = size[0] // CELL, size[1] // CELL
         masks = np.zeros((MOST_LAYERS, grid[1], grid[0]), bool)
-        owners, boxes = np.full(grid[::-1], MOST_LAYERS), np.tile(np.float32([0, 0, 1, 1]), (MOST_LAYERS, 1))
+        owners, boxes = np.full(grid[::-1], MOST_LAYERS), np.tile(np.array([0, 0, 1, 1], np.float32), (MOST_LAYERS, 1))
         kinds, scale = np.full(MOST_LAYERS, UNKNOWN), np.tile(np.divide(grid, design.size), 2)
         for index, (layer, matte) in enumerate(list(zip(design.layers, self.mattes, strict=True))[-MOST_LAYERS:]):
             x0, y0, x1, y1 = cells = rescale(matte.body, design.size, grid)

@@ -1,0 +1,117 @@
+"""Correcting the network's coverage by what is known of each kind of layer. All maps are [H, W]."""
+
+import cv2
+import numpy as np
+
+from layered_flux.boxes import Box
+from layered_flux.posters.filling.gradients import fit_gradient
+from layered_flux.posters.masks import box_mask, connected_to, grown, shrunk
+from layered_flux.posters.views import largest_channel
+
+
+def _holes(solid: np.ndarray) -> np.ndarray:
+    outside = np.ones_like(solid)
+    outside[1:-1, 1:-1] = False
+    return np.asarray(~solid & ~connected_to(~solid, outside, 4))
+
+
+def shows_outline(coverage: np.ndarray, picture: np.ndarray, visible: np.ndarray, share: float = 0.3) -> bool:
+    """Whether the picture has an edge along some share of a coverage's outline, as far as that is visible."""
+    solid = coverage > 127
+    outline = solid & ~shrunk(solid, 1)
+    shown = outline & shrunk(visible, 3)
+    if np.count_nonzero(shown) < 0.4 * np.count_nonzero(outline) or not shown.any():
+        return True
+    steps = largest_channel(cv2.morphologyEx(picture, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8)))
+    return bool(np.mean(steps[shown] > 5) > share)
+
+
+def islands(picture: np.ndarray, visible: np.ndarray, box: Box) -> np.ndarray:
+    """The coverage of all that has an outline of its own and lies wholly within a box."""
+    smooth = cv2.blur(picture, (2, 2))
+    steps = largest_channel(cv2.morphologyEx(smooth, cv2.MORPH_GRADIENT, np.ones((2, 2), np.uint8)))
+    edges = (steps > 10) & shrunk(visible, 2)
+    edges &= ~connected_to(edges, edges & (~box_mask(edges.shape, box, 3) | grown(~visible, 3)))
+    return np.asarray(shrunk(edges | _holes(edges), 1) * np.uint8(255))
+
+
+def close_holes(coverage: np.ndarray, visible: np.ndarray | None = None) -> None:
+    """Fill the holes of a coverage: all of them, or only those of which nothing is `visible`."""
+    holes = _holes(coverage > 127)
+    if visible is not None:
+        holes &= ~connected_to(holes, holes & shrunk(visible, 2), 4)
+    coverage[grown(holes, 1)] = 255
+
+
+def fill_outlined_letters(coverage: np.ndarray) -> None:
+    """Text that is only an outline has a fill in the background's colour. Add that, but not the counters."""
+    contours, hierarchy = cv2.findContours((coverage > 127).view(np.uint8), cv2.RETR_TREE, cv2.CHAIN_APPROX_NONE)
+    levels: list[list[np.ndarray]] = [[], [], [], []]  # Outlines, the letters in them, inner outlines and counters.
+    for index, contour in enumerate(contours):
+        depth, parent = 0, hierarchy[0, index, 3]
+        while parent >= 0:
+            depth, parent = depth + 1, hierarchy[0, parent, 3]
+        levels[min(depth, 3)].append(contour)
+    # The counters of ordinary letters are convex, and their rims are far shorter than the letters' own.
+    letters = [x for x in levels[1] if cv2.contourArea(x) < 0.85 * cv2.contourArea(cv2.convexHull(x))]
+    if len(letters) < 2 or sum(map(len, letters)) < 0.45 * sum(map(len, levels[0])):
+        return
+    height = np.median([cv2.boundingRect(x)[3] for x in letters])
+    filled = np.zeros_like(coverage)
+    for contour in (x for x in levels[1] if cv2.boundingRect(x)[3] > 0.15 * height):
+        cv2.drawContours(filled, [contour], -1, (255,), cv2.FILLED)
+    cv2.drawContours(filled, levels[2], -1, (0,), cv2.FILLED)
+    coverage[grown(filled > 0, 1) & ((filled > 0) | (coverage > 127))] = 255
+
+
+def follow_colour(coverage: np.ndarray, picture: np.ndarray, visible: np.ndarray, box: Box, compressed: bool) -> None:
+    """If a shape has one colour or gradient, let it reach as far as that does."""
+    solid = coverage > 127
+    core = shrunk(solid, 2) & visible
+    if np.count_nonzero(core) < 200 or (gradient := fit_gradient(picture, core)) is None:
+        return
+    difference = largest_channel(cv2.absdiff(picture, gradient.draw(*solid.shape)))
+    matches = visible & (difference <= 2 + 2 * gradient.noise + 6 * compressed)
+    if np.mean(matches[core]) < 0.85:
+        return
+    # A border in another colour goes all the way round, and must stay.
+    rim = solid & ~shrunk(solid, 4) & shrunk(solid, 1) & visible
+    if rim.any() and np.mean(matches[rim]) > 0.6:
+        foreign = visible & ~grown(matches, 2 + compressed) & (difference > 20)
+        coverage[connected_to(foreign, foreign & ~solid)] = 0
+    inside = box_mask(solid.shape, box, 3)
+    if np.count_nonzero(matches & ~inside) <= 0.01 * np.count_nonzero(visible & ~inside):
+        coverage[shrunk(connected_to(matches, matches & core), 1) & inside] = 255
+
+
+def continue_band(coverage: np.ndarray, visible: np.ndarray, box: Box) -> None:
+    """If a shape runs across the page with one smooth edge, such as a wave, draw that edge where it is hidden."""
+    for turned, flipped in ((False, False), (False, True), (True, False), (True, True)):
+        alpha, shown = ((x.T if turned else x)[:: -1 if flipped else 1] for x in (coverage, visible))
+        height, width = alpha.shape
+        if np.mean(alpha[-1] > 127) < 0.9 or np.mean(alpha[0] > 127) > 0.1 or height < 8 or width < 40:
+            continue
+        edge = height - alpha.sum(0) / 255  # In each column.
+        rows = np.arange(height)[:, None]
+        is_wrong = shown & np.where(rows > edge, alpha < 128, alpha > 127) & (np.abs(rows - edge) > 2)
+        is_seen = (shown | (np.abs(rows - edge) > 4)).all(0) & ~is_wrong.any(0)
+        if not 0.08 < is_seen.mean() < 0.98:
+            continue
+        curve = _smooth_curve(np.flatnonzero(is_seen) / width, edge[is_seen], np.arange(width) / width)
+        if np.quantile(np.abs(curve - edge)[is_seen], 0.9) < 1.5:
+            near, far = (box[0], box[2]) if turned else (box[1], box[3])
+            drawn = (rows + 1 - curve.clip(height - far if flipped else near)).clip(0, 1) * 255
+            alpha[~shown] = drawn[~shown]
+            return
+
+
+def _smooth_curve(x: np.ndarray, y: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The mean of a Gaussian process through some points, with the length scale that makes them most likely."""
+    x, y = (values[:: max(1, len(x) // 80)] for values in (x, y))
+    mean, variance, fits = y.mean(), y.var() + 4, []
+    for length in (0.08, 0.14, 0.22, 0.35, 0.6):
+        gram, across = (variance * np.exp(-np.square((a[:, None] - x) / length) / 2) for a in (x, places))
+        gram += 0.2 * np.eye(len(x))
+        weights = np.linalg.solve(gram, y - mean)
+        fits.append((weights @ (y - mean) + np.linalg.slogdet(gram)[1], mean + across @ weights))
+    return np.asarray(min(fits, key=lambda fit: fit[0])[1])
