@@ -8,6 +8,7 @@ import numpy as np
 
 from layered_flux.boxes import Box, rescale, snap, window
 from layered_flux.pictures import size_of
+from layered_flux.posters.backings import find_backing, without_backing
 from layered_flux.posters.filling.blending import snap_to_flat_colours, spread
 from layered_flux.posters.finding import CLOSE_UP, VIEWS, Candidate, box_area, box_iou, find_candidates, shared_area
 from layered_flux.posters.masks import grown
@@ -15,9 +16,10 @@ from layered_flux.posters.matting import Estimate
 from layered_flux.posters.networks import PosterNetworks
 from layered_flux.posters.paragraphs import Line, lines_of, paragraphs
 from layered_flux.posters.peeling import Peeler
+from layered_flux.posters.primitives import fit_primitive
 from layered_flux.posters.regions import leftovers, looks_like_a_photograph, plain_regions
-from layered_flux.posters.tidying import shows_outline
-from layered_flux.posters.views import resize
+from layered_flux.posters.tidying import is_plain_shape, shows_outline
+from layered_flux.posters.views import cut, moved, region_around, resize
 
 MAX_SIDE = 1100  # Boxes are searched at this size at most.
 LEAST_SCORE = 0.3  # Of the finder.
@@ -39,7 +41,7 @@ class _Search:
     def __init__(self, networks: PosterNetworks, picture: np.ndarray) -> None:
         self.peeler = Peeler(networks.matting, picture)
         self.lines: list[Line] = []
-        self.others: list[tuple[Box, str]] = []
+        self.others: list[_Found] = []
         self.refused: list[Candidate] = []
 
     def remainder(self) -> np.ndarray:
@@ -63,10 +65,10 @@ class _Search:
         for _ in range(2 if is_text else 4):
             # The network copes with a loose box, but cuts a layer off at a tight one.
             region, estimate = self.peeler.look(self._loosened(box), sharp=is_text)
-            x, y, width, height = cv2.boundingRect((estimate.coverage > 100).view(np.uint8))
-            if min(width, height) < 3:
+            tight = _bounds(estimate.coverage > 100, region)
+            if min(tight[2] - tight[0], tight[3] - tight[1]) < 3:
                 break
-            earlier, box = box, (region[0] + x, region[1] + y, region[0] + x + width, region[1] + y + height)
+            earlier, box = box, tight
             if box_iou(np.array(earlier), np.array(box)) > 0.95:
                 break
         solid = estimate.coverage > 100
@@ -79,6 +81,8 @@ class _Search:
             self.refused.append(candidate)
             return None
         kind = "text" if estimate.kind == "text" and candidate.kind == "art" else candidate.kind
+        if kind in ("art", "photo") and is_plain_shape(estimate.coverage, picture, visible):
+            kind = "shape"
         return _Found(box, kind, region, estimate)
 
     def _loosened(self, box: Box) -> Box:
@@ -88,10 +92,11 @@ class _Search:
 
     def take_leftover(self, box: Box) -> None:
         """Make a layer of something that stands out, unless it is a missed end of some clip art."""
-        for index, (other, kind) in enumerate(self.others):
-            both = np.array([box, other])
-            if kind == "art" and shared_area(*both) > 0 and box_area(both[0]) < 0.3 * box_area(both[1]):
-                self.others[index] = tuple(np.append(both[:, :2].min(0), both[:, 2:].max(0)).tolist()), kind
+        for index, other in enumerate(self.others):
+            both = np.array([box, other.box])
+            if other.kind == "art" and shared_area(*both) > 0 and box_area(both[0]) < 0.3 * box_area(both[1]):
+                union = tuple(np.append(both[:, :2].min(0), both[:, 2:].max(0)).tolist())
+                self.others[index] = other._replace(box=union)
                 return
         region, estimate = self.peeler.look(box)
         self.take(_Found(box, estimate.kind if estimate.quality > LEAST_QUALITY else "art", region, estimate))
@@ -101,9 +106,46 @@ class _Search:
         if found.kind == "text":
             self.lines += lines_of(coverage * ~self.peeler.hidden[place], self.peeler.picture[place], found.region[:2])
         else:
-            self.others.append((found.box, found.kind))
+            self._insert(found)
         margin = 2 if found.kind == "text" else 2 + round(coverage.size**0.5 / 150)
         self.peeler.hidden[place] |= grown((coverage > 50) | (found.estimate.shadow > 12), margin)
+
+    def _insert(self, found: _Found) -> None:
+        """Put a layer under the others, unless it hides a part of one. Clip art on a disc becomes two layers."""
+        place, coverage, (x, y) = window(found.region), found.estimate.coverage, found.region[:2]
+        picture, visible = self.peeler.picture[place], ~self.peeler.hidden[place]
+        index = len(self.others)
+        for number, other in reversed(list(enumerate(self.others))):
+            if whole := _completed_under(found, other):
+                index, self.others[number] = number, other._replace(box=snap(whole, size_of(self.peeler.picture), 1))
+        backing = find_backing(coverage, picture, visible, self.peeler.compressed) if found.kind != "shape" else None
+        if backing is None or not (art := without_backing(coverage, backing) > 127).any():
+            self.others.insert(index, found)
+            return
+        disc = snap(np.add(backing.box, (x, y, x, y)).tolist(), size_of(self.peeler.picture), 1)
+        above = found._replace(box=_bounds(art, found.region), kind="art")
+        self.others[index:index] = [above, found._replace(box=disc, kind="shape")]
+
+
+def _completed_under(upper: _Found, lower: _Found) -> Box | None:
+    """The whole box of `lower`, if it is a rectangle or an ellipse only once it goes on under `upper`."""
+    if lower.kind == "art" or box_area(np.array(upper.box)) > box_area(np.array(lower.box)):
+        return None
+    region = region_around(region_around(lower.region))
+    own, other = (cut(x.estimate.coverage, region, x.region[:2]) for x in (lower, upper))
+    box, covers = moved(lower.box, region), other > 127
+    if not (grown(own > 127, 3) & covers).any() or fit_primitive(own, np.ones_like(covers), box, 0.01) is not None:
+        return None
+    drawn = fit_primitive(own, ~grown(covers, 4), box, 0.01)
+    if drawn is None or np.count_nonzero((drawn > 127) & (own < 128) & covers) < 0.01 * np.count_nonzero(own > 127):
+        return None
+    return _bounds(drawn > 127, region)
+
+
+def _bounds(mask: np.ndarray, region: Box) -> Box:
+    """The box on the page around a mask of a region."""
+    x, y, width, height = cv2.boundingRect(mask.view(np.uint8))
+    return region[0] + x, region[1] + y, region[0] + x + width, region[1] + y + height
 
 
 def choose_boxes(networks: PosterNetworks, picture: np.ndarray) -> list[tuple[Box, str]]:
@@ -126,5 +168,5 @@ def choose_boxes(networks: PosterNetworks, picture: np.ndarray) -> list[tuple[Bo
     search.try_all(plain_regions(search.remainder(), peeler.hidden, peeler.compressed))
     for box in leftovers(peeler.picture, peeler.hidden, peeler.compressed):
         search.take_leftover(box)
-    layers = [*search.others[::-1], *((box, "text") for box in paragraphs(search.lines))]
+    layers = [*((x.box, x.kind) for x in search.others[::-1]), *((box, "text") for box in paragraphs(search.lines))]
     return [(rescale(snap(np.add(box, (-1, -1, 1, 1)).tolist(), small, 1), small, size), kind) for box, kind in layers]

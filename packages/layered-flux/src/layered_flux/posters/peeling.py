@@ -1,5 +1,6 @@
 """The first pass, from the top down: each layer is matted in the picture that the layers above it have left."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -8,7 +9,9 @@ import numpy as np
 from layered_flux.boxes import Box, window
 from layered_flux.pictures import size_of
 from layered_flux.posters import tidying
+from layered_flux.posters.backings import find_backing, without_backing
 from layered_flux.posters.compression import is_compressed
+from layered_flux.posters.finding import box_iou
 from layered_flux.posters.masks import box_mask, grown, shrunk
 from layered_flux.posters.matting import Estimate, estimate
 from layered_flux.posters.networks import Matting
@@ -77,16 +80,26 @@ class Peeler:
         coverage, shadow = (cut(x, region, around[:2]) for x in (found.coverage, found.shadow))
         return region, found._replace(coverage=coverage, shadow=shadow)
 
-    def peel(self, box: Box, kind: str = "") -> Peeled:
-        """Take off the layer in a box. Without a `kind`, the network's is used."""
+    def peel(self, box: Box, kind: str, below: Sequence[Box]) -> Peeled:
+        """Take off the layer in a box, given the boxes `below` it. Without a `kind`, the network's is used."""
         region, found = self.look(box)
         place = window(region)
         before = self.picture[place].copy(), ~self.hidden[place], self.suspect[place].copy()
-        kind, box = kind or found.kind, moved(box, region)
+        is_open, kind, box = not kind, kind or found.kind, moved(box, region)
+        if is_open and kind in ("art", "photo") and tidying.is_plain_shape(found.coverage, *before[:2]):
+            kind = "shape"
         layer = Peeled(region, box, kind, found.quality, *before, found.coverage, self.compressed)
+        others = np.array([moved(other, region) for other in below]).reshape(-1, 4)
+        if kind == "art" and (box_iou(others, np.array(box)) > 0.3).any():
+            backing = find_backing(layer.coverage, layer.picture, layer.visible, self.compressed)
+            if backing and (box_iou(others, np.array(backing.box)) > 0.8).any():
+                layer.coverage = without_backing(layer.coverage, backing)
         _tidy(layer, found.opacity > 0.9)
-        if layer.quality >= UNSURE and (layer.kind == "shape" or (layer.is_primitive and found.opacity < 0.9)):
+        if layer.quality >= UNSURE and kind == "shape":
             layer.veil = find_veil(layer.picture, layer.coverage, layer.visible, found.opacity)
+        elif kind != "text":
+            _reconsider_as_veil(layer)
+            layer.kind = "shape" if is_open and layer.veil else kind
         if layer.veil is None:
             layer.shadow = _shadow(layer, found.shadow)
         self._take_off(layer)
@@ -128,6 +141,13 @@ def _tidy(layer: Peeled, is_opaque: bool) -> None:
         layer.coverage, layer.is_primitive = drawn, True
     elif layer.kind == "shape":
         tidying.continue_band(coverage, visible, layer.box)
+
+
+def _reconsider_as_veil(layer: Peeled) -> None:
+    """A faint panel on a photograph looks like a photograph itself, but the picture goes on across its outline."""
+    drawn = fit_primitive(layer.coverage, layer.visible, layer.box, LENIENCY["photo"])
+    if drawn is not None and (veil := find_veil(layer.picture, drawn, layer.visible, None)):
+        layer.coverage, layer.is_primitive, layer.veil = drawn, True, veil
 
 
 def _shadow(layer: Peeled, seen: np.ndarray) -> np.ndarray | None:

@@ -89,7 +89,7 @@ class PosterSplitter:
             )
 
         peeler = Peeler(self.networks.matting, flat)
-        peeled = [peeler.peel(box, kind) for box, kind in zip(places[::-1], kinds[::-1], strict=True)]
+        peeled = [peeler.peel(places[i], kinds[i], places[:i]) for i in reversed(range(len(places)))]
         hidden = grown(peeler.hidden, 1)
         background = complete(peeler.picture, ~hidden, hidden, peeler.suspect, peeler.compressed, True, self.inpainter)
         del peeler

@@ -26,6 +26,19 @@ def shows_outline(coverage: np.ndarray, picture: np.ndarray, visible: np.ndarray
     return bool(np.mean(steps[shown] > 5) > share)
 
 
+def is_plain_shape(coverage: np.ndarray, picture: np.ndarray, visible: np.ndarray) -> bool:
+    """Whether a coverage is compact, and one colour or gradient fills nearly all of it."""
+    solid = coverage > 127
+    core = shrunk(solid, 3) & visible
+    if np.count_nonzero(core) < 100:
+        return False
+    if np.count_nonzero(solid) < 0.75 * cv2.contourArea(cv2.convexHull(cv2.findNonZero(solid.view(np.uint8)))):
+        return False
+    if (gradient := fit_gradient(picture, core)) is None:
+        return False
+    return bool(np.mean(largest_channel(cv2.absdiff(picture, gradient.draw(*solid.shape)))[core] < 20) > 0.96)
+
+
 def islands(picture: np.ndarray, visible: np.ndarray, box: Box) -> np.ndarray:
     """The coverage of all that has an outline of its own and lies wholly within a box."""
     smooth = cv2.blur(picture, (2, 2))

@@ -35,11 +35,11 @@ def _pairs(picture: np.ndarray, solid: np.ndarray, visible: np.ndarray) -> tuple
     return picture[inside][usable].astype(float), picture[outside][usable].astype(float)
 
 
-def find_veil(picture: np.ndarray, coverage: np.ndarray, visible: np.ndarray, guess: float) -> Veil | None:
+def find_veil(picture: np.ndarray, coverage: np.ndarray, visible: np.ndarray, guess: float | None) -> Veil | None:
     """Measure a panel's opacity and colour from how the picture goes on across its outline.
 
     Args:
-        guess: The opacity that the matting network sees.
+        guess: The opacity that the matting network sees, or None if it sees no panel. Then the evidence must be strong.
 
     Returns:
         None if the panel is opaque, or might as well be, because nothing shows through it.
@@ -66,7 +66,9 @@ def find_veil(picture: np.ndarray, coverage: np.ndarray, visible: np.ndarray, gu
     # A gradient in front of another seems to go on too, so a smooth panel needs the network's word as well.
     gradient = fit_gradient(picture, core)
     is_smooth = gradient is not None and gradient.noise <= 1
-    is_measured = b.std() > 2 and a.std() > 0.5 and agreement > (0.4 if guess < 0.95 else 0.6)
+    least_agreement = 0.85 if guess is None else 0.4 if guess < 0.95 else 0.6
+    is_measured = b.std() > 2 and a.std() > 0.5 and agreement > least_agreement
+    guess = 1 if guess is None else guess
     if is_smooth and guess > 0.8:
         return None
     if not is_measured:
