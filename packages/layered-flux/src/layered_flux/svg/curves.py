@@ -52,7 +52,7 @@ def polygon_of(outline: Sequence[Segment]) -> np.ndarray:
 
 def _bernstein(times: np.ndarray) -> np.ndarray:
     rest = 1 - times
-    return np.stack([rest**3, 3 * rest**2 * times, 3 * rest * times**2, times**3], 1)
+    return np.array([rest * rest * rest, 3 * rest * rest * times, 3 * rest * times * times, times * times * times]).T
 
 
 def _least_squares(

@@ -20,6 +20,7 @@ MAX_EDGE_PIXELS = 500_000  # More would be a texture, for which paths are slower
 MAX_BACKGROUND_ERROR, MAX_LOCAL_BACKGROUND_ERROR = 2.5, 12
 STOPS = (2, 3, 5, 9, 17)
 SAMPLES = 2**16
+TABLE_LENGTH = 2**14
 
 
 class Fill(NamedTuple):
@@ -52,8 +53,7 @@ def as_drawing(pixels: np.ndarray) -> Drawing | None:
         return Drawing([], 1.0, 0.0)
     opacity = _opacity(alpha)
     coverage = (alpha / np.float32(255 * opacity)).clip(0, 1)
-    wanted = pixels / np.float32(255)
-    wanted[..., :3] *= wanted[..., 3:]
+    wanted = cv2.cvtColor(np.ascontiguousarray(pixels), cv2.COLOR_RGBA2mRGBA) / np.float32(255)  # Premultiplied.
     for separate in (_one_colour, _two_colours):
         colours, coverages = separate(pixels, coverage)
         if not all(map(_has_crisp_edges, coverages)):  # It is a shadow or a gradient.
@@ -84,8 +84,9 @@ def _has_crisp_edges(coverage: np.ndarray) -> bool:
 
 
 def _solid_colours(pixels: np.ndarray, coverage: np.ndarray) -> np.ndarray:
-    colours = pixels[coverage >= 0.9 * coverage.max()][:, :3]
-    return np.asarray(colours[:: 1 + len(colours) // SAMPLES], np.float32)
+    places = np.flatnonzero(coverage >= 0.9 * coverage.max())
+    rows, columns = np.divmod(places[:: 1 + len(places) // SAMPLES], coverage.shape[1])
+    return np.asarray(pixels[rows, columns, :3], np.float32)
 
 
 def _one_colour(pixels: np.ndarray, coverage: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -108,11 +109,11 @@ def _two_colours(pixels: np.ndarray, coverage: np.ndarray) -> tuple[list[np.ndar
 
 def _painted(colours: list[np.ndarray], coverages: list[np.ndarray], opacity: float) -> np.ndarray:
     """Return premultiplied RGBA [H, W, 4] in [0, 1]."""
-    canvas = np.zeros((*coverages[0].shape, 4), np.float32)
-    for colour, coverage in zip(colours, coverages, strict=True):
-        canvas += coverage[..., None] * (np.append(colour / 255, 1).astype(np.float32) - canvas)
-    canvas *= opacity
-    return canvas
+    shares: list[np.ndarray] = []  # Of each colour in the pixels.
+    for coverage in coverages:
+        shares = [*(share * (1 - coverage) for share in shares), coverage]
+    paints = np.array([np.append(colour / 255, 1) * opacity for colour in colours])
+    return cv2.transform(np.dstack(shares), paints.T)
 
 
 def _error(painted: np.ndarray, wanted: np.ndarray, slack: float) -> float | None:
@@ -164,9 +165,12 @@ def _is_background(gradient: Gradient, pixels: np.ndarray) -> bool:
     axis = (gradient.end - gradient.start) / np.square(gradient.end - gradient.start).sum()
     across = ((np.arange(width) + 0.5 - gradient.start[0]) * axis[0]).astype(np.float32)
     down = ((np.arange(height) + 0.5 - gradient.start[1]) * axis[1]).astype(np.float32)
-    times, offsets = across + down[:, None], np.linspace(0, 1, len(gradient.colours))
+    # Looking a colour up in a table is many times quicker than interpolating it for each pixel.
+    entries = ((across + down[:, None]).clip(0, 1) * (TABLE_LENGTH - 1) + 0.5).astype(np.uint16)
+    times, offsets = np.linspace(0, 1, TABLE_LENGTH), np.linspace(0, 1, len(gradient.colours))
     for channel in range(3):
-        difference = np.interp(times, offsets, gradient.colours[:, channel]).astype(np.float32) - pixels[..., channel]
+        table = np.interp(times, offsets, gradient.colours[:, channel]).astype(np.float32)
+        difference = table[entries] - pixels[..., channel]
         if cv2.norm(difference) / np.sqrt(difference.size) > MAX_BACKGROUND_ERROR:
             return False
         if cv2.norm(cv2.GaussianBlur(difference, (0, 0), BLUR), cv2.NORM_INF) > MAX_LOCAL_BACKGROUND_ERROR:

@@ -28,6 +28,8 @@ def coverage_of(polygons: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.nd
     # A crossing turns the coverage on or off for the rest of its row.
     cell, step = line // SCANLINES * (width + 2) + x.astype(int), np.sign(y1 - y0) / SCANLINES
     changes = np.zeros(height * (width + 2), np.float32)
-    np.add.at(changes, cell, step * (1 - x % 1))
-    np.add.at(changes, cell + 1, step * (x % 1))
-    return np.asarray(np.abs(changes.reshape(height, -1).cumsum(1)[:, :width]).clip(0, 1))
+    beyond = step * (x - np.floor(x))
+    np.add.at(changes, cell, (step - beyond).astype(np.float32))  # With values of another type it is far slower.
+    np.add.at(changes, cell + 1, beyond.astype(np.float32))
+    coverage = np.abs(changes.reshape(height, -1).cumsum(1)[:, :width])
+    return np.asarray(np.minimum(coverage, 1, out=coverage))
