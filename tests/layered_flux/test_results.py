@@ -174,6 +174,22 @@ def test_a_sticker_keeps_its_transparent_background(splitter, picture, out):
     assert Image.open(out / "poster/background_rgba.png").getchannel("A").getextrema()[1] <= 8
 
 
+def test_a_grey_sticker_is_split_on_white_and_leaves_no_trace_of_it(splitter, picture, out):
+    disc = stand_in.drawn(lambda pen: pen.ellipse((200, 200, 800, 800), (125, 125, 125)), "shape")
+    sticker = disc.on_canvas(stand_in.SIZE).copy()
+    sticker[48, 100:150] = 125, 125, 125, 6  # Resampling leaves such a fringe.
+    Image.fromarray(sticker).save(picture)
+    # The splitter's layer is too large, and has the backdrop's colour along its edge.
+    pixels = np.full_like(disc.pixels, 255)
+    pixels[disc.pixels[..., 3] == 255] = 125, 125, 125, 255
+    splitter.truth = replace(splitter.truth, layers=(replace(disc, pixels=pixels),))
+    assert lf.decompose(picture, out=out)["doubtful"] == {}
+    assert splitter.images[0][0, 0].tolist() == [255, 255, 255]
+    assert Image.open(out / "poster/background_rgba.png").getchannel("A").getextrema() == (0, 0)
+    layer, shows = np.asarray(Image.open(out / "poster/layer_0_rgba.png")), sticker[..., 3] > 6
+    assert (layer[shows] == sticker[shows]).all() and layer[~shows, 3].max() <= 6
+
+
 @pytest.mark.parametrize("size", [(1, 1), (1, 4), (3, 500)])
 def test_tiny_pictures_are_written_in_all_formats(size, run, tmp_path, out):
     Image.new("RGB", size, "red").save(tmp_path / "poster.png")

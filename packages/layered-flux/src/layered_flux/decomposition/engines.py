@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
-import numpy as np
-
 from layered_flux.boxes import FIRST_LAYER
 from layered_flux.decomposition.inpainter import Inpainter, code_name, inpainter_identity, make_inpainter
 from layered_flux.decomposition.originals import Original, with_transparency
@@ -55,7 +53,7 @@ class Engine(Protocol):
     def finder(self) -> str:
         """A name for the way in which `find` works."""
 
-    def find(self, pixels: np.ndarray, name: str) -> list[NamedBox]:
+    def find(self, original: Original, name: str) -> list[NamedBox]:
         """Return the boxes of the picture `name`, which came without any."""
 
     def completed(self, boxes: Sequence[NamedBox]) -> list[NamedBox]:
@@ -100,8 +98,8 @@ class SplitterEngine:
     def finder(self) -> str:
         return f"{FINDER}{self._splitter.fingerprint}"
 
-    def find(self, pixels: np.ndarray, name: str) -> list[NamedBox]:
-        found = [{"box": box, "kind": kind} for box, kind in self._splitter.find_boxes(pixels)]
+    def find(self, original: Original, name: str) -> list[NamedBox]:
+        found = [{"box": box, "kind": kind} for box, kind in self._splitter.find_boxes(original.contrasted)]
         return named_boxes(found, "the boxes that were found")
 
     def completed(self, boxes: Sequence[NamedBox]) -> list[NamedBox]:
@@ -111,7 +109,7 @@ class SplitterEngine:
         if (inpainter := self._inpainter) is not None and self._splitter.inpainter is None:
             self._splitter.inpainter = _loaded(lambda: make_inpainter(inpainter))
         places, names, kinds = ([entry[column] for entry in boxes] for column in range(3))
-        design = self._splitter.decompose(original.flat, places, prompt, names=names, kinds=kinds, seed=seed)
+        design = self._splitter.decompose(original.contrasted, places, prompt, names=names, kinds=kinds, seed=seed)
         return with_transparency(design, original)
 
 
@@ -136,8 +134,8 @@ class DiffusionEngine:
             _loaded(lambda: model.prompts("", model.config.text_length))
         return model
 
-    def find(self, pixels: np.ndarray, name: str) -> list[NamedBox]:
-        found, limit = propose_boxes(pixels), self._stored.config.model.slots - FIRST_LAYER
+    def find(self, original: Original, name: str) -> list[NamedBox]:
+        found, limit = propose_boxes(original.flat), self._stored.config.model.slots - FIRST_LAYER
         if len(found) > limit:
             log.warning("%s: only the largest %d of %d boxes fit the model", name, limit, len(found))
         return named_boxes(found[:limit], "the boxes that were found")

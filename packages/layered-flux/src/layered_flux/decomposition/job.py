@@ -114,7 +114,7 @@ class Job:
             boxes, finder = read_boxes(stored), earlier["proposer"]
         else:
             if self.proposer is None:
-                boxes, finder = self.engine.find(original().flat, request.name), self.engine.finder
+                boxes, finder = self.engine.find(original(), request.name), self.engine.finder
             else:
                 boxes = named_boxes(self.proposer(Image.fromarray(original().flat)), "the proposer's result")
                 finder = code_name(self.proposer)

@@ -6,19 +6,23 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import cv2
 import numpy as np
 from PIL import Image, ImageCms
 from scipy import ndimage
 
 from layered_flux.boxes import window
 from layered_flux.design import Design
-from layered_flux.pictures import check_size, on_grey, read_rgba
+from layered_flux.pictures import GREY, check_size, on_grey, read_rgba
 from trainkeel.reading import reading
 from trainkeel.vision.pictures import open_picture, orientation_of, picture_header
 
 log = logging.getLogger(__name__)
 MIN_DPI, MAX_DPI = 2, 30_000  # Files without a resolution often say 0 or 1. The most is PSD's.
 COVERED = 8  # Under an alpha above this, the picture does not tell how transparent the background is.
+FRINGE, MAX_FRINGE_ALPHA = 3, 32  # A layer's soft edge may reach so many pixels beyond that, with at most this alpha.
+MIN_CONTRAST = 40  # A colour that is nearer to the backdrop in all channels is hard to tell from it.
+MAX_LOST_OUTLINE = 0.05  # The share of a picture's outline that may have such a colour.
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +35,20 @@ class Original:
 
     @cached_property
     def flat(self) -> np.ndarray:
-        """What a model is given, [H, W, 3]."""
+        """The picture on grey, [H, W, 3]. A diffusion model is given this."""
         return np.ascontiguousarray(on_grey(self.pixels))
+
+    @cached_property
+    def contrasted(self) -> np.ndarray:
+        """The picture on grey, or on white or black if its outline would vanish on grey; [H, W, 3]."""
+        solid = (self.pixels[..., 3] > 127).view(np.uint8)
+        outline = self.pixels[solid > cv2.erode(solid, np.ones((3, 3), np.uint8))][:, :3].astype(np.int16)
+        lost = {level: np.count_nonzero(np.abs(outline - level).max(1) < MIN_CONTRAST) for level in (GREY, 255, 0)}
+        if lost[GREY] <= MAX_LOST_OUTLINE * len(outline):
+            return self.flat
+        level, picture = min(lost, key=lost.__getitem__), Image.fromarray(self.pixels)
+        backdrop = Image.new("RGBA", picture.size, (level, level, level))
+        return np.array(Image.alpha_composite(backdrop, picture).convert("RGB"))
 
 
 def read_original(path: Path) -> Original:
@@ -48,20 +64,42 @@ def read_original(path: Path) -> Original:
 
 
 def with_transparency(design: Design, original: Original) -> Design:
-    """Return the design with a background that is transparent where the picture is, in place of the grey."""
+    """Return the design without the backdrop on which a transparent picture was split."""
     if original.pixels[..., 3].min() == 255:
         return design
-    covered = np.zeros(original.pixels.shape[:2], bool)
+    background, hidden, layers = _background(design, original.pixels), np.zeros(design.size[::-1], bool), []
+    for layer in reversed(design.layers):
+        place, pixels = window(layer.box), layer.pixels.copy()
+        picture = original.pixels[place]
+        # No layer, hidden or not, can be more opaque than the whole picture.
+        pixels[..., 3] = np.minimum(pixels[..., 3], picture[..., 3])
+        # A soft edge with nothing behind it has the picture's own colour.
+        alone = (pixels[..., 3] > 0) & (picture[..., 3] < 255) & (background[place][..., 3] == 0) & ~hidden[place]
+        pixels[alone, :3] = picture[alone, :3]
+        hidden[place] |= pixels[..., 3] > COVERED
+        layers.append(replace(layer, pixels=pixels))
+    return replace(design, background=background, layers=tuple(reversed(layers)))
+
+
+def _background(design: Design, picture: np.ndarray) -> np.ndarray:
+    """Return the design's background, as transparent as the picture is around the layers."""
+    covered = np.zeros(picture.shape[:2], bool)
     for layer in design.layers:
         covered[window(layer.box)] |= layer.pixels[..., 3] > COVERED
-    if covered.all():
-        return design
-    # Under a layer, the background is as transparent as at the nearest pixel that shows it.
-    nearest = tuple(ndimage.distance_transform_edt(covered, return_distances=False, return_indices=True))
-    background = original.pixels[nearest]
+    # The faint fringe of a layer is no background, and would be drawn out into rays beneath it.
+    near = cv2.dilate(covered.view(np.uint8), np.ones((2 * FRINGE + 1,) * 2, np.uint8)).view(bool)
+    if near.all():
+        near = covered
+    if near.all():
+        return np.dstack([design.background[..., :3], np.full(near.shape, picture[..., 3].min())])
+    nearest = tuple(ndimage.distance_transform_edt(near, return_distances=False, return_indices=True))
+    background: np.ndarray = picture[nearest]
     solid = background[..., 3] == 255
     background[solid] = design.background[solid]
-    return replace(design, background=background)
+    # What no layer took stays, however near to one it is.
+    missed = ~covered & ~solid & (picture[..., 3] > MAX_FRINGE_ALPHA)
+    background[missed] = picture[missed]
+    return background
 
 
 def _log_losses(image: Image.Image, path: Path) -> None:
