@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -26,6 +27,7 @@ def write_the_users_files():
         (folder := Path("photos", "ab"[index % 2])).mkdir(parents=True, exist_ok=True)
         Image.fromarray(rng.integers(256, size=(40, 56, 3), dtype=np.uint8)).save(folder / f"{index}.jpg")
     Image.new("RGB", (640, 400), "navy").save("poster.png")
+    shutil.copytree(ROOT / "examples", "examples")
 
 
 def shortened(words):

@@ -69,4 +69,5 @@ def test_a_signature_holds_while_it_takes_the_old_calls(old, new, holds):
 def test_additions_pass_and_losses_fail():
     frozen = ["class m.A", "attribute m.A.size", "command m train --out", "key m train lr = 0.1"]
     assert breaks(frozen, ["class m.A(a=1)", *frozen[1:], "command m train [--new]", "key m train new = 0"]) == []
+    assert breaks(["command m split IN --model --out"], ["command m split IN --out"]) == []
     assert breaks(frozen, ["def m.A.size()", "command m train --new --out", "key m train lr = 0.2"]) == frozen

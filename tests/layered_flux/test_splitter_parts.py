@@ -6,14 +6,18 @@ import cv2
 import numpy as np
 import pytest
 import skimage.data
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
+from layered_flux.posters.backings import find_backing, without_backing
+from layered_flux.posters.bands import continue_band
 from layered_flux.posters.compression import is_compressed
 from layered_flux.posters.filling.complete import complete
 from layered_flux.posters.filling.patterns import continue_rays, continue_repeats
+from layered_flux.posters.paragraphs import lines_of, paragraphs
 from layered_flux.posters.primitives import fit_primitive
 from layered_flux.posters.pyramid import push_pull
 from layered_flux.posters.shadows import fit_shadow
+from layered_flux.posters.tidying import fill_outlined_letters
 from layered_flux.posters.unmixing import Pixels
 
 Y, X = np.mgrid[:240, :300]
@@ -95,3 +99,49 @@ def test_jpeg_is_noticed():
     picture = mixed(SHARES["dots"])
     Image.fromarray(picture).save(file := io.BytesIO(), "JPEG", quality=90)
     assert not is_compressed(picture) and is_compressed(np.asarray(Image.open(file)))
+
+
+def test_a_wave_goes_on_under_what_hides_it():
+    crest = 150 + 20 * np.sin(X / 45)
+    wave, hidden = np.rint(255 * (Y + 1 - crest).clip(0, 1)).astype(np.uint8), (abs(X - 160) < 50) & (Y < 200)
+    guess = np.where(hidden, 255 * (Y > 170), wave).astype(np.uint8)
+    continue_band(guess, ~hidden, (0, 130, 300, 240))
+    assert np.abs(guess.sum(0, float) - wave.sum(0, float)).max() / 255 < 2
+
+
+def test_a_disc_is_found_behind_clip_art_but_not_in_a_plain_ball():
+    disc, art = np.hypot(X - 150, Y - 120) < 90, (abs(X - 150) < 120) & (abs(Y - 130) < 30)
+    picture = np.where(disc[..., None], FIRST, 255).astype(np.uint8)
+    everywhere = np.ones_like(disc)
+    assert find_backing(disc * np.uint8(255), picture, everywhere, False) is None
+    picture[art] = np.random.default_rng(0).integers(150, 250, (art.sum(), 3))
+    backing = find_backing(coverage := (disc | art) * np.uint8(255), picture, everywhere, False)
+    assert backing.box == pytest.approx((60, 30, 241, 211), abs=2)
+    assert np.mean((without_backing(coverage, backing) > 127) != art) < 0.003
+
+
+def test_lines_in_one_size_and_colour_are_one_paragraph():
+    page = Image.new("L", (600, 300))
+    for text, place, size in [
+        ("Harbour", (20, 10), 60),
+        ("Holidays", (20, 80), 60),
+        ("Bring a friend", (20, 170), 20),
+        ("and stay all day", (20, 196), 20),
+        ("Other column", (380, 170), 20),
+    ]:
+        ImageDraw.Draw(page).text(place, text, 255, ImageFont.load_default(size))
+    boxes = paragraphs(list(lines_of(np.asarray(page), mixed(np.asarray(page) / 255), (0, 0))))
+    assert [(x0 // 100, y0 // 100, y1 // 100) for x0, y0, _, y1 in boxes] == [(0, 0, 1), (0, 1, 2), (3, 1, 1)]
+
+
+def test_outlined_letters_get_their_fill_and_ordinary_ones_keep_their_counters():
+    def letters(stroke):
+        page = Image.new("L", (520, 140))
+        ImageDraw.Draw(page).text((15, 10), "S H O E", 255, ImageFont.load_default(110), stroke_width=stroke)
+        return np.array(page)
+
+    plain = letters(2)
+    outlined = letters(5) - plain
+    for coverage, expected in ((plain.copy(), plain), (outlined, letters(5))):
+        fill_outlined_letters(coverage)
+        assert np.mean((coverage > 127) != (expected > 127)) < 0.002

@@ -27,17 +27,26 @@ def listing() -> list[str]:
 
 
 def breaks(frozen: Iterable[str], present: Iterable[str]) -> list[str]:
-    """The frozen lines that are gone, but for signatures that still take every call that they took."""
+    """The frozen lines that are gone, but for signatures and commands that still take every call that they took."""
     present = set(present)
     signatures = {name: rest for name, _, rest in (line.partition("(") for line in present) if rest}
 
     def holds(line: str) -> bool:
+        if line.startswith("command ") and "[" not in line:  # A flag that was required may become optional.
+            return any(_requires_less(now, line) for now in present)
         name, _, old = line.partition("(")
         if not line.startswith(("def ", "class ")) or name not in signatures:
             return False
         return not old or _takes_all_calls(_parameters(old), _parameters(signatures[name]))
 
     return [line for line in frozen if line not in present and not holds(line)]
+
+
+def _requires_less(new: str, old: str) -> bool:
+    """Whether two lines are of one command with the same arguments, and the new one requires no further flag."""
+    new_start, *new_flags = new.split(" --")
+    old_start, *old_flags = old.split(" --")
+    return new_start == old_start and set(new_flags) <= set(old_flags)
 
 
 def _name(owner: str, name: Name) -> Iterator[str]:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from layered_flux.decomposition.engines import open_engine
-from layered_flux.decomposition.inpainter import Inpainter
 from layered_flux.decomposition.job import Job, Proposer
 from layered_flux.decomposition.naming import WordReader
 from layered_flux.decomposition.requests import named_boxes, read_boxes, read_requests
 from layered_flux.decomposition.results import FORMATS
+from layered_flux.posters.filling.complete import Inpainter
 from trainkeel.errors import UserError
 from trainkeel.factories import find_factory, is_factory
 from trainkeel.files import PathLike, check_output

@@ -1,16 +1,12 @@
 """A user's own way to fill in what layers hid."""
 
 import inspect
-from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
+from layered_flux.posters.filling.complete import Inpainter
 from trainkeel.errors import UserError
 from trainkeel.factories import call_factory, find_factory, is_factory
 from trainkeel.files import sha256
-
-Inpainter = Callable[[np.ndarray, np.ndarray], np.ndarray]  # From uint8 [H, W, 3] and bool [H, W] to uint8 [H, W, 3].
 
 
 def code_name(code: object) -> str:
@@ -30,16 +26,9 @@ def inpainter_identity(given: str | Inpainter) -> list[str]:
 
 
 def make_inpainter(given: str | Inpainter) -> Inpainter:
-    """Call the factory, if one is named, and return an inpainter whose every result is checked."""
+    """Call the factory, if one is named, and return the inpainter."""
     inpaint = call_factory(given, {}, "--inpainter") if isinstance(given, str) else given
     if not callable(inpaint):
         raise UserError(f"--inpainter {given} must return a function of an image and a mask, not {inpaint!r:.40}")
-
-    def checked(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        filled = np.asarray(inpaint(image, mask))
-        if filled.dtype != np.uint8 or filled.shape != image.shape:
-            found = f"{filled.dtype} {list(filled.shape)}"
-            raise UserError(f"the inpainter must return uint8 pixels {list(image.shape)}, not {found}")
-        return filled
-
-    return checked
+    inpainter: Inpainter = inpaint
+    return inpainter

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from layered_flux.boxes import Size, checked_box
-from layered_flux.decomposition.doubts import with_doubts
 from layered_flux.decomposition.engines import Engine, ModelError, is_default_finder
 from layered_flux.decomposition.inpainter import code_name
 from layered_flux.decomposition.naming import WordReader, with_layer_names
@@ -19,6 +18,7 @@ from layered_flux.decomposition.requests import NamedBox, Request, named_boxes, 
 from layered_flux.decomposition.results import BOXES, check_replaceable, earlier_request, read_doubts, write_result
 from layered_flux.digests import digest_of
 from layered_flux.pictures import size_of
+from layered_flux.posters.doubts import with_doubts
 from trainkeel.errors import UserError
 from trainkeel.files import check_output, sha256
 from trainkeel.progress import Progress

@@ -9,7 +9,7 @@ from scipy.optimize import least_squares
 from layered_flux.boxes import Box
 from layered_flux.posters.filling.gradients import fit_gradient
 from layered_flux.posters.masks import connected_to, grown, sample, shrunk
-from layered_flux.posters.views import largest_channel
+from layered_flux.posters.views import largest_channel, local_range
 
 
 class Backing(NamedTuple):
@@ -23,17 +23,23 @@ def find_backing(coverage: np.ndarray, picture: np.ndarray, visible: np.ndarray,
     """The disc in one colour or gradient that a part of some clip art's outline belongs to, if there is one."""
     solid = coverage > 127
     smooth = cv2.blur(picture, (3, 3)) if compressed else picture
-    steps = largest_channel(cv2.morphologyEx(smooth, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)))
-    rim = solid & ~shrunk(solid, 5 + min(solid.shape) // 100)
-    calm = connected_to(shrunk((steps <= 2) & solid & visible, 2), rim & shrunk(solid, 2))
-    if not 0.03 * solid.sum() < calm.sum() < 0.75 * solid.sum() or (gradient := fit_gradient(picture, calm)) is None:
+    steps = local_range(smooth, 3)
+    reach = 3 + min(solid.shape) // 80  # About how far off the coverage may be.
+    core = shrunk(solid, reach)
+    calm = connected_to(shrunk((steps <= 2) & visible, 2) & core, ~shrunk(core, 3))
+    if not 0.03 * solid.sum() < calm.sum() < 0.75 * solid.sum():
+        return None
+    # The art has calm areas at its rim too, but the disc's largest piece lies along more of it.
+    labels = np.asarray(cv2.connectedComponents(calm.view(np.uint8))[1], np.int32)
+    piece = labels == np.bincount(labels[calm & ~shrunk(core, 3)]).argmax()
+    if (gradient := fit_gradient(picture, calm) or fit_gradient(picture, piece)) is None:
         return None
     # The art's shadow may fall on the disc, so a darker shade of its colour counts too.
     drawn = gradient.draw(*solid.shape).astype(np.float32)
     light = (picture.sum(-1, keepdims=True) / (drawn.sum(-1, keepdims=True) + 1)).clip(0.5, 1)
     matches = largest_channel(np.abs(picture - drawn * light)) <= (14 if compressed else 5)
-    shown = connected_to(matches & visible & grown(solid, 3), calm)
-    rows, columns = sample(grown(shown, 1) & ~shown & grown(~solid, 3) & ~grown(~visible, 2), 600)
+    shown = connected_to(matches & visible & grown(solid, reach), calm)
+    rows, columns = sample(grown(shown, 1) & ~shown & ~core & ~grown(~visible, 2), 600)
     if len(rows) < 60:
         return None
     points = np.stack([columns, rows], 1)

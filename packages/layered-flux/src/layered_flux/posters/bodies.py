@@ -65,7 +65,9 @@ class Body:
         if np.count_nonzero((coverage > 60) & self.visible) < 10:
             return None
         pixels = self._pixels(coverage, sample(grown(coverage > 60, 3) & self.visible, 20_000))
-        colour = pixels.ink(0.15 if self.peeled.kind == "text" else 0.03)
+        # Solid clip art must keep its few pixels in other colours, such as an outline.
+        is_thin = np.count_nonzero(shrunk(coverage > 127, 2)) < 0.1 * np.count_nonzero(coverage > 127)
+        colour = pixels.ink(0.15 if self.peeled.kind == "text" or is_thin else 0.03)
         if colour is None:
             return None
         colours = np.tile(colour.round().astype(np.uint8), (*coverage.shape, 1))

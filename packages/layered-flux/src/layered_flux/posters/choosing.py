@@ -18,13 +18,14 @@ from layered_flux.posters.paragraphs import Line, lines_of, paragraphs
 from layered_flux.posters.peeling import Peeler
 from layered_flux.posters.primitives import fit_primitive
 from layered_flux.posters.regions import leftovers, looks_like_a_photograph, plain_regions
-from layered_flux.posters.tidying import is_plain_shape, shows_outline
+from layered_flux.posters.tidying import has_crisp_outline, is_plain_shape, shows_outline
 from layered_flux.posters.views import cut, moved, region_around, resize
 
 MAX_SIDE = 1100  # Boxes are searched at this size at most.
 LEAST_SCORE = 0.3  # Of the finder.
 LEAST_LATER_SCORE = 0.5  # In a picture that was painted over, it also sees things that are not there.
 LEAST_QUALITY = 0.5  # Of the matting network.
+LEAST_LEFTOVER = 0.004  # Of the page. Smaller things that the finder did not see stay in the background.
 SMALLEST = 12  # A picture with a shorter side has no layers.
 
 
@@ -71,19 +72,34 @@ class _Search:
             earlier, box = box, tight
             if box_iou(np.array(earlier), np.array(box)) > 0.95:
                 break
-        solid = estimate.coverage > 100
         picture, visible = self.peeler.picture[window(region)], ~self.peeler.hidden[window(region)]
-        shows = np.count_nonzero(solid & visible) >= max(30, 0.25 * np.count_nonzero(solid))
-        shows &= np.count_nonzero(solid) < 0.93 * self.peeler.hidden.size  # That would be the background.
-        # Thin strokes never get a high quality, so for them the finder's word counts more.
-        least = LEAST_QUALITY / 2 if candidate.score > 0.5 and np.mean(solid) < 0.2 else LEAST_QUALITY
-        if not shows or estimate.quality < least or not shows_outline(estimate.coverage, picture, visible, 0.55):
+        has_strayed = box_iou(np.array(box), np.array(candidate.box)) < 0.2
+        if has_strayed or not self._is_layer(candidate, estimate, picture, visible):
             self.refused.append(candidate)
             return None
         kind = "text" if estimate.kind == "text" and candidate.kind == "art" else candidate.kind
         if kind in ("art", "photo") and is_plain_shape(estimate.coverage, picture, visible):
             kind = "shape"
         return _Found(box, kind, region, estimate)
+
+    def _is_layer(self, candidate: Candidate, estimate: Estimate, picture: np.ndarray, visible: np.ndarray) -> bool:
+        """Whether a candidate's coverage is believable. The arrays cover the region of the estimate."""
+        solid = estimate.coverage > 100
+        area, shown = np.count_nonzero(solid), np.count_nonzero(solid & visible)
+        if shown < max(30, 0.25 * area) or area > 0.93 * self.peeler.hidden.size:
+            return False  # It has been found already, or it is the background.
+        # Thin strokes never get a high quality, so for them the finder's word counts more.
+        is_thin = candidate.score > 0.5 and np.mean(solid) < 0.2
+        if estimate.quality < (LEAST_QUALITY / 2 if is_thin else LEAST_QUALITY):
+            return False
+        if candidate.kind == "shape" and not is_plain_shape(estimate.coverage, picture, visible):
+            return has_crisp_outline(estimate.coverage, picture, visible)
+        return shows_outline(estimate.coverage, picture, visible, 0.55)
+
+    def touches_art(self, box: Box) -> bool:
+        """Whether a box lies at some clip art that has been found, and so may hold a missed end of that."""
+        art = np.array([self._loosened(x.box) for x in self.others if x.kind == "art"]).reshape(-1, 4)
+        return bool((shared_area(art, np.array(box)) > 0.3 * box_area(np.array(box))).any())
 
     def _loosened(self, box: Box) -> Box:
         sides = np.subtract(box[2:], box[:2])
@@ -94,10 +110,13 @@ class _Search:
         """Make a layer of something that stands out, unless it is a missed end of some clip art."""
         for index, other in enumerate(self.others):
             both = np.array([box, other.box])
-            if other.kind == "art" and shared_area(*both) > 0 and box_area(both[0]) < 0.3 * box_area(both[1]):
+            is_beside = shared_area(both[0], np.array(self._loosened(self._loosened(other.box)))) > 0
+            if other.kind == "art" and is_beside and box_area(both[0]) < 0.3 * box_area(both[1]):
                 union = tuple(np.append(both[:, :2].min(0), both[:, 2:].max(0)).tolist())
                 self.others[index] = other._replace(box=union)
                 return
+        if box_area(np.array(box)) < LEAST_LEFTOVER * self.peeler.hidden.size:
+            return
         region, estimate = self.peeler.look(box)
         self.take(_Found(box, estimate.kind if estimate.quality > LEAST_QUALITY else "art", region, estimate))
 
@@ -161,10 +180,10 @@ def choose_boxes(networks: PosterNetworks, picture: np.ndarray) -> list[tuple[Bo
     if not search.lines and looks_like_a_photograph(peeler.picture):
         return []  # What the finder sees there are the things that were photographed.
     remainder = search.remainder()
-    small_print = [x for x in find_candidates(finder, remainder, CLOSE_UP) if x.kind == "text"]
-    search.try_all(
-        x for x in small_print + find_candidates(finder, remainder, VIEWS[:2]) if x.score > LEAST_LATER_SCORE
-    )
+    later = [x for x in find_candidates(finder, remainder, CLOSE_UP) if x.kind == "text"]
+    later += find_candidates(finder, remainder, VIEWS[:2])
+    later = [x for x in later if x.kind != "text" or not search.touches_art(x.box)]
+    search.try_all(x for x in later if x.score > LEAST_LATER_SCORE)
     search.try_all(plain_regions(search.remainder(), peeler.hidden, peeler.compressed))
     for box in leftovers(peeler.picture, peeler.hidden, peeler.compressed):
         search.take_leftover(box)

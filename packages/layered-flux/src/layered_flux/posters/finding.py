@@ -58,15 +58,15 @@ def _vote(finder: Finder, picture: np.ndarray, views: Views) -> _Cells:
         page = resize(picture, (width, height))[:, :: -1 if mirrored else 1].take(order, -1)
         votes = finder(torch.from_numpy(page)[None].to(next(finder.parameters()).device))
         parts = votes.kinds.softmax(-1), votes.distances, votes.quality.sigmoid()[..., None], votes.height[..., None]
-        field = torch.cat(parts, -1)[0].cpu().numpy()
-        field[..., 5:9] *= np.tile(np.divide(grid, size_of(field)), 2)
-        if mirrored:
-            field = field[:, ::-1].take([0, 1, 2, 3, 4, 7, 6, 5, 8, 9, 10], -1)
-        fields.append(np.dstack([resize(np.ascontiguousarray(field[..., i]), grid) for i in range(11)]))
-    mean = np.mean(fields, 0).reshape(-1, 11)
+        kinds, distances, quality, heights = (part[0].cpu().numpy() for part in parts)
+        distances = distances * np.tile(np.divide(grid, size_of(distances)), 2).astype(np.float32)
+        if mirrored:  # Left and right change places.
+            distances = distances.take([2, 1, 0, 3], -1)
+        channels = np.dstack([kinds, distances, quality, heights])[:, :: -1 if mirrored else 1].transpose(2, 0, 1)
+        fields.append([resize(np.ascontiguousarray(channel), grid).ravel() for channel in channels])
+    kinds, before, after, rest = np.split(np.mean(fields, 0).T, np.cumsum([len(KINDS) + 1, 2, 2]), 1)
     centres = np.indices(grid[::-1]).reshape(2, -1).T[:, ::-1] + 0.5
-    boxes = np.hstack([centres - mean[:, 5:7], centres + mean[:, 7:9]])
-    return _Cells(mean[:, :5], boxes, mean[:, 9], mean[:, 10], centres, grid)
+    return _Cells(kinds, np.hstack([centres - before, centres + after]), rest[:, 0], rest[:, 1], centres, grid)
 
 
 def box_area(boxes: np.ndarray) -> np.ndarray:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from layered_flux.design import KINDS
 from layered_flux.pictures import size_of
-from layered_flux.posters.networks import Coarse, Matting
-from layered_flux.posters.views import MAX_ZOOM, Crop, cues_of, resize
+from layered_flux.posters.networks import LOGITS, Coarse, Matting
+from layered_flux.posters.views import COORDINATES, MAX_ZOOM, Crop, cues_of, resize
 
 TILE, HALO = 80, 8  # The fine stage works on squares, each with a border that it needs to see.
 CERTAIN = 6.0  # A coarse logit beyond this needs no second look.
@@ -55,14 +55,14 @@ def _averaged(matting: Matting, cues: Tensor) -> Coarse:
     """The mean of the coarse stage over the four mirror images of a crop, which err in different places."""
     mirrors: list[list[int]] = [[], [-1], [-2], [-1, -2]]
     views = torch.stack([cues.flip([axis - 1 for axis in axes]) for axes in mirrors])
-    views[..., 13:15] = cues[..., 13:15]  # The coordinates belong to the view.
+    views[..., COORDINATES] = cues[..., COORDINATES]  # The coordinates belong to the view.
     found = matting.coarse(views)
     coverage, shadow = (
         torch.stack([view.flip(axes) for view, axes in zip(maps, mirrors, strict=True)]).mean(0, True)
         for maps in (found.coverage, found.shadow)
     )
     guide = found.guide[:1].clone()
-    guide[:, 10] = coverage
+    guide[:, LOGITS] = coverage
     kinds, opacity, quality = (x.mean(0, True) for x in (found.kinds, found.opacity, found.quality))
     return Coarse(coverage, shadow, kinds, opacity, quality, guide)
 

@@ -14,6 +14,7 @@ from layered_flux.design import KINDS
 from layered_flux.posters.views import CUES
 
 CELL = 4  # The finder votes once for each square of so many pixels.
+LOGITS = 10  # The channel of the guide that holds the coverage, after three colours and the zoom.
 FEATURES = 7  # What the coarse stage hands to the fine one, besides its coverage.
 
 
@@ -165,10 +166,10 @@ class Matting(nn.Module):
             detail: Windows from `Crop.detail`, [B, H, W, 5], with even sides.
             guide: The coarse stage's, interpolated at the same pixels, [B, C, H, W].
         """
-        logits, features = guide[:, 10:11], guide[:, 11:]
+        logits, features = guide[:, LOGITS, None], guide[:, LOGITS + 1 :]
         with torch.no_grad():
             shown, visible, inside = detail.permute(0, 3, 1, 2).contiguous().split([3, 1, 1], 1)
-            filled, front, back, zoom = guide[:, :10].split([3, 3, 3, 1], 1)
+            filled, front, back, zoom = guide[:, :LOGITS].split([3, 3, 3, 1], 1)
             colours = shown + (1 - visible) * filled
             from_back, from_front, contrast = colours - back, colours - front, front - back
             # Where the pixel lies on the line from the colour behind to the layer's: its coverage, if both are right.
@@ -177,8 +178,8 @@ class Matting(nn.Module):
             cues = [2 * colours - 1, 3 * from_back, 3 * from_front, 2 * along.clamp(-0.5, 1.5) - 1, *nearness]
         x = torch.cat([*cues, 1 - visible, inside, zoom, logits.sigmoid(), logits / 8, features], 1)
         x = self.fine_in(x.contiguous(memory_format=torch.channels_last))
-        x = self.fine_out(x + F.interpolate(self.fine_half(x), scale_factor=2))
-        return (logits + 2 * x.float())[:, 0]
+        change: Tensor = self.fine_out(x + F.interpolate(self.fine_half(x), scale_factor=2))
+        return torch.add(logits, change.float(), alpha=2)[:, 0]
 
 
 def _nearby_mean(colours: Tensor, weight: Tensor) -> Tensor:
@@ -186,11 +187,11 @@ def _nearby_mean(colours: Tensor, weight: Tensor) -> Tensor:
     levels = [torch.cat([colours * weight, weight], 1).contiguous(memory_format=torch.channels_last)]
     for _ in range(6):
         levels.append(F.avg_pool2d(levels[-1], 2))
-    total = levels.pop().mean((2, 3), True)
+    total: Tensor = levels.pop().mean((2, 3), True)
     for level in levels[:0:-1]:
         total = level + 0.1 * F.interpolate(total, level.shape[2:], mode="bilinear")
     total = F.interpolate(total, scale_factor=2, mode="bilinear")
-    return torch.div(total[:, :3], total[:, 3:] + 1e-20)
+    return total[:, :3] / (total[:, 3:] + 1e-20)
 
 
 class PosterNetworks(nn.Module):

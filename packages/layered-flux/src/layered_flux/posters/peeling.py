@@ -10,12 +10,13 @@ from layered_flux.boxes import Box, window
 from layered_flux.pictures import size_of
 from layered_flux.posters import tidying
 from layered_flux.posters.backings import find_backing, without_backing
+from layered_flux.posters.bands import continue_band
 from layered_flux.posters.compression import is_compressed
 from layered_flux.posters.finding import box_iou
 from layered_flux.posters.masks import box_mask, grown, shrunk
 from layered_flux.posters.matting import Estimate, estimate
 from layered_flux.posters.networks import Matting
-from layered_flux.posters.primitives import fit_primitive
+from layered_flux.posters.primitives import fit_primitive, snap_to_edges
 from layered_flux.posters.shadows import fit_shadow
 from layered_flux.posters.veils import Veil, find_veil
 from layered_flux.posters.views import crop_of, cut, moved, region_around
@@ -109,8 +110,9 @@ class Peeler:
         place, covered = window(layer.region), layer.coverage > FAINT
         picture, hidden = self.picture[place], grown(covered, 1)
         reach = grown(covered, 10)
-        if layer.kind in ("text", "art"):
-            reach |= layer.in_box(6)
+        # A box that reaches past its layer may hold a shadow. But the middle of a hollow frame is none of its concern.
+        beside = layer.kind in ("text", "art") or grown(covered, 10 + min(covered.shape) // 16)
+        reach |= layer.in_box(6) & beside
         if layer.veil is not None:
             picture[covered] = layer.veil.lifted(layer.picture)[covered]
             if layer.veil.opacity < 0.9:  # Under a denser one, little but noise is left.
@@ -139,8 +141,13 @@ def _tidy(layer: Peeled, is_opaque: bool) -> None:
     tidying.close_holes(coverage, None if layer.kind == "photo" else visible)
     if (drawn := fit_primitive(coverage, visible, layer.box, LENIENCY[layer.kind])) is not None:
         layer.coverage, layer.is_primitive = drawn, True
+        if layer.kind == "photo":
+            snapped = snap_to_edges(drawn, layer.picture, visible)
+            if np.count_nonzero(shrunk((snapped > 127) != (drawn > 127), 1)) > 20:
+                again = fit_primitive(snapped, visible, layer.box, LENIENCY["photo"])
+                layer.coverage = drawn if again is None else again
     elif layer.kind == "shape":
-        tidying.continue_band(coverage, visible, layer.box)
+        continue_band(coverage, visible, layer.box)
 
 
 def _reconsider_as_veil(layer: Peeled) -> None:

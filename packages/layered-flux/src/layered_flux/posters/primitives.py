@@ -7,7 +7,8 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from layered_flux.boxes import Box
-from layered_flux.posters.masks import grown, sample, shrunk
+from layered_flux.posters.masks import connected_to, grown, sample, shrunk
+from layered_flux.posters.views import local_range
 
 # Each takes its parameters, x and y, and returns the distance to its outline, which is negative inside.
 Distance = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
@@ -97,3 +98,24 @@ def fit_primitive(coverage: np.ndarray, visible: np.ndarray, box: Box, leniency:
     drawn = cv2.convertScaleAbs((0.5 - best[0](best[1], x, y[:, None])).clip(0, 1), alpha=255)
     differing = np.count_nonzero(shrunk(((drawn > 127) != solid) & visible, 1))
     return drawn if differing < leniency * np.count_nonzero(solid & visible) + 1 else None
+
+
+def snap_to_edges(drawn: np.ndarray, picture: np.ndarray, visible: np.ndarray) -> np.ndarray:
+    """Move the outline of a coverage to the outermost sharp edge of the picture within a few pixels of it.
+
+    The network sees a large photograph at a fraction of its size, and may take the start of its shadow for its frame.
+    """
+    solid = drawn > 127
+    reach = 3 + min(solid.shape) // 80
+    band = grown(solid, reach) & ~shrunk(solid, reach)
+    steps = local_range(picture, 2)
+    rows, columns = sample(solid & ~shrunk(solid, 1) & shrunk(visible, reach), 400)
+    if not len(rows):
+        return drawn
+    strength = np.median(cv2.dilate(steps * band, np.ones((2 * reach + 1,) * 2, np.uint8))[rows, columns])
+    if strength < 60:
+        return drawn
+    outside = connected_to(band & (steps < 0.4 * strength) & visible, band & ~grown(solid, reach - 1), 4)
+    # Where the flood has run through the whole band there is no edge, and the outline stays.
+    leaks = grown(outside & ~shrunk(solid, reach) & shrunk(solid, reach - 1), reach)
+    return np.where(band & shrunk(visible, 2) & ~leaks, ~outside * np.uint8(255), drawn)

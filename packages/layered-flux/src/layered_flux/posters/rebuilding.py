@@ -10,9 +10,8 @@ from layered_flux.posters.filling.complete import Fill, Inpainter
 from layered_flux.posters.masks import grown
 from layered_flux.posters.peeling import FAINT, Peeled
 from layered_flux.posters.shading import Shading, scaled
-from layered_flux.posters.views import largest_channel
 
-GUESSED = 40  # The error along an outline that was hidden, and may lie a little elsewhere.
+AT_EDGES = 30  # The error along an outline, which may lie a little elsewhere.
 
 
 class Rebuilder:
@@ -47,21 +46,18 @@ class Rebuilder:
         back[:] = cv2.add(scaled(fill.colours, alpha), scaled(back, 255 - alpha))
         covered = alpha > (0 if peeled.veil else 200)
         error[covered] = fill.error[covered]
-        error[grown(covered, 1) & grown(~covered, 1) & ~peeled.visible] = GUESSED
+        error[grown(covered, 1) & grown(~covered, 1)] = AT_EDGES
         pixels = cv2.cvtColor(fill.colours, cv2.COLOR_RGB2RGBA)
         pixels[..., 3] = alpha
         pixels = cv2.bitwise_and(pixels, pixels, mask=alpha)
-        return Layer(pixels, peeled.region, kind=peeled.kind, doubt=_doubt(peeled, alpha, back))
+        return Layer(pixels, peeled.region, kind=peeled.kind, doubt=_doubt(peeled, alpha))
 
 
-def _doubt(peeled: Peeled, alpha: np.ndarray, stack: np.ndarray) -> str:
-    """Why a layer should be checked, or nothing."""
+def _doubt(peeled: Peeled, alpha: np.ndarray) -> str:
+    """Return why the layer was hard to make out, or an empty string."""
     covered = alpha > FAINT
     if not covered.any():
         return "nothing was found in its box"
     if np.mean(peeled.visible[covered]) < 0.25:
         return "most of it is hidden, and was guessed"
-    wrong = (largest_channel(cv2.absdiff(peeled.picture, stack)) > 48) & peeled.visible & peeled.in_box()
-    if np.count_nonzero(wrong) > 0.04 * np.count_nonzero(covered):
-        return "it does not add up to the picture"
-    return "its outline is uncertain" if peeled.quality < 0.6 else ""
+    return "its outline is uncertain" if peeled.quality < (0.45 if peeled.kind == "text" else 0.6) else ""

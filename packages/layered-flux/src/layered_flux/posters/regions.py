@@ -7,10 +7,10 @@ from layered_flux.boxes import Box
 from layered_flux.posters.filling.gradients import fit_gradient
 from layered_flux.posters.finding import Candidate
 from layered_flux.posters.masks import box_mask, grown, shrunk
-from layered_flux.posters.views import largest_channel
+from layered_flux.posters.views import largest_channel, local_range
 
 LEAST_SHARE = 0.012  # Of the page, for a plain area.
-LEAST_LEFTOVER, MOST_LEFTOVERS = 0.002, 16  # Smaller things, and more of them, are the background's pattern.
+MOST_LEFTOVERS = 30  # More things than these are the background's pattern.
 
 
 def plain_regions(picture: np.ndarray, hidden: np.ndarray, compressed: bool) -> list[Candidate]:
@@ -20,9 +20,10 @@ def plain_regions(picture: np.ndarray, hidden: np.ndarray, compressed: bool) -> 
         hidden: Where other layers were painted out, bool [H, W].
     """
     smooth = cv2.blur(picture, (3, 3)) if compressed else picture
-    steps = largest_channel(cv2.morphologyEx(smooth, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)))
+    steps = local_range(smooth, 3)
     is_calm = (steps <= (6 if compressed else 4)) & ~hidden
-    _, labels, stats, _ = cv2.connectedComponentsWithStats(is_calm.view(np.uint8), connectivity=4)
+    components = cv2.connectedComponentsWithStats(is_calm.view(np.uint8), connectivity=4)
+    labels, stats = np.asarray(components[1], np.int32), components[2]
     height, width = hidden.shape
     found = []
     for label in np.flatnonzero(stats[1:, 4] > LEAST_SHARE * hidden.size) + 1:
@@ -32,7 +33,8 @@ def plain_regions(picture: np.ndarray, hidden: np.ndarray, compressed: bool) -> 
         # Other layers may cut a panel into pieces. Its colour tells which belong to it.
         matches = largest_channel(cv2.absdiff(picture, gradient.draw(height, width))) <= 2 + 2 * compressed
         if len(gradient.stops) == 1:
-            region |= shrunk(matches & is_calm, 3)
+            is_piece = np.bincount(labels[matches], minlength=len(stats)) > 0.9 * stats[:, 4]
+            region |= shrunk(is_piece[labels] & is_calm, 3)
         outline = cv2.convexHull(cv2.findNonZero(region.view(np.uint8)))
         hull = cv2.fillConvexPoly(np.zeros(hidden.shape, np.uint8), outline, (1,)).view(bool)
         x, y, across, down = cv2.boundingRect(outline)
@@ -55,7 +57,7 @@ def _rim(hidden: np.ndarray) -> np.ndarray:
 def looks_like_a_photograph(picture: np.ndarray) -> bool:
     """Whether uint8 [H, W, 3] has neither flat areas, nor a plain or patterned ground along its edges."""
     rim = _rim(np.zeros(picture.shape[:2], bool))
-    steps = largest_channel(cv2.morphologyEx(picture, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8)))
+    steps = local_range(picture, 5)
     return bool(np.mean(steps[rim] <= 1) < 0.3 and np.mean(steps <= 1) < 0.3 and fit_gradient(picture, rim) is None)
 
 
@@ -69,11 +71,20 @@ def leftovers(picture: np.ndarray, hidden: np.ndarray, compressed: bool) -> list
     gap = 1 + max(hidden.shape) // 200
     count, labels = cv2.connectedComponents(grown(stands_out, gap).view(np.uint8))
     labels *= stands_out
+    if count > 2 * MOST_LEFTOVERS or np.mean(stands_out[rim]) > 0.1:
+        return []
+    steps = local_range(picture, 5)
     areas, boxes = np.bincount(labels.ravel(), minlength=count), []
-    for label in np.flatnonzero(areas[1:] > LEAST_LEFTOVER * hidden.size) + 1:
-        x, y, width, height = cv2.boundingRect((labels == label).view(np.uint8))
+    for label in np.flatnonzero(areas[1:] > 40) + 1:
+        island = labels == label
+        x, y, width, height = cv2.boundingRect(island.view(np.uint8))
+        outline = island & ~shrunk(island | grown(hidden, 3), 1)
+        if not outline.any() or np.median(steps[outline]) <= 5:
+            continue  # The background only departs from its gradient there.
         # What mostly surrounds a layer that was found is that layer's rim or shadow.
-        if np.count_nonzero(hidden[y : y + height, x : x + width]) < areas[label] and min(width, height) > 3:
+        if (
+            np.mean(hidden[y : y + height, x : x + width]) < max(0.3, areas[label] / (width * height))
+            and min(width, height) > 3
+        ):
             boxes.append((x, y, x + width, y + height))
-    explained = np.mean(stands_out[rim]) < 0.1
-    return boxes if explained and len(boxes) <= MOST_LEFTOVERS and count <= 4 * MOST_LEFTOVERS else []
+    return boxes if len(boxes) <= MOST_LEFTOVERS else []

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from layered_flux.posters.filling.complete import EXACT
-from layered_flux.posters.masks import connected_to, grown
+from layered_flux.posters.masks import connected_to, grown, shrunk
 from layered_flux.posters.peeling import FAINT, Peeled
 from layered_flux.posters.shadows import fit_shadow
 from layered_flux.posters.views import largest_channel
@@ -24,12 +24,19 @@ class Shading:
         self.lost = cv2.subtract(self.light, seen)
         self.darkening = cv2.divide(self.lost, self.light, scale=255)
         tolerance = 14 if peeled.compressed else 4
-        keeps_hue = largest_channel(cv2.absdiff(peeled.picture, scaled(back, 255 - self.darkening))) <= tolerance
+        off_hue = largest_channel(cv2.absdiff(peeled.picture, scaled(back, 255 - self.darkening)))
         # A grey object on white has the hue of a shadow too, but it begins with a step.
         steps = cv2.morphologyEx(self.darkening, cv2.MORPH_GRADIENT, np.ones((2, 2), np.uint8))
         is_smooth = cv2.multiply(steps, self.light, scale=1 / 255) <= cv2.add(self.light // 12, (tolerance,))
-        could_be = self.exact & keeps_hue & is_smooth & (self.darkening < 200) & (peeled.coverage < 245)
-        self.is_shade = connected_to(could_be, could_be & (peeled.coverage < FAINT) & (self.lost <= tolerance), 4)
+        could_be = self.exact & (off_hue <= tolerance) & is_smooth & (self.darkening < 200)
+        unsure = could_be & (peeled.coverage < 245)
+        self.is_shade = connected_to(unsure, unsure & (peeled.coverage < FAINT) & (self.lost <= tolerance), 4)
+        if peeled.kind == "art" and not peeled.compressed:
+            # The network also closes gaps, such as a handle's. A background of a telling hue shows through them.
+            is_telling = largest_channel(back) - (255 - largest_channel(255 - back)) >= 10
+            darkest = 0 if peeled.shadow is None else int(peeled.shadow.max()) + 20
+            gaps = could_be & is_telling & (off_hue <= 1) & (self.darkening <= darkest + 2)
+            self.is_shade |= connected_to(gaps, shrunk(gaps, 2), 4)
 
     def shadow(self, coverage: np.ndarray) -> np.ndarray | None:
         """The alpha of the shadow of a layer with this coverage, uint8 [H, W], or None if it has none."""

@@ -13,6 +13,7 @@ from layered_flux.design import KINDS, MAX_LAYERS, Design, Layer
 from layered_flux.digests import digest_of
 from layered_flux.pictures import Picture, on_grey, opaque, read_rgba, size_of
 from layered_flux.posters.choosing import choose_boxes
+from layered_flux.posters.doubts import with_doubts
 from layered_flux.posters.filling.complete import Inpainter, complete
 from layered_flux.posters.masks import grown
 from layered_flux.posters.networks import PosterNetworks
@@ -58,6 +59,9 @@ class PosterSplitter:
     ) -> Design:
         """Return the background and one layer for each box, cut to its pixels, with its hidden parts filled in.
 
+        The picture is converted to sRGB and flattened on grey, and layers have only the names given. The function
+        `layered_flux.decompose` also keeps a file's profile and transparency, and names layers by their kind.
+
         Args:
             image: A file, a Pillow image or uint8 pixels, of any size and colour mode.
             boxes: Of the layers from the bottom, in the image's pixels. By default they are found.
@@ -98,7 +102,7 @@ class PosterSplitter:
             layer: Layer = replace(rebuilder.add(peeled.pop()), name=name)
             layer = layer.tightened() or layer.within(box)
             layers.append(replace(layer, pixels=np.ascontiguousarray(layer.pixels)))
-        return Design(opaque(background.colours), tuple(layers), prompt, flat=flat)
+        return with_doubts(Design(opaque(background.colours), tuple(layers), prompt, flat=flat))
 
 
 def _one_each(values: Sequence[str] | None, what: str, count: int) -> Sequence[str]:

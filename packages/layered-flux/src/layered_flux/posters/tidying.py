@@ -4,9 +4,10 @@ import cv2
 import numpy as np
 
 from layered_flux.boxes import Box
+from layered_flux.pictures import size_of
 from layered_flux.posters.filling.gradients import fit_gradient
 from layered_flux.posters.masks import box_mask, connected_to, grown, shrunk
-from layered_flux.posters.views import largest_channel
+from layered_flux.posters.views import largest_channel, local_range
 
 
 def _holes(solid: np.ndarray) -> np.ndarray:
@@ -22,8 +23,20 @@ def shows_outline(coverage: np.ndarray, picture: np.ndarray, visible: np.ndarray
     shown = outline & shrunk(visible, 3)
     if np.count_nonzero(shown) < 0.4 * np.count_nonzero(outline) or not shown.any():
         return True
-    steps = largest_channel(cv2.morphologyEx(picture, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8)))
+    steps = local_range(picture, 5)
     return bool(np.mean(steps[shown] > 5) > share)
+
+
+def has_crisp_outline(coverage: np.ndarray, picture: np.ndarray, visible: np.ndarray) -> bool:
+    """Whether the picture changes far more across a coverage's outline than just inside it, as at a real panel."""
+    solid = coverage > 127
+    reach = 3 + max(solid.shape) // 200  # About how far off a coarse coverage may be.
+    steps = local_range(picture, 2 * reach + 1)
+    clear = shrunk(visible, 2) & box_mask(solid.shape, (0, 0, *size_of(picture)), -reach)
+    outline, inside = (shrunk(solid, depth) & ~shrunk(solid, depth + 1) & clear for depth in (0, 2 * reach + 1))
+    if np.count_nonzero(outline) < 20 or np.count_nonzero(inside) < 20:
+        return True
+    return bool(np.quantile(steps[outline], 0.35) > 5 + 1.5 * np.quantile(steps[inside], 0.35))
 
 
 def is_plain_shape(coverage: np.ndarray, picture: np.ndarray, visible: np.ndarray) -> bool:
@@ -42,7 +55,7 @@ def is_plain_shape(coverage: np.ndarray, picture: np.ndarray, visible: np.ndarra
 def islands(picture: np.ndarray, visible: np.ndarray, box: Box) -> np.ndarray:
     """The coverage of all that has an outline of its own and lies wholly within a box."""
     smooth = cv2.blur(picture, (2, 2))
-    steps = largest_channel(cv2.morphologyEx(smooth, cv2.MORPH_GRADIENT, np.ones((2, 2), np.uint8)))
+    steps = local_range(smooth, 2)
     edges = (steps > 10) & shrunk(visible, 2)
     edges &= ~connected_to(edges, edges & (~box_mask(edges.shape, box, 3) | grown(~visible, 3)))
     return np.asarray(shrunk(edges | _holes(edges), 1) * np.uint8(255))
@@ -71,8 +84,11 @@ def fill_outlined_letters(coverage: np.ndarray) -> None:
         return
     height = np.median([cv2.boundingRect(x)[3] for x in letters])
     filled = np.zeros_like(coverage)
-    for contour in (x for x in levels[1] if cv2.boundingRect(x)[3] > 0.15 * height):
-        cv2.drawContours(filled, [contour], -1, (255,), cv2.FILLED)
+    for contour in levels[1]:
+        # A low and round hole is a counter whose outline has run into the outer one.
+        is_round = cv2.contourArea(contour) > 0.85 * cv2.contourArea(cv2.convexHull(contour))
+        if cv2.boundingRect(contour)[3] > (0.55 if is_round else 0.15) * height:
+            cv2.drawContours(filled, [contour], -1, (255,), cv2.FILLED)
     cv2.drawContours(filled, levels[2], -1, (0,), cv2.FILLED)
     coverage[grown(filled > 0, 1) & ((filled > 0) | (coverage > 127))] = 255
 
@@ -90,41 +106,8 @@ def follow_colour(coverage: np.ndarray, picture: np.ndarray, visible: np.ndarray
     # A border in another colour goes all the way round, and must stay.
     rim = solid & ~shrunk(solid, 4) & shrunk(solid, 1) & visible
     if rim.any() and np.mean(matches[rim]) > 0.6:
-        foreign = visible & ~grown(matches, 2 + compressed) & (difference > 20)
+        foreign = visible & ~grown(matches, 3 if compressed else 1) & (difference > 20)
         coverage[connected_to(foreign, foreign & ~solid)] = 0
     inside = box_mask(solid.shape, box, 3)
     if np.count_nonzero(matches & ~inside) <= 0.01 * np.count_nonzero(visible & ~inside):
         coverage[shrunk(connected_to(matches, matches & core), 1) & inside] = 255
-
-
-def continue_band(coverage: np.ndarray, visible: np.ndarray, box: Box) -> None:
-    """If a shape runs across the page with one smooth edge, such as a wave, draw that edge where it is hidden."""
-    for turned, flipped in ((False, False), (False, True), (True, False), (True, True)):
-        alpha, shown = ((x.T if turned else x)[:: -1 if flipped else 1] for x in (coverage, visible))
-        height, width = alpha.shape
-        if np.mean(alpha[-1] > 127) < 0.9 or np.mean(alpha[0] > 127) > 0.1 or height < 8 or width < 40:
-            continue
-        edge = height - alpha.sum(0) / 255  # In each column.
-        rows = np.arange(height)[:, None]
-        is_wrong = shown & np.where(rows > edge, alpha < 128, alpha > 127) & (np.abs(rows - edge) > 2)
-        is_seen = (shown | (np.abs(rows - edge) > 4)).all(0) & ~is_wrong.any(0)
-        if not 0.08 < is_seen.mean() < 0.98:
-            continue
-        curve = _smooth_curve(np.flatnonzero(is_seen) / width, edge[is_seen], np.arange(width) / width)
-        if np.quantile(np.abs(curve - edge)[is_seen], 0.9) < 1.5:
-            near, far = (box[0], box[2]) if turned else (box[1], box[3])
-            drawn = (rows + 1 - curve.clip(height - far if flipped else near)).clip(0, 1) * 255
-            alpha[~shown] = drawn[~shown]
-            return
-
-
-def _smooth_curve(x: np.ndarray, y: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """The mean of a Gaussian process through some points, with the length scale that makes them most likely."""
-    x, y = (values[:: max(1, len(x) // 80)] for values in (x, y))
-    mean, variance, fits = y.mean(), y.var() + 4, []
-    for length in (0.08, 0.14, 0.22, 0.35, 0.6):
-        gram, across = (variance * np.exp(-np.square((a[:, None] - x) / length) / 2) for a in (x, places))
-        gram += 0.2 * np.eye(len(x))
-        weights = np.linalg.solve(gram, y - mean)
-        fits.append((weights @ (y - mean) + np.linalg.slogdet(gram)[1], mean + across @ weights))
-    return np.asarray(min(fits, key=lambda fit: fit[0])[1])

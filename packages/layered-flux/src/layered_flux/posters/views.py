@@ -13,6 +13,7 @@ from layered_flux.posters.pyramid import push_pull
 PAGE_SIZES = ((288, 288), (224, 352), (352, 224), (512, 160), (160, 512))
 CROP_SIZES = ((128, 128), (256, 64))
 CUES = 16
+COORDINATES = slice(13, 15)  # The cues that hold a pixel's x and y.
 MAX_ZOOM = 7.0  # The most picture pixels to one pixel of a crop that the matting network is trained for.
 
 
@@ -56,6 +57,11 @@ def region_around(box: Box) -> Box:
 def largest_channel(values: np.ndarray) -> np.ndarray:
     """The maximum over the colours of [H, W, 3]. It is ten times as fast as `values.max(-1)`."""
     return np.asarray(np.maximum(np.maximum(values[..., 0], values[..., 1]), values[..., 2]))
+
+
+def local_range(picture: np.ndarray, side: int) -> np.ndarray:
+    """How much the colours of [H, W, 3] vary within a square around each pixel, in the channel that varies most."""
+    return largest_channel(cv2.morphologyEx(picture, cv2.MORPH_GRADIENT, np.ones((side, side), np.uint8)))
 
 
 class Crop(NamedTuple):
@@ -119,7 +125,7 @@ def cues_of(crop: Crop) -> np.ndarray:
     inside, on_page = (_box_mask(box, size, small_size) for box in (crop.box, crop.page))
     around = (visible >= 0.5) & (inside < 0.01)
     difference = colours - push_pull(colours, around)
-    edges = largest_channel(cv2.morphologyEx(colours, cv2.MORPH_GRADIENT, np.ones((2, 2), np.uint8)))
+    edges = local_range(colours, 2)
 
     cues = np.empty((height, width, CUES), np.float32)
     cues[..., :3], cues[..., 3], cues[..., 4], cues[..., 5] = colours, visible, 2 * inside - 1, 1 - on_page
@@ -128,7 +134,7 @@ def cues_of(crop: Crop) -> np.ndarray:
     cues[..., 10] = np.tanh(10 * edges)
     cues[..., 11] = _colour_evidence(colours, around, visible * inside)
     cues[..., 12] = _enclosure(edges, visible >= 0.5, around)
-    cues[..., 13], cues[..., 14] = np.linspace(-1, 1, width), np.linspace(-1, 1, height)[:, None]
+    cues[..., COORDINATES] = np.dstack(np.meshgrid(np.linspace(-1, 1, width), np.linspace(-1, 1, height)))
     cues[..., 15] = np.log(size[0] * size[1] / (width * height)) / 4
     return cues
 

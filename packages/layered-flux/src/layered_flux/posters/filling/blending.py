@@ -62,8 +62,11 @@ def snap_to_flat_colours(picture: np.ndarray, known: np.ndarray, wanted: np.ndar
         distances = [largest_channel(np.abs(picture[place] - colour.astype(np.int16))) for colour in palette]
         # A thin line beside a hole is no area that goes on under it.
         members = [shrunk((distance <= 3) & ring, 1) for distance in distances]
+        if len(members) == 1:
+            filled[place][hole] = palette[0]
+            continue
         voters, best, nearest = np.any(members, 0), np.zeros(hole.shape, np.uint8), np.zeros(hole.shape, np.uint8)
-        for index, member in enumerate(members[: len(members) * (len(members) > 1)]):
+        for index, member in enumerate(members):
             share = spread(cv2.cvtColor(member * np.uint8(255), cv2.COLOR_GRAY2RGB), voters)[..., 0]
             nearest[share > best] = index
             best = np.maximum(best, share)

@@ -10,7 +10,7 @@ from layered_flux.posters.filling.blending import roughness, snap_to_flat_colour
 from layered_flux.posters.filling.gradients import fit_gradient
 from layered_flux.posters.filling.patterns import continue_rays, continue_repeats
 from layered_flux.posters.masks import connected_to, grown, sample
-from layered_flux.posters.views import largest_channel
+from layered_flux.posters.views import largest_channel, local_range
 from trainkeel.errors import UserError
 
 EXACT = 3  # A fill whose error, of 255, is at most this tells what differs from it.
@@ -74,7 +74,7 @@ def complete(
     if gradient:  # Scattered things lie on it, such as confetti. They end at a hole, and the gradient goes on.
         colours = cv2.copyTo(picture, known.view(np.uint8), gradient.draw(*known.shape))
         snap_to_flat_colours(picture, known, wanted, colours)
-        return Fill(colours, roughness(picture, known) // 2)
+        return Fill(colours, np.maximum(roughness(picture, known) // 2, EXACT + 1))
     colours = spread(picture, known)
     if inpainter is not None:
         colours[holes] = _inpainted(inpainter, colours, holes)[holes]
@@ -101,9 +101,9 @@ def _pattern(
     if (drawn := continue_rays(picture, trusted) if drawn is None else drawn) is None:
         return None
     checked = known & ~trusted
-    noise = np.quantile(largest_channel(cv2.absdiff(picture, drawn))[checked], 0.8) if checked.any() else 0
+    noise = np.quantile(largest_channel(cv2.absdiff(picture, drawn))[checked], 0.6) if checked.any() else 0
     # A repeat is rarely a whole number of pixels, so the copy's edges may be a little off.
-    edges = largest_channel(cv2.morphologyEx(drawn, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)))
+    edges = local_range(drawn, 3)
     error = cv2.convertScaleAbs(edges, alpha=0.3, beta=float(noise))
     stays = trusted if noise < tolerance else known
     return Fill(cv2.copyTo(picture, stays.view(np.uint8), drawn), error)
@@ -113,5 +113,5 @@ def _inpainted(inpainter: Inpainter, picture: np.ndarray, holes: np.ndarray) -> 
     result = np.asarray(inpainter(picture.copy(), holes.copy()))
     if result.shape != picture.shape or result.dtype != np.uint8:
         found = f"{result.dtype} {list(result.shape)}"
-        raise UserError(f"the inpainter must return uint8 pixels {list(picture.shape)}, but returned {found}")
+        raise UserError(f"the inpainter must return uint8 pixels {list(picture.shape)}, not {found}")
     return result

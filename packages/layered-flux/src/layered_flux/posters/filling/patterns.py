@@ -1,5 +1,7 @@
 """Continuing a pattern: one that repeats, or rays from a centre. Each function returns None for anything else."""
 
+import itertools
+
 import cv2
 import numpy as np
 from scipy import fft
@@ -16,7 +18,9 @@ def _grey(picture: np.ndarray) -> np.ndarray:
 
 def _repeats(picture: np.ndarray, known: np.ndarray) -> list[tuple[int, int]]:
     """The shifts (down, across) under which the known pixels match themselves, the best first."""
-    part = tuple(slice(0, WINDOW) for _ in range(2))
+    corners = itertools.product(*(np.linspace(0, max(length - WINDOW, 0), 3).astype(int) for length in known.shape))
+    windows = [(slice(y, y + WINDOW), slice(x, x + WINDOW)) for y, x in corners]
+    part = max(windows, key=lambda window: np.count_nonzero(known[window]))
     mask, grey = known[part].astype(np.float32), _grey(picture[part])
     if mask.sum() < 2000:
         return []

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image
 
-from layered_flux.boxes import Box, rescale, snap
+from layered_flux.boxes import Box, overlap, rescale, snap
 from layered_flux.design import KINDS, Design, Layer
 from layered_flux.pictures import on_grey, size_of
 from layered_flux.posters.networks import CELL
@@ -60,10 +60,6 @@ def matte_of(layer: Layer) -> Matte:
     x, y, width, height = cv2.boundingRect((coverage > 80).view(np.uint8))
     x, y = x + layer.box[0], y + layer.box[1]
     return Matte(coverage, shadow, opacity, (x, y, x + width, y + height) if width else layer.box)
-
-
-def _meet(a: Box, b: Box) -> bool:
-    return a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]
 
 
 def _kind(layer: Layer) -> int:
@@ -149,7 +145,7 @@ class Lesson:
         hidden, veiled = np.zeros((2, *picture.shape[:2]), np.uint8)
         for layer, matte in zip(self.design.layers[index + 1 :], self.mattes[index + 1 :], strict=True):
             is_missed = rng.random() < 0.04  # As if nobody had given its box.
-            if is_missed or not _meet(layer.box, region):
+            if is_missed or not overlap(layer.box, region):
                 continue
             coverage = cut(matte.coverage, region, layer.box[:2])
             if matte.opacity < 0.9:  # A translucent layer is taken out by arithmetic, and only its edge is lost.
@@ -167,7 +163,7 @@ class Lesson:
     def _stack(self, index: int, region: Box) -> np.ndarray:
         canvas = Image.fromarray(cut(self.design.background, region)).copy()
         for layer in self.design.layers[: index + 1]:
-            if _meet(layer.box, region):
+            if overlap(layer.box, region):
                 canvas.alpha_composite(Image.fromarray(cut(layer.pixels, region, layer.box[:2])))
         return np.ascontiguousarray(on_grey(np.asarray(canvas)))
 
