@@ -20,7 +20,7 @@ class Backing(NamedTuple):
 
 
 def find_backing(coverage: np.ndarray, picture: np.ndarray, visible: np.ndarray, compressed: bool) -> Backing | None:
-    """The disc in one colour or gradient that a part of some clip art's outline belongs to, if there is one."""
+    """Return the disc in one colour or gradient that a part of some clip art's outline belongs to, if there is one."""
     solid = coverage > 127
     smooth = cv2.blur(picture, (3, 3)) if compressed else picture
     steps = local_range(smooth, 3)
@@ -57,7 +57,7 @@ def find_backing(coverage: np.ndarray, picture: np.ndarray, visible: np.ndarray,
 
 
 def without_backing(coverage: np.ndarray, backing: Backing) -> np.ndarray:
-    """The coverage of the clip art alone."""
+    """Return the coverage of the clip art alone."""
     art = (coverage > 127) & ~backing.shown
     art = grown(shrunk(art, 3), 4) & art | (art & shrunk(coverage > 127, 5))  # The disc's soft edge is no part of it.
     return np.asarray(np.minimum(coverage, cv2.GaussianBlur(art * np.uint8(255), (0, 0), 0.6)))

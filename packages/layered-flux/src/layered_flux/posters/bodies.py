@@ -61,7 +61,7 @@ class Body:
         return Pixels(seen, back, guess / 255, error, self.peeled.compressed)
 
     def _ink(self, coverage: np.ndarray) -> Fill | None:
-        """The fill of a layer in one colour, if it is that."""
+        """Return the fill of a layer in one colour, if it is that."""
         if np.count_nonzero((coverage > 60) & self.visible) < 10:
             return None
         pixels = self._pixels(coverage, sample(grown(coverage > 60, 3) & self.visible, 20_000))

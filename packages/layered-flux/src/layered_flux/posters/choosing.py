@@ -46,7 +46,7 @@ class _Search:
         self.refused: list[Candidate] = []
 
     def remainder(self) -> np.ndarray:
-        """The picture with the layers found so far painted out."""
+        """Return the picture with the layers found so far painted out."""
         picture, hidden = self.peeler.picture, self.peeler.hidden
         filled = spread(picture, ~hidden)
         snap_to_flat_colours(picture, ~hidden, hidden, filled)
@@ -83,7 +83,7 @@ class _Search:
         return _Found(box, kind, region, estimate)
 
     def _is_layer(self, candidate: Candidate, estimate: Estimate, picture: np.ndarray, visible: np.ndarray) -> bool:
-        """Whether a candidate's coverage is believable. The arrays cover the region of the estimate."""
+        """Return whether a candidate's coverage is believable. The arrays cover the region of the estimate."""
         solid = estimate.coverage > 100
         area, shown = np.count_nonzero(solid), np.count_nonzero(solid & visible)
         if shown < max(30, 0.25 * area) or area > 0.93 * self.peeler.hidden.size:
@@ -97,7 +97,7 @@ class _Search:
         return shows_outline(estimate.coverage, picture, visible, 0.55)
 
     def touches_art(self, box: Box) -> bool:
-        """Whether a box lies at some clip art that has been found, and so may hold a missed end of that."""
+        """Return whether a box lies at some clip art that has been found, and so may hold a missed end of that."""
         art = np.array([self._loosened(x.box) for x in self.others if x.kind == "art"]).reshape(-1, 4)
         return bool((shared_area(art, np.array(box)) > 0.3 * box_area(np.array(box))).any())
 
@@ -121,6 +121,7 @@ class _Search:
         self.take(_Found(box, estimate.kind if estimate.quality > LEAST_QUALITY else "art", region, estimate))
 
     def take(self, found: _Found) -> None:
+        """Keep a layer, and hide it from the rounds to come."""
         place, coverage = window(found.region), found.estimate.coverage
         if found.kind == "text":
             self.lines += lines_of(coverage * ~self.peeler.hidden[place], self.peeler.picture[place], found.region[:2])
@@ -147,7 +148,7 @@ class _Search:
 
 
 def _completed_under(upper: _Found, lower: _Found) -> Box | None:
-    """The whole box of `lower`, if it is a rectangle or an ellipse only once it goes on under `upper`."""
+    """Return the whole box of `lower`, if it is a rectangle or an ellipse only once it goes on under `upper`."""
     if lower.kind == "art" or box_area(np.array(upper.box)) > box_area(np.array(lower.box)):
         return None
     region = region_around(region_around(lower.region))
@@ -162,13 +163,13 @@ def _completed_under(upper: _Found, lower: _Found) -> Box | None:
 
 
 def _bounds(mask: np.ndarray, region: Box) -> Box:
-    """The box on the page around a mask of a region."""
+    """Return the box on the page around a mask of a region."""
     x, y, width, height = cv2.boundingRect(mask.view(np.uint8))
     return region[0] + x, region[1] + y, region[0] + x + width, region[1] + y + height
 
 
 def choose_boxes(networks: PosterNetworks, picture: np.ndarray) -> list[tuple[Box, str]]:
-    """The box and the kind of each layer of uint8 [H, W, 3], from the bottom up."""
+    """Return the box and the kind of each layer of uint8 [H, W, 3], from the bottom up."""
     size = size_of(picture)
     scale = min(1, MAX_SIDE / max(size))
     small = round(size[0] * scale), round(size[1] * scale)

@@ -74,7 +74,7 @@ def box_area(boxes: np.ndarray) -> np.ndarray:
 
 
 def shared_area(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The area in which boxes [..., 4] overlap, with broadcasting."""
+    """Return the area in which boxes [..., 4] overlap, with broadcasting."""
     return box_area(np.concatenate([np.maximum(a[..., :2], b[..., :2]), np.minimum(a[..., 2:], b[..., 2:])], -1))
 
 
@@ -84,7 +84,7 @@ def box_iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _patches(cells: _Cells, family: np.ndarray) -> list[np.ndarray]:
-    """The groups of touching cells that have one `family` [N] and agree on their box. Family 0 is left out."""
+    """Return the groups of touching cells that have one `family` [N] and agree on their box. Family 0 is left out."""
     index = np.arange(len(family)).reshape(cells.grid[::-1])
     first, second = np.append(index[:, :-1], index[:-1]), np.append(index[:, 1:], index[1:])
     joined = (family[first] == family[second]) & (box_iou(cells.boxes[first], cells.boxes[second]) > NEIGHBOURS)

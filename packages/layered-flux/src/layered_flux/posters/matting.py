@@ -52,7 +52,7 @@ def estimate(matting: Matting, crop: Crop, sharp: bool = True) -> Estimate:
 
 
 def _averaged(matting: Matting, cues: Tensor) -> Coarse:
-    """The mean of the coarse stage over the four mirror images of a crop, which err in different places."""
+    """Return the mean of the coarse stage over the four mirror images of a crop, which err in different places."""
     mirrors: list[list[int]] = [[], [-1], [-2], [-1, -2]]
     views = torch.stack([cues.flip([axis - 1 for axis in axes]) for axes in mirrors])
     views[..., COORDINATES] = cues[..., COORDINATES]  # The coordinates belong to the view.
@@ -68,7 +68,7 @@ def _averaged(matting: Matting, cues: Tensor) -> Coarse:
 
 
 def _sharpened(matting: Matting, crop: Crop, coarse: Coarse) -> Tensor:
-    """The fine stage's logits [H, W]. Only the tiles in which the coarse stage is not certain are computed."""
+    """Return the fine stage's logits [H, W]. Only the tiles in which the coarse stage is not certain are computed."""
     width, height = size_of(crop.pixels)
     logits = F.interpolate(coarse.coverage[None], (height, width), mode="bilinear")[0, 0]
     rough = logits.cpu().numpy()

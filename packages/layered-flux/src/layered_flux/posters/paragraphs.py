@@ -27,7 +27,7 @@ class Line(NamedTuple):
 
 
 def _runs(filled: np.ndarray | np.bool_, gap: float = 0) -> list[slice]:
-    """The stretches of a row of booleans that are true, but for gaps of at most `gap`."""
+    """Return the stretches of a row of booleans that are true, but for gaps of at most `gap`."""
     places = np.flatnonzero(filled)
     groups = np.split(places, np.flatnonzero(np.diff(places) > gap + 1) + 1)
     return [slice(int(group[0]), int(group[-1]) + 1) for group in groups if len(group)]
@@ -66,7 +66,7 @@ def _belong_together(a: Line, b: Line) -> bool:
 
 
 def paragraphs(lines: Sequence[Line]) -> list[Box]:
-    """The box of each group of lines."""
+    """Return the box of each group of lines."""
     if not lines:
         return []
     together = np.array([[_belong_together(a, b) for a in lines] for b in lines])

@@ -53,7 +53,7 @@ class Peeled:
     veil: Veil | None = None
 
     def in_box(self, margin: int = 0) -> np.ndarray:
-        """The mask of the box, grown by a margin."""
+        """Return the mask of the box, grown by a margin."""
         return box_mask(self.coverage.shape, self.box, margin)
 
 
@@ -86,8 +86,9 @@ class Peeler:
         region, found = self.look(box)
         place = window(region)
         before = self.picture[place].copy(), ~self.hidden[place], self.suspect[place].copy()
-        is_open, kind, box = not kind, kind or found.kind, moved(box, region)
-        if is_open and kind in ("art", "photo") and tidying.is_plain_shape(found.coverage, *before[:2]):
+        is_guessed = not kind
+        kind, box = kind or found.kind, moved(box, region)
+        if is_guessed and kind in ("art", "photo") and tidying.is_plain_shape(found.coverage, *before[:2]):
             kind = "shape"
         layer = Peeled(region, box, kind, found.quality, *before, found.coverage, self.compressed)
         others = np.array([moved(other, region) for other in below]).reshape(-1, 4)
@@ -100,13 +101,14 @@ class Peeler:
             layer.veil = find_veil(layer.picture, layer.coverage, layer.visible, found.opacity)
         elif kind != "text":
             _reconsider_as_veil(layer)
-            layer.kind = "shape" if is_open and layer.veil else kind
+            layer.kind = "shape" if is_guessed and layer.veil else kind
         if layer.veil is None:
             layer.shadow = _shadow(layer, found.shadow)
         self._take_off(layer)
         return layer
 
     def _take_off(self, layer: Peeled) -> None:
+        """Mark what a layer hides, and divide its shadow or its tint out of the picture."""
         place, covered = window(layer.region), layer.coverage > FAINT
         picture, hidden = self.picture[place], grown(covered, 1)
         reach = grown(covered, 10)
@@ -125,6 +127,7 @@ class Peeler:
 
 
 def _tidy(layer: Peeled, is_opaque: bool) -> None:
+    """Correct a layer's coverage by what is known of its kind."""
     coverage, visible = layer.coverage, layer.visible
     coverage[~layer.in_box(2 + min(coverage.shape) // 25)] = 0
     if layer.kind == "text":
@@ -158,7 +161,7 @@ def _reconsider_as_veil(layer: Peeled) -> None:
 
 
 def _shadow(layer: Peeled, seen: np.ndarray) -> np.ndarray | None:
-    """The drop shadow that fits what the network has seen of one, if that is more than a trace."""
+    """Return the drop shadow that fits what the network has seen of one, if that is more than a trace."""
     beside = layer.visible & ~grown(layer.coverage > FAINT, 1)
     rim = beside & grown(layer.coverage > FAINT, 3)
     if not rim.any() or np.quantile(seen[rim], 0.85) < 8:

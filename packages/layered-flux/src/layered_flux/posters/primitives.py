@@ -58,7 +58,7 @@ def _starts(solid: np.ndarray, visible: np.ndarray) -> list[tuple[Distance, np.n
 
 
 def fit_primitive(coverage: np.ndarray, visible: np.ndarray, box: Box, leniency: float = 0.003) -> np.ndarray | None:
-    """The coverage of the rectangle or ellipse that has a layer's visible outline, or None if there is none.
+    """Return the coverage of the rectangle or ellipse that has a layer's visible outline, or None if there is none.
 
     Args:
         coverage: uint8 [H, W], with a guess for the hidden parts, which decides where nothing shows.

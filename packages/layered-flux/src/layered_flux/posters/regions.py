@@ -14,7 +14,7 @@ MOST_LEFTOVERS = 30  # More things than these are the background's pattern.
 
 
 def plain_regions(picture: np.ndarray, hidden: np.ndarray, compressed: bool) -> list[Candidate]:
-    """The plain, compact areas of uint8 [H, W, 3] that are not its background.
+    """Return the plain, compact areas of uint8 [H, W, 3] that are not its background.
 
     Args:
         hidden: Where other layers were painted out, bool [H, W].
@@ -49,20 +49,20 @@ def plain_regions(picture: np.ndarray, hidden: np.ndarray, compressed: bool) -> 
 
 
 def _rim(hidden: np.ndarray) -> np.ndarray:
-    """What shows of a strip along the page's edges."""
+    """Return what shows of a strip along the page's edges."""
     height, width = hidden.shape
     return np.asarray(~box_mask(hidden.shape, (0, 0, width, height), -2 - min(height, width) // 30) & ~hidden)
 
 
 def looks_like_a_photograph(picture: np.ndarray) -> bool:
-    """Whether uint8 [H, W, 3] has neither flat areas, nor a plain or patterned ground along its edges."""
+    """Return whether uint8 [H, W, 3] has neither flat areas, nor a plain or patterned ground along its edges."""
     rim = _rim(np.zeros(picture.shape[:2], bool))
     steps = local_range(picture, 5)
     return bool(np.mean(steps[rim] <= 1) < 0.3 and np.mean(steps <= 1) < 0.3 and fit_gradient(picture, rim) is None)
 
 
 def leftovers(picture: np.ndarray, hidden: np.ndarray, compressed: bool) -> list[Box]:
-    """The boxes of the things that still stand out from a plain background, if uint8 [H, W, 3] has one."""
+    """Return the boxes of the things that still stand out from a plain background, if uint8 [H, W, 3] has one."""
     rim = _rim(hidden)
     if not rim.any() or (gradient := fit_gradient(picture, rim)) is None:
         return []
@@ -82,9 +82,7 @@ def leftovers(picture: np.ndarray, hidden: np.ndarray, compressed: bool) -> list
         if not outline.any() or np.median(steps[outline]) <= 5:
             continue  # The background only departs from its gradient there.
         # What mostly surrounds a layer that was found is that layer's rim or shadow.
-        if (
-            np.mean(hidden[y : y + height, x : x + width]) < max(0.3, areas[label] / (width * height))
-            and min(width, height) > 3
-        ):
+        is_rim = np.mean(hidden[y : y + height, x : x + width]) > max(0.3, areas[label] / (width * height))
+        if not is_rim and min(width, height) > 3:
             boxes.append((x, y, x + width, y + height))
     return boxes if len(boxes) <= MOST_LEFTOVERS else []

@@ -39,7 +39,7 @@ class Shading:
             self.is_shade |= connected_to(gaps, shrunk(gaps, 2), 4)
 
     def shadow(self, coverage: np.ndarray) -> np.ndarray | None:
-        """The alpha of the shadow of a layer with this coverage, uint8 [H, W], or None if it has none."""
+        """Return the alpha of the shadow of a layer with this coverage, uint8 [H, W], or None if it has none."""
         peeled, covered = self.peeled, coverage > FAINT
         beside = peeled.visible & ~grown(covered, 1)
         rim = beside & grown(covered, 4)

@@ -17,7 +17,7 @@ def _holes(solid: np.ndarray) -> np.ndarray:
 
 
 def shows_outline(coverage: np.ndarray, picture: np.ndarray, visible: np.ndarray, share: float = 0.3) -> bool:
-    """Whether the picture has an edge along some share of a coverage's outline, as far as that is visible."""
+    """Return whether the picture has an edge along some share of a coverage's outline, as far as that is visible."""
     solid = coverage > 127
     outline = solid & ~shrunk(solid, 1)
     shown = outline & shrunk(visible, 3)
@@ -40,7 +40,7 @@ def has_crisp_outline(coverage: np.ndarray, picture: np.ndarray, visible: np.nda
 
 
 def is_plain_shape(coverage: np.ndarray, picture: np.ndarray, visible: np.ndarray) -> bool:
-    """Whether a coverage is compact, and one colour or gradient fills nearly all of it."""
+    """Return whether a coverage is compact, and one colour or gradient fills nearly all of it."""
     solid = coverage > 127
     core = shrunk(solid, 3) & visible
     if np.count_nonzero(core) < 100:
@@ -53,7 +53,7 @@ def is_plain_shape(coverage: np.ndarray, picture: np.ndarray, visible: np.ndarra
 
 
 def islands(picture: np.ndarray, visible: np.ndarray, box: Box) -> np.ndarray:
-    """The coverage of all that has an outline of its own and lies wholly within a box."""
+    """Return the coverage of all that has an outline of its own and lies wholly within a box."""
     smooth = cv2.blur(picture, (2, 2))
     steps = local_range(smooth, 2)
     edges = (steps > 10) & shrunk(visible, 2)
@@ -80,9 +80,11 @@ def fill_outlined_letters(coverage: np.ndarray) -> None:
         levels[min(depth, 3)].append(contour)
     # The counters of ordinary letters are convex, and their rims are far shorter than the letters' own.
     letters = [x for x in levels[1] if cv2.contourArea(x) < 0.85 * cv2.contourArea(cv2.convexHull(x))]
-    if len(letters) < 2 or sum(map(len, letters)) < 0.45 * sum(map(len, levels[0])):
+    if len(letters) < 3 or sum(map(len, letters)) < 0.5 * sum(map(len, levels[0])):
         return
     height = np.median([cv2.boundingRect(x)[3] for x in letters])
+    if height < 12:  # Nobody outlines such small letters.
+        return
     filled = np.zeros_like(coverage)
     for contour in levels[1]:
         # A low and round hole is a counter whose outline has run into the outer one.

@@ -52,7 +52,7 @@ class Pixels(NamedTuple):
         return np.asarray(np.where(alpha < margin, 0, np.where(alpha > 1 - margin, 1, alpha)))
 
     def ink(self, leniency: float = 0.12) -> np.ndarray | None:
-        """The one colour [3] that the layer has, however thin its strokes are, or None if it has several.
+        """Return the one colour [3] that the layer has, however thin its strokes are, or None if it has several.
 
         Args:
             leniency: The share of its pixels that may have another.

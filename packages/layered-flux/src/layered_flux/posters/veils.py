@@ -17,13 +17,13 @@ class Veil(NamedTuple):
     colour: np.ndarray  # [3], up to 255.
 
     def lifted(self, picture: np.ndarray) -> np.ndarray:
-        """What uint8 [H, W, 3] would be without this veil."""
+        """Return what uint8 [H, W, 3] would be without this veil."""
         matrix = np.column_stack([np.eye(3), -self.opacity * self.colour]) / (1 - self.opacity)
         return cv2.transform(picture, matrix)
 
 
 def _pairs(picture: np.ndarray, solid: np.ndarray, visible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The colours [N, 3] just inside and just outside the outline, in their order along it."""
+    """Return the colours [N, 3] just inside and just outside the outline, in their order along it."""
     outlines = cv2.findContours(solid.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)[0]
     points = max(outlines, key=len)[:, 0].astype(float)
     tangents = np.roll(points, -3, 0) - np.roll(points, 3, 0)

@@ -18,7 +18,7 @@ MAX_ZOOM = 7.0  # The most picture pixels to one pixel of a crop that the mattin
 
 
 def nearest_size(size: Size, sizes: tuple[Size, ...]) -> Size:
-    """The one of `sizes` whose aspect is closest to that of `size`."""
+    """Return the one of `sizes` whose aspect is closest to that of `size`."""
     return min(sizes, key=lambda other: abs(np.log(other[0] / other[1] * size[1] / size[0])))
 
 
@@ -43,19 +43,19 @@ def cut(pixels: np.ndarray, region: Box, origin: tuple[int, int] = (0, 0)) -> np
 
 
 def moved(box: Box, region: Box) -> Box:
-    """A box of the page, in the pixels of a region."""
+    """Return a box of the page, in the pixels of a region."""
     return box[0] - region[0], box[1] - region[1], box[2] - region[0], box[3] - region[1]
 
 
 def region_around(box: Box) -> Box:
-    """The box with a margin, which shows what surrounds the layer. It may reach past the page."""
+    """Return the box with a margin, which shows what surrounds the layer. It may reach past the page."""
     width, height = box[2] - box[0], box[3] - box[1]
     across, down = (max(6, round(0.04 * length + 0.06 * (width * height) ** 0.5)) for length in (width, height))
     return box[0] - across, box[1] - down, box[2] + across, box[3] + down
 
 
 def largest_channel(values: np.ndarray) -> np.ndarray:
-    """The maximum over the colours of [H, W, 3]. It is ten times as fast as `values.max(-1)`."""
+    """Return the maximum over the colours of [H, W, 3]. It is ten times as fast as `values.max(-1)`."""
     return np.asarray(np.maximum(np.maximum(values[..., 0], values[..., 1]), values[..., 2]))
 
 
@@ -93,7 +93,7 @@ class Crop(NamedTuple):
         return Crop(resize(self.pixels, size), box, page)
 
     def detail(self, window: Box) -> np.ndarray:
-        """A part at full resolution, float32 [h, w, 5]: the colours, what is visible, and the box."""
+        """Return a part at full resolution, float32 [h, w, 5]: the colours, what is visible, and the box."""
         detail = np.zeros((window[3] - window[1], window[2] - window[0], 5), np.float32)
         detail[..., :4] = cut(self.pixels, window) / np.float32(255)
         x0, y0, x1, y1 = (max(value - window[i % 2], 0) for i, value in enumerate(self.box))
@@ -111,7 +111,7 @@ def crop_of(picture: np.ndarray, hidden: np.ndarray, box: Box, page: Box) -> Cro
 
 
 def cues_of(crop: Crop) -> np.ndarray:
-    """The input of the matting network's coarse stage, float32 [h, w, CUES], in one of `CROP_SIZES`.
+    """Return the input of the matting network's coarse stage, float32 [h, w, CUES], in one of `CROP_SIZES`.
 
     The first three channels are the colours in [0, 1], the fourth is what is visible, and the last is the log zoom.
     """
@@ -140,7 +140,7 @@ def cues_of(crop: Crop) -> np.ndarray:
 
 
 def _box_mask(box: Box, size: Size, small: Size) -> np.ndarray:
-    """The share of each pixel that lies in a box, once a picture of `size` is resized to `small`."""
+    """Return the share of each pixel that lies in a box, once a picture of `size` is resized to `small`."""
     shares = []
     for axis in (0, 1):
         near, far = (box[axis + side] * small[axis] / size[axis] for side in (0, 2))
@@ -150,14 +150,14 @@ def _box_mask(box: Box, size: Size, small: Size) -> np.ndarray:
 
 
 def _colour_evidence(colours: np.ndarray, around: np.ndarray, inside: np.ndarray) -> np.ndarray:
-    """How much commoner each pixel's colour is inside the box than around it, from −1 to 1."""
+    """Return how much commoner each pixel's colour is inside the box than around it, from −1 to 1."""
     bins = (colours.clip(0, 1) * 11.99).astype(np.int32) @ np.array([144, 12, 1], np.int32)
     within, outside = (np.bincount(bins.ravel(), x.ravel(), 12**3) / (x.sum() + 1) for x in (inside, around))
     return np.asarray(((within - outside) / (within + outside + 1e-4))[bins])
 
 
 def _enclosure(edges: np.ndarray, visible: np.ndarray, around: np.ndarray) -> np.ndarray:
-    """How strong an edge a path from outside the box must cross to reach each pixel, from 0 to 1."""
+    """Return how strong an edge a path from outside the box must cross to reach each pixel, from 0 to 1."""
     enclosed = np.zeros_like(edges)
     for strength in (0.02, 0.06, 0.18):
         count, labels = cv2.connectedComponents(((edges < strength) & visible).view(np.uint8), connectivity=4)

@@ -36,7 +36,7 @@ def roughness(picture: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def _palette(colours: np.ndarray) -> np.ndarray | None:
-    """The few flat colours [K, 3] that nine in ten of `colours` [N, 3] have, if there are such."""
+    """Return the few flat colours [K, 3] that nine in ten of `colours` [N, 3] have, if there are such."""
     palette: list[np.ndarray] = []
     left = colours.astype(np.int16)
     while len(left) > 0.1 * len(colours):

@@ -86,7 +86,7 @@ def complete(
 def _unexplained(
     picture: np.ndarray, known: np.ndarray, trusted: np.ndarray, drawn: np.ndarray, tolerance: np.ndarray
 ) -> np.ndarray | None:
-    """The known pixels that must stay although a rule has `drawn` others, or None if there are too many."""
+    """Return the known pixels that must stay although a rule has `drawn` others, or None if there are too many."""
     differs = known & (largest_channel(cv2.absdiff(picture, drawn)) > tolerance)
     if np.count_nonzero(differs & trusted) > 0.01 * np.count_nonzero(trusted):
         return None

@@ -55,7 +55,7 @@ class _Samples:
         self.weight = np.ones((len(rows), 1))
 
     def solve(self, coordinate: Field, stops: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The stops, their best colours, and what is left of each sample."""
+        """Return the stops, their best colours, and what is left of each sample."""
         along = coordinate(self.x, self.y)
         low, high = along.min(), along.max() + 1e-6
         basis = _basis((along - low) / (high - low), stops)
@@ -109,7 +109,7 @@ def _candidates(samples: _Samples) -> Iterator[Gradient]:
 
 
 def fit_gradient(picture: np.ndarray, known: np.ndarray) -> Gradient | None:
-    """The simplest fill that explains most of the `known` pixels of uint8 [H, W, 3], or None if none does."""
+    """Return the simplest fill that explains most of the `known` pixels of uint8 [H, W, 3], or None if none does."""
     best = None
     for candidate in _candidates(_Samples(picture, known)):
         if best is None or candidate.noise < 0.7 * best.noise:

@@ -17,7 +17,7 @@ def _grey(picture: np.ndarray) -> np.ndarray:
 
 
 def _repeats(picture: np.ndarray, known: np.ndarray) -> list[tuple[int, int]]:
-    """The shifts (down, across) under which the known pixels match themselves, the best first."""
+    """Return the shifts (down, across) under which the known pixels match themselves, the best first."""
     corners = itertools.product(*(np.linspace(0, max(length - WINDOW, 0), 3).astype(int) for length in known.shape))
     windows = [(slice(y, y + WINDOW), slice(x, x + WINDOW)) for y, x in corners]
     part = max(windows, key=lambda window: np.count_nonzero(known[window]))

@@ -9,7 +9,7 @@ from layered_flux.synthesis.poster.paint import flat, log_uniform
 
 
 def painted(colours: np.ndarray, coverage: np.ndarray) -> np.ndarray:
-    """A layer from its coverage [H, W] and one colour [3] or a picture [H, W, 3]."""
+    """Return a layer from its coverage [H, W] and one colour [3] or a picture [H, W, 3]."""
     picture = flat(colours, (coverage.shape[1], coverage.shape[0])) if colours.ndim == 1 else colours
     pixels = cv2.cvtColor(picture, cv2.COLOR_RGB2RGBA)
     pixels[..., 3] = coverage
@@ -25,14 +25,14 @@ def _padded(pixels: np.ndarray, margin: int) -> np.ndarray:
 
 
 def stroked(pixels: np.ndarray, colour: np.ndarray, width: int) -> np.ndarray:
-    """The layer with an outline around it, as on a sticker."""
+    """Return the layer with an outline around it, as on a sticker."""
     pixels = _padded(pixels, width + 1)
     brush = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * width + 1, 2 * width + 1))
     return over(pixels, painted(colour, cv2.dilate(pixels[..., 3], brush)))
 
 
 def shadowed(rng: Generator, pixels: np.ndarray) -> np.ndarray:
-    """The layer with a drop shadow, which is usually soft."""
+    """Return the layer with a drop shadow, which is usually soft."""
     blur = log_uniform(rng, 1.2, 4 + 0.04 * min(pixels.shape[:2]))
     dx, dy = blur * rng.uniform(-0.6, 1.2) * rng.integers(2), blur * rng.uniform(0, 1.5)
     blur = blur if rng.random() < 0.88 else 0.4
@@ -51,6 +51,6 @@ def turned(pixels: np.ndarray, degrees: float) -> np.ndarray:
 
 
 def recoloured(rng: Generator, pixels: np.ndarray) -> np.ndarray:
-    """A picture or a layer with its colour channels in a random order, to make the most of few assets."""
+    """Return a picture or a layer with its colour channels in a random order, to make the most of few assets."""
     order = [*rng.permutation(3), 3][: pixels.shape[2]]
     return cv2.transform(pixels, np.eye(len(order))[order])

@@ -36,7 +36,7 @@ class Elements:
         return bool(self.rng.random() < probability)
 
     def background(self, size: Size) -> np.ndarray:
-        """An opaque picture [H, W, 3]."""
+        """Return an opaque picture [H, W, 3]."""
         colour = self.palette.pick() if self.chance(0.85) else np.full(3, 255.0)
         match self.rng.choice(["flat", "gradient", "pattern", "photo"], p=[0.25, 0.2, 0.25, 0.3]):
             case "flat":
@@ -50,7 +50,7 @@ class Elements:
         return cv2.addWeighted(picture, 1 - tint, paint.flat(colour, size), tint, 0)
 
     def photograph(self, size: Size, key: str = "photos") -> np.ndarray:
-        """A random part of a photograph [H, W, 3], in other colours and sometimes with an object in it."""
+        """Return a random part of a photograph [H, W, 3], in other colours and sometimes with an object in it."""
         rng = self.rng
         if key not in self.assets or self.chance(0.06):
             return paint.clouds(rng, size)
@@ -79,7 +79,7 @@ class Elements:
         return picture
 
     def text(self, room: Size, lines: int, align: float, behind: np.ndarray) -> tuple[np.ndarray, str]:
-        """A block of text, and its words."""
+        """Return a block of text, and its words."""
         rng, is_large = self.rng, room[1] / lines > 36
         mask, words = lettering(rng, room, lines, self.fonts[rng.integers(3)], align)
         colour = self.palette.against(behind, 85 if self.chance(0.9) else 35)
@@ -96,7 +96,7 @@ class Elements:
         return effects.faded(pixels, rng.uniform(0.4, 0.8)) if self.chance(0.03) else pixels, words
 
     def shape(self, room: Size, names: tuple[str, ...], behind: np.ndarray, hollow: bool = False) -> np.ndarray:
-        """A panel in one of the named outlines, or with `hollow` only its border."""
+        """Return a panel in one of the named outlines, or with `hollow` only its border."""
         rng = self.rng
         corners = outlines.outline(rng, names, room)
         mask = outlines.coverage(corners, room)
@@ -116,7 +116,7 @@ class Elements:
         return effects.shadowed(rng, pixels) if self.chance(0.13) else pixels
 
     def photo(self, room: Size) -> np.ndarray:
-        """A photograph in a frame."""
+        """Return a photograph in a frame."""
         rng = self.rng
         corners = outlines.outline(rng, outlines.FRAMES, room)
         border = min(room) * rng.uniform(0.01, 0.06) * self.chance(0.35)
@@ -128,7 +128,7 @@ class Elements:
         return effects.shadowed(rng, pixels) if self.chance(0.45) else pixels
 
     def art(self, room: Size) -> np.ndarray:
-        """A piece of clip art."""
+        """Return a piece of clip art."""
         rng = self.rng
         for _ in range(3):  # Small files are enlarged only if no larger one turns up, since that blurs their edges.
             pixels = self.assets["art"].picture(rng, MAX_PHOTO_SIDE)[0] if "art" in self.assets else self._doodle()
@@ -144,7 +144,7 @@ class Elements:
         return effects.shadowed(rng, pixels) if self.chance(0.25) else pixels
 
     def _doodle(self) -> np.ndarray:
-        """A heap of outlined shapes, which stands in for clip art where there is none."""
+        """Return a heap of outlined shapes, which stands in for clip art where there is none."""
         rng, canvas = self.rng, Image.new("RGBA", (320, 320))
         for _ in range(rng.integers(3, 8)):
             size = int(rng.integers(30, 180)), int(rng.integers(30, 180))

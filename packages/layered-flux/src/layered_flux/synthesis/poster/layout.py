@@ -48,7 +48,7 @@ class Room(NamedTuple):
 
 
 def draw_poster(rng: Generator, assets: Mapping[str, Assets], side: int) -> Design:
-    """A random poster whose longer side is between 40% of `side` and all of it."""
+    """Return a random poster whose longer side is between 40% of `side` and all of it."""
     aspect, longer = rng.choice(ASPECTS) * rng.uniform(0.92, 1.08), side * log_uniform(rng, 0.4, 1)
     longer = min(side, longer * max(aspect, 1 / aspect) ** 0.3)
     page = _Page(rng, assets, (max(8, round(longer * min(aspect, 1))), max(8, round(longer / max(aspect, 1)))))
@@ -68,7 +68,7 @@ def restage(rng: Generator, assets: Mapping[str, Assets], design: Design) -> Des
 
 
 def as_saved(rng: Generator, picture: np.ndarray) -> np.ndarray:
-    """The picture as it reaches a user: three times in ten it has been through JPEG."""
+    """Return the picture as it reaches a user: three times in ten it has been through JPEG."""
     if rng.random() >= 0.3:
         return picture
     file = io.BytesIO()
@@ -117,7 +117,7 @@ class _Page:
         return np.asarray(np.array([self.canvas.getpixel((int(i), int(j))) for i in x for j in y]).mean(0)[:3])
 
     def _hides_text(self, room: Room) -> bool:
-        """Whether a room lies on more than a corner of some text, which a designer would avoid."""
+        """Return whether a room lies on more than a corner of some text, which a designer would avoid."""
         boxes = np.array([layer.box for layer in self.layers if layer.kind == "text"]).reshape(-1, 4)
         centre, half = np.array(room[:2]), np.array(room[2:]) / 2
         shared = (np.minimum(centre + half, boxes[:, 2:]) - np.maximum(centre - half, boxes[:, :2])).clip(0)

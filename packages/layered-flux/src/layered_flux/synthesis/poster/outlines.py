@@ -15,7 +15,7 @@ ALL = (*PANELS, *LABELS, *BADGES, "wave")
 
 
 def outline(rng: Generator, names: tuple[str, ...], size: Size) -> np.ndarray:
-    """The corners [N, 2] of one of the named shapes, in shares of its box."""
+    """Return the corners [N, 2] of one of the named shapes, in shares of its box."""
     width, height = size
     turn = np.linspace(0, 2 * np.pi, 240, endpoint=False)
     notch = min(0.3, rng.uniform(0.15, 0.6) * height / width)

@@ -16,7 +16,7 @@ def log_uniform(rng: Generator, low: float, high: float) -> float:
 
 
 def random_colour(rng: Generator) -> np.ndarray:
-    """A colour as designers use them: often nearly white or nearly black, else vivid, pale or deep."""
+    """Return a colour as designers use them: often nearly white or nearly black, else vivid, pale or deep."""
     saturation, value = [
         (rng.uniform(0, 0.12) * rng.integers(2), min(1.0, rng.uniform(0.9, 1.08))),
         (rng.uniform(0, 0.7), max(0.0, rng.uniform(-0.08, 0.25))),
@@ -29,7 +29,7 @@ def random_colour(rng: Generator) -> np.ndarray:
 
 
 def shade_of(rng: Generator, colour: np.ndarray) -> np.ndarray:
-    """A related colour: the given one, mixed with white, black or any other."""
+    """Return a related colour: the given one, mixed with white, black or any other."""
     other = [np.zeros(3), np.full(3, 255.0), random_colour(rng)][rng.integers(3)]
     return np.asarray(colour + (other - colour) * rng.uniform(0.08, 0.6))
 
@@ -45,7 +45,7 @@ class Palette:
         return self.colours[self.rng.integers(len(self.colours))]
 
     def against(self, behind: np.ndarray, contrast: float) -> np.ndarray:
-        """A colour that differs from `behind` by at least `contrast`, mostly in brightness."""
+        """Return a colour that differs from `behind` by at least `contrast`, mostly in brightness."""
         for attempt in range(30):
             colour = self.pick() if attempt < 6 else random_colour(self.rng)
             if abs((colour - behind) @ LUMA) + 0.2 * np.abs(colour - behind).max() >= contrast:
@@ -78,7 +78,7 @@ def _angle(rng: Generator) -> float:
 
 
 def gradient(rng: Generator, colour: np.ndarray, size: Size) -> np.ndarray:
-    """A linear or radial gradient from `colour`, with two or three stops."""
+    """Return a linear or radial gradient from `colour`, with two or three stops."""
     colours = [colour, shade_of(rng, colour) if rng.random() < 0.75 else random_colour(rng)]
     if rng.random() < 0.25:
         colours.append(shade_of(rng, colours[rng.integers(2)]))

@@ -107,7 +107,7 @@ class Lesson:
         return example
 
     def layer(self, rng: Generator) -> Example:
-        """A random layer as the splitter would meet it, in an exact or a loose box, and its true matte."""
+        """Return a random layer as the splitter would meet it, in an exact or a loose box, and its true matte."""
         odds = np.array([ATTENTION[layer.kind] for layer in self.design.layers])
         index = int(rng.choice(len(odds), p=odds / odds.sum()))
         layer, matte = self.design.layers[index], self.mattes[index]
@@ -140,7 +140,7 @@ class Lesson:
         return snap((body + grown).round().tolist(), self.design.size, 1)
 
     def _uncovered(self, rng: Generator, index: int, region: Box) -> tuple[np.ndarray, np.ndarray]:
-        """A region of the picture after the upper layers were peeled off, and the mask of what they hide."""
+        """Return a region of the picture after the upper layers were peeled off, and the mask of what they hide."""
         picture = cut(self.picture, region)
         hidden, veiled = np.zeros((2, *picture.shape[:2]), np.uint8)
         for layer, matte in zip(self.design.layers[index + 1 :], self.mattes[index + 1 :], strict=True):

@@ -66,7 +66,7 @@ class PosterTrainer(Trainer):
             self.networks.load_state_dict(shipped_weights())
 
     def _read(self, position: int) -> tuple[Lesson, bool]:
-        """The design at a position in the endless row of them, and whether the finder should learn from it."""
+        """Return the design at a position in the endless row of them, and whether the finder should learn from it."""
         seed, source = self.config.run.seed, self.designs
         index = int(batch_at(position + 1, 1, len(source), seed)[0][0])
         rng = np.random.default_rng(derive_seed(seed, "generated", position))
