@@ -21,7 +21,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from layered_flux.data.samples import write_sample
-from layered_flux.design import Design, Layer
+from layered_flux.designs.design import Design, Layer
 
 FONTS = """allerta arapey cabin cabinsketch cantarell cherrybomb comfortaa comic-neue courier-prime crosextra-caladea
 dancingscript dosis ebgaramond firacode gemunu-libre inter karla kaushanscript le-murmure league-spartan leckerli-one

@@ -12,9 +12,9 @@ import torch
 from tests.common import toys
 from tests.processes import ENV, python
 from trainkeel import CommandLine, UserError, inspect_run, open_checkpoint, write_report
-from trainkeel.keys import absolute_paths
-from trainkeel.progress import Progress
-from trainkeel.reading import reading
+from trainkeel.config.overrides import absolute_paths
+from trainkeel.io.archives import reading
+from trainkeel.logs.progress import Progress
 from trainkeel.torch import Muon
 
 

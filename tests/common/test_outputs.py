@@ -7,7 +7,7 @@ import pytest
 
 from tests.common import toys
 from trainkeel import Checkpoints, UserError, fit, open_checkpoint, write_export, write_report
-from trainkeel.files import atomic_file, check_output
+from trainkeel.io.atomic import atomic_file, check_output
 
 
 @pytest.fixture

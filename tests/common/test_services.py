@@ -13,7 +13,7 @@ import pytest
 from tests.common import toys
 from tests.processes import ENV, python, run
 from trainkeel import UserError, open_checkpoint, read_metrics, write_export
-from trainkeel.keys import absolute_paths
+from trainkeel.config.overrides import absolute_paths
 
 COMMIT = "c0ffee" * 6 + "abcd"
 

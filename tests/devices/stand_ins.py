@@ -9,7 +9,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trainkeel.torch import graphs, runtime
+from trainkeel.torch import runtime
+from trainkeel.torch.kernels import cuda_graphs as graphs
 
 aten = torch.ops.aten
 # Their result's shape depends on values, so the host waits for them.

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from layered_flux.models import kernels
 from tokenizer_train.models import fused
-from trainkeel.torch import products
+from trainkeel.torch.kernels import matmul as products
 
 TARGETS = torch.arange(40) * 64 % 600  # In each of three blocks, and at the start of one.
 

@@ -6,7 +6,7 @@ import torch
 import tokenizer_train as tt
 from tests.devices.stand_ins import taped_graphs
 from tools.bench.trainers import ready, stepper
-from trainkeel.torch.graphs import Graphs
+from trainkeel.torch.kernels.cuda_graphs import Graphs
 
 
 def test_a_recording_serves_new_values_and_is_renewed_for_new_shapes_or_moved_weights():

@@ -7,7 +7,7 @@ from tools.bench.trainers import ready
 
 
 def test_the_stand_in_notices_waits_and_strays():
-    from trainkeel.metrics import scalars
+    from trainkeel.logs.metrics import scalars
     from trainkeel.torch import mean_of
 
     with meta_for_gpu() as watch:

@@ -21,14 +21,14 @@ from psd_tools import PSDImage
 
 from layered_flux import read_design
 from layered_flux.decomposition.requests import read_boxes
-from lsgm_utils.latents import open_latents
+from lsgm_utils.data.latents import open_latents
 from mdn_jax.config import DataConfig
 from mdn_jax.data.sources import read_source
 from tokenizer_train import read_tokens
-from tokenizer_train.translation import yaml_files
+from tokenizer_train.original.translation import yaml_files
 from trainkeel import UserError, load_config, write_report
 from trainkeel.vision import open_images
-from trainkeel.vision.fidelity.side import read_statistics
+from trainkeel.vision.fidelity.statistics import read_statistics
 
 SPARE_BYTES, CPU_SECONDS = 2**30, 5
 VALUES, UNPACKED = "limit of 20,000 values", "unpacks to more than the limit of 8,589,934,592 bytes"

@@ -15,10 +15,11 @@ from layered_flux.decomposition.requests import read_boxes
 from mdn_jax.data.folders import read_description
 from mdn_jax.data.tables import read_table
 from tests.files.oversized import Config
-from tokenizer_train.token_files import TokenFile
-from tokenizer_train.translation.arithmetic import calculate
-from trainkeel import UserError, load_config, references
-from trainkeel.sealed import find_damage, write_sealed
+from tokenizer_train.data.token_files import TokenFile
+from tokenizer_train.original.translation.arithmetic import calculate
+from trainkeel import UserError, load_config
+from trainkeel.checkpoints.atomic_folder import find_damage, write_sealed
+from trainkeel.config import references
 from trainkeel.vision import open_images
 
 leaves = st.none() | st.booleans() | st.floats() | st.integers() | st.text(max_size=3)

@@ -12,14 +12,14 @@ import torch
 
 import layered_flux as lf
 import lsgm_utils
-from lsgm_utils.latents import open_latents
+from lsgm_utils.data.latents import open_latents
 from mdn_jax.config import DataConfig
 from mdn_jax.data.sources import read_source
 from tokenizer_train import read_tokens
 from trainkeel import UserError, write_report
 from trainkeel.torch.pickles import read_torch
 from trainkeel.vision import open_images
-from trainkeel.vision.fidelity.side import read_statistics
+from trainkeel.vision.fidelity.statistics import read_statistics
 
 NPZ_READERS = {
     "images": open_images,

@@ -11,15 +11,17 @@ from PIL import Image
 import layered_flux as lf
 from layered_flux.data.files import DesignFiles
 from layered_flux.decomposition.requests import read_boxes, read_requests
-from lsgm_utils.latents import open_latents
+from lsgm_utils.data.latents import open_latents
 from mdn_jax.config import DataConfig
 from mdn_jax.data.sources import read_source
 from mdn_jax.data.tables import read_table
 from tests.files.oversized import Config
-from tokenizer_train.token_files import TokenSet
+from tokenizer_train.data.token_files import TokenSet
 from trainkeel import UserError, load_config
 from trainkeel.vision import DataConfig as ImageConfig
-from trainkeel.vision import arrays, image_set, open_data, open_images
+from trainkeel.vision import open_data, open_images
+from trainkeel.vision.data import image_set
+from trainkeel.vision.sources import arrays
 
 NFD = unicodedata.normalize("NFD", "é")
 

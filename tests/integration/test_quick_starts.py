@@ -54,8 +54,8 @@ def run_line(line):
 @pytest.mark.parametrize("page", PAGES)
 def test_a_first_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("mdn_jax.evaluation.C2ST_DRAWS", 50)
-    monkeypatch.setattr("mdn_jax.evaluation.C2ST_OBSERVATIONS", 1)
+    monkeypatch.setattr("mdn_jax.commands.evaluate.C2ST_DRAWS", 50)
+    monkeypatch.setattr("mdn_jax.commands.evaluate.C2ST_OBSERVATIONS", 1)
     write_the_users_files()
     if page == "packages/common/README.md":
         for name in "ab":

@@ -113,7 +113,7 @@ def private_names(source):
 
 
 def test_recipes_use_only_public_names():
-    bad = "import rl_tools as rl, rl_tools.video\nfrom trainkeel.files import PathLike\nrl.stored, rl.train, x._y"
+    bad = "import rl_tools as rl, rl_tools.video\nfrom trainkeel.io.atomic import PathLike\nrl.stored, rl.train, x._y"
     assert private_names(bad) == {"video", "PathLike", "stored", "_y"}
     found = {path.name: private_names(path.read_text()) for path in ROOT.glob("tools/recipes/*.py")}
     assert len(found) >= 4 and not any(found.values()), found

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 import layered_flux as lf
-from layered_flux.design import trimmed
+from layered_flux.designs.design import trimmed
 
 SIZE = 320, 240
 

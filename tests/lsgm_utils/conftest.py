@@ -21,4 +21,4 @@ def runs(tmp_path_factory):
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing the curves takes longer than a short run does."""
-    monkeypatch.setattr("trainkeel.loop.write_report", lambda folders: None)
+    monkeypatch.setattr("trainkeel.training.loop.write_report", lambda folders: None)

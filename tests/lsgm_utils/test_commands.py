@@ -95,7 +95,7 @@ def test_fid_is_added_against_the_originals_statistics(runs, tmp_path, monkeypat
             return pixels.flatten(1)[:, 400:404].float(), None
 
     monkeypatch.setattr("trainkeel.vision.fidelity.scorer.FeatureNetwork", Inception)
-    monkeypatch.setattr("trainkeel.vision.fidelity.side.INCEPTION_FEATURES", 4)
+    monkeypatch.setattr("trainkeel.vision.fidelity.statistics.INCEPTION_FEATURES", 4)
     features = lsgm.sample(runs / "vae", 100)["images"].reshape(100, -1)[:, 400:404].astype(float)
     np.savez(tmp_path / "mnist.npz", mu=features.mean(0) + 1, sigma=np.cov(features.T))
     keys = {"eval.features": "inception", "eval.sample_reference": str(tmp_path / "mnist.npz")}

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 import lsgm_utils as lsgm
-from lsgm_utils.latents import open_latents
+from lsgm_utils.data.latents import open_latents
 from trainkeel import UserError
 from trainkeel.vision import open_data, pixel_frechet_distance
 

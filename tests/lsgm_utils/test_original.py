@@ -93,7 +93,7 @@ def test_lmdb_holds_raw_or_encoded_images_and_works_in_workers(tmp_path, monkeyp
     write_lmdb(tmp_path / "validation.lmdb", map(encoded, images[:3]))
     data = open_data(DataConfig(source=str(tmp_path), eval_fraction=0), reader=read_data)
     assert np.array_equal(pixels(data.train), images) and np.array_equal(pixels(data.test), images[:3])
-    monkeypatch.setattr("trainkeel.vision.image_set.CACHE_BYTES", 0)
+    monkeypatch.setattr("trainkeel.vision.data.image_set.CACHE_BYTES", 0)
     keys = {"data.source": str(tmp_path), "data.workers": 1, "model.light.hidden": [8]}
     lsgm.train(tmp_path / "run", overrides=SMALL | keys)
     assert lsgm.evaluate(tmp_path / "run", overrides=["eval.samples=0"])["data"].endswith("validation.lmdb")

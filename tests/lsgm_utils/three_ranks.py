@@ -15,11 +15,11 @@ import torch.distributed as dist
 from torch import nn
 
 import lsgm_utils as lsgm
-import trainkeel.loop
+import trainkeel.training.loop
 from lsgm_utils import evaluate, train, train_prior
 from lsgm_utils.models.normalisation import BatchNorm
 from tests.lsgm_utils.own import QUIET, pair, pictures
-from trainkeel.files import write_json
+from trainkeel.io.atomic import write_json
 
 
 def first_updates(folder):
@@ -86,7 +86,7 @@ def work(rank, ports, folder):
 
 
 if __name__ == "__main__":
-    trainkeel.loop.write_report = lambda folders: None
+    trainkeel.training.loop.write_report = lambda folders: None
     sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(3)]
     free = [str(server.getsockname()[1]) for server in sockets]
     for server in sockets:

@@ -7,7 +7,7 @@ import pytest
 import mdn_jax
 from mdn_jax import Rows, Task, diagnostics
 from mdn_jax.data.simulations import checked
-from mdn_jax.observations import Layout, by_name
+from mdn_jax.models.observations import Layout, by_name
 from tests.mdn_jax.conftest import small_fit
 from trainkeel import UserError
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from mdn_jax.compiling import compiled
 from mdn_jax.distributions.copula import Copula, energy_score
 from mdn_jax.distributions.families import FAMILIES
 from mdn_jax.distributions.gaussian_mixture import GaussianMixture
 from mdn_jax.distributions.marginals import Marginals
 from mdn_jax.distributions.special import beta_tails, normal_score
+from mdn_jax.runtime.compiling import compiled
 
 SCIPY = {
     "gamma": lambda a, b: stats.gamma(a, scale=1 / b),

@@ -9,7 +9,7 @@ from mdn_jax import Rows, Task
 from mdn_jax.config import DataConfig
 from mdn_jax.data.simulations import checked
 from mdn_jax.data.sources import read_source
-from mdn_jax.observations import Layout
+from mdn_jax.models.observations import Layout
 from tests.mdn_jax.conftest import small_fit
 from trainkeel import UserError
 

@@ -6,7 +6,7 @@ import pytest
 
 import mdn_jax
 from mdn_jax.__main__ import main
-from mdn_jax.compiling import compiled
+from mdn_jax.runtime.compiling import compiled
 from tests.recorded_cases import DATA
 
 RUNS = DATA / "mdn_jax" / "runs"

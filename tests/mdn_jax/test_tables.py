@@ -7,7 +7,7 @@ from mdn_jax.config import DataConfig
 from mdn_jax.data.cells import read_number
 from mdn_jax.data.observed import read_observations
 from mdn_jax.data.sources import read_source
-from mdn_jax.observations import Layout
+from mdn_jax.models.observations import Layout
 from trainkeel import UserError
 
 CLEAN = "a,größe,y\n0.5,1234.5,-3\n1.25,2,0.004\n"

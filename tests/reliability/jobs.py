@@ -15,8 +15,8 @@ import lsgm_utils
 import rl_tools
 import tokenizer_train
 from trainkeel import FolderState, Run
-from trainkeel.files import write_json
-from trainkeel.state import Snapshot
+from trainkeel.checkpoints.serialization import Snapshot
+from trainkeel.io.atomic import write_json
 from trainkeel.torch import Runtime, fingerprint
 
 TOKENS = {"eval.images": 20, "eval.batch_size": 7, "eval.shown": 0}
@@ -136,7 +136,7 @@ def watching(folder):
         seen[run.folder.name] = {"compared": len(mine), "differing": differing, "held": run.ranks.gather(held)}
         save(run, step, state, **options)
 
-    with mock.patch.object(Run, "save", watched), mock.patch("trainkeel.loop.write_report"):
+    with mock.patch.object(Run, "save", watched), mock.patch("trainkeel.training.loop.write_report"):
         yield
     if Runtime().is_main:
         (folder / "seen.json").write_text(json.dumps(seen))

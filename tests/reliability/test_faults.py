@@ -15,7 +15,8 @@ import rl_tools
 from tests.common import toys
 from tests.processes import ENV, outcome, python, run, saved_step
 from tests.reliability import jobs
-from trainkeel import Checkpoints, RunError, inspect_run, read_metrics, sealed
+from trainkeel import Checkpoints, RunError, inspect_run, read_metrics
+from trainkeel.checkpoints import atomic_folder as sealed
 
 GROWING = ["growing=true", "run.steps=200", "run.save_every=30", "run.eval_every=0", "run.log_every=200"]
 

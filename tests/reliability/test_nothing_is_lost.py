@@ -146,5 +146,5 @@ class RunFolder(RuleBasedStateMachine):
 def test_no_sequence_of_commands_loses_a_kept_checkpoint_a_row_or_a_foreign_file():
     options = settings(max_examples=30, stateful_step_count=15, database=None, deadline=None)
     # Drawing the report and waiting for the disk would take most of the time.
-    with mock.patch("trainkeel.loop.write_report"), mock.patch("os.fsync"):
+    with mock.patch("trainkeel.training.loop.write_report"), mock.patch("os.fsync"):
         explore(seed(0)(RunFolder), settings=settings(options, suppress_health_check=list(HealthCheck)))

@@ -33,4 +33,4 @@ def train(tmp_path):
 def _no_report(request, monkeypatch):
     """Drawing a report takes longer than training a tiny agent."""
     if "report" not in request.node.name:
-        monkeypatch.setattr("trainkeel.loop.write_report", lambda folders: None)
+        monkeypatch.setattr("trainkeel.training.loop.write_report", lambda folders: None)

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 
 import rl_tools
-from rl_tools.episodes import episode_seeds
+from rl_tools.evaluation.episodes import episode_seeds
 from tests.orphans import hung_processes, wait_until_gone
 from tests.processes import outcome, python, saved_step, start, wait_until
 from tests.rl_tools import worlds

@@ -11,13 +11,13 @@ from torch.testing import assert_close
 
 import rl_tools
 from rl_tools.configure import PRESETS
+from rl_tools.evaluation.open_loop import OBSERVED, predict_open_loop
 from rl_tools.models import convolutions
 from rl_tools.models.config import ModelConfig
 from rl_tools.models.layers import BlockLinear, NormAct
 from rl_tools.models.noise import draw
 from rl_tools.models.representation import barlow
 from rl_tools.models.rssm import RSSM
-from rl_tools.open_loop import OBSERVED, predict_open_loop
 from trainkeel import RunConfig
 from trainkeel.torch import Runtime
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import rl_tools
-from rl_tools import evaluation
 from rl_tools.catch import Catch
+from rl_tools.commands import evaluate as evaluation
 from trainkeel import UserError
 
 

@@ -8,12 +8,12 @@ import torch
 from gymnasium.wrappers import TransformReward
 
 import rl_tools
-from rl_tools.episodes import episode_seeds
+from rl_tools.evaluation.episodes import episode_seeds
 from rl_tools.training.replay import Replay
 from tests.processes import kill_during_saves, outcome, python, run
 from tests.rl_tools import worlds
 from trainkeel import RunError, UserError, open_checkpoint, read_metrics
-from trainkeel.state import read_tree
+from trainkeel.checkpoints.serialization import read_tree
 
 ECHO = "env.id=tests.rl_tools.worlds:Echo-v0"
 CATCH = "env.id=rl_tools.catch:Catch", "env.kwargs.size=16"

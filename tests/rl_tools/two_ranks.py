@@ -5,7 +5,8 @@ import sys
 
 import rl_tools
 from rl_tools.training.trainer import AgentTrainer
-from trainkeel import fit, loop
+from trainkeel import fit
+from trainkeel.training import loop
 
 loop.write_report = lambda folders: None
 for out, steps in [(f"{sys.argv[1]}-straight", 20), (sys.argv[1], 10), (sys.argv[1], 20)]:

@@ -7,7 +7,7 @@ import tifffile
 import torch
 
 import tokenizer_train as tt
-from tokenizer_train.token_files import TokenSet, row_dtype
+from tokenizer_train.data.token_files import TokenSet, row_dtype
 from trainkeel import open_checkpoint
 from trainkeel.vision import DataConfig, open_images, psnr
 

@@ -15,7 +15,7 @@ from tokenizer_train.evaluation.tokens import encode_and_score
 from trainkeel import RunConfig, UserError, open_checkpoint
 from trainkeel.torch import Runtime
 from trainkeel.vision import open_images
-from trainkeel.vision.subsets import Subset
+from trainkeel.vision.data.subsets import Subset
 
 SHORT = ["run.steps=1", "eval.shown=0", "eval.images=2"]
 
@@ -23,7 +23,7 @@ SHORT = ["run.steps=1", "eval.shown=0", "eval.images=2"]
 @pytest.fixture(autouse=True)
 def _in_a_folder_of_photos(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("trainkeel.loop.write_report", lambda folders: None)
+    monkeypatch.setattr("trainkeel.training.loop.write_report", lambda folders: None)
     for level in range(8):
         folder = Path("photos", ("cats", "dogs")[level % 2])
         folder.mkdir(parents=True, exist_ok=True)

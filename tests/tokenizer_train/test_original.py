@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import tokenizer_train as tt
 from tests.tokenizer_train.recordings import DATA, NAMES, Recording
 from tokenizer_train.original.releases import PRESETS
-from tokenizer_train.translation.arithmetic import calculate
+from tokenizer_train.original.translation.arithmetic import calculate
 from trainkeel import UserError
 
 CONFIG, STAGE_2 = DATA / "prologue" / "config.yaml", DATA / "prologue" / "prior_stage.yaml"

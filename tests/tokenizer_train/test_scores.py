@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tokenizer_train as tt
+from tokenizer_train.data.token_files import TokenSet
 from tokenizer_train.evaluation.likelihood import baseline_bits, with_other_prologues
 from tokenizer_train.evaluation.samples import score_samples
-from tokenizer_train.token_files import TokenSet
 
 
 def counted_bits(train, test, context_of):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tools.bench.tables import fill, markdown, missed
-from trainkeel.files import write_json
+from trainkeel.io.atomic import write_json
 
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
 # A name, and the module that has a function of that name with _ for -.

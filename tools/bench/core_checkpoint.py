@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from tools.bench.harness import PEERS, Elapsed, Row, added_megabytes, device, race, spread, timed
-from trainkeel.checkpoints import Checkpoints
+from trainkeel.checkpoints.manager import Checkpoints
 
 
 def checkpoint_stall() -> list[Row]:

@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from tools.bench.harness import Elapsed, Row, added_megabytes, clock, compare, device, race, use_peer
 from tools.bench.trainers import KINDS, ready
 from trainkeel import RunConfig
-from trainkeel.loop import Trainer, fit
 from trainkeel.torch import Batches
+from trainkeel.training.loop import Trainer, fit
 
 WINDOW = 20  # Steps in a repeat, and at most from one log to the next.
 TINY_STEPS, TINY_BATCH = 500, 32

@@ -64,7 +64,7 @@ def _write_shards(root: Path, count: int) -> None:
 
 
 def _write_tokens(root: Path, count: int) -> None:
-    from trainkeel.npz_writer import write_npz
+    from trainkeel.io.array_writer import write_npz
 
     chunk = np.random.default_rng(0).integers(CODES, size=(1000, LENGTH + 1), dtype=np.uint16)
     chunk[:, -1] %= CLASSES
@@ -79,9 +79,9 @@ def _images() -> tuple[Opener, int]:
 
 
 def _tokens() -> tuple[Opener, int]:
+    from tokenizer_train.data.token_files import TokenFile, TokenSet
     from tokenizer_train.models.layout import TokenLayout
-    from tokenizer_train.token_files import TokenFile, TokenSet
-    from trainkeel.row_cache import cached_rows
+    from trainkeel.checkpoints.cache import cached_rows
 
     def open_tokens(root: Path) -> TokenSet:
         """As train-prior does: check the rows, and unpack them into the run folder."""

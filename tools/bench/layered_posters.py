@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 import layered_flux as lf
 from tools.bench.harness import Row
-from trainkeel.files import write_json
+from trainkeel.io.atomic import write_json
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "poster.jpg"
 SAM = "facebook/sam2.1-hiera-tiny"

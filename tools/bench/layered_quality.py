@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 import layered_flux as lf
-from layered_flux.digests import file_digest
+from layered_flux.data.digests import file_digest
 from layered_flux.models.codecs import slot_pixels
 from layered_flux.stored import new_model
 from tools.bench.harness import Row
 from trainkeel.errors import UserError
-from trainkeel.vision.pictures import open_picture
+from trainkeel.vision.formats.pictures import open_picture
 
 RUNS = Path("runs/bench")
 CLIP_ART = Path("/usr/share/openclipart/png")  # Debian's openclipart-png.

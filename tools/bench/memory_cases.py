@@ -35,10 +35,10 @@ from rl_tools.suites._base import image_space, vector_space
 from rl_tools.training.collector import replay_columns
 from rl_tools.training.replay import Replay
 from tokenizer_train.models.tokenizer import Tokenizer
-from tokenizer_train.perceptual import PerceptualLoss
 from tokenizer_train.training import prior_stage, tokenizer_stage
+from tokenizer_train.training.perceptual import PerceptualLoss
 from tools.bench.memory_count import Case
-from trainkeel.run_config import RunConfig
+from trainkeel.config.run_keys import RunConfig
 from trainkeel.torch import Runtime
 
 Keys = Mapping[str, Any]

@@ -13,7 +13,7 @@ import numpy as np
 
 import rl_tools
 from rl_tools.config import EvalConfig
-from rl_tools.episodes import episode_seeds
+from rl_tools.evaluation.episodes import episode_seeds
 from tools.bench.harness import Row, spread, use_peer
 from trainkeel import read_metrics
 

@@ -12,8 +12,8 @@ from unittest import mock
 
 import numpy as np
 
-from trainkeel.checkpoints import Checkpoints
-from trainkeel.config import to_dict
+from trainkeel.checkpoints.manager import Checkpoints
+from trainkeel.config.schema import to_dict
 from trainkeel.seeding import seed_globals
 
 

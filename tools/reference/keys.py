@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from tools.reference.packages import Package
-from trainkeel.config import flatten, load_config, to_dict
+from trainkeel.config.schema import flatten, load_config, to_dict
 
 WORDS = {int: "int", float: "float", bool: "bool", str: "text", Path: "path", type(None): "null", dict: "mapping"}
 

@@ -11,7 +11,7 @@ from unittest import mock
 from tools.reference.keys import stages
 from tools.reference.names import Name, exports
 from tools.reference.packages import PACKAGES, Package
-from trainkeel.cli import CommandLine
+from trainkeel.commands.cli import CommandLine
 
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)

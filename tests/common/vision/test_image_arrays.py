@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from trainkeel.vision import DataConfig, arrays, fashion, open_data, open_images
+from trainkeel.vision import DataConfig, open_data, open_images
+from trainkeel.vision.sources import arrays, fashion
 
 
 def idx(values):
@@ -65,7 +66,7 @@ def test_npz(save, colour, tmp_path, pixels, refused, monkeypatch):
 
 def test_large_arrays_are_mapped_or_refused(tmp_path, monkeypatch, refused):
     monkeypatch.setattr(arrays, "MAPPED_BYTES", 1000)
-    monkeypatch.setattr("trainkeel.npz.MAX_ARRAY_BYTES", 1000)
+    monkeypatch.setattr("trainkeel.io.arrays.MAX_ARRAY_BYTES", 1000)
     values = np.zeros((10, 100, 100), np.uint8)
     np.save(tmp_path / "a.npy", values)
     np.savez(tmp_path / "a.npz", values)

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from trainkeel.vision import DataConfig, image_set, open_data, open_images
-from trainkeel.vision.store import uniform
+from trainkeel.vision import DataConfig, open_data, open_images
+from trainkeel.vision.data import image_set
+from trainkeel.vision.sources.store import uniform
 
 SEEDS = np.arange(2**63, 2**63 + 200, dtype=np.uint64)
 

@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from trainkeel.vision import DataConfig, image_set, open_data, open_images
-from trainkeel.vision.data import open_run_data
+from trainkeel.vision import DataConfig, open_data, open_images
+from trainkeel.vision.data import image_set
+from trainkeel.vision.data.splits import open_run_data
 
 
 def names(images):

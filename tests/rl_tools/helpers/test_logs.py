@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams import metadata
 
 from rl_tools import Logger, Tee, setup_console_log
-from rl_tools.helpers import logbook
+from rl_tools.original.helpers import logbook
 
 
 def events(folder):

@@ -13,8 +13,8 @@ from torch_fidelity import feature_extractor_inceptionv3 as library
 
 from tokenizer_train import fid
 from trainkeel import UserError
-from trainkeel.vision.features import FeatureNetwork
-from trainkeel.vision.fidelity.side import read_statistics
+from trainkeel.vision.fidelity.feature_networks import FeatureNetwork
+from trainkeel.vision.fidelity.statistics import read_statistics
 
 
 class Touch:

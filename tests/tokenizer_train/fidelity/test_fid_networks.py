@@ -13,7 +13,7 @@ from torch import nn
 from tokenizer_train import fid
 from trainkeel import UserError
 from trainkeel.vision import open_images, to_pixels
-from trainkeel.vision.features import FeatureNetwork
+from trainkeel.vision.fidelity.feature_networks import FeatureNetwork
 
 TINY = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 VIT = TINY | {"image_size": 8, "patch_size": 4}

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tokenizer_train import fid
-from trainkeel import UserError, npz
+from trainkeel import UserError
+from trainkeel.io import arrays as npz
 from trainkeel.vision import DataConfig, open_images
 
 

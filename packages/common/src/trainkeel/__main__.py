@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import trainkeel
-from trainkeel.cli import CommandLine
+from trainkeel.commands.cli import CommandLine
 
 
 def _report(args: Namespace) -> Path:
@@ -15,7 +15,7 @@ def _report(args: Namespace) -> Path:
 
 
 def _inspect(args: Namespace) -> Any:
-    from trainkeel.inspection import describe
+    from trainkeel.checkpoints.inspection import describe
 
     found = trainkeel.inspect_run(args.path)
     return found if args.json else describe(found)

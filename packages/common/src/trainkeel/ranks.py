@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from trainkeel._process import Interrupted, wants_interruption
 from trainkeel.errors import RunError, UserError
+from trainkeel.training.process import Interrupted, wants_interruption
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import layered_flux as lf
-from trainkeel.cli import TRAINING, CommandLine, add_allow_code, calling
+from trainkeel.commands import TRAINING, CommandLine, add_allow_code, calling
 
 _call = partial(calling, lf)
 

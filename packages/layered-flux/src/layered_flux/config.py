@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from layered_flux.design import MAX_LAYERS
-from trainkeel.config import at_least, fixed, require, within
-from trainkeel.run_config import RunConfig
+from layered_flux.designs.design import MAX_LAYERS
+from trainkeel.config import RunConfig, at_least, fixed, require, within
 
 MAX_SIZE = 4096
 

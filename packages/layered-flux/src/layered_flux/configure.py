@@ -5,9 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from layered_flux.config import TrainConfig
-from trainkeel.config import load_config
-from trainkeel.keys import Overrides, Sources, absolute_paths, as_list, refuse_idle
-from trainkeel.presets import Presets
+from trainkeel.config import Overrides, Presets, Sources, absolute_paths, as_list, load_config, refuse_idle
 
 PRESETS = Presets(Path(__file__).with_name("presets"))
 PATH_KEYS = {

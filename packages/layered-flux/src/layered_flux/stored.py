@@ -8,17 +8,15 @@ import torch
 
 from layered_flux.config import TrainConfig
 from layered_flux.configure import PATH_KEYS, refuse_idle_for_codec
-from layered_flux.digests import digest_of
+from layered_flux.data.digests import digest_of
 from layered_flux.posters.splitter import METHOD, PosterSplitter, networks_with
-from trainkeel.checkpoints import write_export
-from trainkeel.config import to_dict
+from trainkeel.checkpoints import MANIFEST, write_export
+from trainkeel.commands import Weights
+from trainkeel.config import Overrides, to_dict
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, sha256
-from trainkeel.keys import Overrides
-from trainkeel.sealed import MANIFEST
-from trainkeel.stored import Weights
+from trainkeel.io import PathLike, sha256
 from trainkeel.torch import Runtime
-from trainkeel.vision.trained import ImageModel
+from trainkeel.vision.commands import ImageModel
 
 # FLUX's libraries take seconds to import, and the poster splitter needs none of them.
 if TYPE_CHECKING:

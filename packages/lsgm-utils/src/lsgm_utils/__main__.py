@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import lsgm_utils as lsgm
-from trainkeel.cli import TRAINING, CommandLine, add_allow_code, calling
+from trainkeel.commands import TRAINING, CommandLine, add_allow_code, calling
 
 _call = partial(calling, lsgm)
 

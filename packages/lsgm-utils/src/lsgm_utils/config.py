@@ -5,9 +5,8 @@ from typing import Any, Literal
 
 from lsgm_utils.diffusion.config import LikelihoodConfig, Mode, QMode, SamplingConfig, SDEConfig
 from lsgm_utils.models.config import PriorConfig, VAEConfig
-from trainkeel.config import at_least, fixed, require, within
-from trainkeel.run_config import RunConfig
-from trainkeel.vision.config import DataConfig
+from trainkeel.config import RunConfig, at_least, fixed, require, within
+from trainkeel.vision.data import DataConfig
 
 
 @dataclass(frozen=True, kw_only=True)

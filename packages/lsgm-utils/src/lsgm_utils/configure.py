@@ -5,9 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lsgm_utils.config import PriorTrainConfig, TrainConfig
-from trainkeel.config import load_config
-from trainkeel.keys import Overrides, Sources, as_list, refuse_idle
-from trainkeel.presets import Presets
+from trainkeel.config import Overrides, Presets, Sources, as_list, load_config, refuse_idle
 
 PRESETS = Presets(Path(__file__).with_name("presets"))
 PATH_KEYS = {

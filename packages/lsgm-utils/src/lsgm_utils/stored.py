@@ -8,7 +8,7 @@ from torch import nn
 
 from lsgm_utils.config import PriorTrainConfig, TrainConfig
 from lsgm_utils.configure import PATH_KEYS
-from lsgm_utils.data_files import read_original_data
+from lsgm_utils.data.original_files import read_original_data
 from lsgm_utils.models.autoencoder import Autoencoder, build_diffusers
 from lsgm_utils.models.building import (
     Networks,
@@ -23,14 +23,13 @@ from lsgm_utils.models.config import VAEConfig
 from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.models.prior import ScorePrior
 from lsgm_utils.models.vae import VAE
+from trainkeel.commands import PYTHON_OBJECT, Weights, untrusted_code
 from trainkeel.config import load_config, to_dict
 from trainkeel.errors import UserError
-from trainkeel.factories import PYTHON_OBJECT
-from trainkeel.files import PathLike
-from trainkeel.stored import Weights, untrusted_code
+from trainkeel.io import PathLike
 from trainkeel.vision import ImageSet
-from trainkeel.vision.store import Store
-from trainkeel.vision.trained import ImageModel
+from trainkeel.vision.commands import ImageModel
+from trainkeel.vision.sources import Store
 
 PACKAGE = "lsgm-utils"
 PARTS = ("vae", "prior")

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import mdn_jax
-from trainkeel.cli import TRAINING, CommandLine, add_allow_code, calling
+from trainkeel.commands import TRAINING, CommandLine, add_allow_code, calling
 
 _call = partial(calling, mdn_jax)
 

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from trainkeel.config import at_least, fixed, require, within
-from trainkeel.factories import PYTHON_OBJECT, is_factory
-from trainkeel.run_config import RunConfig
+from trainkeel.commands import PYTHON_OBJECT, is_factory
+from trainkeel.config import RunConfig, at_least, fixed, require, within
 
 BUILT_IN_SUMMARIES = ("set", "sequence", "flat")
 

@@ -5,10 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from mdn_jax.config import TrainConfig
-from trainkeel.config import load_config
+from trainkeel.config import Overrides, Presets, Source, Sources, as_list, load_config, named_keys
 from trainkeel.errors import UserError
-from trainkeel.keys import Overrides, Source, Sources, as_list, named_keys
-from trainkeel.presets import Presets
 
 PRESETS = Presets(Path(__file__).with_name("presets"))
 

@@ -12,17 +12,24 @@ import jax
 
 from mdn_jax.config import BUILT_IN_SUMMARIES, ModelConfig
 from mdn_jax.data.folders import DESCRIPTION
-from mdn_jax.networks import Networks
-from mdn_jax.observations import Layout
+from mdn_jax.data.supports import parse_supports
+from mdn_jax.models.networks import Networks
+from mdn_jax.models.observations import Layout
+from mdn_jax.models.posterior import PACKAGE, VERSION, Architecture, Posterior, Spec, describe
 from mdn_jax.original.networks import OriginalNetworks
-from mdn_jax.posterior import PACKAGE, VERSION, Architecture, Posterior, Spec, describe
-from mdn_jax.supports import parse_supports
 from trainkeel.checkpoints import Checkpoint, open_checkpoint, write_export
+from trainkeel.commands import (
+    PRIVATE,
+    PYTHON_OBJECT,
+    Weights,
+    call_factory,
+    check_origin,
+    check_weights,
+    untrusted_code,
+)
 from trainkeel.config import flatten, load_config
 from trainkeel.errors import UserError
-from trainkeel.factories import PYTHON_OBJECT, call_factory
-from trainkeel.files import PathLike, check_output
-from trainkeel.stored import PRIVATE, Weights, check_origin, check_weights, untrusted_code
+from trainkeel.io import PathLike, check_output
 
 log = logging.getLogger(__name__)
 DIAGNOSTICS = "diagnostics.json"  # In a run folder: those of its last evaluation.

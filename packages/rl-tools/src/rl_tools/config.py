@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rl_tools.models.config import AgentConfig
-from trainkeel.config import at_least, fixed, require, within
-from trainkeel.run_config import RunConfig
+from trainkeel.config import RunConfig, at_least, fixed, require, within
 
 
 @dataclass(frozen=True, kw_only=True)

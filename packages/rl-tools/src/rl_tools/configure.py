@@ -5,10 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_tools.config import TrainConfig
-from trainkeel.config import load_config, to_dict
-from trainkeel.keys import Overrides, Source, Sources, as_list, named_keys
-from trainkeel.presets import Presets
-from trainkeel.yaml_text import read_yaml
+from trainkeel.config import Overrides, Presets, Source, Sources, as_list, load_config, named_keys, read_yaml, to_dict
 
 PRESETS = Presets(Path(__file__).with_name("presets"))
 

@@ -10,10 +10,10 @@ from rl_tools.config import TrainConfig
 from rl_tools.envs.making import foreign_code
 from rl_tools.models.agent import Agent
 from rl_tools.spaces.trees import build_space, describe_space
+from trainkeel.commands import StoredModel, Weights
 from trainkeel.config import flatten
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike
-from trainkeel.stored import StoredModel, Weights
+from trainkeel.io import PathLike
 
 PACKAGE = "rl-tools"
 # What the commands on a trained agent may override; any other key would do nothing, or change what the agent sees.

@@ -13,11 +13,11 @@ from tokenizer_train.models.config import PriorConfig, TokenizerConfig
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.prior import Prior
 from tokenizer_train.models.tokenizer import Tokenizer
+from trainkeel.commands import Weights
 from trainkeel.config import load_config, to_dict
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike
-from trainkeel.stored import Weights
-from trainkeel.vision.trained import ImageModel
+from trainkeel.io import PathLike
+from trainkeel.vision.commands import ImageModel
 
 PACKAGE = "tokenizer-train"
 PARTS = ("tokenizer", "prior")

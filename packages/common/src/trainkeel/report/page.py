@@ -8,12 +8,12 @@ from typing import Any
 
 import PIL.Image
 
-from trainkeel.csv_text import csv_bytes
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, atomic_file, check_output
-from trainkeel.media import Image
-from trainkeel.metrics import list_media
-from trainkeel.reading import reading
+from trainkeel.io.archives import reading
+from trainkeel.io.atomic import PathLike, atomic_file, check_output
+from trainkeel.io.csv_text import csv_bytes
+from trainkeel.logs.media import Image
+from trainkeel.logs.metrics import list_media
 from trainkeel.report.curves import COLOURS, plot_metric
 from trainkeel.report.runs import RunRecord, compare, read_runs
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainkeel.checkpoints import run_checkpoints, score
-from trainkeel.config import flatten
+from trainkeel.checkpoints.manager import run_checkpoints, score
+from trainkeel.config.schema import flatten
+from trainkeel.config.yaml_text import guess, parse_value
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, read_json, read_text, refuse_url, to_json
-from trainkeel.metrics import METRICS, read_metrics
-from trainkeel.yaml_text import guess, parse_value
+from trainkeel.io.atomic import PathLike, read_json, read_text, refuse_url, to_json
+from trainkeel.logs.metrics import METRICS, read_metrics
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, default_collate, default_convert
 
-from trainkeel._process import WorkerLost, stop_after_this_step
 from trainkeel.errors import UserError
 from trainkeel.ranks import Ranks
 from trainkeel.seeding import batch_at, seed_cpu, seeded
+from trainkeel.training.process import WorkerLost, stop_after_this_step
 
 AHEAD = 16
 Request = tuple[NDArray[np.int64], NDArray[np.uint64] | None]  # Indices, and a seed for each.

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike
-from trainkeel.reading import reading
-from trainkeel.torch import _old_format
+from trainkeel.io.archives import reading
+from trainkeel.io.atomic import PathLike
+from trainkeel.torch import legacy_pickles as _old_format
 
 
 def read_torch(path: PathLike, allowed: Sequence[Any] = ()) -> Any:

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainkeel.config.run_keys import RunConfig
 from trainkeel.errors import RunError, UserError
 from trainkeel.ranks import Ranks
-from trainkeel.run_config import RunConfig
-from trainkeel.torch._joining import control_group, join
+from trainkeel.torch.distributed.launch import control_group, join
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])

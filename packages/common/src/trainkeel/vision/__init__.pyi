@@ -1,11 +1,11 @@
-from .config import DataConfig
-from .data import ImageData, open_data, open_images
-from .decode import read_image
-from .display import image_grid, to_pixels
-from .frechet import Moments, frechet_distance
-from .image_set import ImageSet
-from .pixel_frechet import pixel_frechet_distance
-from .similarity import psnr, ssim
+from .data.config import DataConfig
+from .data.display import image_grid, to_pixels
+from .data.image_set import ImageSet
+from .data.splits import ImageData, open_data, open_images
+from .formats.image_file import read_image
+from .metrics.frechet import Moments, frechet_distance
+from .metrics.pixel_frechet import pixel_frechet_distance
+from .metrics.similarity import psnr, ssim
 
 __all__ = [
     "DataConfig",

@@ -5,15 +5,15 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Self
 
+from layered_flux.data.digests import digest_of, file_digest, held_out
 from layered_flux.data.ora import read_ora
 from layered_flux.data.psd import read_psd
 from layered_flux.data.records import LISTINGS, locate, read_lines, text_at
 from layered_flux.data.samples import METADATA, WHOLE, Sample
-from layered_flux.design import Design
-from layered_flux.digests import digest_of, file_digest, held_out
+from layered_flux.designs.design import Design
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike
-from trainkeel.vision.listing import log_skipped, portable, suffix, walk
+from trainkeel.io import PathLike
+from trainkeel.vision.sources import log_skipped, portable, suffix, walk
 
 READERS = {"psd": read_psd, "psb": read_psd, "ora": read_ora}
 

@@ -8,8 +8,8 @@ from itertools import combinations
 import numpy as np
 from PIL import Image
 
-from layered_flux.boxes import Size, overlap, union, window
-from layered_flux.design import Layer
+from layered_flux.designs.boxes import Size, overlap, union, window
+from layered_flux.designs.design import Layer
 
 log = logging.getLogger(__name__)
 

@@ -14,13 +14,12 @@ from xml.etree import ElementTree
 import numpy as np
 
 from layered_flux.data.groups import faded
-from layered_flux.design import MAX_LAYERS, Design, Layer, check_layers, from_stack, trimmed
-from layered_flux.frame import Frame
-from layered_flux.pictures import MAX_PIXELS, check_size, decode_rgba, png_bytes, resized
+from layered_flux.designs.design import MAX_LAYERS, Design, Layer, check_layers, from_stack, trimmed
+from layered_flux.designs.frame import Frame
+from layered_flux.designs.pictures import MAX_PIXELS, check_size, decode_rgba, png_bytes, resized
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, atomic_file
-from trainkeel.reading import check_member, read_member, reading, zip_members
-from trainkeel.vision.pictures import open_picture
+from trainkeel.io import PathLike, atomic_file, check_member, read_member, reading, zip_members
+from trainkeel.vision.formats import open_picture
 
 log = logging.getLogger(__name__)
 MAX_XML_BYTES = 2**22

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from layered_flux.boxes import Box, Size, overlap
 from layered_flux.data.groups import faded
-from layered_flux.design import Design, Layer, check_layers, from_stack, trimmed
-from layered_flux.pictures import check_size, in_srgb
-from trainkeel.files import PathLike, atomic_file
-from trainkeel.reading import reading
+from layered_flux.designs.boxes import Box, Size, overlap
+from layered_flux.designs.design import Design, Layer, check_layers, from_stack, trimmed
+from layered_flux.designs.pictures import check_size, in_srgb
+from trainkeel.io import PathLike, atomic_file, reading
 
 log = logging.getLogger(__name__)
 MAX_NAME = 255

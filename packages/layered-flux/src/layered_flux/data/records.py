@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from trainkeel.errors import UserError
-from trainkeel.files import read_text
-from trainkeel.json_text import parse_json
-from trainkeel.vision.listing import portable
+from trainkeel.io import parse_json, read_text
+from trainkeel.vision.sources import portable
 
 LISTINGS = ("jsonl", "ndjson", "json")
 MAX_OBJECT_BYTES = 2**24

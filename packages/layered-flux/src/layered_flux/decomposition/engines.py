@@ -6,19 +6,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
-from layered_flux.boxes import FIRST_LAYER
 from layered_flux.decomposition.inpainter import code_name, inpainter_identity, make_inpainter
 from layered_flux.decomposition.originals import Original, with_transparency
 from layered_flux.decomposition.proposer import propose_boxes
 from layered_flux.decomposition.requests import NamedBox, named_boxes, with_names
-from layered_flux.design import Design
+from layered_flux.designs.boxes import FIRST_LAYER
+from layered_flux.designs.design import Design
 from layered_flux.posters.filling.complete import Inpainter
-from trainkeel.config import load_config
+from trainkeel.commands import Weights
+from trainkeel.config import Overrides, RunConfig, load_config, named_keys
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike
-from trainkeel.keys import Overrides, named_keys
-from trainkeel.run_config import RunConfig
-from trainkeel.stored import Weights
+from trainkeel.io import PathLike
 from trainkeel.torch import Runtime
 
 if TYPE_CHECKING:

@@ -4,9 +4,9 @@ import inspect
 from pathlib import Path
 
 from layered_flux.posters.filling.complete import Inpainter
+from trainkeel.commands import call_factory, find_factory, is_factory
 from trainkeel.errors import UserError
-from trainkeel.factories import call_factory, find_factory, is_factory
-from trainkeel.files import sha256
+from trainkeel.io import sha256
 
 
 def code_name(code: object) -> str:

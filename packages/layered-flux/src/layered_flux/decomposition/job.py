@@ -9,20 +9,19 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from layered_flux.boxes import Size, checked_box
+from layered_flux.data.digests import digest_of
 from layered_flux.decomposition.engines import Engine, ModelError, is_default_finder
 from layered_flux.decomposition.inpainter import code_name
 from layered_flux.decomposition.naming import WordReader, with_layer_names
 from layered_flux.decomposition.originals import Original, read_original
 from layered_flux.decomposition.requests import NamedBox, Request, named_boxes, read_boxes
 from layered_flux.decomposition.results import BOXES, check_replaceable, earlier_request, read_doubts, write_result
-from layered_flux.digests import digest_of
-from layered_flux.pictures import size_of
+from layered_flux.designs.boxes import Size, checked_box
+from layered_flux.designs.pictures import size_of
 from layered_flux.posters.doubts import with_doubts
 from trainkeel.errors import UserError
-from trainkeel.files import check_output, sha256
-from trainkeel.progress import Progress
-from trainkeel.reading import reading
+from trainkeel.io import check_output, reading, sha256
+from trainkeel.logs import Progress
 
 log = logging.getLogger(__name__)
 Proposer = Callable[[Image.Image], Any]  # From the picture in RGB to boxes, in either form of a boxes file.

@@ -8,7 +8,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from layered_flux.design import Design, Layer
+from layered_flux.designs.design import Design, Layer
 from trainkeel.errors import import_extra
 
 MAX_NAME = 60

@@ -11,11 +11,11 @@ import numpy as np
 from PIL import Image, ImageCms
 from scipy import ndimage
 
-from layered_flux.boxes import window
-from layered_flux.design import Design
-from layered_flux.pictures import GREY, check_size, on_grey, read_rgba
-from trainkeel.reading import reading
-from trainkeel.vision.pictures import open_picture, orientation_of, picture_header
+from layered_flux.designs.boxes import window
+from layered_flux.designs.design import Design
+from layered_flux.designs.pictures import GREY, check_size, on_grey, read_rgba
+from trainkeel.io import reading
+from trainkeel.vision.formats import open_picture, orientation_of, picture_header
 
 log = logging.getLogger(__name__)
 MIN_DPI, MAX_DPI = 2, 30_000  # Files without a resolution often say 0 or 1. The most is PSD's.

@@ -3,10 +3,10 @@
 import numpy as np
 from scipy import ndimage
 
-from layered_flux.backdrop import border, distance, fit_plane
-from layered_flux.boxes import Box, rescale
-from layered_flux.frame import Frame
-from layered_flux.pictures import Picture, on_grey, read_rgba, size_of
+from layered_flux.designs.backdrop import border, distance, fit_plane
+from layered_flux.designs.boxes import Box, rescale
+from layered_flux.designs.frame import Frame
+from layered_flux.designs.pictures import Picture, on_grey, read_rgba, size_of
 
 SIDE = 512
 

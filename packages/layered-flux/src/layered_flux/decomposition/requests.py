@@ -10,15 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from layered_flux.boxes import checked_box
+from layered_flux.data.digests import digest_of
 from layered_flux.data.records import LISTINGS, as_numbers, locate, read_lines, read_object, text_at
 from layered_flux.data.samples import METADATA, WHOLE, Sample
-from layered_flux.design import KINDS, MAX_LAYERS
-from layered_flux.digests import digest_of
+from layered_flux.designs.boxes import checked_box
+from layered_flux.designs.design import KINDS, MAX_LAYERS
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, read_text
-from trainkeel.json_text import parse_json
-from trainkeel.vision.listing import READABLE, UNREADABLE, log_skipped, select_images, suffix, walk
+from trainkeel.io import PathLike, parse_json, read_text
+from trainkeel.vision.sources import READABLE, UNREADABLE, log_skipped, select_images, suffix, walk
 
 log = logging.getLogger(__name__)
 NOT_FLAT = ("psd", "psb", "ora", "npy")

@@ -7,19 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from layered_flux.boxes import FIRST_LAYER, Size
 from layered_flux.data.ora import write_ora
 from layered_flux.data.psd import write_psd
 from layered_flux.data.records import read_object
 from layered_flux.decomposition.requests import META, NamedBox, read_boxes, with_names
-from layered_flux.design import MAX_LAYERS, Design, Layer, trimmed
+from layered_flux.designs.boxes import FIRST_LAYER, Size
+from layered_flux.designs.design import MAX_LAYERS, Design, Layer, trimmed
+from layered_flux.designs.pictures import opaque, png_bytes, read_rgba, resized, write_png
+from layered_flux.designs.sheets import contact_sheet
 from layered_flux.page.writer import write_page
-from layered_flux.pictures import opaque, png_bytes, read_rgba, resized, write_png
-from layered_flux.sheets import contact_sheet
+from trainkeel.checkpoints import MANIFEST, read_manifest, write_sealed
 from trainkeel.errors import UserError
-from trainkeel.files import sha256, to_json
-from trainkeel.sealed import MANIFEST, read_manifest, write_sealed
-from trainkeel.vision.listing import SYSTEM_FILES
+from trainkeel.io import sha256, to_json
+from trainkeel.vision.sources import SYSTEM_FILES
 
 KIND = "layered-flux-result"
 BOXES, MERGED, BACKGROUND, PAGE = "boxes.json", "merged.png", "background_rgba.png", "index.html"

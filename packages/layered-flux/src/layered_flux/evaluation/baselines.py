@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from layered_flux.backdrop import distance, plane_outside
-from layered_flux.boxes import Box, window
-from layered_flux.design import Design, Layer
-from layered_flux.pictures import opaque, to_bytes
+from layered_flux.designs.backdrop import distance, plane_outside
+from layered_flux.designs.boxes import Box, window
+from layered_flux.designs.design import Design, Layer
+from layered_flux.designs.pictures import opaque, to_bytes
 
 TOLERANCE = 0.05  # In any channel.
 Keyed = tuple[np.ndarray, np.ndarray]  # The result of `_keyed`, which two baselines share.

@@ -12,9 +12,9 @@ from statistics import fmean
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from layered_flux.boxes import Box, overlap, window
-from layered_flux.design import Design, Layer
-from layered_flux.pictures import GREY
+from layered_flux.designs.boxes import Box, overlap, window
+from layered_flux.designs.design import Design, Layer
+from layered_flux.designs.pictures import GREY
 from trainkeel.errors import UserError
 
 MAX_PSNR = 50.0  # Applied before any mean, so that a few exact layers cannot carry it.

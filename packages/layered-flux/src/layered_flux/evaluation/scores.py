@@ -8,10 +8,10 @@ from statistics import fmean
 import cv2
 import numpy as np
 
-from layered_flux.boxes import Box, Size, overlap, snap
-from layered_flux.design import Design
-from layered_flux.pictures import GREY
-from trainkeel.vision.similarity import MAX_PSNR
+from layered_flux.designs.boxes import Box, Size, overlap, snap
+from layered_flux.designs.design import Design
+from layered_flux.designs.pictures import GREY
+from trainkeel.vision.metrics import MAX_PSNR
 
 LAYER = ("Layer PSNR", "Layer SSIM", "Mask IoU", "Mask Precision", "Mask Recall", "Mask F1")
 NAMES = (*LAYER, "Composite PSNR", "Composite SSIM")

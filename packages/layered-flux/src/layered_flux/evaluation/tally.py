@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from layered_flux.boxes import Box
-from layered_flux.design import Design, Layer
+from layered_flux.designs.boxes import Box
+from layered_flux.designs.design import Design, Layer
 from layered_flux.evaluation.baselines import BASELINES, all_baselines
 from layered_flux.evaluation.layer_scores import DesignScore, by_kind, compare, standard_error, summarise
 from layered_flux.evaluation.scores import Scores, flattened, score_design, windows_of
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike
+from trainkeel.io import PathLike
 from trainkeel.ranks import Ranks
 from trainkeel.vision import Moments, frechet_distance
 
@@ -43,7 +43,7 @@ class Tally:
         if features is not None:
             import torch
 
-            from trainkeel.vision.features import FeatureNetwork
+            from trainkeel.vision.fidelity import FeatureNetwork
 
             self.network = FeatureNetwork(features, torch.device(device), feature_weights)
 

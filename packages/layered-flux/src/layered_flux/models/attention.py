@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from layered_flux.models.kernels import rms_norm
-from trainkeel.torch.products import attention
+from trainkeel.torch.kernels import attention
 
 
 def rope(ids: Tensor, axes: Sequence[int], theta: float) -> Tensor:

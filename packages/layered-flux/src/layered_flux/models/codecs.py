@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from layered_flux.backdrop import distance, plane_outside
-from layered_flux.boxes import FIRST_LAYER, Box, Slots, snap, window
-from layered_flux.design import Design
+from layered_flux.designs.backdrop import distance, plane_outside
+from layered_flux.designs.boxes import FIRST_LAYER, Box, Slots, snap, window
+from layered_flux.designs.design import Design
+from layered_flux.designs.pictures import GREY, on_grey, size_of
 from layered_flux.models.layout import Layout, build_layer_mask, patches
 from layered_flux.models.transparent import TransparentDecoder
-from layered_flux.pictures import GREY, on_grey, size_of
 
 NEUTRAL = GREY / 127.5 - 1
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layered_flux.boxes import Size, Slots, snap
+from layered_flux.designs.boxes import Size, Slots, snap
 from trainkeel.errors import UserError
 
 

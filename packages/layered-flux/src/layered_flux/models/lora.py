@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from trainkeel.errors import UserError
-from trainkeel.reading import reading
+from trainkeel.io import reading
 
 M = TypeVar("M", bound=nn.Module)
 FILE, PREFIX, METADATA = "pytorch_lora_weights.safetensors", "transformer.", "lora_adapter_metadata"

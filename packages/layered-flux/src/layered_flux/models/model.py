@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from layered_flux.boxes import FIRST_LAYER, Slots, checked_box, snap
 from layered_flux.config import ModelConfig, SamplingConfig
-from layered_flux.design import Design
-from layered_flux.detail import with_detail
-from layered_flux.frame import Frame
+from layered_flux.decomposition.detail import with_detail
+from layered_flux.designs.boxes import FIRST_LAYER, Slots, checked_box, snap
+from layered_flux.designs.design import Design
+from layered_flux.designs.frame import Frame
+from layered_flux.designs.pictures import Picture, on_grey, read_rgba, size_of, to_bytes
 from layered_flux.models.codecs import Codec, slot_pixels
 from layered_flux.models.inputs import Example, Inputs, Text, collate
 from layered_flux.models.layout import Layout
 from layered_flux.models.network import Network
 from layered_flux.models.schedule import Schedule
 from layered_flux.models.text import Prompts
-from layered_flux.pictures import Picture, on_grey, read_rgba, size_of, to_bytes
 from trainkeel.errors import RunError, UserError
 from trainkeel.seeding import derive_seed
 

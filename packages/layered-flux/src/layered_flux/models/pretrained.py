@@ -12,7 +12,7 @@ from diffusers.models.autoencoders.autoencoder_kl import AutoencoderKL
 from torch import nn
 
 from layered_flux.config import BaseConfig, TrainConfig
-from layered_flux.digests import digest_of, file_digest
+from layered_flux.data.digests import digest_of, file_digest
 from layered_flux.models import miniature
 from layered_flux.models.adapter import Adapter
 from layered_flux.models.backbone import Backbone
@@ -27,9 +27,8 @@ from layered_flux.models.trunk import FluxShape, Trunk
 from layered_flux.models.tuning import Tuning
 from layered_flux.models.weights import WeightFiles, check_loras, fill, merged
 from trainkeel.errors import UserError
-from trainkeel.files import read_json
-from trainkeel.reading import reading
-from trainkeel.torch.pickles import read_torch
+from trainkeel.io import read_json, reading
+from trainkeel.torch import read_torch
 
 Loras = Sequence[tuple[object, Lora]]
 TRAINED = ("the backbone's trained LoRA", "the adapter's trained LoRA")

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from layered_flux.models.attention import SlotAttention, rope
 from layered_flux.models.inputs import Inputs
 from layered_flux.models.kernels import Gelu, ProjectedGelu
-from trainkeel.torch.products import with_fast_linears
+from trainkeel.torch.kernels import with_fast_linears
 
 
 @dataclass(frozen=True)

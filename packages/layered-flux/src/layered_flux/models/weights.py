@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from layered_flux.models.lora import Lora
 from trainkeel.errors import UserError
-from trainkeel.files import read_json
-from trainkeel.reading import reading
+from trainkeel.io import read_json, reading
 
 STEM = "diffusion_pytorch_model.safetensors"
 

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from layered_flux.models.lora import FILE, lora_layers, lora_of, read_lora, write_lora
+from trainkeel.checkpoints import MANIFEST, find_damage, write_sealed
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, atomic_file
-from trainkeel.sealed import MANIFEST, find_damage, write_sealed
-from trainkeel.torch.pickles import read_pickle, read_torch
+from trainkeel.io import PathLike, atomic_file
+from trainkeel.torch import read_pickle, read_torch
 
 LAYER_PE, NAMES = "layer_pe.pth", "parameter_names"
 # The order of a block's LoRA layers in the original's optimizer state. diffusers has since changed it.

@@ -16,7 +16,7 @@ from layered_flux.models.tuning import Tuning
 from layered_flux.original.checkpoints import LAYER_PE, read_layer_pe
 from layered_flux.original.settings import load_config
 from trainkeel.errors import UserError, suggestion
-from trainkeel.files import PathLike
+from trainkeel.io import PathLike
 
 log = logging.getLogger(__name__)
 BASE = {

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from trainkeel.files import PathLike
-from trainkeel.yaml_text import guess, read_yaml
+from trainkeel.config import guess, read_yaml
+from trainkeel.io import PathLike
 
 
 def load_config(path: PathLike) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 from PIL import Image
 
-from layered_flux.design import KINDS, Design, Layer
-from layered_flux.pictures import data_url, png_bytes
+from layered_flux.designs.design import KINDS, Design, Layer
+from layered_flux.designs.pictures import data_url, png_bytes
 
 
 def write_page(design: Design, boxes: Sequence[Mapping[str, Any]], title: str, background: bytes, path: Path) -> None:

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from scipy.optimize import least_squares
 
-from layered_flux.boxes import Box
+from layered_flux.designs.boxes import Box
 from layered_flux.posters.filling.gradients import fit_gradient
 from layered_flux.posters.masks import connected_to, grown, sample, shrunk
 from layered_flux.posters.views import largest_channel, local_range

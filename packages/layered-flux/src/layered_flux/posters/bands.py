@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from layered_flux.boxes import Box
+from layered_flux.designs.boxes import Box
 
 LENGTHS = (0.08, 0.14, 0.22, 0.35, 0.6)  # How quickly a wave may bend, in shares of its width.
 

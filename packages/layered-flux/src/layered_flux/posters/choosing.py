@@ -6,8 +6,8 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from layered_flux.boxes import Box, rescale, snap, window
-from layered_flux.pictures import size_of
+from layered_flux.designs.boxes import Box, rescale, snap, window
+from layered_flux.designs.pictures import size_of
 from layered_flux.posters.backings import find_backing, without_backing
 from layered_flux.posters.filling.blending import snap_to_flat_colours, spread
 from layered_flux.posters.finding import CLOSE_UP, VIEWS, Candidate, box_area, box_iou, find_candidates, shared_area

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from layered_flux.boxes import window
-from layered_flux.design import Design
-from layered_flux.pictures import on_grey
+from layered_flux.designs.boxes import window
+from layered_flux.designs.design import Design
+from layered_flux.designs.pictures import on_grey
 
 WRONG_LEVELS = 48  # In any channel. JPEG noise and the rounding of soft edges stay below it.
 WRONG_SHARE, MIN_WRONG_PIXELS = 0.03, 8  # Of the pixels where a layer shows.

@@ -8,9 +8,9 @@ import torch
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from layered_flux.boxes import Box, snap
-from layered_flux.design import KINDS
-from layered_flux.pictures import size_of
+from layered_flux.designs.boxes import Box, snap
+from layered_flux.designs.design import KINDS
+from layered_flux.designs.pictures import size_of
 from layered_flux.posters.networks import CELL, Finder
 from layered_flux.posters.views import PAGE_SIZES, nearest_size, resize
 

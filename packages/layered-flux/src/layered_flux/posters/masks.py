@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from layered_flux.boxes import Box
+from layered_flux.designs.boxes import Box
 
 
 def box_mask(shape: tuple[int, ...], box: Box, margin: int = 0) -> np.ndarray:

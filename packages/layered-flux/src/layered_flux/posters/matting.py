@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layered_flux.design import KINDS
-from layered_flux.pictures import size_of
+from layered_flux.designs.design import KINDS
+from layered_flux.designs.pictures import size_of
 from layered_flux.posters.networks import LOGITS, Coarse, Matting
 from layered_flux.posters.views import COORDINATES, MAX_ZOOM, Crop, cues_of, resize
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from layered_flux.design import KINDS
+from layered_flux.designs.design import KINDS
 from layered_flux.posters.views import CUES
 
 CELL = 4  # The finder votes once for each square of so many pixels.

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
-from layered_flux.boxes import Box
+from layered_flux.designs.boxes import Box
 from layered_flux.posters.masks import grown
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from layered_flux.boxes import Box, window
-from layered_flux.pictures import size_of
+from layered_flux.designs.boxes import Box, window
+from layered_flux.designs.pictures import size_of
 from layered_flux.posters import tidying
 from layered_flux.posters.backings import find_backing, without_backing
 from layered_flux.posters.bands import continue_band

@@ -3,8 +3,8 @@
 import cv2
 import numpy as np
 
-from layered_flux.boxes import window
-from layered_flux.design import Layer
+from layered_flux.designs.boxes import window
+from layered_flux.designs.design import Layer
 from layered_flux.posters.bodies import Body
 from layered_flux.posters.filling.complete import Fill, Inpainter
 from layered_flux.posters.masks import grown

@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from layered_flux.boxes import Box
+from layered_flux.designs.boxes import Box
 from layered_flux.posters.filling.gradients import fit_gradient
 from layered_flux.posters.finding import Candidate
 from layered_flux.posters.masks import box_mask, grown, shrunk

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from layered_flux.boxes import Box, checked_box, snap
-from layered_flux.design import KINDS, MAX_LAYERS, Design, Layer
-from layered_flux.digests import digest_of
-from layered_flux.pictures import Picture, on_grey, opaque, read_rgba, size_of
+from layered_flux.data.digests import digest_of
+from layered_flux.designs.boxes import Box, checked_box, snap
+from layered_flux.designs.design import KINDS, MAX_LAYERS, Design, Layer
+from layered_flux.designs.pictures import Picture, on_grey, opaque, read_rgba, size_of
 from layered_flux.posters.choosing import choose_boxes
 from layered_flux.posters.doubts import with_doubts
 from layered_flux.posters.filling.complete import Inpainter, complete

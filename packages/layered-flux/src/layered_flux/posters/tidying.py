@@ -3,8 +3,8 @@
 import cv2
 import numpy as np
 
-from layered_flux.boxes import Box
-from layered_flux.pictures import size_of
+from layered_flux.designs.boxes import Box
+from layered_flux.designs.pictures import size_of
 from layered_flux.posters.filling.gradients import fit_gradient
 from layered_flux.posters.masks import box_mask, connected_to, grown, shrunk
 from layered_flux.posters.views import largest_channel, local_range

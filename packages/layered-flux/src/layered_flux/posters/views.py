@@ -5,8 +5,8 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from layered_flux.boxes import Box, Size
-from layered_flux.pictures import size_of
+from layered_flux.designs.boxes import Box, Size
+from layered_flux.designs.pictures import size_of
 from layered_flux.posters.pyramid import push_pull
 
 # Pictures are stretched to the nearest of a few shapes, so that they can be batched.

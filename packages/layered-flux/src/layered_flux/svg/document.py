@@ -5,11 +5,11 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 import numpy as np
 
 from layered_flux.data.ora import NOT_XML
-from layered_flux.design import Design, trimmed
-from layered_flux.pictures import data_url, in_srgb, png_bytes
+from layered_flux.designs.design import Design, trimmed
+from layered_flux.designs.pictures import data_url, in_srgb, png_bytes
 from layered_flux.svg.curves import Segment
 from layered_flux.svg.fills import Drawing, Gradient, as_drawing, as_gradient
-from trainkeel.files import PathLike, atomic_file
+from trainkeel.io import PathLike, atomic_file
 
 NAMESPACES = {
     "xmlns": "http://www.w3.org/2000/svg",

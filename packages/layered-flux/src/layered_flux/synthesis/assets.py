@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 from numpy.random import Generator
 
-from layered_flux.design import Layer
-from layered_flux.digests import file_digest, held_out
-from layered_flux.pictures import check_size, read_rgba, resized, size_of
+from layered_flux.data.digests import file_digest, held_out
+from layered_flux.designs.design import Layer
+from layered_flux.designs.pictures import check_size, read_rgba, resized, size_of
 from trainkeel.errors import UserError
-from trainkeel.reading import reading
-from trainkeel.vision.listing import select_images, suffix, walk
-from trainkeel.vision.pictures import open_picture
+from trainkeel.io import reading
+from trainkeel.vision.formats import open_picture
+from trainkeel.vision.sources import select_images, suffix, walk
 
 log = logging.getLogger(__name__)
 FONTS = ("ttf", "otf", "ttc")

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image, ImageOps
 
-from layered_flux.boxes import Box, Size
 from layered_flux.config import SynthConfig
+from layered_flux.data.digests import digest_of
 from layered_flux.data.files import DesignFiles
-from layered_flux.design import Design, Layer
-from layered_flux.digests import digest_of
-from layered_flux.frame import Frame
-from layered_flux.pictures import on_grey, opaque, resized, size_of
+from layered_flux.designs.boxes import Box, Size
+from layered_flux.designs.design import Design, Layer
+from layered_flux.designs.frame import Frame
+from layered_flux.designs.pictures import on_grey, opaque, resized, size_of
 from layered_flux.synthesis import shapes
 from layered_flux.synthesis.assets import FONTS, open_assets
 from layered_flux.synthesis.poster.layout import draw_poster, restage

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image, ImageDraw, ImageFont
 
-from layered_flux.boxes import Size
-from layered_flux.pictures import opaque, to_bytes
-from trainkeel.reading import reading
+from layered_flux.designs.boxes import Size
+from layered_flux.designs.pictures import opaque, to_bytes
+from trainkeel.io import reading
 
 SUPERSAMPLING = 2
 # Whether the points (u, v), from -1 to 1 over the box, are in the shape. k, in [0, 1), sets its proportions.

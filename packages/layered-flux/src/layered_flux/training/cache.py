@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from layered_flux.models.inputs import Example
-from trainkeel.files import clear_temporaries
-from trainkeel.progress import Progress
+from trainkeel.checkpoints import find_damage, write_sealed
+from trainkeel.io import clear_temporaries
+from trainkeel.logs import Progress
 from trainkeel.ranks import Ranks
-from trainkeel.sealed import find_damage, write_sealed
 
 VERSION = 1
 SHARD_BYTES, SHARD_DESIGNS = 2**28, 1024

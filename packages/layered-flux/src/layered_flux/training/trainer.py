@@ -6,29 +6,29 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from layered_flux.boxes import FIRST_LAYER
 from layered_flux.config import TrainConfig
 from layered_flux.data.files import DesignFiles
 from layered_flux.data.samples import Sample
-from layered_flux.design import Design
+from layered_flux.designs.boxes import FIRST_LAYER
+from layered_flux.designs.design import Design
+from layered_flux.designs.sheets import design_rows
 from layered_flux.evaluation.scores import NAMES, Scores, score_design
 from layered_flux.models.inputs import Example
 from layered_flux.models.tuning import Tuned
-from layered_flux.sheets import design_rows
-from layered_flux.sources import Designs, read_ahead, spread
 from layered_flux.stored import INFO, PART, Stored, dtype_of, new_model
 from layered_flux.synthesis.generator import DesignGenerator
 from layered_flux.training.batches import designs_at, noised
 from layered_flux.training.cache import ExampleCache
+from layered_flux.training.sources import Designs, read_ahead, spread
 from layered_flux.training.updater import Updater
 from trainkeel.errors import UserError
-from trainkeel.loop import Trainer
-from trainkeel.media import Image
+from trainkeel.logs import Image
 from trainkeel.ranks import Ranks
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import Runtime, evaluating, load_whole, mean_of, shard
-from trainkeel.torch.sharding import outer_weights
-from trainkeel.vision.store import usable_cores
+from trainkeel.torch.distributed import outer_weights
+from trainkeel.training import Trainer
+from trainkeel.vision.sources import usable_cores
 
 
 def metric_name(score: str) -> str:

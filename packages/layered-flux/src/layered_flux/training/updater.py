@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from layered_flux.config import OptimizerConfig
 from layered_flux.posters.networks import PosterNetworks
-from trainkeel.run_config import as_count
+from trainkeel.config import as_count
 from trainkeel.torch import Muon
 from trainkeel.torch import Updater as BaseUpdater
 

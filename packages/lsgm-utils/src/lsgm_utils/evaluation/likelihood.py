@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lsgm_utils.diffusion.config import LikelihoodConfig
-from lsgm_utils.encoding import Reader, posterior_draws
+from lsgm_utils.models.encoding import Reader, posterior_draws
 from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.models.vae import VAE
 from trainkeel.torch import in_turns

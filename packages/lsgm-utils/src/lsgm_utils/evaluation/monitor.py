@@ -8,21 +8,21 @@ import numpy as np
 import torch
 
 from lsgm_utils.config import StageConfig
+from lsgm_utils.data.latents import LatentSet
+from lsgm_utils.data.pixels import fixed_thresholds
 from lsgm_utils.diffusion.ode import SolverError
-from lsgm_utils.encoding import Reader
 from lsgm_utils.evaluation.likelihood import likelihood_scores
 from lsgm_utils.evaluation.plots import kl_figure, scatter_figure
-from lsgm_utils.latents import LatentSet
+from lsgm_utils.models.encoding import Reader
 from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.models.vae import VAE
-from lsgm_utils.pixels import fixed_thresholds
 from trainkeel.errors import RunError
-from trainkeel.media import Image
+from trainkeel.logs import Image
 from trainkeel.seeding import derive_seed
 from trainkeel.torch import Runtime, evaluating
 from trainkeel.vision import ImageSet, image_grid
-from trainkeel.vision.output import pairs_in_rows
-from trainkeel.vision.subsets import Subset, workers_for
+from trainkeel.vision.commands import pairs_in_rows
+from trainkeel.vision.data import Subset, workers_for
 
 log = logging.getLogger(__name__)
 POINTS = 1000

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lsgm_utils.data.pixels import Pixels
 from lsgm_utils.models.vae import Shape, described
-from lsgm_utils.pixels import Pixels
+from trainkeel.checkpoints import hub_id
 from trainkeel.errors import UserError, import_extra
-from trainkeel.files import to_json
-from trainkeel.hub import hub_id
+from trainkeel.io import to_json
 
 KEY = "autoencoder.source"
 DIFFUSERS_PREFIXES = ("Autoencoder", "VQModel")

@@ -20,8 +20,8 @@ from lsgm_utils.models.normalisation import synchronise
 from lsgm_utils.models.nvae import NVAE
 from lsgm_utils.models.prior import ScorePrior
 from lsgm_utils.models.vae import VAE, PairVAE, Shape, described, padded
+from trainkeel.commands import PYTHON_OBJECT, call_factory
 from trainkeel.errors import UserError
-from trainkeel.factories import PYTHON_OBJECT, call_factory
 from trainkeel.torch import evaluating
 
 MAX_MLP_SIZE = 2**16

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from trainkeel.commands import PYTHON_OBJECT, is_factory
 from trainkeel.config import require, within
 from trainkeel.errors import suggestion
-from trainkeel.factories import PYTHON_OBJECT, is_factory
 
 Decoder = Literal["bin", "normal", "dl", "dml"]
 Arch = Literal["res_mbconv", "res_bnswish", "res_bnswish2", "res_mbconv_attn", "res_mbconv_attn_half"]

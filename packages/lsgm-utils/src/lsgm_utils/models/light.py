@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lsgm_utils.models.config import LightConfig
 from lsgm_utils.models.vae import Shape
 from trainkeel.errors import UserError
-from trainkeel.torch.products import Linear
+from trainkeel.torch.kernels import Linear
 
 MAX_DENSE_WEIGHTS = 2**28
 OUTPUT_FEATURES = 16  # For each pixel, where a distribution has more parameters than this.

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from lsgm_utils.diffusion.sde import SDE
 from lsgm_utils.models.config import PriorConfig
 from lsgm_utils.models.embeddings import init_temb_fun
-from trainkeel.torch.products import Linear
+from trainkeel.torch.kernels import Linear
 
 
 class Block(nn.Module):

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lsgm_utils.data.pixels import Pixels
 from lsgm_utils.models.config import VAEConfig
 from lsgm_utils.models.distributions import Distribution, make_distribution, output_channels
-from lsgm_utils.pixels import Pixels
-from lsgm_utils.tensors import full_precision, normal_log_p, soft_clamp, sum_rows
+from lsgm_utils.models.tensors import full_precision, normal_log_p, soft_clamp, sum_rows
 from trainkeel.errors import UserError
 
 Shape = tuple[int, ...]

@@ -16,12 +16,11 @@ from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.original.arguments import SDE_FIELDS, data_keys, field, prior_keys, vae_keys
 from lsgm_utils.stored import NO_DATA, PARTS, describe
 from trainkeel.checkpoints import write_export
-from trainkeel.config import load_config, to_dict
+from trainkeel.commands import Weights
+from trainkeel.config import Overrides, absolute_paths, load_config, named_keys, to_dict
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, check_output, refuse_url
-from trainkeel.keys import Overrides, absolute_paths, named_keys
-from trainkeel.stored import Weights
-from trainkeel.torch.pickles import read_torch
+from trainkeel.io import PathLike, check_output, refuse_url
+from trainkeel.torch import read_torch
 
 IMPORT_KEYS = ("data.", "eval.", "likelihood.", "sampling.")
 OUR_BUFFERS = ("prior.active", "prior.mean", "prior.std")  # The original saves no mask, and does not standardise.

@@ -11,22 +11,21 @@ from torch import nn
 
 from lsgm_utils.config import PriorTrainConfig
 from lsgm_utils.configure import PATH_KEYS, prior_config_over
-from lsgm_utils.latents import SUFFIXES, LatentSet, split_latents
+from lsgm_utils.data.latents import SUFFIXES, LatentSet, split_latents
 from lsgm_utils.models.autoencoder import KEY, Autoencoder, is_diffusers_folder, load_diffusers
 from lsgm_utils.models.building import build_autoencoder, made_by_user
 from lsgm_utils.models.vae import VAE
 from lsgm_utils.stored import Stored, read_data, require_shape
 from trainkeel.checkpoints import run_checkpoints
-from trainkeel.config import to_dict
+from trainkeel.commands import PYTHON_OBJECT, is_factory
+from trainkeel.config import Overrides, Sources, absolute_paths, to_dict
 from trainkeel.errors import UserError
-from trainkeel.factories import PYTHON_OBJECT, is_factory
-from trainkeel.files import PathLike
-from trainkeel.keys import Overrides, Sources, absolute_paths
+from trainkeel.io import PathLike
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import fingerprint
 from trainkeel.vision import ImageSet
+from trainkeel.vision.commands import inherited_data, refuse_seen_examples
 from trainkeel.vision.data import data_identity, open_run_data
-from trainkeel.vision.trained import inherited_data, refuse_seen_examples
 
 
 @dataclass(frozen=True)

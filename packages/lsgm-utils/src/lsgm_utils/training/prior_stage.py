@@ -12,33 +12,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lsgm_utils.bounds import cross_entropy_normal, sum_log_q
 from lsgm_utils.config import PriorTrainConfig
+from lsgm_utils.data.latents import LatentSet
 from lsgm_utils.diffusion.ancestral import check_ancestral
 from lsgm_utils.diffusion.objectives import EpsFn, ScoreLosses, score_losses, shared_score_losses
 from lsgm_utils.diffusion.ode import require_traceable
 from lsgm_utils.diffusion.sde import SDE
 from lsgm_utils.diffusion.spread import largest_squared_distance
-from lsgm_utils.encoding import Reader, posterior_draws, posterior_moments
 from lsgm_utils.evaluation.monitor import Monitor
-from lsgm_utils.latents import LatentSet
+from lsgm_utils.models.bounds import cross_entropy_normal, sum_log_q
 from lsgm_utils.models.building import build_prior, build_sde
+from lsgm_utils.models.encoding import Reader, posterior_draws, posterior_moments
 from lsgm_utils.models.lsgm import LSGM
+from lsgm_utils.models.tensors import normal_log_p, per_channel
 from lsgm_utils.models.vae import VAE, Shape, draw
 from lsgm_utils.stored import Stored, describe
-from lsgm_utils.tensors import normal_log_p, per_channel
 from lsgm_utils.training.activity import Activity
 from lsgm_utils.training.origin import Origin
 from lsgm_utils.training.stage import Batch, Stage, group_noise, vae_pass
 from lsgm_utils.training.updater import Updater
+from trainkeel.checkpoints import cached_rows
+from trainkeel.commands import PYTHON_OBJECT
 from trainkeel.errors import UserError
-from trainkeel.factories import PYTHON_OBJECT
-from trainkeel.row_cache import cached_rows
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import Runtime, fingerprint, in_turns
 from trainkeel.vision import ImageSet
-from trainkeel.vision.arrays import map_npy
-from trainkeel.vision.subsets import Subset, workers_for
+from trainkeel.vision.data import Subset, workers_for
+from trainkeel.vision.sources import map_npy
 
 log = logging.getLogger(__name__)
 SURVEYED_VALUES = 2**24

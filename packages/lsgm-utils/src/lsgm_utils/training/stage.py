@@ -9,17 +9,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lsgm_utils.balancing import kl_coeff
 from lsgm_utils.config import KLConfig, StageConfig
 from lsgm_utils.models.normalisation import running_statistics
 from lsgm_utils.models.vae import VAE, Shape
 from lsgm_utils.stored import Stored
+from lsgm_utils.training.balancing import kl_coeff
 from lsgm_utils.training.guard import Guard
 from lsgm_utils.training.updater import Updater
 from trainkeel.errors import UserError
-from trainkeel.loop import Trainer
 from trainkeel.seeding import derive_seed
 from trainkeel.torch import Batches, Runtime, load_matching, mean_of
+from trainkeel.training import Trainer
 
 log = logging.getLogger(__name__)
 Batch = Mapping[str, Tensor]

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from lsgm_utils.config import OptimizerConfig
 from lsgm_utils.training.penalties import SpectralPenalty, gain_penalty, norm_gains
+from trainkeel.checkpoints import Part
+from trainkeel.config import as_count
 from trainkeel.errors import UserError
-from trainkeel.run_config import as_count
-from trainkeel.state import Part
 from trainkeel.torch import Muon
 from trainkeel.torch import Updater as BaseUpdater
 

@@ -10,24 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lsgm_utils.balancing import balancing_weights, kl_balancer_coeff, kl_per_group
-from lsgm_utils.bounds import vae_terms
 from lsgm_utils.config import TrainConfig
 from lsgm_utils.evaluation.monitor import Monitor
+from lsgm_utils.models.bounds import vae_terms
 from lsgm_utils.models.building import build_vae
 from lsgm_utils.models.config import VAEConfig
 from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.stored import describe
+from lsgm_utils.training.balancing import balancing_weights, kl_balancer_coeff, kl_per_group
 from lsgm_utils.training.stage import Batch, Stage, vae_pass
 from lsgm_utils.training.updater import Updater
+from trainkeel.commands import PYTHON_OBJECT
 from trainkeel.errors import UserError
-from trainkeel.factories import PYTHON_OBJECT
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import Runtime
 from trainkeel.vision import ImageData, ImageSet
-from trainkeel.vision.config import EIGHT_BIT
-from trainkeel.vision.data import data_identity
-from trainkeel.vision.subsets import workers_for
+from trainkeel.vision.data import EIGHT_BIT, data_identity, workers_for
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
+from mdn_jax.data.rows import Rows
 from mdn_jax.data.tasks import Task
-from mdn_jax.rows import Rows
+from trainkeel.commands import call_factory, is_factory
 from trainkeel.errors import UserError, suggestion
-from trainkeel.factories import call_factory, is_factory
 
 
 def _uniform(d: int, half_width: float) -> dict[str, Any]:

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdn_jax.data import folders
+from mdn_jax.data.rows import Rows, plain_rows, take
 from mdn_jax.data.simulations import Simulations
 from mdn_jax.data.tasks import Outcome, Task
-from mdn_jax.rows import Rows, plain_rows, take
 from trainkeel.errors import UserError
 
 log = logging.getLogger(__name__)

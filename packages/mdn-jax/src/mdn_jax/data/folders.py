@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from mdn_jax.data.rows import Rows, concatenate_rows, values_of
 from mdn_jax.data.tasks import Outcome, stack_observations
-from mdn_jax.rows import Rows, concatenate_rows, values_of
 from trainkeel.errors import UserError
-from trainkeel.files import TEMPORARY, atomic_file, read_json, write_json
-from trainkeel.npz import read_npz
+from trainkeel.io import TEMPORARY, atomic_file, read_json, read_npz, write_json
 
 log = logging.getLogger(__name__)
 DESCRIPTION, FORMAT, VERSION = "simulations.json", "mdn-jax-simulations", 1

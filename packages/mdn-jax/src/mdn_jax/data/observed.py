@@ -13,10 +13,10 @@ from mdn_jax.data.folders import observation_of
 from mdn_jax.data.sources import gather_rows, group_rows, other_columns
 from mdn_jax.data.tables import Table, read_table
 from trainkeel.errors import UserError
-from trainkeel.npz import read_npz
+from trainkeel.io import read_npz
 
 if TYPE_CHECKING:
-    from mdn_jax.observations import Layout
+    from mdn_jax.models.observations import Layout
 
 log = logging.getLogger(__name__)
 

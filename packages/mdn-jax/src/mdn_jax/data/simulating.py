@@ -15,13 +15,13 @@ from mdn_jax.configure import train_config
 from mdn_jax.data import edits, folders
 from mdn_jax.data.builtin_tasks import task_maker
 from mdn_jax.data.simulations import Simulations, checked
+from mdn_jax.data.supports import parse_supports
 from mdn_jax.data.tasks import Outcome, Task
 from mdn_jax.data.workers import Source, check_sendable, run_chunks
-from mdn_jax.supports import parse_supports
+from trainkeel.config import Overrides, Sources
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, check_output, to_json, write_json
-from trainkeel.keys import Overrides, Sources
-from trainkeel.progress import Progress
+from trainkeel.io import PathLike, check_output, to_json, write_json
+from trainkeel.logs import Progress
 
 log = logging.getLogger(__name__)
 MAX_FIRST_FAILURES = 20

@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from mdn_jax.floats import as_floats
-from mdn_jax.rows import Rows, plain_rows, take, values_of
-from mdn_jax.supports import Support, Supports, parse_supports
+from mdn_jax.data.floats import as_floats
+from mdn_jax.data.rows import Rows, plain_rows, take, values_of
+from mdn_jax.data.supports import Support, Supports, parse_supports
 from trainkeel.errors import UserError
 from trainkeel.seeding import derive_seed
 

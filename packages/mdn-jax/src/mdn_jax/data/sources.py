@@ -11,13 +11,11 @@ from numpy.typing import NDArray
 from mdn_jax.config import DataConfig
 from mdn_jax.data import folders
 from mdn_jax.data.cells import clean
+from mdn_jax.data.rows import Rows, stack_rows
 from mdn_jax.data.simulations import Simulations, checked
 from mdn_jax.data.tables import Table, read_table
-from mdn_jax.rows import Rows, stack_rows
 from trainkeel.errors import UserError
-from trainkeel.files import refuse_url
-from trainkeel.lookalikes import warn_of_lookalikes
-from trainkeel.npz import read_npz
+from trainkeel.io import read_npz, refuse_url, warn_of_lookalikes
 
 log = logging.getLogger(__name__)
 TABLE_KEYS: tuple[str, ...] = ("ignore", "group", "time")

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from mdn_jax.data.cells import Decimal, Unreadable, clean, decimal_marks, is_missing, is_number, read_number
 from trainkeel.errors import UserError, suggestion
-from trainkeel.files import PathLike, read_text
+from trainkeel.io import PathLike, read_text
 
 log = logging.getLogger(__name__)
 DELIMITERS = "\t;,| "

@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mdn_jax.floats import as_floats, masked_floats
-from mdn_jax.rows import Rows, plain_rows, stack_rows, take, values_of
-from mdn_jax.supports import Supports
+from mdn_jax.data.floats import as_floats, masked_floats
+from mdn_jax.data.rows import Rows, plain_rows, stack_rows, take, values_of
+from mdn_jax.data.supports import Supports
 from trainkeel.errors import UserError
 from trainkeel.seeding import derive_seed, seeded
 

@@ -11,8 +11,8 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 from mdn_jax.data.tasks import Outcome, Task
-from trainkeel._workers import end_with_parent, kill_group
 from trainkeel.errors import RunError, UserError
+from trainkeel.training import end_with_parent, kill_group
 
 Source = Task | Callable[[], Task]
 _task: Task  # In a worker.

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-from mdn_jax.compiling import compiled
+from mdn_jax.data.floats import as_floats
+from mdn_jax.data.rows import values_of
 from mdn_jax.diagnostics.findings import bias_finding, width_finding
 from mdn_jax.diagnostics.statistics import central_coverage, sbc_ranks, spread_ranks, tarp
-from mdn_jax.floats import as_floats
-from mdn_jax.posterior import Posterior, in_parameter_order
-from mdn_jax.rows import values_of
+from mdn_jax.models.posterior import Posterior, in_parameter_order
+from mdn_jax.runtime.compiling import compiled
 from trainkeel.errors import UserError
 
 ALPHA = 0.01  # The chance, at most, that an exact posterior is called miscalibrated.

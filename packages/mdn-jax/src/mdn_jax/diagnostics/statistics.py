@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mdn_jax.floats import as_array, as_floats
+from mdn_jax.data.floats import as_array, as_floats
 from trainkeel.errors import UserError
 
 

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from mdn_jax.orbax_trees import read_tree, write_tree
+from mdn_jax.runtime.orbax_trees import read_tree, write_tree
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, check_output, remove_folder, temporary_beside
+from trainkeel.io import PathLike, check_output, remove_folder, temporary_beside
 
 log = logging.getLogger(__name__)
 SHARED, GENERATOR = "ckpt_multi_mdn/multi_mdn_0", "gen/ckpt_gen/gen_0"

@@ -10,16 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mdn_jax.floats import as_floats
-from mdn_jax.observations import Layout, given_statistics
+from mdn_jax.data.floats import as_floats
+from mdn_jax.data.supports import NAMED
+from mdn_jax.models.observations import Layout, given_statistics
+from mdn_jax.models.posterior import Posterior, Spec
+from mdn_jax.models.scaling import identity_scaling
 from mdn_jax.original.checkpoints import GENERATOR, SHARED, read_params
 from mdn_jax.original.networks import OriginalNetworks, Tree
-from mdn_jax.posterior import Posterior, Spec
-from mdn_jax.scaling import identity_scaling
-from mdn_jax.supports import NAMED
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, check_output
-from trainkeel.npz import read_npz
+from trainkeel.io import PathLike, check_output, read_npz
 
 log = logging.getLogger(__name__)
 SUPPORTS = {"gaussian": "real", "gamma": "positive", "beta": "unit", "negative_binomial": "count"}

@@ -11,17 +11,17 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from mdn_jax.compiling import compiled
 from mdn_jax.config import BUILT_IN_SUMMARIES, ModelConfig
+from mdn_jax.data.rows import Rows, values_of
 from mdn_jax.data.simulations import Simulations
-from mdn_jax.networks import Networks, Weights, features
-from mdn_jax.observations import Layout
-from mdn_jax.posterior import Spec
-from mdn_jax.rows import Rows, values_of
-from mdn_jax.scaling import Scaling, fit_scaling
+from mdn_jax.models.networks import Networks, Weights, features
+from mdn_jax.models.observations import Layout
+from mdn_jax.models.posterior import Spec
+from mdn_jax.models.scaling import Scaling, fit_scaling
+from mdn_jax.runtime.compiling import compiled
 from mdn_jax.stored import build_summary
+from trainkeel.commands import PYTHON_OBJECT
 from trainkeel.errors import UserError
-from trainkeel.factories import PYTHON_OBJECT
 
 log = logging.getLogger(__name__)
 MAX_PARAMETERS = 200

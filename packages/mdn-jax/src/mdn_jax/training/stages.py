@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdn_jax.config import TrainConfig
-from trainkeel.run_config import as_count
+from trainkeel.config import as_count
 
 Name = Literal["plain", "residual", "main", "single", "copula", "done"]
 

@@ -12,17 +12,17 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mdn_jax.config import TrainConfig
-from mdn_jax.devices import find_devices
-from mdn_jax.networks import Weights
-from mdn_jax.posterior import Posterior, describe
+from mdn_jax.models.networks import Weights
+from mdn_jax.models.posterior import Posterior, describe
+from mdn_jax.runtime.devices import find_devices
 from mdn_jax.stored import DIAGNOSTICS, load_model, same_model
 from mdn_jax.training.problem import Batch, Problem
 from mdn_jax.training.stages import Course, Name, Timetable
 from mdn_jax.training.updates import Learner, Updater
 from trainkeel.errors import RunError, UserError
-from trainkeel.files import read_json
-from trainkeel.loop import Trainer
+from trainkeel.io import read_json
 from trainkeel.seeding import batch_at, derive_seed
+from trainkeel.training import Trainer
 
 log = logging.getLogger(__name__)
 Evaluation = Callable[[Posterior, Path | None], Mapping[str, Any]]
@@ -40,14 +40,14 @@ class Learners:
         self.waiting: tuple[Learner, Weights] | None = None  # The first trial, during the second.
 
     def save_to(self, folder: Path) -> None:
-        from mdn_jax.orbax_trees import write_tree
+        from mdn_jax.runtime.orbax_trees import write_tree
 
         pairs = {"current": self.current} | ({"waiting": self.waiting} if self.waiting else {})
         tree = {name: {"leaves": jax.tree.leaves(learner), "base": base} for name, (learner, base) in pairs.items()}
         write_tree(folder / "orbax", jax.device_get(tree))
 
     def load_from(self, folder: Path) -> None:
-        from mdn_jax.orbax_trees import read_tree
+        from mdn_jax.runtime.orbax_trees import read_tree
 
         structure, saved = jax.tree.structure(self.template()), read_tree(folder / "orbax")
         pairs = {name: (jax.tree.unflatten(structure, part["leaves"]), part["base"]) for name, part in saved.items()}

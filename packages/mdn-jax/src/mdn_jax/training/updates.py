@@ -9,11 +9,11 @@ import optax
 from jax import Array
 from jax.sharding import NamedSharding
 
-from mdn_jax.compiling import compiled
 from mdn_jax.config import OptimizerConfig
+from mdn_jax.data.rows import Rows
 from mdn_jax.distributions.copula import energy_score, log_copula_density, uniform_scores
-from mdn_jax.networks import Weights
-from mdn_jax.rows import Rows
+from mdn_jax.models.networks import Weights
+from mdn_jax.runtime.compiling import compiled
 from mdn_jax.training.problem import Batch, Problem
 from trainkeel.errors import UserError
 

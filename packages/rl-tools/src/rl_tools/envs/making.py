@@ -8,8 +8,8 @@ from typing import Any
 import gymnasium as gym
 
 from rl_tools.config import EnvConfig
+from trainkeel.commands import PYTHON_OBJECT, call_factory, find_factory, is_factory, search_current_folder
 from trainkeel.errors import UserError
-from trainkeel.factories import PYTHON_OBJECT, call_factory, find_factory, is_factory, search_current_folder
 
 Env = gym.Env[Any, Any]
 EnvSource = Env | Callable[..., Env] | None  # What a Python call may give in place of env.id.

@@ -12,8 +12,8 @@ from rl_tools.envs.task import About, Task
 from rl_tools.envs.worker import Calls, Worker, close_workers
 from rl_tools.models.observations import Observations
 from rl_tools.spaces.actions import Actions
-from trainkeel._process import WorkerLost
 from trainkeel.errors import RunError, UserError
+from trainkeel.training import WorkerLost
 
 log = logging.getLogger(__name__)
 UNTIMED = ("about", "connect")  # These start the worker and make the environments, which may take much longer.

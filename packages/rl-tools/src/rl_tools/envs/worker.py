@@ -13,9 +13,8 @@ from typing import Any, Protocol
 
 import cloudpickle
 
-from trainkeel._process import WorkerLost
-from trainkeel._workers import end_with_parent, kill_group
 from trainkeel.errors import RunError, UserError
+from trainkeel.training import WorkerLost, end_with_parent, kill_group
 
 log = logging.getLogger(__name__)
 Calls = Mapping[int, tuple[Any, ...]]  # For an environment's number: the name of a method of Task, and arguments.

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rl_tools.helpers.initialisation import weight_init_
 from rl_tools.models.config import ModelConfig
 from rl_tools.models.layers import BlockLinear, Layer, NormAct, linear
+from rl_tools.original.helpers.initialisation import weight_init_
 from trainkeel.errors import UserError
 
 SLICE_ENTRIES = 2**21

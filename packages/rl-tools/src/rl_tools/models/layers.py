@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rl_tools.helpers.initialisation import weight_init_
-from trainkeel.torch import products
+from rl_tools.original.helpers.initialisation import weight_init_
+from trainkeel.torch.kernels import matmul as products
 
 EPS = 1e-4
 

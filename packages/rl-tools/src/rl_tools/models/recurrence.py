@@ -17,7 +17,7 @@ from torch import Tensor
 
 from rl_tools.models.layers import EPS, by_block, inverse_rms
 from rl_tools.models.noise import draw
-from trainkeel.torch.graphs import Graphs
+from trainkeel.torch.kernels import Graphs
 
 
 class Weights(NamedTuple):

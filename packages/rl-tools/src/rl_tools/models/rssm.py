@@ -14,7 +14,7 @@ from rl_tools.models.config import ModelConfig
 from rl_tools.models.layers import BlockLinear, Head, Layer, NormAct, by_block
 from rl_tools.models.noise import Noise, draw
 from rl_tools.models.recurrence import Recurrence, Weights
-from trainkeel.torch.graphs import Graphs
+from trainkeel.torch.kernels import Graphs
 
 
 class Latent(NamedTuple):

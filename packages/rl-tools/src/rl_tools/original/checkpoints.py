@@ -12,8 +12,8 @@ from rl_tools.original.hydra import HydraConfig
 from rl_tools.original.keys import load_original_state
 from trainkeel.config import load_config
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike
-from trainkeel.torch.pickles import read_torch
+from trainkeel.io import PathLike
+from trainkeel.torch import read_torch
 
 
 def load_original(

@@ -4,10 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from trainkeel.config import flatten
+from trainkeel.config import flatten, guess, read_yaml
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike
-from trainkeel.yaml_text import guess, read_yaml
+from trainkeel.io import PathLike
 
 # Our key, and the original's under `model.`.
 AGENT = {

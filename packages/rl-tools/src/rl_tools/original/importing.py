@@ -14,10 +14,9 @@ from rl_tools.original.hydra import HydraConfig
 from rl_tools.spaces.trees import build_space
 from rl_tools.stored import describe
 from trainkeel.checkpoints import write_export
-from trainkeel.config import load_config, to_dict
+from trainkeel.config import Overrides, load_config, named_keys, to_dict
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, check_output, read_json
-from trainkeel.keys import Overrides, named_keys
+from trainkeel.io import PathLike, check_output, read_json
 
 # The original's name of a suite, and the preset that makes its environments.
 SUITES = {

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from rl_tools.envs.pool import Pool
 from rl_tools.envs.task import Row
-from rl_tools.episodes import checked_actions, stack_rows
+from rl_tools.evaluation.episodes import checked_actions, stack_rows
 from rl_tools.models.agent import Agent
 from rl_tools.models.noise import TorchNoise
 from rl_tools.models.rssm import Latent
 from rl_tools.training.replay import LATENTS, Arrays, Columns, Replay
 from rl_tools.training.write_back import WriteBack
+from trainkeel.checkpoints import read_tree, write_tree
 from trainkeel.seeding import derive_seed
-from trainkeel.state import read_tree, write_tree
 
 log = logging.getLogger(__name__)
 

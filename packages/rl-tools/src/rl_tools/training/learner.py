@@ -11,9 +11,9 @@ from rl_tools.models.agent import Agent, Batch, Start
 from rl_tools.models.noise import Noise
 from rl_tools.models.rssm import Latent
 from rl_tools.training.laprop import LaProp, clip_adaptively
-from trainkeel.run_config import RunConfig
+from trainkeel.config import RunConfig
 from trainkeel.torch import Runtime, average_gradients
-from trainkeel.torch.graphs import Graphs
+from trainkeel.torch.kernels import Graphs
 
 
 class Learner:

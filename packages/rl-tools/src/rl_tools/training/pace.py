@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rl_tools.config import TrainConfig
-from rl_tools.helpers.counters import Every
+from rl_tools.original.helpers.counters import Every
 from rl_tools.training.collector import Collector
 from trainkeel.errors import RunError, UserError
 from trainkeel.ranks import Ranks

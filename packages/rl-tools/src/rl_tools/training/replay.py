@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainkeel.checkpoints import read_tree, share_earlier, write_tree
 from trainkeel.errors import UserError
-from trainkeel.sealed import share_earlier
-from trainkeel.state import read_tree, write_tree
 
 Arrays = dict[str, NDArray[Any]]
 Columns = Mapping[str, tuple[tuple[int, ...], str]]  # The shape and dtype of each entry of a row.

@@ -16,21 +16,21 @@ from rich import filesize
 from rl_tools.config import TrainConfig
 from rl_tools.envs.making import EnvSource
 from rl_tools.envs.pool import Pool
-from rl_tools.episodes import episode_seeds, mean_of, play_episodes, score_episodes
+from rl_tools.evaluation.episodes import episode_seeds, mean_of, play_episodes, score_episodes
+from rl_tools.evaluation.open_loop import open_loop_media
 from rl_tools.models.agent import Agent
 from rl_tools.models.layers import to_device
 from rl_tools.models.noise import TorchNoise
-from rl_tools.open_loop import open_loop_media
 from rl_tools.stored import Stored, describe
 from rl_tools.training.collector import Collector, replay_columns
 from rl_tools.training.learner import Learner
 from rl_tools.training.pace import Pace
 from rl_tools.training.replay import Arrays, Replay
 from trainkeel.errors import UserError
-from trainkeel.files import to_json
-from trainkeel.loop import Trainer
+from trainkeel.io import to_json
 from trainkeel.seeding import derive_seed, seeded
 from trainkeel.torch import Runtime, load_matching
+from trainkeel.training import Trainer
 
 log = logging.getLogger(__name__)
 

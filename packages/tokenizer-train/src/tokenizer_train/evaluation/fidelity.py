@@ -7,16 +7,21 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainkeel.config import RunConfig
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, check_output
-from trainkeel.run_config import RunConfig
+from trainkeel.io import PathLike, check_output
 from trainkeel.torch import Runtime
-from trainkeel.vision.features import INCEPTION, INCEPTIONS, network_name
-from trainkeel.vision.fidelity.comparison import compare
-from trainkeel.vision.fidelity.scorer import Scorer, stored_side
-from trainkeel.vision.fidelity.side import write_statistics
-from trainkeel.vision.fidelity.sources import open_pair
-from trainkeel.vision.frechet import frechet_distance
+from trainkeel.vision.fidelity import (
+    INCEPTION,
+    INCEPTIONS,
+    Scorer,
+    compare,
+    network_name,
+    open_pair,
+    stored_side,
+    write_statistics,
+)
+from trainkeel.vision.metrics import frechet_distance
 from trainkeel.vision.sources import without_built_in
 
 __all__ = ["adm_fid_evaluator", "fid", "frechet_distance"]

@@ -6,11 +6,11 @@ import math
 import numpy as np
 import torch
 
+from tokenizer_train.data.token_files import TokenSet
 from tokenizer_train.models.layout import TokenLayout
 from tokenizer_train.models.prior import Prior
-from tokenizer_train.token_files import TokenSet
 from trainkeel.torch import Batches, Runtime
-from trainkeel.vision.subsets import Subset
+from trainkeel.vision.data import Subset
 
 log = logging.getLogger(__name__)
 ADDED_COUNT = 0.1  # To each id of a position's unigram.

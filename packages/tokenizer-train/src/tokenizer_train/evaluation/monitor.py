@@ -7,22 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenizer_train.commands.reconstruct import round_trips
+from tokenizer_train.commands.sample import balanced_labels, draw_images
 from tokenizer_train.config import StageConfig
+from tokenizer_train.data.token_files import TokenSet
 from tokenizer_train.evaluation.likelihood import bit_scores, bits_by_step
+from tokenizer_train.evaluation.plots import bar_figure
 from tokenizer_train.evaluation.tokens import encode_and_score
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.tokenizer import Tokenizer
-from tokenizer_train.plots import bar_figure
-from tokenizer_train.reconstruction import round_trips
-from tokenizer_train.sampling import balanced_labels, draw_images
-from tokenizer_train.token_files import TokenSet
 from trainkeel.errors import UserError
-from trainkeel.media import Image
+from trainkeel.logs import Image
 from trainkeel.torch import Runtime
 from trainkeel.vision import ImageSet, image_grid
+from trainkeel.vision.commands import pairs_in_rows
+from trainkeel.vision.data import Subset, workers_for
 from trainkeel.vision.fidelity import Scorer
-from trainkeel.vision.output import pairs_in_rows
-from trainkeel.vision.subsets import Subset, workers_for
 
 CLASSES_SHOWN = 10
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trainkeel.vision.pixel_scores import pixels_of, principal_distance
+from trainkeel.vision.metrics import pixels_of, principal_distance
 
 
 def score_samples(

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tokenizer_train.entropy import (
+from tokenizer_train.evaluation.entropy import (
     compute_aggregated_entropy_from_counts,
     compute_posterior_entropy_from_logits,
     conditional_entropy,
 )
+from tokenizer_train.evaluation.plots import bar_figure
 from tokenizer_train.models.layout import TokenLayout
 from tokenizer_train.models.tokenizer import Tokenizer
-from tokenizer_train.plots import bar_figure
-from trainkeel.media import Image
+from trainkeel.logs import Image
 from trainkeel.torch import Batches, Runtime
 from trainkeel.vision import psnr, ssim
-from trainkeel.vision.subsets import Subset
+from trainkeel.vision.data import Subset
 
 log = logging.getLogger(__name__)
 COLLAPSED = 0.1  # Of the codes that so many tokens could have used.

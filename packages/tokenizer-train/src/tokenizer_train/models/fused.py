@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from trainkeel.torch.products import linear, outer_sum
+from trainkeel.torch.kernels import linear, outer_sum
 
 aten: Any = torch.ops.aten
 FEW = 2**14  # Below so many elements, the number of calls matters more than the passes.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tokenizer_train.models.config import BlocksConfig
 from tokenizer_train.models.fused import dropout, gated_gelu, scaled_unit, unit
 from tokenizer_train.models.rope import rotate
-from trainkeel.torch.products import Linear, attention, linear
+from trainkeel.torch.kernels import Linear, attention, linear
 
 
 def full_precision(x: Tensor) -> torch.autocast:

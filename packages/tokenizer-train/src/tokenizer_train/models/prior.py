@@ -16,8 +16,7 @@ from tokenizer_train.models.layout import TokenLayout
 from tokenizer_train.models.rope import line_positions, rotations
 from tokenizer_train.models.transformer import INIT_STD, Transformer
 from trainkeel.errors import UserError
-from trainkeel.torch.graphs import Graphs
-from trainkeel.torch.products import linear
+from trainkeel.torch.kernels import Graphs, linear
 
 
 class Prior(nn.Module):

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from tokenizer_train.models.config import TokenizerConfig, TransformerConfig
 from tokenizer_train.models.layout import TokenLayout
+from tokenizer_train.models.pixels import patchify, unpatchify
 from tokenizer_train.models.quantizer import Quantized, Quantizer
 from tokenizer_train.models.rope import grid_positions, line_positions, rotations, split_head
 from tokenizer_train.models.transformer import Transformer
-from tokenizer_train.pixels import patchify, unpatchify
 from trainkeel.errors import UserError
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tokenizer_train.models.config import BlocksConfig
 from tokenizer_train.models.fused import dropout, scaled_unit
 from tokenizer_train.models.layers import Block, LayerCache, Modulation, Norm, full_precision
-from trainkeel.torch.products import Linear
+from trainkeel.torch.kernels import Linear
 
 INIT_STD = 0.02
 NEAR_ZERO = 1e-5  # Branches start almost closed, so that a deep stack begins as the identity.

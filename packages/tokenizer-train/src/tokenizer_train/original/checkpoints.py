@@ -17,14 +17,13 @@ from tokenizer_train.models.layout import TokenLayout
 from tokenizer_train.models.prior import Prior
 from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.original.releases import fetch, released_preset
+from tokenizer_train.original.translation.translate import Translator, translate_layers
 from tokenizer_train.stored import describe
-from tokenizer_train.translation.translate import Translator, translate_layers
 from trainkeel.checkpoints import write_export
-from trainkeel.config import load_config, to_dict
+from trainkeel.commands import Weights
+from trainkeel.config import Overrides, Sources, load_config, to_dict
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike, check_output
-from trainkeel.keys import Overrides, Sources
-from trainkeel.stored import Weights
+from trainkeel.io import PathLike, check_output
 
 KINDS = {"enc": "encoder", "dec": "decoder", "discriminator": "discriminator", "ar_model": "prior"}
 NOT_WEIGHTS = ("pos_select_mask", "uncond_ar_labels", "logit_mask", "codebook_size_per_pos")

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from trainkeel.errors import UserError, import_extra
-from trainkeel.files import PathLike, refuse_url
+from trainkeel.io import PathLike, refuse_url
 
 PRESETS = {
     "1d-tokenizer": "1d",

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
-from tokenizer_train.datasets import match_classes
+from tokenizer_train.data.images import match_classes
 from tokenizer_train.original.checkpoints import is_original, original_parts
 from tokenizer_train.stored import Stored
 from trainkeel.errors import UserError
-from trainkeel.files import PathLike
+from trainkeel.io import PathLike
 from trainkeel.torch import load_matching
 
 log = logging.getLogger(__name__)

@@ -6,25 +6,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tokenizer_train.commands.tokenize import encode_rows
 from tokenizer_train.config import PriorTrainConfig
-from tokenizer_train.datasets import fit_to_model
+from tokenizer_train.data.images import fit_to_model
+from tokenizer_train.data.token_cache import file_tokens, open_token_files
+from tokenizer_train.data.token_files import TokenSet
 from tokenizer_train.evaluation.monitor import Monitor
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.prior import Prior
 from tokenizer_train.stored import Stored, describe
-from tokenizer_train.token_cache import file_tokens, open_token_files
-from tokenizer_train.token_files import TokenSet
-from tokenizer_train.tokenizing import encode_rows
 from tokenizer_train.training.finetune import read_networks, start_from
 from tokenizer_train.training.stage import Stage
 from tokenizer_train.training.updater import Updater
+from trainkeel.checkpoints import cached_rows
 from trainkeel.errors import UserError
-from trainkeel.row_cache import cached_rows
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import Batches, Runtime, evaluating, fingerprint, load_whole, mean_of, shard, unsharded
 from trainkeel.vision import ImageSet
-from trainkeel.vision.data import data_identity, open_run_data
-from trainkeel.vision.subsets import workers_for
+from trainkeel.vision.data import data_identity, open_run_data, workers_for
 
 log = logging.getLogger(__name__)
 

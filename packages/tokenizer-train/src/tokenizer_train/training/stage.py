@@ -12,8 +12,8 @@ from tokenizer_train.config import StageConfig
 from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.training.updater import Updater
 from trainkeel.errors import UserError
-from trainkeel.loop import Trainer
 from trainkeel.torch import Batches, Runtime, gradient_norms
+from trainkeel.training import Trainer
 
 log = logging.getLogger(__name__)
 

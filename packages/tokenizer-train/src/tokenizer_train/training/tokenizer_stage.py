@@ -14,17 +14,17 @@ from tokenizer_train.evaluation.monitor import Monitor
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.prior import Prior
 from tokenizer_train.models.tokenizer import Tokenizer
-from tokenizer_train.perceptual import PerceptualLoss
-from tokenizer_train.phases import Plan, Target, parse_phases, parse_training_config_from_phases
 from tokenizer_train.stored import describe
 from tokenizer_train.training.finetune import read_networks, start_from
 from tokenizer_train.training.gan import Adversary, adaptive_weight
+from tokenizer_train.training.perceptual import PerceptualLoss
+from tokenizer_train.training.phases import Plan, Target, parse_phases, parse_training_config_from_phases
 from tokenizer_train.training.restarts import CodeRestarts
 from tokenizer_train.training.stage import Stage
 from tokenizer_train.training.updater import Updater
+from trainkeel.checkpoints import read_tree, write_tree
 from trainkeel.errors import UserError
 from trainkeel.seeding import seed_globals
-from trainkeel.state import read_tree, write_tree
 from trainkeel.torch import Batches, Runtime, evaluating, mean_of
 from trainkeel.vision import ImageData
 from trainkeel.vision.data import data_identity

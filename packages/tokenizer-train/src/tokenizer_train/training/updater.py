@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from tokenizer_train.config import OptimizerConfig
-from trainkeel.run_config import as_count
+from trainkeel.config import as_count
 from trainkeel.torch import Muon
 from trainkeel.torch import Updater as BaseUpdater
 

@@ -8,7 +8,7 @@ import torch
 from trainkeel.errors import UserError
 from trainkeel.vision import frechet_distance
 from trainkeel.vision.fidelity.scores import NEIGHBOURS, precision_recall
-from trainkeel.vision.fidelity.side import Side
+from trainkeel.vision.fidelity.statistics import Side
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ import numpy as np
 from torch import Tensor
 
 from trainkeel.errors import UserError
-from trainkeel.progress import Progress
+from trainkeel.logs.progress import Progress
 from trainkeel.ranks import Ranks
 from trainkeel.vision import Moments
-from trainkeel.vision.features import FeatureNetwork
+from trainkeel.vision.fidelity.feature_networks import FeatureNetwork
 from trainkeel.vision.fidelity.scores import inception_score
-from trainkeel.vision.fidelity.side import Side
 from trainkeel.vision.fidelity.sources import require_two
+from trainkeel.vision.fidelity.statistics import Side
 
 MAX_KEPT = 100_000  # Of a larger source, precision, recall and IS use every k-th image.
 MOMENT_ROWS = 1024  # An update rewrites the whole covariance, so small batches wait for each other.

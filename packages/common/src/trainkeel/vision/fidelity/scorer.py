@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainkeel.errors import RunError, UserError
-from trainkeel.files import PathLike
+from trainkeel.io.atomic import PathLike
 from trainkeel.torch import Runtime
-from trainkeel.vision.features import FeatureNetwork, to_uint8
 from trainkeel.vision.fidelity import comparison
 from trainkeel.vision.fidelity.extraction import extract
-from trainkeel.vision.fidelity.side import Side
+from trainkeel.vision.fidelity.feature_networks import FeatureNetwork, to_uint8
 from trainkeel.vision.fidelity.sources import Size, Source, open_source, require_pictures
+from trainkeel.vision.fidelity.statistics import Side
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch
 from scipy.special import rel_entr, softmax
 from torch import Tensor
 
-from trainkeel.torch.passes import exact_float32
+from trainkeel.torch.evaluation import exact_float32
 
 NEIGHBOURS = 3
 BLOCK = 2048

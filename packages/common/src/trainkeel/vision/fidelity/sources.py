@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from trainkeel.errors import UserError
-from trainkeel.files import refuse_url
-from trainkeel.npz import open_npz
+from trainkeel.io.arrays import open_npz
+from trainkeel.io.atomic import refuse_url
 from trainkeel.ranks import Ranks
 from trainkeel.torch import Batches
 from trainkeel.vision import DataConfig, ImageSet, open_images
-from trainkeel.vision.features import to_uint8
-from trainkeel.vision.fidelity.side import Side, read_statistics
-from trainkeel.vision.layout import Header
+from trainkeel.vision.fidelity.feature_networks import to_uint8
+from trainkeel.vision.fidelity.statistics import Side, read_statistics
+from trainkeel.vision.formats.header import Header
 
 Size = tuple[int, int]  # Height, width.
 

@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from layered_flux.pictures import size_of
+from layered_flux.designs.pictures import size_of
 from layered_flux.posters.masks import grown, sample, shrunk
 from layered_flux.posters.pyramid import push_pull
 from layered_flux.posters.views import largest_channel, resize

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image
 
-from layered_flux.boxes import Size
-from layered_flux.pictures import on_grey, read_rgba, size_of
+from layered_flux.designs.boxes import Size
+from layered_flux.designs.pictures import on_grey, read_rgba, size_of
 from layered_flux.synthesis.assets import Assets
 from layered_flux.synthesis.poster import effects, outlines, paint
 from layered_flux.synthesis.poster.lettering import lettering

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image
 
-from layered_flux.boxes import Size
-from layered_flux.design import Design, Layer
-from layered_flux.pictures import size_of
+from layered_flux.designs.boxes import Size
+from layered_flux.designs.design import Design, Layer
+from layered_flux.designs.pictures import size_of
 from layered_flux.synthesis.assets import Assets
 from layered_flux.synthesis.poster import effects, outlines
 from layered_flux.synthesis.poster.elements import Elements

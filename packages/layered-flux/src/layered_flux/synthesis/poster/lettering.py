@@ -7,8 +7,8 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image, ImageDraw, ImageFont
 
-from layered_flux.boxes import Size
-from trainkeel.reading import reading
+from layered_flux.designs.boxes import Size
+from trainkeel.io import reading
 
 # The parts of a syllable, between commas. Some are empty.
 ONSETS = ",,b,c,d,f,g,h,j,k,l,m,n,p,r,s,t,v,w,y,z,br,ch,cl,fl,gr,pl,qu,sh,st,th,tr"

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from layered_flux.boxes import Size
+from layered_flux.designs.boxes import Size
 from layered_flux.synthesis.poster.paint import log_uniform
 
 PANELS = ("rectangle", "rectangle", "rounded", "rounded", "rounded", "ellipse", "slanted", "arch", "bubble", "blob")

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from layered_flux.boxes import Size
+from layered_flux.designs.boxes import Size
 
 LUMA = np.array([0.3, 0.59, 0.11])
 

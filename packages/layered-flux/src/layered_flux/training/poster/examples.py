@@ -8,9 +8,9 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image
 
-from layered_flux.boxes import Box, overlap, rescale, snap
-from layered_flux.design import KINDS, Design, Layer
-from layered_flux.pictures import on_grey, size_of
+from layered_flux.designs.boxes import Box, overlap, rescale, snap
+from layered_flux.designs.design import KINDS, Design, Layer
+from layered_flux.designs.pictures import on_grey, size_of
 from layered_flux.posters.networks import CELL
 from layered_flux.posters.views import (
     MAX_ZOOM,

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layered_flux.design import KINDS
+from layered_flux.designs.design import KINDS
 from layered_flux.posters.networks import Finder, Matting
 from layered_flux.training.poster.examples import MOST_LAYERS, PATCHES, UNKNOWN
 

@@ -10,23 +10,23 @@ import torch
 from torch import Tensor
 
 from layered_flux.config import TrainConfig
-from layered_flux.design import Design
+from layered_flux.designs.design import Design
+from layered_flux.designs.frame import Frame
+from layered_flux.designs.sheets import design_rows
 from layered_flux.evaluation.layer_scores import DesignScore, compare, summarise
-from layered_flux.frame import Frame
 from layered_flux.posters.networks import PosterNetworks
 from layered_flux.posters.splitter import PosterSplitter, shipped_weights
-from layered_flux.sheets import design_rows
-from layered_flux.sources import Designs, spread
 from layered_flux.stored import INFO, PART, Stored
 from layered_flux.synthesis.generator import DesignGenerator
 from layered_flux.training.poster.examples import Example, Lesson
 from layered_flux.training.poster.losses import finder_losses, matting_losses
+from layered_flux.training.sources import Designs, spread
 from layered_flux.training.updater import Updater
 from trainkeel.errors import UserError
-from trainkeel.loop import Trainer
-from trainkeel.media import Image
+from trainkeel.logs import Image
 from trainkeel.seeding import batch_at, derive_seed, seed_globals
 from trainkeel.torch import Runtime
+from trainkeel.training import Trainer
 
 WINDOW = 96  # A design's uses are spread over the time in which so many others are read.
 MAX_SIDE = 1536  # Larger designs are scaled down to this, to bound the memory that the window takes.

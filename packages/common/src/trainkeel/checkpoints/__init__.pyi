@@ -1,0 +1,14 @@
+from .atomic_folder import MANIFEST as MANIFEST
+from .atomic_folder import find_damage as find_damage
+from .atomic_folder import read_manifest as read_manifest
+from .atomic_folder import share_earlier as share_earlier
+from .atomic_folder import write_sealed as write_sealed
+from .cache import cached_rows as cached_rows
+from .hub import hub_id as hub_id
+from .manager import Checkpoint as Checkpoint
+from .manager import open_checkpoint as open_checkpoint
+from .manager import run_checkpoints as run_checkpoints
+from .manager import write_export as write_export
+from .serialization import Part as Part
+from .serialization import read_tree as read_tree
+from .serialization import write_tree as write_tree

@@ -1,0 +1,149 @@
+"""Folders that are complete or invisible, with a manifest of every file's checksum."""
+
+import json
+import logging
+import shutil
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from trainkeel.errors import RunError
+from trainkeel.io.atomic import TEMPORARY, fsync, remove_folder, set_aside, sha256, temporary_beside
+from trainkeel.io.ownership import MANIFEST as MANIFEST
+from trainkeel.io.ownership import VERSION, foreign_files
+from trainkeel.io.ownership import read_manifest as read_manifest
+from trainkeel.ranks import Ranks
+
+log = logging.getLogger(__name__)
+_donor: ContextVar[tuple[Path | None, Path | None]] = ContextVar("donor", default=(None, None))
+
+
+def write_sealed(target: Path, kind: str, fill: Callable[[Path], object], ranks: Ranks | None = None) -> None:
+    """Let every rank `fill` a temporary folder, which becomes `target` once all of it is on the disk.
+
+    An earlier `target` is deleted only if its manifest lists all that it holds. Any other is kept as `replaced-NAME`.
+    """
+    ranks = ranks or Ranks()
+    draft = Draft(target, ranks)
+    draft.fill(fill)
+    ranks.on_main(lambda: draft.seal(kind))
+
+
+class Draft:
+    """`write_sealed` in two steps, of which the second needs only rank 0 and may run in another thread."""
+
+    def __init__(self, target: Path, ranks: Ranks) -> None:
+        self.target, self.ranks = target.resolve(), ranks
+        self.folder = ranks.on_main(lambda: temporary_beside(self.target))
+
+    def fill(self, fill: Callable[[Path], object]) -> None:
+        with self._or_nothing():
+            self.ranks.on_main(lambda: self.folder.mkdir(parents=True, exist_ok=True))
+            self.ranks.on_all(lambda: fill(self.folder))
+
+    def seal(self, kind: str, finish: Callable[[Path], object] = lambda folder: None) -> None:
+        with self._or_nothing():
+            finish(self.folder)
+            _seal(self.folder, self.target, kind)
+
+    @contextmanager
+    def _or_nothing(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self.ranks.is_main:
+                shutil.rmtree(self.folder, ignore_errors=True)
+            if isinstance(error, OSError | SafetensorError):
+                raise RunError(f"could not write {self.target}: {error}; what was saved before is intact") from error
+            raise
+
+
+def _seal(folder: Path, target: Path, kind: str) -> None:
+    paths = sorted(folder.rglob("*"))
+    names = [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+    known = _shared_checksums(folder)
+    files = {name: known.get(name) or sha256(folder / name) for name in names}
+    (folder / MANIFEST).write_text(json.dumps({"format": kind, "version": VERSION, "sha256": files}, indent=1))
+    for path in [*paths, folder / MANIFEST, folder]:
+        fsync(path)
+    # Not under a temporary name: after a kill between the two renames, it must not be cleared away.
+    old = set_aside(target, "replaced") if target.exists() else None
+    folder.rename(target)
+    fsync(target.parent)
+    if old is None:
+        return
+    if old.is_dir() and not foreign_files(old):
+        remove_folder(old)
+    else:
+        log.warning("%s held files that trainkeel cannot tell for its own, and is kept as %s", target, old.name)
+
+
+@contextmanager
+def sharing(donor: Path | None, apart_from: Path | None = None) -> Iterator[None]:
+    """Let `share_earlier` link to the files of the checkpoint `donor`, unless they are also those of `apart_from`."""
+    token = _donor.set((donor, apart_from))
+    try:
+        yield
+    finally:
+        _donor.reset(token)
+
+
+def share_earlier(*paths: Path) -> bool:
+    """For `save_to`: hard-link these files to their namesakes in an earlier checkpoint, and say whether that worked.
+
+    Use it for files whose name stands for their content. They are then not written again, and take up room until the
+    last checkpoint that has them is pruned. A file that no longer verifies is not passed on.
+    """
+    folder = next((parent for parent in paths[0].parents if parent.name.startswith(TEMPORARY)), None)
+    earlier, apart_from = _donor.get()
+    if folder is None or earlier is None or (manifest := read_manifest(earlier)) is None:
+        return False
+    names = [path.relative_to(folder).as_posix() for path in paths]
+    try:
+        if apart_from and any(_same(earlier / name, apart_from / name) for name in names):
+            return False
+        if any(name not in manifest[1] or sha256(earlier / name) != manifest[1][name] for name in names):
+            return False
+        for name in names:
+            (folder / name).hardlink_to(earlier / name)
+    except OSError:  # A file is gone, or the file system has no links.
+        for path in paths:
+            path.unlink(missing_ok=True)  # Writing to a link would change the earlier checkpoint.
+        return False
+    return True
+
+
+def _shared_checksums(folder: Path) -> dict[str, str]:
+    """Of the files that `share_earlier` has just verified."""
+    found: dict[str, str] = {}
+    for earlier in sorted(folder.parent.glob("step_*"), key=lambda path: (len(path.name), path.name))[-2:]:
+        _, files = read_manifest(earlier) or ("", {})
+        found |= {name: digest for name, digest in files.items() if _same(folder / name, earlier / name)}
+    return found
+
+
+def _same(a: Path, b: Path) -> bool:
+    return a.is_file() and b.is_file() and a.samefile(b)
+
+
+def find_damage(folder: Path, unread: Collection[str] = ()) -> str | None:
+    """What is wrong with a sealed folder, or None if every file verifies. Sub-folders in `unread` are passed over."""
+    manifest = read_manifest(folder)
+    if manifest is None:
+        return f"{MANIFEST} is missing or unreadable"
+    for name, digest in manifest[1].items():
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            return f"{MANIFEST} names {name!r}, which is outside the folder"
+        if name.partition("/")[0] in unread:
+            continue
+        try:
+            if not (folder / name).is_file():
+                return f"{name} is missing"
+            if sha256(folder / name) != digest:
+                return f"{name} does not match its checksum"
+        except OSError as error:
+            return f"{name} cannot be read ({error.strerror})"
+    return None

@@ -1,0 +1,414 @@
+"""Checkpoints and exports: sealed folders of named parts, with the config that made them."""
+
+import json
+import logging
+import math
+import re
+import shutil
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+from trainkeel.checkpoints.atomic_folder import MANIFEST, Draft, find_damage, read_manifest, sharing
+from trainkeel.checkpoints.hub import local_folder
+from trainkeel.checkpoints.read_locks import hold, withdraw
+from trainkeel.checkpoints.serialization import FolderState, Snapshot, State, load_part, read_tree
+from trainkeel.errors import UserError
+from trainkeel.io.atomic import PathLike, check_output, clear_temporaries, set_aside, temporary_beside, to_json
+from trainkeel.io.ownership import CHECKPOINT, EXPORT, foreign_files, has_checkpoint_manifest
+from trainkeel.ranks import Ranks
+
+log = logging.getLogger(__name__)
+ABOUT = "config.json"
+Ranking = tuple[str, Literal["min", "max"]]  # A metric, and which way is better.
+Buffers = dict[str, dict[str, Any]]  # Copies of tensors, by part and key.
+
+
+class Checkpoint:
+    """One checkpoint or export, to read. `open_checkpoint` finds one that verifies."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+
+    @cached_property
+    def about(self) -> dict[str, Any]:
+        """Its `step`, `parts`, `metrics`, `config` and `info`; empty if they cannot be read."""
+        try:
+            return dict(json.loads((self.path / ABOUT).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    @property
+    def step(self) -> int:
+        named = re.fullmatch(r"step_(\d+)", self.path.name)
+        return int(named[1] if named else self.about["step"])
+
+    def damage(self, unread: Collection[str] = ()) -> str | None:
+        """What is wrong with it, or None if it verifies."""
+        return find_damage(self.path, unread) or (None if "parts" in self.about else "it is not a checkpoint")
+
+    def score(self, ranking: Ranking | None) -> float:
+        """Higher is better; −inf if the metric was not measured at its step."""
+        return score(self.about.get("metrics", {}), ranking)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.about["parts"]
+
+    def read(self, name: str) -> Any:
+        """The state dict of one part."""
+        self._require([name])
+        return read_tree(self.path, name)
+
+    def load_into(self, state: State, sharded: bool = False) -> None:
+        """With `sharded`, every rank calls it and reads only its shards."""
+        self._require(state)
+        for name, part in state.items():
+            if isinstance(part, FolderState):
+                part.load_from((self.path / name).absolute())
+            elif isinstance(part, dict):
+                saved = self.read(name)
+                self._require((f"{name}.{key}" for key in part), [f"{name}.{key}" for key in saved])
+                part.update(saved)
+            else:
+                load_part(self.path, name, part, sharded)
+
+    def _require(self, names: Iterable[str], saved: Iterable[str] | None = None) -> None:
+        if missing := sorted(set(names) - set(self.about["parts"] if saved is None else saved)):
+            raise UserError(f"{self.path} holds no state for {', '.join(missing)}")
+
+
+def score(metrics: Mapping[str, Any], ranking: Ranking | None) -> float:
+    value = metrics.get(ranking[0]) if ranking else None
+    if ranking is None or not isinstance(value, int | float) or not math.isfinite(value):
+        return -math.inf
+    return value if ranking[1] == "max" else -value
+
+
+class Checkpoints:
+    """A folder of checkpoints that keeps the newest `keep` and the best. Every rank calls `save` and `restore`.
+
+    Only `save` changes the folder. It prunes no checkpoint that an earlier `keep` or `ranking` has kept, that is being
+    read, that is a link, or that holds a file of someone else's.
+    """
+
+    def __init__(
+        self, folder: PathLike, keep: int = 2, ranking: Ranking | None = None, ranks: Ranks | None = None
+    ) -> None:
+        self.folder, self.keep, self.ranking, self.ranks = Path(folder), max(keep, 1), ranking, ranks or Ranks()
+        self._buffers: Buffers = {}
+        self._writing: Future[None] | None = None
+        self._step: int | None = None  # The one that was last restored or saved.
+        self._protected: list[int] | None = None  # The steps that earlier rules have kept; found by the first save.
+        self._verified: dict[Path, tuple[object, str | None]] = {}  # The state of the files, and the damage found.
+        self._reported: set[Path] = set()
+
+    def all(self) -> list[Checkpoint]:
+        """Return the checkpoints, oldest first, without verifying them. Another tool's `step_100` is none."""
+        found = [Checkpoint(path) for path in self.folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
+        # One with our exact form of name counts even without a manifest, so that its damage is reported.
+        ours = (c for c in found if c.path == self._path(c.step) or has_checkpoint_manifest(c.path))
+        return sorted(ours, key=lambda checkpoint: checkpoint.step)
+
+    def best(self) -> Checkpoint | None:
+        """Return the whole checkpoint with the best value of the ranking metric, or None. Ties go to the newest."""
+        return self._best(self.ranking)
+
+    def latest(self) -> Checkpoint | None:
+        """The newest that verifies. It is an error if there are some and none does."""
+        self.wait()
+        self._verified.clear()  # What is about to be loaded is always read anew.
+        return self.ranks.on_main(lambda: _first_intact(self.all()[::-1], self.folder, self._damage))
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step_{step:08d}"
+
+    def _best(self, ranking: Ranking | None) -> Checkpoint | None:
+        ranked = sorted(self.all(), key=lambda checkpoint: (checkpoint.score(ranking), checkpoint.step), reverse=True)
+        return next((c for c in ranked if c.score(ranking) > -math.inf and not self._damage(c)), None)
+
+    def _damage(self, checkpoint: Checkpoint) -> str | None:
+        """Verify a checkpoint, unless its files are as they were the last time: a save must not read them all again."""
+        stamp = _stamp(checkpoint.path)
+        if checkpoint.path not in self._verified or self._verified[checkpoint.path][0] != stamp:
+            self._verified[checkpoint.path] = stamp, checkpoint.damage()
+        return self._verified[checkpoint.path][1]
+
+    def save(
+        self,
+        step: int,
+        state: State,
+        metrics: Mapping[str, float] | None = None,
+        *,
+        background: bool = False,
+        **about: Any,
+    ) -> None:
+        """Write the checkpoint of `step`, and only then prune. `about` adds plain values to its description.
+
+        Checkpoints of later steps belong to a course that is now left, and are renamed to `superseded-step_...`.
+
+        Args:
+            background: Return once the tensors are copied, and let a thread write them. `wait` for it at the end.
+        """
+        self.wait()
+        retention = self.ranks.on_main(lambda: self._prepare(step))
+        about = {"step": step, "metrics": metrics or {}, "ranking": self.ranking, "processes": self.ranks.size, **about}
+        about["retention"] = retention
+        target, buffers = self._path(step), self._buffers if background else None
+        # The two newest share no file, so that one can stand in for the other.
+        *_, older, newest = None, None, *(checkpoint.path for checkpoint in self.all() if checkpoint.step < step)
+        with sharing(older, newest) if self.keep > 1 else sharing(newest):
+            seal = _begin(target, CHECKPOINT, state, about, self.ranks, buffers)
+
+        def finish() -> None:
+            seal()
+            self._step, self._verified[target] = step, (_stamp(target), None)
+            self._prune()
+
+        if not background:
+            self.ranks.on_main(finish)
+        elif self.ranks.is_main:
+            pool = ThreadPoolExecutor(1, "checkpoint")
+            self._writing = pool.submit(finish)
+            pool.shutdown(wait=False)
+
+    @property
+    def failed(self) -> bool:
+        """On rank 0, whether `wait` would raise."""
+        return self._writing is not None and self._writing.done() and self._writing.exception() is not None
+
+    def wait(self, alone: bool = False) -> None:
+        """Return when the last save is on the disk, or raise its error. Every rank calls it, unless `alone`."""
+        (Ranks() if alone else self.ranks).on_main(self._join)
+
+    def _join(self) -> None:
+        if self._writing is not None:
+            self._writing.exception()  # If Ctrl-C ends this wait, the next one takes it up.
+            writing, self._writing = self._writing, None
+            writing.result()
+
+    def restore(self, state: State, checkpoint: Checkpoint | None = None) -> int:
+        """Load `checkpoint`, by default the latest, and return its step, or 0 if there is none. No file changes."""
+        checkpoint = checkpoint or self.latest()
+        if checkpoint is None:
+            return 0
+        self.ranks.on_all(lambda: checkpoint.load_into(state, self.ranks.sharded))
+        self._step = checkpoint.step
+        return checkpoint.step
+
+    def _prepare(self, step: int) -> dict[str, Any]:
+        """Make room for the checkpoint of `step`, and return the rule of retention that it will record."""
+        target = self._path(step)
+        if self._protected is None:
+            clear_temporaries(self.folder)
+            self._protected = self._kept_by_earlier_rules()
+        repeated = step == self._step and not target.is_symlink()
+        self._set_aside_after(step if repeated else step - 1)
+        return {"keep": self.keep, "protected": self._protected}
+
+    def _set_aside_after(self, step: int) -> None:
+        """Rename the later checkpoints. None is deleted: even in a damaged one the weights may be whole."""
+        later = [checkpoint for checkpoint in self.all() if checkpoint.step > step]
+        for checkpoint in later:
+            if "parts" not in checkpoint.about and not has_checkpoint_manifest(checkpoint.path) and self._step is None:
+                raise UserError(f"{checkpoint.path} is no checkpoint of trainkeel's; move it, or choose another folder")
+        for checkpoint in later:
+            moved = set_aside(checkpoint.path, "damaged" if self._damage(checkpoint) else "superseded")
+            log.warning("%s is kept as %s", checkpoint.path, moved.name)
+
+    def _kept_by_earlier_rules(self) -> list[int]:
+        """Return the steps that the newest checkpoint protects, and those that its rule keeps and ours might not."""
+        found = self.all()
+        newest = next((checkpoint for checkpoint in found[::-1] if not self._damage(checkpoint)), None)
+        if newest is None:
+            return []
+        ranking = tuple(newest.about["ranking"]) if newest.about.get("ranking") else None
+        protected = set(newest.about.get("retention", {}).get("protected", []))
+        if _recorded_keep(newest, default=len(found) - bool(ranking)) > self.keep:
+            protected |= {checkpoint.step for checkpoint in found}
+        if ranking != (self.ranking and tuple(self.ranking)) and (best := self._best(ranking)):
+            protected.add(best.step)
+        steps = sorted(protected & {checkpoint.step for checkpoint in found})
+        if steps:
+            log.info("%d checkpoints that an earlier rule kept are not pruned; delete them by hand", len(steps))
+        return steps
+
+    def _prune(self) -> None:
+        found = self.all()
+        if len(found) <= self.keep:
+            return
+        # A damaged checkpoint takes no whole one's place. It stays for as long as it would have had a place.
+        whole = list(islice((checkpoint for checkpoint in found[::-1] if not self._damage(checkpoint)), self.keep))
+        if len(whole) < self.keep:
+            return
+        best = self.best()
+        to_beat = (best.score(self.ranking), best.step) if best else (-math.inf, math.inf)
+        for checkpoint in found:
+            outranked = (checkpoint.score(self.ranking), checkpoint.step) < to_beat
+            if checkpoint.step < whole[-1].step and outranked and checkpoint.step not in (self._protected or ()):
+                self._delete(checkpoint.path)
+
+    def _delete(self, path: Path) -> None:
+        if path.is_symlink():  # The user has moved it elsewhere, to keep it.
+            return
+        if not has_checkpoint_manifest(path) or foreign_files(path):
+            if path not in self._reported:
+                log.warning("%s is not pruned: it holds files that no manifest of trainkeel's lists", path)
+            self._reported.add(path)
+        elif (withdrawn := withdraw(path)) is not None:
+            self._verified.pop(path, None)
+            shutil.rmtree(withdrawn)
+
+
+def _recorded_keep(checkpoint: Checkpoint, default: int) -> int:
+    """Return the `keep` under which a checkpoint was saved. Those without `retention` may have it in their config."""
+    about = checkpoint.about
+    try:
+        return int(about["retention"]["keep"] if "retention" in about else about["config"]["run"]["keep"])
+    except (KeyError, TypeError):
+        return default
+
+
+def _stamp(folder: Path) -> object:
+    """Return a value that changes when a file below the folder is written, added or removed."""
+    try:
+        files = {path: path.stat() for path in folder.rglob("*")}
+    except OSError:
+        return object()
+    return {path: (about.st_size, about.st_mtime_ns) for path, about in files.items()}
+
+
+def _begin(
+    target: Path, kind: str, state: State, about: Mapping[str, Any], ranks: Ranks, buffers: Buffers | None = None
+) -> Callable[[], None]:
+    """Do the share of a save that needs all ranks and the live state, and return the rest, for rank 0."""
+    for name in state:
+        if not re.fullmatch(r"[\w-]+", name) or f"{name}.json" in (ABOUT, MANIFEST):
+            raise ValueError(f"{name!r} cannot name a part: use letters, digits, _ and -, and not config or manifest")
+    description, snapshots = to_json({**about, "parts": list(state)}, indent=1), list[Snapshot]()
+
+    def own_files(folder: Path) -> None:
+        for name, part in state.items():
+            if isinstance(part, FolderState):
+                (folder / name).mkdir(exist_ok=True)
+                part.save_to(folder / name)
+            elif ranks.is_main or ranks.sharded:
+                kept = buffers.setdefault(name, {}) if buffers is not None and ranks.is_main else None
+                snapshots.append(Snapshot(name, part if isinstance(part, dict) else part.state_dict(), kept))
+
+    def shards(folder: Path) -> None:
+        for snapshot in snapshots:
+            snapshot.write_shards(folder)
+
+    def rest(folder: Path) -> None:
+        for snapshot in snapshots:
+            snapshot.write(folder)
+        (folder / ABOUT).write_text(description)
+
+    draft = Draft(target, ranks)
+    draft.fill(own_files)
+    if ranks.sharded:  # Apart, so that no rank waits in a collective for one that has failed.
+        draft.fill(shards)
+    return lambda: draft.seal(kind, rest)
+
+
+def _first_intact(
+    candidates: list[Checkpoint], folder: Path, verify: Callable[[Checkpoint], str | None]
+) -> Checkpoint | None:
+    skipped: list[str] = []
+    for checkpoint in candidates:
+        if (damage := verify(checkpoint)) is None:
+            for line in skipped:
+                log.warning("skipped the damaged checkpoint %s", line)
+            return checkpoint
+        skipped.append(f"{checkpoint.path.name} ({damage})")
+    if skipped:
+        raise UserError(f"no checkpoint in {folder} verifies: {'; '.join(skipped)}")
+    return None
+
+
+def run_checkpoints(run: Path) -> Checkpoints:
+    """The checkpoints of a run folder, ranked as the newest of them says."""
+    store = Checkpoints(run / "checkpoints")
+    store.ranking = next((c.about["ranking"] for c in store.all()[::-1] if "ranking" in c.about), None)
+    return store
+
+
+def open_checkpoint(path: PathLike, which: str | int = "best", unread: Collection[str] = ()) -> Checkpoint:
+    """Verify and open an export, a checkpoint, or one of a run's checkpoints.
+
+    A run that is training does not prune the checkpoint while the returned object lives.
+
+    Args:
+        path: Also `OWNER/NAME`, an export on the Hugging Face Hub.
+        which: For a run: `best` (the last, if the run ranks none), `last`, or a step.
+        unread: Parts with folders of their own that the caller will not read. They need not verify, or be there.
+    """
+    path = local_folder(path)
+    while True:
+        with suppress(_Pruned):  # A newer one has then taken its place.
+            return _open(path, which, unread)
+
+
+class _Pruned(Exception):
+    """A checkpoint went between being listed and being held."""
+
+
+def _open(path: Path, which: str | int, unread: Collection[str]) -> Checkpoint:
+    def verify(checkpoint: Checkpoint) -> str | None:
+        if not hold(checkpoint, checkpoint.path):
+            raise _Pruned
+        return checkpoint.damage(unread)
+
+    if not path.is_dir():
+        raise UserError(f"{path} is not a folder" if path.exists() else f"{path} does not exist")
+    if (path / "checkpoints").is_dir():
+        store = run_checkpoints(path)
+        found = store.all()[::-1]
+        if which == "best":
+            found.sort(key=lambda checkpoint: -checkpoint.score(store.ranking))
+        if which in ("best", "last") and (checkpoint := _first_intact(found, store.folder, verify)):
+            return checkpoint
+        steps = {str(checkpoint.step): checkpoint.path for checkpoint in found}
+        if str(which) not in steps:
+            there = f"choose best, last or a step: {', '.join(steps)}" if steps else "it has saved none yet"
+            raise UserError(f"{path} has no checkpoint {which!r}; {there}")
+        path = steps[str(which)]
+    elif not (path / MANIFEST).exists():
+        raise UserError(f"{path} is not a run folder, a checkpoint or an export")
+    checkpoint = Checkpoint(path)
+    if damage := verify(checkpoint):
+        raise UserError(f"{path} is damaged: {damage}")
+    if which not in ("best", "last") and str(which) != str(checkpoint.step):
+        raise UserError(f"{path} holds only step {checkpoint.step}, not {which}")
+    return checkpoint
+
+
+def write_export(folder: PathLike, state: State, **about: Any) -> Path:
+    """Write weights and their description for sharing. It replaces an earlier export, and nothing else."""
+    folder = check_output(folder, folder=True)
+    if folder.exists():
+        kind, files = read_manifest(folder) or ("", {})
+        ours = {MANIFEST, *files} if kind == EXPORT else set()
+        if others := sorted(path.name for path in folder.iterdir() if path.name not in ours):
+            raise UserError(f"{folder} holds {others[0]}, which is no part of an export; choose an empty folder")
+    if folder.exists() and (folder.samefile(Path.cwd()) or folder.resolve().is_mount()):
+        _export_in_place(folder, state, about)
+    else:
+        _begin(folder, EXPORT, state, about, Ranks())()
+    return folder
+
+
+def _export_in_place(folder: Path, state: State, about: Mapping[str, Any]) -> None:
+    """Export without renaming the folder, which would leave the shell in a deleted one, and which a mount refuses."""
+    earlier, staged = list(folder.iterdir()), temporary_beside(folder / MANIFEST)
+    _begin(staged, EXPORT, state, about, Ranks())()
+    for path in earlier:
+        if not (staged / path.name).exists():
+            path.unlink()
+    for path in sorted(staged.iterdir(), key=lambda path: path.name == MANIFEST):  # It verifies only once all are in.
+        path.replace(folder / path.name)
+    staged.rmdir()

@@ -1,0 +1,16 @@
+from .cli import TRAINING as TRAINING
+from .cli import CommandLine as CommandLine
+from .cli import add_allow_code as add_allow_code
+from .cli import calling as calling
+from .stored import PRIVATE as PRIVATE
+from .stored import StoredModel as StoredModel
+from .stored import Weights as Weights
+from .stored import check_origin as check_origin
+from .stored import check_weights as check_weights
+from .stored import refuse_other_run as refuse_other_run
+from .stored import untrusted_code as untrusted_code
+from .user_code import PYTHON_OBJECT as PYTHON_OBJECT
+from .user_code import call_factory as call_factory
+from .user_code import find_factory as find_factory
+from .user_code import is_factory as is_factory
+from .user_code import search_current_folder as search_current_folder

@@ -1,0 +1,194 @@
+"""The command line that every package shares. Handlers import what they need themselves, so `--help` is quick."""
+
+import argparse
+import io
+import logging
+import os
+import re
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn, TextIO, cast
+
+from trainkeel.commands.streams import Forgiving, silence
+from trainkeel.errors import RunError, UserError, suggestion
+from trainkeel.io.atomic import to_json
+
+Handler = Callable[[argparse.Namespace], Any]
+TRAINING = ("preset", "config", "overrides")
+# torch, JAX and numpy have no class of their own for a size or a number that the machine cannot hold.
+NO_MEMORY = re.compile(
+    r"can't allocate memory|out of memory|RESOURCE_EXHAUSTED|size calculation overflowed|array is too big"
+    r"|Maximum allowed (dimension|size) exceeded",
+    re.IGNORECASE,
+)
+OVERFLOW = re.compile(r"cannot be converted to type \S+ without overflow|Overflow when unpacking long")
+
+
+def calling(package: ModuleType, function: str, only: Sequence[str] = ()) -> Handler:
+    """A handler that passes a command's arguments, by their names, to a function that it imports only then."""
+
+    def handler(args: argparse.Namespace) -> Any:
+        names = only or vars(args).keys() - {"handler", "print_config"}
+        return getattr(package, function)(**{name: getattr(args, name) for name in names})
+
+    return handler
+
+
+def add_allow_code(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.add_argument("--allow-code", action="store_true", help="import the code of yours that the model names")
+    return parser
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see {self.prog} --help")
+
+
+def _add_debug(parser: argparse.ArgumentParser) -> None:
+    """Add --debug, unless a user's own command has a flag of that name."""
+    with suppress(argparse.ArgumentError):
+        parser.add_argument("--debug", dest="_debug", action="store_true", help="show the traceback of an error")
+
+
+def _one_line(error: Exception) -> str | None:
+    """Return what to tell the user, or None for an error that may be a bug and so keeps its traceback."""
+    text = " ".join(str(error).splitlines())
+    if isinstance(error, UserError | RunError | OSError):
+        return text
+    if isinstance(error, MemoryError) or NO_MEMORY.search(text):
+        return f"not enough memory; lower the batch size or a size of the model ({text or 'MemoryError':.300})"
+    if OVERFLOW.search(text):
+        return f"a number is too large for its type; check the learning rate and the sizes ({text:.300})"
+    return None
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time: a progress bar replaces it, to keep lines above itself.
+        print(("warning: " if record.levelno == logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+
+
+class CommandLine:
+    """Commands whose handlers return what to print: a mapping as JSON, anything else but None as text."""
+
+    def __init__(self, program: str, description: str) -> None:
+        self.program = program
+        self._parser = _Parser(prog=program, description=description, allow_abbrev=False)
+        self._commands = self._parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add(self, name: str, handler: Handler, summary: str) -> argparse.ArgumentParser:
+        parser = self._commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        parser.set_defaults(handler=handler)
+        return parser
+
+    def add_training(self, name: str, configure: Handler, train: Handler, summary: str) -> argparse.ArgumentParser:
+        """A command with --preset, --out, --config, overrides and --print-config, which shows `configure`'s result."""
+
+        def handler(args: argparse.Namespace) -> Any:
+            if args.print_config:
+                from trainkeel.config.schema import to_yaml
+
+                return to_yaml(configure(args)).rstrip()
+            if args.out is None:
+                parser.error("--out is required")
+            results = train(args)
+            args.status = 128 + results["signal"] if "signal" in results else 0  # So that `a && b` stops as well.
+            return results
+
+        parser = self.add(name, handler, summary)
+        parser.add_argument("--preset", metavar="NAME", help=f"see `{self.program} presets`")
+        parser.add_argument("--out", metavar="DIR", type=Path, help="the run folder; a run in it is continued")
+        parser.add_argument("--config", metavar="FILE", action="append", default=[], help="YAML; later files win")
+        parser.add_argument("--print-config", action="store_true", help="show the merged config and stop")
+        parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as run.steps=2000")
+        return parser
+
+    def add_reading(self, name: str, handler: Handler, summary: str) -> argparse.ArgumentParser:
+        """A command on a trained model: DIR, --checkpoint, --weights and overrides."""
+        parser = self._add_model(name, handler, summary)
+        parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="changes to its config")
+        return parser
+
+    def add_export(self, handler: Handler) -> None:
+        parser = self._add_model("export", handler, "write weights and config for sharing")
+        parser.add_argument("--out", metavar="FOLDER", required=True)
+
+    def _add_model(self, name: str, handler: Handler, summary: str) -> argparse.ArgumentParser:
+        parser = self.add(name, handler, summary)
+        parser.add_argument("path", metavar="DIR", help="a run folder, a checkpoint, an export, or one's id on the Hub")
+        parser.add_argument("--checkpoint", default="best", help="best (the default), last or a step")
+        parser.add_argument("--weights", default="auto", choices=["auto", "ema", "raw"], help="auto: EMA if kept")
+        return parser
+
+    def add_presets(self, folder: Path) -> None:
+        def handler(args: argparse.Namespace) -> str:
+            from trainkeel.config.presets import Presets
+
+            presets = Presets(folder).describe()
+            return "\n".join(f"{name:{max(map(len, presets))}}  {about}" for name, about in presets.items())
+
+        self.add("presets", handler, "list the presets")
+
+    def main(self, argv: Sequence[str] | None = None) -> int:
+        """Run one command and return its exit status."""
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot spell is no failure.
+        warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's. Ours is lower, and refuses them.
+        is_main = os.environ.get("RANK", "0") == "0"
+        for name in ("trainkeel", self.program.replace("-", "_")):
+            logger = logging.getLogger(name)
+            logger.handlers, logger.propagate = [_StandardError()], False
+            logger.setLevel(logging.INFO if is_main else logging.ERROR)
+        try:
+            with redirect_stderr(cast(TextIO, Forgiving(sys.stderr))):
+                return self._run(list(sys.argv[1:] if argv is None else argv), is_main)
+        finally:
+            for stream in (sys.stdout, sys.stderr):
+                try:
+                    stream.flush()
+                except OSError:
+                    silence(stream)
+
+    def _run(self, argv: list[str], is_main: bool) -> int:
+        debug = False
+        try:
+            args = self._parse(argv)
+            debug = vars(args).pop("_debug", False)  # Handlers pass all that is left on to their functions.
+            with redirect_stdout(sys.stderr):  # What a user's environment or simulator prints is no part of the result.
+                result = args.handler(args)
+            status = getattr(args, "status", 0)
+            if result is not None and is_main:
+                try:
+                    print(to_json(result, indent=2) if isinstance(result, Mapping) else result, flush=True)
+                except BrokenPipeError:
+                    return status or 128 + signal.SIGPIPE  # As for any program whose reader has gone.
+        except KeyboardInterrupt:
+            if debug:
+                traceback.print_exc()
+            return 130
+        except Exception as error:
+            if (line := _one_line(error)) is None:
+                raise
+            sys.last_value = error  # As for an error that nothing catches: exit hooks look there.
+            if debug:
+                traceback.print_exc()
+            print(f"{self.program}: error: {line}", file=sys.stderr)
+            return 2 if isinstance(error, UserError | PermissionError | FileNotFoundError) else 1
+        return status
+
+    def _parse(self, argv: list[str]) -> argparse.Namespace:
+        commands: Mapping[str, argparse.ArgumentParser] = self._commands.choices
+        if argv[:1] == ["--debug"] and len(argv) > 1:  # It may also stand before the command.
+            argv = [argv[1], "--debug", *argv[2:]]
+        if not argv or argv[0].startswith("-"):
+            return self._parser.parse_args(argv or ["--help"])
+        if argv[0] not in commands:
+            raise UserError(f"unknown command {argv[0]}; {suggestion(argv[0], commands)}")
+        _add_debug(commands[argv[0]])
+        return commands[argv[0]].parse_intermixed_args(argv[1:])  # Overrides may stand on both sides of an option.

@@ -1,0 +1,124 @@
+"""YAML read without guessing types, and with limits."""
+
+import logging
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import yaml
+
+from trainkeel.errors import UserError
+from trainkeel.io.atomic import PathLike, read_text
+
+log = logging.getLogger(__name__)
+MAX_BYTES = 2**18
+MAX_NODES = 10_000  # By `weight`, with aliases expanded.
+MAX_DEPTH = 32
+MAX_BRACKETS = 32  # In a value with references: the time of OmegaConf's parser grows steeply with their nesting.
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class Text(str):
+    """A scalar as the user typed it. The type of the field that receives it decides what it means."""
+
+    quoted = False
+
+    @property
+    def is_null(self) -> bool:
+        return not self.quoted and self.strip().lower() in ("", "~", "null", "none")
+
+
+def weight(text: str) -> int:
+    """For how many values a text counts against a limit: one, and one more for every 256 characters."""
+    return 1 + len(text) // 256
+
+
+def guess(value: Any) -> Any:
+    """What a value, and all inside it, means where no type is declared."""
+    if isinstance(value, dict):
+        return {key: guess(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [guess(item) for item in value]
+    if not isinstance(value, Text):
+        return value
+    if not value.quoted:
+        if value in ("", "~", "null"):
+            return None
+        if value.lower() in BOOLEANS:
+            return BOOLEANS[value.lower()]
+        if re.fullmatch(r"[+-]?(0|[1-9]\d{0,30})", value):
+            return int(value)
+        if re.fullmatch(r"[+-]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][+-]?\d+)?", value):
+            return float(value)
+    return value[:]
+
+
+def read_yaml(path: PathLike) -> dict[str, Any]:
+    """The mapping in a file, with every scalar as `Text`."""
+    # Text copied from a web page has no-break spaces in its indents and after its colons.
+    text = re.sub(
+        r"(?m)^[ \xa0]*([\w.-]+:[ \xa0]+)?", lambda start: start[0].replace("\xa0", " "), read_text(path, MAX_BYTES)
+    )
+    values = parse_value(text, str(path))
+    if not isinstance(values, dict) and values != "":
+        raise UserError(f"{path}: expected lines of `key: value`")
+    if not values:
+        log.warning("%s is empty, so it sets nothing", path)
+    return values or {}
+
+
+def write_yaml(values: dict[str, Any]) -> str:
+    """A key on each line, in a form that `read_yaml` reads back."""
+
+    class Dumper(yaml.SafeDumper):
+        def represent_data(self, data: Any) -> yaml.Node:
+            node = super().represent_data(data)
+            if isinstance(node, yaml.SequenceNode):
+                node.flow_style = True
+            elif isinstance(node, yaml.ScalarNode) and isinstance(data, str):
+                node.style = "'" if Text(data).is_null or guess(Text(data)) != data else node.style
+            return node
+
+    return yaml.dump(values, Dumper=Dumper, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def parse_value(text: str, origin: str) -> Any:
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{origin}{line}: not valid YAML ({error.problem})") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        problem = "nested too deeply" if isinstance(error, RecursionError) else str(error).splitlines()[0]
+        raise UserError(f"{origin}: not valid YAML ({problem})") from None
+    return Text("") if root is None else _build(root, origin, iter(range(MAX_NODES)), 0)
+
+
+def _build(node: yaml.Node, origin: str, budget: Iterator[int], depth: int) -> Any:
+    where = f"{origin}, line {node.start_mark.line + 1}"
+    cost = weight(node.value) if isinstance(node, yaml.ScalarNode) else 1
+    if next(islice(budget, cost - 1, None), None) is None or depth > MAX_DEPTH:
+        raise UserError(f"{where}: past the limit of {MAX_NODES:,} values or {MAX_DEPTH} levels")
+    if not re.fullmatch(r"tag:yaml.org,2002:\w+", node.tag):
+        raise UserError(f"{where}: the tag {node.tag} is not allowed")
+    if isinstance(node, yaml.ScalarNode):
+        if "${" in node.value and sum(map(node.value.count, "{[")) > MAX_BRACKETS:
+            raise UserError(f"{where}: a value with ${{...}} is past the limit of {MAX_BRACKETS} opening brackets")
+        text = Text(node.value)
+        text.quoted = node.style is not None
+        return text
+    if isinstance(node, yaml.SequenceNode):
+        return [_build(item, origin, budget, depth + 1) for item in node.value]
+    values: dict[str, Any] = {}
+    for key, item in node.value:
+        if not isinstance(key.value, str) or key.value in values:
+            problem = f"duplicate key {key.value}" if isinstance(key.value, str) else "a key must be text"
+            raise UserError(f"{origin}, line {key.start_mark.line + 1}: {problem}")
+        values[key.value] = _build(item, origin, budget, depth + 1)
+    inherited = values.pop("<<", [])
+    for base in inherited if isinstance(inherited, list) else [inherited]:
+        if not isinstance(base, dict):
+            raise UserError(f"{where}: only mappings can be merged with <<")
+        values = base | values
+    return values

@@ -1,0 +1,213 @@
+"""Files that are whole or absent, and text as people save it."""
+
+import hashlib
+import itertools
+import json
+import logging
+import math
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from trainkeel.errors import UserError
+from trainkeel.io.json_text import parse_json
+from trainkeel.io.output_guard import refuse_inputs, refuse_owned
+
+log = logging.getLogger(__name__)
+PathLike = str | os.PathLike[str]
+TEMPORARY = ".tmp-"
+
+
+def temporary_beside(path: Path) -> Path:
+    """An unused name in the same folder, from where a rename is atomic."""
+    return path.with_name(f"{TEMPORARY}{uuid.uuid4().hex[:12]}")
+
+
+def fsync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def atomic_file(path: PathLike) -> Iterator[IO[bytes]]:
+    """Open a binary file that replaces `path` only when the block ends without an error.
+
+    A link stays a link, and its target is replaced. A pipe or a device gets the bytes when the block ends.
+    """
+    path = Path(path)
+    _check_place(path, folder=False)
+    if _is_stream(path):
+        with tempfile.TemporaryFile() as spool:  # Many writers seek, which a pipe cannot.
+            yield spool
+            spool.seek(0)
+            with path.open("ab") as stream:
+                shutil.copyfileobj(spool, stream)
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = temporary_beside(path)
+    try:
+        with temporary.open("wb") as file:
+            yield file
+        fsync(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _is_stream(path: Path) -> bool:
+    """Return whether the path is a pipe, a device, or the file to which the shell has sent our own output."""
+    if not path.is_file():
+        return path.exists()
+    for descriptor in (1, 2):
+        with suppress(OSError):  # The descriptor may be closed.
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return True
+    return False
+
+
+def check_output(path: PathLike, *suffixes: str, folder: bool = False, inputs: Iterable[object] = ()) -> Path:
+    """Refuse, before any work is done, an output that cannot be written or that would destroy something.
+
+    Every command calls this for each of its outputs. The files of any run (config, logs, media, cache, checkpoints)
+    and of any export are always protected. Links are followed. Write the file with `atomic_file`, which also writes
+    through pipes and links.
+
+    Args:
+        path: The output.
+        suffixes: If any are given, the name must end in one of them.
+        folder: Whether the output is a folder.
+        inputs: Everything that the command or its run reads; for a trained model, add `*stored.inputs`. Each is a
+            file, a folder, a path into an archive (`x.zip/train`) or a pattern (`x-*.tar`). Other values, such as
+            None, an array or a data set's name, are passed over. The output may not be one of them. Inside a folder
+            of data it may neither add a picture nor replace a file, except an .npz at the top.
+
+    Returns:
+        The output as a `Path`.
+
+    Raises:
+        UserError: In one line that names the output and the reason.
+    """
+    path = Path(refuse_url(path))
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise UserError(f"{path}: the name must end in {' or '.join(suffixes)}")
+    _check_place(path, folder)
+    if not (path.is_fifo() or path.is_char_device()):  # A terminal may well be both input and output.
+        refuse_inputs(path, inputs)
+        refuse_owned(path)
+    return path
+
+
+def refuse_url(path: PathLike) -> str:
+    """Return the path as text. An address such as `s3://bucket/run` would become a local folder, and is refused."""
+    text = os.fspath(path)
+    scheme = re.match(r"([a-z][a-z0-9+]+:)/+(.*)", text)  # A `Path` has made one slash of the two.
+    if scheme and not Path(text).exists():
+        raise UserError(f"{scheme[1]}//{scheme[2]} is an address and not a path; use a local or a mounted folder")
+    return text
+
+
+def _check_place(path: Path, folder: bool) -> None:
+    if path.exists() and path.is_dir() != folder:
+        raise UserError(f"{path} is a {'file' if folder else 'folder'}; expected a {'folder' if folder else 'file'}")
+    parent = next(parent for parent in (path.absolute() / "_").parents if parent.exists())
+    if not parent.is_dir() and parent != path.absolute():
+        raise UserError(f"{path} cannot be written: {parent} is a file")
+
+
+def remove_folder(path: Path) -> None:
+    """Delete a folder so that a kill never leaves a part of it under its own name. Of a link, only the link goes."""
+    if path.is_symlink():
+        path.unlink()
+    else:
+        shutil.rmtree(path.rename(temporary_beside(path)))
+
+
+def set_aside(path: Path, reason: str) -> Path:
+    """Rename a folder to the unused name `REASON-NAME`, `REASON1-NAME`, ..., and return that."""
+    names = (path.with_name(f"{reason}{number or ''}-{path.name}") for number in itertools.count())
+    return path.rename(next(name for name in names if not os.path.lexists(name)))
+
+
+def clear_temporaries(folder: Path) -> None:
+    """Delete what a killed writer left in `folder`: only names of the exact form that `temporary_beside` gives."""
+    for path in folder.glob(TEMPORARY + "[0-9a-f]" * 12):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def decode_text(raw: bytes, name: object = "the text") -> str:
+    """Return the text of UTF-8, UTF-16, UTF-32 or Windows-1252 bytes, with a plain newline at the end of each line.
+
+    Raises:
+        UserError: If the bytes fit no one encoding, as in UTF-8 with a stray byte. It gives `name` and the line.
+    """
+    encoding: str = json.detect_encoding(raw)
+    # Bytes above 127 that form no UTF-8 character anywhere are the one sure sign of a legacy encoding.
+    if encoding == "utf-8" and not raw.isascii() and raw.decode(errors="ignore").isascii():
+        encoding = "cp1252"
+        log.info("%s is not UTF-8, and is read as Windows-1252", name)
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(encoding, errors="ignore").count("\n") + 1
+        problem = f"the byte 0x{error.object[error.start]:02X} is not valid {encoding}"
+        raise UserError(f"{name}, line {line}: {problem}; correct it, or save the file as UTF-8") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def read_text(path: PathLike, max_bytes: int = 2**28) -> str:
+    """A user's text file, in any encoding that `decode_text` knows."""
+    try:
+        with Path(refuse_url(path)).open("rb") as file:
+            raw = bytearray()  # In pieces: one read would reserve all that the limit allows.
+            while len(raw) <= max_bytes and (piece := file.read(2**20)):
+                raw += piece
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from error
+    if len(raw) > max_bytes:
+        raise UserError(f"{path} is larger than the limit of {max_bytes:,} bytes")
+    return decode_text(bytes(raw), path)
+
+
+def read_json(path: PathLike) -> Any:
+    return parse_json(read_text(path), str(path))
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: arrays become lists, paths text, and non-finite numbers null."""
+    return json.dumps(_plain(value), indent=indent, allow_nan=False)
+
+
+def write_json(path: PathLike, value: Any) -> None:
+    with atomic_file(path) as file:
+        file.write(to_json(value, indent=2).encode() + b"\n")
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

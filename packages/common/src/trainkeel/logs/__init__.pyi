@@ -1,0 +1,5 @@
+from .media import Histogram as Histogram
+from .media import Image as Image
+from .media import Video as Video
+from .progress import Progress as Progress
+from .tensorboard import EventFile as EventFile

@@ -1,0 +1,27 @@
+"""The one switch for all hand-tuned fast paths."""
+
+import os
+
+import torch
+
+VARIABLE = "TRAINKEEL_FAST_PATHS"
+
+
+def use_fast_path(*private_operators: str) -> bool:
+    """Say whether a fast path may run instead of its plain form.
+
+    Setting the environment variable `TRAINKEEL_FAST_PATHS` to 0 turns all fast paths off.
+
+    Args:
+        private_operators: The operators that the fast path calls and that another version of torch may lack,
+            named as under `torch.ops`, such as "mkldnn._linear_pointwise".
+
+    Returns:
+        False if fast paths are turned off, or if one of the operators is missing.
+    """
+    return os.environ.get(VARIABLE) != "0" and all(_has_operator(name) for name in private_operators)
+
+
+def _has_operator(name: str) -> bool:
+    namespace, operator = name.split(".")
+    return hasattr(getattr(torch.ops, namespace), operator)

@@ -1,0 +1,12 @@
+from .output import MAX_SAMPLES as MAX_SAMPLES
+from .output import check_image_file as check_image_file
+from .output import finite_images as finite_images
+from .output import pairs_in_rows as pairs_in_rows
+from .output import write_images as write_images
+from .reconstructions import check_request as check_request
+from .reconstructions import write_round_trips as write_round_trips
+from .runs import check_run_folder as check_run_folder
+from .runs import run_identity as run_identity
+from .stored import ImageModel as ImageModel
+from .stored import inherited_data as inherited_data
+from .stored import refuse_seen_examples as refuse_seen_examples

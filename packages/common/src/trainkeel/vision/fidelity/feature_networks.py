@@ -1,0 +1,235 @@
+"""Networks that turn images into features, for scores such as FID. Unlike the rest of `vision`, this imports torch."""
+
+import hashlib
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from trainkeel.checkpoints.hub import hub_id
+from trainkeel.commands.user_code import call_factory, is_factory
+from trainkeel.errors import UserError, import_extra
+from trainkeel.io.archives import reading
+from trainkeel.io.atomic import PathLike, refuse_url
+from trainkeel.torch.evaluation import exact_float32
+from trainkeel.torch.pickles import read_torch
+
+INCEPTION = "inception"  # With the resizing of TensorFlow 1, as in ADM's evaluator and torch-fidelity.
+PYTORCH_FID = "inception-pytorch-fid"  # The same network with torch's bilinear resizing, as in pytorch-fid and LSGM.
+INCEPTIONS = (INCEPTION, PYTORCH_FID)
+INCEPTION_FEATURES = 2048
+MAX_FEATURES = 2**14  # Their covariance takes 2 GiB.
+
+Run = Callable[[Tensor], Any]  # From uint8 [B, 3, H, W] to features, or to (features, logits).
+Importer = Callable[[str], Any]
+
+
+class FeatureNetwork:
+    """A network in eval mode on `device`, with the resizing and scaling that it was trained for.
+
+    Args:
+        features: inception, inception-pytorch-fid, timm/NAME, a hub id or folder for transformers, or the caller's
+            own: a module or a `module:factory` that maps float [B, 3, H, W] in [-1, 1] to features [B, D] or to
+            (features, logits).
+        weights: A state dict, in place of the download or of the module's own weights.
+
+    Attributes:
+        name: What to call the network beside a score.
+        fingerprint: Equal for networks with equal weights.
+    """
+
+    def __init__(self, features: str | nn.Module, device: torch.device, weights: PathLike | None = None) -> None:
+        self.name, self.device = network_name(features), device
+        with torch.random.fork_rng(devices=[]):  # Building a network must not move a training run's generator.
+            module, self._run = _build(features, weights, partial(import_extra, package="common", extra="fid"))
+        self.fingerprint = _fingerprint(module)
+        module.to(device).eval()
+
+    @torch.no_grad()
+    def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Features [B, D] and logits [B, K] or None, in float32 on the CPU, of uint8 images [B, 1 or 3, H, W]."""
+        with exact_float32(self.device):
+            output = self._run(pixels.to(self.device).expand(-1, 3, -1, -1))
+        features, logits = output if isinstance(output, tuple | list) and len(output) == 2 else (output, None)
+        features = self._rows(features, len(pixels), "features")
+        return features, None if logits is None else self._rows(logits, len(pixels), "logits")
+
+    def _rows(self, value: object, count: int, what: str) -> Tensor:
+        if not isinstance(value, Tensor) or value.ndim < 2 or len(value) != count or not value.numel():
+            found = list(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"
+            raise UserError(f"features={self.name} must give {what} [{count}, D] for {count} images, not {found}")
+        if what == "features" and (size := value[0].numel()) > MAX_FEATURES:
+            raise UserError(f"features={self.name} gives {size:,} features; the limit is {MAX_FEATURES:,}")
+        return value.flatten(1).to("cpu", torch.float32)
+
+
+def network_name(features: str | nn.Module) -> str:
+    return features if isinstance(features, str) else type(features).__name__
+
+
+def _build(features: str | nn.Module, weights: PathLike | None, needs: Importer) -> tuple[nn.Module, Run]:
+    if isinstance(features, nn.Module):
+        return _own(features, weights)
+    if features in INCEPTIONS:
+        module = _inception(needs("torch_fidelity.feature_extractor_inceptionv3"), weights)
+        return module, module if features == INCEPTION else partial(_as_pytorch_fid, module)
+    if features.startswith("timm/"):
+        return _timm(needs("timm"), features, weights)
+    if is_factory(features):
+        made = call_factory(features, {}, "features")
+        if not isinstance(made, nn.Module):
+            raise UserError(f"features={features} must return a torch.nn.Module, not a {type(made).__name__}")
+        return _own(made, weights)
+    folder, named = Path(features).expanduser(), hub_id(features)
+    if not named and not (features and folder.is_dir()):
+        known = f"{INCEPTION}, timm/NAME, {PYTORCH_FID}, a hub id, a folder or module:factory"
+        raise UserError(f"features={features}: expected {known}")
+    if weights is not None:
+        raise UserError(f"features={features} takes no weights file; name a folder that holds the model instead")
+    place = features.removeprefix(named[1] or "") if named else str(folder)
+    return _transformers(needs("transformers"), features, place)
+
+
+def _own(module: nn.Module, weights: PathLike | None) -> tuple[nn.Module, Run]:
+    if weights is not None:
+        with _fitting(weights, network_name(module)):
+            module.load_state_dict(_read_weights(weights))
+    return module, lambda pixels: module(pixels.float() / 127.5 - 1)
+
+
+def _inception(library: Any, weights: PathLike | None) -> Any:
+    url = library.URL_INCEPTION_V3
+    advice = f"; get {url} and pass it as `fid --feature-weights FILE` or eval.feature_weights=FILE"
+    kept = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])  # Where torch's own download would be.
+    if weights is None and not kept.exists():
+        with _loading(INCEPTION, advice):
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            torch.hub.download_url_to_file(url, str(kept), hash_prefix=kept.stem.rpartition("-")[2])
+    state = _read_weights(kept if weights is None else weights)
+    # The library unpickles any file or download without restriction, so it only gets tensors that were read safely.
+    checked = io.BytesIO()
+    torch.save(state, checked)
+    checked.seek(0)
+    with _fitting(weights or url, "the 2015 TensorFlow Inception (torchvision's is another network)"):
+        return library.FeatureExtractorInceptionV3(INCEPTION, [str(INCEPTION_FEATURES), "logits_unbiased"], checked)
+
+
+def _as_pytorch_fid(inception: Any, pixels: Tensor) -> Any:
+    images = 2 * F.interpolate(pixels.float() / 255, (299, 299), mode="bilinear", align_corners=False) - 1
+    # The library takes only 8-bit images and resizes them itself, so its first layer is given ours in their place.
+    with inception.Conv2d_1a_3x3.register_forward_pre_hook(lambda *_: (images,)):
+        return inception(pixels)
+
+
+def _timm(timm: Any, name: str, weights: PathLike | None) -> tuple[nn.Module, Run]:
+    with _loading(name):
+        model = timm.create_model(name.removeprefix("timm/"), pretrained=weights is None)
+    if weights is not None:
+        with _fitting(weights, name):
+            model.load_state_dict(_read_weights(weights))
+    settings = timm.data.resolve_model_data_config(model)
+
+    def run(pixels: Tensor) -> tuple[Tensor, Tensor | None]:
+        maps = model.forward_features(_prepare(pixels, settings["input_size"][1:], settings["mean"], settings["std"]))
+        return model.forward_head(maps, pre_logits=True), model.forward_head(maps) if model.num_classes else None
+
+    return model, run
+
+
+def _transformers(library: Any, name: str, place: str) -> tuple[nn.Module, Run]:
+    options = {"trust_remote_code": False}
+    with _loading(name):
+        config = library.AutoConfig.from_pretrained(place, **options)
+        classifies = any(kind.endswith("ForImageClassification") for kind in config.architectures or ())
+        loader = library.AutoModelForImageClassification if classifies else library.AutoModel
+        processor = library.AutoImageProcessor.from_pretrained(place, **options)
+        model, report = loader.from_pretrained(place, weights_only=True, output_loading_info=True, **options)
+        size = _input_size(processor)
+    # Missing weights are filled at random, which would give another score on every run.
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+        raise UserError(f"features={name}: its files lack {len(missing)} of the model's weights, such as {missing[0]}")
+    if report["missing_keys"]:
+        model.pooler = None
+    scaling = (processor.image_mean, processor.image_std) if getattr(processor, "do_normalize", False) else (0, 1)
+    pooled: list[Tensor] = []
+    if isinstance(head := getattr(model, "classifier", None), nn.Module):
+        head.register_forward_pre_hook(lambda _, inputs: pooled.append(inputs[0]))
+    embed = getattr(model.float(), "get_image_features", model)  # A model such as CLIP also has a half for text.
+
+    def run(pixels: Tensor) -> Any:
+        output = embed(pixel_values=_prepare(pixels, size, *scaling))
+        if pooled:
+            return pooled.pop(), output.logits
+        if isinstance(output, Tensor):
+            return output
+        if getattr(output, "pooler_output", None) is not None:
+            return output.pooler_output
+        if (hidden := getattr(output, "last_hidden_state", None)) is None:
+            raise UserError(f"features={name} gives no pooled features; wrap it in a module:factory")
+        return hidden[:, 0] if hidden.ndim == 3 else hidden.mean((2, 3))
+
+    return model, run
+
+
+def _input_size(processor: Any) -> tuple[int, int]:
+    size = processor.crop_size if getattr(processor, "do_center_crop", False) else processor.size
+    return (size["height"], size["width"]) if size.get("height") else (size["shortest_edge"],) * 2
+
+
+def _prepare(pixels: Tensor, size: Sequence[int], mean: Any, std: Any) -> Tensor:
+    """The whole image at the network's size: the usual centre crop would hide faults at the border."""
+    images = F.interpolate(pixels.float() / 255, tuple(size), mode="bicubic", antialias=True).clamp(0, 1)
+    return (images - images.new_tensor(mean).view(-1, 1, 1)) / images.new_tensor(std).view(-1, 1, 1)
+
+
+def _read_weights(weights: PathLike) -> dict[str, Tensor]:
+    path = Path(refuse_url(weights)).expanduser()
+    if not path.is_file():
+        raise UserError(f"weights={path}: no such file")
+    try:
+        with reading(path, "safetensors"):
+            state = load_file(path) if path.suffix.lower() == ".safetensors" else read_torch(path)
+    except UserError as error:
+        raise UserError(f"weights={error}") from error
+    if not isinstance(state, Mapping) or not all(isinstance(value, Tensor) for value in state.values()):
+        raise UserError(f"weights={path} is not a state dict: expected names and tensors only")
+    return dict(state)
+
+
+def _fingerprint(module: nn.Module) -> str:
+    """Of the values alone, since libraries rename and reorder weights between versions."""
+    tensors = [x for x in module.state_dict().values() if isinstance(x, Tensor) and x.is_floating_point()]
+    digests = sorted(hashlib.sha256(x.to("cpu", torch.float32).numpy().tobytes()).digest() for x in tensors)
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+
+
+@contextmanager
+def _loading(name: str, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Hubs and their clients fail with many types.
+        raise UserError(f"features={name} could not be loaded ({_cause(error)}){advice}") from error
+
+
+@contextmanager
+def _fitting(weights: PathLike, network: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise UserError(f"weights={weights} do not fit {network}: names or shapes differ") from error
+
+
+def _cause(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def to_uint8(x: Tensor) -> Tensor:
+    """[−1, 1] to the nearest of 0..255; in float32, since bfloat16 cannot tell all 256 levels apart."""
+    return (127.5 * x.float() + 128).clamp(0, 255).to(torch.uint8)

@@ -1,0 +1,10 @@
+from .casts import plain_array as plain_array
+from .header import Header as Header
+from .image_file import decode as decode
+from .image_file import read_header as read_header
+from .pictures import on_eight_bit_scale as on_eight_bit_scale
+from .pictures import open_picture as open_picture
+from .pictures import orientation_of as orientation_of
+from .pictures import picture_header as picture_header
+from .pictures import picture_values as picture_values
+from .pictures import upright as upright

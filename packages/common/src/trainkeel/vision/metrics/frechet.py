@@ -1,0 +1,86 @@
+"""The Fréchet distance between two Gaussians, and the streaming moments that describe them."""
+
+import logging
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from trainkeel.errors import UserError
+from trainkeel.vision.formats.casts import real_array
+
+logger = logging.getLogger(__name__)
+
+
+def frechet_distance(mean1: ArrayLike, cov1: ArrayLike, mean2: ArrayLike, cov2: ArrayLike) -> float:
+    """‖μ₁ − μ₂‖² + tr(Σ₁ + Σ₂ − 2(Σ₁Σ₂)^½), finite and at least 0, also for singular covariances."""
+    m1, s1, m2, s2 = parts = [real_array(part, "the moments") for part in (mean1, cov1, mean2, cov2)]
+    if m1.ndim != 1 or m2.shape != m1.shape or not s1.shape == s2.shape == (m1.size, m1.size):
+        shapes = ", ".join(str(part.shape) for part in parts)
+        raise UserError(f"the Fréchet distance needs means [D] and covariances [D, D] of one D; got {shapes}")
+    if not all(np.isfinite(part).all() for part in parts):
+        raise UserError("the Fréchet distance needs finite means and covariances; got NaN or infinity")
+    # With Σ₁ = RRᵀ, Σ₁Σ₂ has the eigenvalues of the symmetric RᵀΣ₂R, so no complex root can arise.
+    values, vectors = np.linalg.eigh((s1 + s1.T) / 2)
+    root = vectors * _roots(values)
+    cross = _roots(np.linalg.eigvalsh(root.T @ ((s2 + s2.T) / 2) @ root)).sum()
+    return max(0.0, float(np.square(m1 - m2).sum() + np.trace(s1) + np.trace(s2) - 2 * cross))
+
+
+def _roots(eigenvalues: np.ndarray) -> np.ndarray:
+    """Square roots, with what is only rounding error as zero: the root would magnify 1e-16 to 1e-8."""
+    noise = eigenvalues.max(initial=0.0) * np.finfo(np.float64).eps
+    return np.asarray(np.sqrt(np.where(eigenvalues > noise, eigenvalues, 0.0)))
+
+
+class Moments:
+    """The mean and covariance of rows that arrive in batches, in float64 (the update of Chan et al., 1979)."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._mean: np.ndarray = np.zeros(0)
+        self._scatter: np.ndarray = np.zeros((0, 0))
+
+    def update(self, features: ArrayLike) -> None:
+        """Add the rows of `features`, [B, D]."""
+        rows = real_array(features, "the features")
+        if rows.ndim != 2:
+            raise ValueError(f"expected features [B, D], got {rows.shape}")
+        if len(rows):
+            mean = rows.mean(axis=0)
+            centred = rows - mean
+            self._add(len(rows), mean, centred.T @ centred)
+
+    def merge(self, other: "Moments") -> None:
+        """Add the rows that `other` has seen, say on another rank."""
+        if other.count:
+            self._add(other.count, other._mean, other._scatter)
+
+    @property
+    def mean(self) -> np.ndarray:
+        """[D]."""
+        if not self.count:
+            raise UserError("a mean needs at least 1 image, got 0")
+        return self._mean.copy()
+
+    @property
+    def covariance(self) -> np.ndarray:
+        """[D, D], divided by n − 1."""
+        if self.count < 2:
+            raise UserError(f"a covariance needs at least 2 images, got {self.count}")
+        if self.count <= len(self._mean):
+            logger.warning(
+                "the covariance of %d features from only %d images is singular; its Fréchet distance is biased upwards",
+                len(self._mean),
+                self.count,
+            )
+        return np.asarray(self._scatter / (self.count - 1))
+
+    def _add(self, count: int, mean: np.ndarray, scatter: np.ndarray) -> None:
+        if not self.count:
+            self._mean, self._scatter = np.zeros_like(mean), np.zeros_like(scatter)
+        if mean.shape != self._mean.shape:
+            raise ValueError(f"expected {len(self._mean)} features, got {len(mean)}")
+        shift, share = mean - self._mean, count / (self.count + count)
+        self._scatter += scatter + np.outer(shift, shift * (self.count * share))
+        self._mean += shift * share
+        self.count += count

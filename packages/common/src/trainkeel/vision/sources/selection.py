@@ -1,0 +1,143 @@
+"""From what the user named to the store that reads it."""
+
+import difflib
+import glob
+import logging
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from trainkeel.commands.user_code import PYTHON_OBJECT, call_factory, is_factory
+from trainkeel.errors import UserError
+from trainkeel.vision.formats.header import is_one_image
+from trainkeel.vision.sources import idx
+from trainkeel.vision.sources.arrays import ArrayStore, map_npy, open_npz_images
+from trainkeel.vision.sources.fashion import open_fashion_mnist, open_sample
+from trainkeel.vision.sources.folders import FolderStore, SingleFile, ZipStore
+from trainkeel.vision.sources.listing import READABLE, UNREADABLE, is_ignored, is_image, suffix, walk
+from trainkeel.vision.sources.objects import open_object
+from trainkeel.vision.sources.shards import ShardStore
+from trainkeel.vision.sources.store import Store
+from trainkeel.vision.sources.tiff_stacks import open_tiff_source
+
+logger = logging.getLogger(__name__)
+
+BUILT_IN = {"sample": open_sample, "fashion-mnist": open_fashion_mnist}
+MAX_SHARDS = 10**6
+
+
+def open_store(source: object, key: str, channels: int | None, kwargs: Mapping[str, Any]) -> Store:
+    """Open a source of any kind. Messages name it by the config `key`; `kwargs` go to a factory."""
+    if isinstance(source, os.PathLike):
+        return _open_path(Path(source).expanduser(), key, channels)
+    if not isinstance(source, str):
+        return open_object(source, type(source).__name__, channels)
+    if source == PYTHON_OBJECT:
+        raise UserError(f"the images were given as a Python object; pass it again, or set {key}")
+    name, _, split = source.partition(":")
+    if name in BUILT_IN and split in ("", "train", "test"):
+        if Path(source).exists():
+            logger.warning("%s=%s is the built-in data set; for your own, write ./%s", key, source, source)
+        store = BUILT_IN[name]()
+        return store.test if split == "test" and store.test else store
+    if name in BUILT_IN and not Path(f"{name}.py").exists():
+        raise UserError(f"{key}={source}: the splits are {name}:train and {name}:test")
+    if is_factory(source):
+        made = call_factory(source, kwargs, key)
+        if isinstance(made, str | os.PathLike):
+            return _open_path(Path(made), key, channels)
+        return open_object(made, source, channels)
+    if "://" in source:
+        raise UserError(f"{key}={source}: only local files are read; download or mount them first")
+    return _open_path(Path(source).expanduser(), key, channels)
+
+
+def without_built_in(sources: Iterable[object]) -> list[object]:
+    """Return the sources without the built-in data sets, whose names are no paths: `sample/` may hold outputs."""
+    return [source for source in sources if not (isinstance(source, str) and source in BUILT_IN)]
+
+
+def _open_path(path: Path, key: str, channels: int | None) -> Store:
+    try:
+        if path.is_dir():
+            return _open_folder(path, channels)
+        if path.is_file():
+            return _open_file(path, channels)
+        for parent in path.parents:
+            if suffix(parent.name) == "zip" and parent.is_file():
+                return ZipStore(parent, path.relative_to(parent).as_posix(), channels)
+        if re.search(r"[*?\[{]", str(path)):
+            return ShardStore(str(path), _matching_shards(str(path), key), channels)
+        raise UserError(f"{key}={path}: no such file or folder{_near_name(path)}")
+    except OSError as error:
+        raise UserError(f"{key}={path}: {error.strerror}") from error
+
+
+def _open_folder(folder: Path, channels: int | None) -> Store:
+    if idx.idx_files(folder):
+        return idx.open_idx_folder(folder, channels)
+    sizes = walk(folder)
+    shards = sorted(name for name in sizes if suffix(name) == "tar")
+    if shards and not any(suffix(name) in READABLE | UNREADABLE for name in sizes):
+        return ShardStore(str(folder), [folder / name for name in shards], channels)
+    if shards:
+        logger.warning("%s holds images and tar files; the images are used (for the shards, add /*.tar)", folder)
+    return FolderStore(folder, sizes, channels)
+
+
+def _open_file(path: Path, channels: int | None) -> Store:
+    kind = suffix(path.name)
+    if kind == "zip":
+        return ZipStore(path, "", channels)
+    if kind == "tar":
+        return ShardStore(str(path), [path], channels)
+    if kind == "tgz" or ".tar." in path.name.lower():
+        raise UserError(f"{path}: a compressed tar archive cannot be read at random; decompress it to a .tar first")
+    if kind == "npz":
+        return open_npz_images(path, channels)
+    if kind == "idx" or idx.IMAGES.fullmatch(path.name):
+        return idx.open_idx(path, channels)
+    if kind == "npy" and not is_one_image((mapped := map_npy(path)).shape, channels):
+        return ArrayStore(str(path), mapped, channels)
+    if kind in ("tif", "tiff"):
+        return open_tiff_source(path, channels)
+    if not is_image(path.name, path.parent):
+        raise UserError(f"{path} is not an image, a .zip, .tar, .npz or .npy file, or an IDX images file")
+    return SingleFile(path, channels)
+
+
+def _matching_shards(pattern: str, key: str) -> list[Path]:
+    paths = []
+    for part in _expand_braces(pattern, key):
+        if not (found := sorted(glob.glob(part, recursive=True))):  # noqa: PTH207 (the pattern may be absolute)
+            raise UserError(f"{key}={pattern}: no file matches {part}")
+        paths += [Path(name) for name in found if not is_ignored(Path(name).name)]
+    if other := [path for path in paths if suffix(path.name) != "tar"]:
+        raise UserError(f"{key}={pattern}: a pattern names .tar shards, not {other[0]}; for images, name their folder")
+    return list(dict.fromkeys(paths))
+
+
+def _expand_braces(pattern: str, key: str) -> list[str]:
+    """Expand {000..127} and {a,b} as a shell does."""
+    names = [""]
+    for place, piece in enumerate(re.split(r"\{([^{}]*)\}", pattern)):
+        span = re.fullmatch(r"(\d{1,12})\.\.(\d{1,12})", piece) if place % 2 else None
+        choices = range(int(span[1]), int(span[2]) + 1) if span else piece.split(",") if place % 2 else [piece]
+        if not 0 < len(names) * len(choices) <= MAX_SHARDS:
+            raise UserError(f"{key}={pattern}: a pattern must name from 1 to {MAX_SHARDS:,} shards")
+        width = len(span[1]) if span else 0
+        names = [name + str(choice).zfill(width) for name in names for choice in choices]
+    return names
+
+
+def _near_name(path: Path) -> str:
+    """A suggestion for the first part of `path` that does not exist."""
+    missing = next(part for part in (*reversed(path.parents), path) if not part.exists())
+    known = [entry.name for entry in missing.parent.iterdir()] if missing.parent.is_dir() else []
+    if len(path.parts) == 1:
+        known += BUILT_IN
+    by_lower = {name.lower(): name for name in known if name != missing.name}
+    close = difflib.get_close_matches(missing.name.lower(), by_lower, n=1)
+    return f"; did you mean {missing.with_name(by_lower[close[0]]) / path.relative_to(missing)}?" if close else ""

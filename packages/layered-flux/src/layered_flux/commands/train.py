@@ -1,0 +1,48 @@
+"""`train`."""
+
+from dataclasses import replace
+from typing import Any
+
+from layered_flux.config import TrainConfig
+from layered_flux.configure import input_paths, refuse_idle_for_codec, train_config, with_absolute_paths
+from layered_flux.stored import PACKAGE
+from layered_flux.training.sources import open_data
+from trainkeel.commands import PYTHON_OBJECT, refuse_other_run
+from trainkeel.config import Overrides, Sources, named_keys, refuse_idle
+from trainkeel.io import PathLike, check_output
+from trainkeel.torch import Runtime
+from trainkeel.training import fit
+
+
+def train(
+    out: PathLike, *, preset: str | None = None, config: Sources = (), overrides: Overrides = (), data: object = None
+) -> dict[str, Any]:
+    """Train in the folder `out`, or continue the run there, and return its results.
+
+    Args:
+        config: One or more YAML files, mappings or `TrainConfig`s; later ones win.
+        overrides: Such as `["run.steps=100"]` or `{"run.steps": 100}`.
+        data: Replaces `data.source`: a sequence of `Design`s.
+    """
+    settings = with_absolute_paths(train_config(preset, config, overrides))
+    if data is not None:
+        settings = replace(settings, data=replace(settings.data, source=PYTHON_OBJECT))
+    if settings.data.source and not settings.poster.generated:
+        refuse_idle(named_keys(overrides), ["synth"], "when data.source is set")
+    if not settings.data.source:
+        refuse_idle(named_keys(overrides), ["poster.generated"], "without data.source")
+    refuse_idle_for_codec(named_keys(overrides), settings)
+    refuse_other_run(check_output(out, folder=True, inputs=input_paths(settings)), PACKAGE)
+    trainer = _trainer_class(settings)(settings, *open_data(settings, data), Runtime(settings.run))
+    return fit(trainer, trainer.config, out)
+
+
+def _trainer_class(config: TrainConfig) -> Any:
+    # Imported here, since FLUX's libraries take seconds to load and the poster splitter needs none of them.
+    if config.model.codec == "poster":
+        from layered_flux.training.poster.trainer import PosterTrainer
+
+        return PosterTrainer
+    from layered_flux.training.trainer import LayerTrainer
+
+    return LayerTrainer

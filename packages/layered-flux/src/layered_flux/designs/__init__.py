@@ -1,0 +1,1 @@
+"""Layered designs, with the boxes and pictures that they are made of."""

@@ -1,0 +1,116 @@
+"""`infer`: posterior draws for real observations."""
+
+import logging
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from mdn_jax.configure import reading_config
+from mdn_jax.data.observed import read_observations
+from mdn_jax.data.rows import Rows, plain_rows, take, values_of
+from mdn_jax.inference.draws import SUFFIXES, Draws, require_netcdf
+from mdn_jax.models.observations import Layout
+from mdn_jax.runtime.devices import find_devices
+from mdn_jax.stored import inputs_of, open_model, read_posterior
+from trainkeel.commands import Weights
+from trainkeel.config import Overrides, named_keys
+from trainkeel.errors import UserError
+from trainkeel.io import PathLike, atomic_file, check_output, refuse_url
+from trainkeel.logs import Image
+
+log = logging.getLogger(__name__)
+MAX_VALUES = 5 * 10**8
+
+
+def infer(
+    path: PathLike,
+    observations: Any,
+    out: PathLike | None = None,
+    *,
+    draws: int = 4000,
+    seed: int = 0,
+    summary_out: PathLike | None = None,
+    plot: PathLike | None = None,
+    overrides: Overrides = (),
+    checkpoint: str | int = "best",
+    weights: Weights = "auto",
+    allow_code: bool = False,
+    summary: nn.Module | None = None,
+) -> Draws:
+    """Draw from the posterior of each observation. Printing the result gives the summary table.
+
+    Args:
+        observations: A CSV whose columns are matched by name, an NPZ with `x`, an array or `Rows`.
+        out: A .csv, .npz or .nc file for the draws.
+        summary_out: A .csv file for the summary table.
+        plot: A .png file for the corner plot of the first observation.
+    """
+    is_file = isinstance(observations, str | os.PathLike)
+    found = open_model(path, checkpoint)
+    _check_outputs([(out, SUFFIXES), (summary_out, (".csv",)), (plot, (".png",))], [observations, *inputs_of(found)])
+    saved = found.about.get("config", {})
+    saved = {"data": {key: saved["data"][key] for key in ("group", "time")}} if saved else {}
+    config = reading_config(saved, overrides, ("data.decimal", "data.group", "data.time", "run.device"))
+    with jax.default_device(find_devices(config.run.device)[0]):
+        posterior = read_posterior(found, weights, allow_code, summary)
+        layout, x = posterior.spec.layout, observations
+        labels: list[str] = []
+        if is_file:
+            grouped = "data.group" in named_keys(overrides)
+            x, labels = read_observations(Path(refuse_url(x)), layout, config.data, grouped)
+        x = _as_batch(layout.in_order(x), layout)
+        count = len(values_of(x))
+        if not 0 < count * draws * len(posterior.names) <= MAX_VALUES:
+            raise UserError(f"--draws {draws} for {count} observations: the limit is from 1 to {MAX_VALUES:,} values")
+        values = np.asarray(posterior.sample(jax.random.key(seed % 2**31), x, draws))
+    result = Draws(values, posterior.names, tuple(labels or map(str, range(count))), x)
+    if out:
+        log.info("wrote %s", result.save(out))
+    if summary_out:
+        result.save_summary(summary_out)
+    if plot:
+        from mdn_jax.diagnostics import plot_corner
+
+        with atomic_file(plot) as file:
+            file.write(Image(plot_corner(values[0], result.names, title=f"Observation {result.labels[0]}")).data)
+    return result
+
+
+def _check_outputs(outputs: Iterable[tuple[PathLike | None, tuple[str, ...]]], inputs: list[object]) -> None:
+    """Check each output that was asked for, with the suffixes that it may have."""
+    taken = []
+    for path, suffixes in outputs:
+        if not path:
+            continue
+        place = check_output(path, *suffixes, inputs=inputs)
+        if place.resolve() in taken:
+            raise UserError(f"{path} is named twice; writing it would overwrite another result")
+        taken.append(place.resolve())
+        if place.suffix.lower() == ".nc":
+            require_netcdf()
+
+
+def _as_batch(x: Any, layout: Layout) -> Any:
+    """With exactly one leading axis."""
+    rows = plain_rows(x, "the observations")
+    values = rows.values
+    if layout.rows is None:
+        values = values.reshape(-1, 1) if layout.shape == (1,) and values.ndim < 2 else values
+        if values.ndim == 2 and values.shape[1] == math.prod(layout.shape):  # From a table, for summary=flat.
+            values = values.reshape(-1, *layout.shape)
+    has_mask = layout.rows is not None and rows.mask is not None
+    x = rows._replace(values=values) if isinstance(x, Rows) or has_mask else values
+    if layout.rows is None and isinstance(x, Rows) and np.all(x.mask) and x.times is None:
+        x = values
+    layout.check_shape(x)
+    if values.ndim == len(layout.shape):
+        return take(x, None)
+    if values.ndim > len(layout.shape) + 1:
+        raise UserError(f"the observations have shape {values.shape}; expected one leading axis at most")
+    return x

@@ -1,0 +1,1 @@
+"""Posterior draws for real observations."""

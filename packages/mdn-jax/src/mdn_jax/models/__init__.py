@@ -1,0 +1,1 @@
+"""The networks, and the posterior that they make."""

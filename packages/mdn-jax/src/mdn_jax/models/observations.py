@@ -1,0 +1,175 @@
+"""What a model accepts as x: its layout, the checks on concrete values, and the saved scaling."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from mdn_jax.data.floats import as_array
+from mdn_jax.data.rows import Rows, plain_rows, take, values_of
+from mdn_jax.models.scaling import Scaling, fit_scaling
+from mdn_jax.runtime.compiling import is_traced
+from trainkeel.errors import UserError
+
+log = logging.getLogger(__name__)
+MARGIN = 0.25  # Of a column's scaled training range. Further out than this, an observation gets a warning.
+FAR = "%s lies far outside the training range, so the posterior there is not to be trusted"
+LIMIT = 1e3  # Scaled values are cut here, so that even an absurd observation gives finite results.
+
+
+class Accepted(NamedTuple):
+    """Observations that a posterior has checked, less their origin."""
+
+    centred: Any
+
+    def take(self, index: Any) -> "Accepted":
+        return Accepted(take(self.centred, index))
+
+
+def by_name(table: Any, names: tuple[str, ...], what: str) -> Any:
+    """The named columns of a data frame or a mapping, along the last axis. An array stays as it is."""
+    if not hasattr(table, "keys"):
+        return table
+    keys = {str(key): key for key in table.keys()}  # noqa: SIM118
+    if missing := [name for name in names if name not in keys]:
+        raise UserError(f"{what} has no column {missing[0]}; the model takes {', '.join(names[:12])}")
+    columns = [table[keys[name]] for name in names]
+    return jnp.stack(columns, -1) if is_traced(table) else np.moveaxis(as_array(columns), 0, -1)
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]  # Of one observation; with rows, (the most rows, columns).
+    names: tuple[str, ...] = ()  # Of the columns, if training knew them.
+    rows: tuple[int, int] | None = None  # The least and the most in training; None for a fixed shape.
+    timed: bool = False  # Whether rows came with times.
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1] if self.rows else math.prod(self.shape)
+
+    def name(self, column: int) -> str:
+        return self.names[column % len(self.names)] if self.names else f"x_{column}"
+
+    def columns(self, x: Any) -> NDArray[Any]:
+        """All values that count, [values, width]."""
+        values = np.asarray(values_of(x))
+        if isinstance(x, Rows) and x.mask is not None:
+            values = values[np.asarray(x.mask, bool)]
+        return values.reshape(-1, self.width)
+
+    def batch_shape(self, x: Any) -> tuple[int, ...]:
+        return tuple(values_of(x).shape[: -len(self.shape)])
+
+    def in_order(self, x: Any) -> Any:
+        """A data frame or a mapping as an array, with its columns matched by name."""
+        return by_name(x, self.names, "the observation") if self.names else x
+
+    def check_shape(self, x: Any) -> None:
+        self.accept(x, {"origin": np.zeros(self.width), "time_origin": 0}, check=False)
+
+    def accept(self, x: Any, stats: dict[str, Any], check: bool = True) -> Any:
+        """Check x, fill in mask and times, and subtract the origin: in float64 unless traced, as dates need."""
+        x = self.in_order(x)
+        xp: Any = jnp if is_traced(x, stats) else np
+        dtype = np.float64 if xp is np else float
+        if not is_traced(x):
+            rows = plain_rows(x, "the observation")
+            x = rows if self.rows or isinstance(x, Rows) else rows.values
+        values = xp.asarray(values_of(x), dtype)
+        if self.rows is None:
+            if isinstance(x, Rows) or values.shape[-len(self.shape) :] != self.shape:
+                got = "rows" if isinstance(x, Rows) else f"shape {values.shape}"
+                raise UserError(f"the model takes observations of shape {self.shape} (after any batch axes), got {got}")
+            x, centred = values, values - xp.asarray(stats["origin"]).reshape(self.shape)
+        else:
+            x = self._complete(x if isinstance(x, Rows) else Rows(x), values, xp, dtype)
+            times = xp.where(x.mask, x.times - xp.asarray(stats["time_origin"]), 0)
+            centred = Rows(xp.where(x.mask[..., None], values - xp.asarray(stats["origin"]), 0), x.mask, times)
+        if check and xp is np:
+            self._check_values(x, stats)
+        return centred
+
+    def _complete(self, x: Rows, values: Any, xp: Any, dtype: Any) -> Rows:
+        if values.ndim < 2 or values.shape[-1] != self.width or values.shape[-2] == 0:
+            raise UserError(f"the model takes observations of shape (rows, {self.width}), got shape {values.shape}")
+        if (x.times is not None) != self.timed:
+            raise UserError(f"the model was trained {'with' if self.timed else 'without'} times; give the same here")
+        mask = xp.asarray(True if x.mask is None else x.mask, bool)
+        times = xp.asarray(xp.arange(values.shape[-2]) if x.times is None else x.times, dtype)
+        try:
+            return Rows(values, xp.broadcast_to(mask, values.shape[:-1]), xp.broadcast_to(times, values.shape[:-1]))
+        except ValueError:
+            raise UserError(f"mask and times must have shape {values.shape[:-1]}: one entry per row") from None
+
+    def _check_values(self, x: Any, stats: dict[str, Any]) -> None:
+        columns = self.columns(x)
+        if (bad := np.argwhere(~np.isfinite(columns))).size:
+            row, column = bad[0]
+            raise UserError(f"the observation holds {columns[row, column]} in column {self.name(column)}")
+        if self.rows:
+            counts, (least, most) = x.mask.sum(-1), self.rows
+            if not np.isfinite(x.times[x.mask]).all():
+                raise UserError("the observation holds a time that is not a finite number")
+            if (counts == 0).any():
+                raise UserError("an observation has no rows: its mask hides them all")
+            if (odd := counts[(counts < least) | (counts > most)]).size:
+                log.warning("an observation has %d rows, but training saw %d to %d", odd[0], least, most)
+            start, span = float(stats["time_origin"]) + float(stats["time_shift"]), float(stats["time_span"])
+            times = x.times[x.mask]
+            if self.timed and (far_times := times[np.abs((times - start) / span - 0.5) > 0.5 + MARGIN]).size:
+                log.warning(FAR, f"the time {far_times[0]:g}")
+        centred = columns - np.asarray(stats["origin"])
+        far = (centred < np.asarray(stats["low"])) | (centred > np.asarray(stats["high"]))
+        if far.any():
+            row, column = np.argwhere(far)[0]
+            log.warning(FAR, f"{self.name(column)} = {columns[row, column]:g}")
+
+    def scale(self, x: Any, stats: dict[str, Any]) -> Any:
+        """The networks' input [B, ...] from what `accept` gave, with all batch axes as one."""
+        values = values_of(x)
+        flat = values.reshape(-1, values.shape[-2], self.width) if self.rows else values.reshape(-1, self.width)
+        z = Scaling(**stats["scaling"]).forward(flat)[0] * stats["used"]
+        z = jnp.clip(z, -stats["limit"], stats["limit"])
+        if not self.rows:
+            return z.reshape(-1, *self.shape)
+        mask, times = x.mask.reshape(z.shape[:2]), x.times.reshape(z.shape[:2])
+        times = (times - stats["time_shift"]) / stats["time_span"]
+        return Rows(jnp.where(mask[..., None], z, 0), mask, jnp.where(mask, times, 0))
+
+    def fit_statistics(self, x: Any) -> dict[str, Any]:
+        """What `accept` and `scale` need, from the training split."""
+        columns = self.columns(x).astype(np.float64)
+        origin = np.median(columns, axis=0).astype(np.float32)
+        columns = columns - origin
+        scaling, ends = fit_scaling(columns), np.stack([columns.min(0), columns.max(0)])
+        used = ends[0] < ends[1]
+        for column in np.flatnonzero(scaling.scale < np.finfo(np.float32).tiny):
+            problem = "varies by less than 1e-38, which float32 cannot hold"
+            raise UserError(f"the column {self.name(int(column))} {problem}; rescale it or take logarithms")
+        if not used.all():
+            names = ", ".join(self.name(j) for j in np.flatnonzero(~used)[:10])
+            log.warning("constant in training, so the model ignores it: %s", names)
+        z = (ends - scaling.shift) / scaling.scale
+        z = np.where(scaling.heavy, np.arcsinh(z), z)
+        z += MARGIN * (z[1] - z[0]) * np.array([[-1], [1]])
+        ends = scaling.shift + scaling.scale * np.where(scaling.heavy, np.sinh(z.clip(-60, 60)), z)
+        slack = 1e-6 * np.abs(origin) * ~used  # A constant may come back rounded to float32.
+        stats = {"origin": origin, "used": used, "low": ends[0] - slack, "high": ends[1] + slack, "limit": LIMIT}
+        if self.rows:
+            times = np.arange(self.shape[0]) if x.times is None else np.asarray(x.times, np.float64)[x.mask]
+            start = np.float32(times.min())
+            stats |= {"time_origin": start, "time_shift": times.min() - start, "time_span": np.ptp(times) or 1}
+        return {key: np.asarray(value, np.float32) for key, value in stats.items()} | {"scaling": scaling._asdict()}
+
+
+def given_statistics(mean: NDArray[Any], std: NDArray[Any]) -> dict[str, Any]:
+    """Those of plain standardisation, for a model whose training range is not known."""
+    zeros = np.zeros_like(mean, np.float32)
+    scaling = Scaling(zeros, np.where(std == 0, 1, std).astype(np.float32), zeros)
+    stats = {"origin": mean, "used": zeros + 1, "low": zeros - np.inf, "high": zeros + np.inf, "limit": np.inf}
+    return {key: np.asarray(value, np.float32) for key, value in stats.items()} | {"scaling": scaling._asdict()}

@@ -1,0 +1,200 @@
+"""The trained q(θ | x), in the user's units."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from mdn_jax.data.floats import as_floats
+from mdn_jax.data.supports import Support
+from mdn_jax.distributions.copula import Density
+from mdn_jax.distributions.special import normal_score
+from mdn_jax.models.links import Link, Links
+from mdn_jax.models.networks import Networks
+from mdn_jax.models.observations import Accepted, Layout, by_name
+from mdn_jax.models.scaling import Scaling
+from mdn_jax.runtime.compiling import compiled, is_traced
+from trainkeel.checkpoints import write_export
+from trainkeel.config import to_dict
+from trainkeel.errors import UserError
+from trainkeel.io import PathLike
+
+PACKAGE, VERSION = "mdn-jax", 1
+CHUNK = 4096  # Draws that are made at once: few enough for their components to stay in the cache.
+
+
+class Architecture(Protocol):
+    @property
+    def families(self) -> tuple[str, ...]: ...
+
+    @property
+    def has_log_prob(self) -> bool: ...
+
+    def density(self, weights: dict[str, Any], x: Any) -> Density:
+        """For scaled observations [B, ...]; every array in it has that leading axis."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All about a posterior but its arrays. Posteriors with equal specs share their compiled code."""
+
+    names: tuple[str, ...]
+    supports: tuple[Support, ...]
+    layout: Layout
+    architecture: Architecture
+
+    @property
+    def links(self) -> Links:
+        return Links(tuple(map(Link, self.supports, self.architecture.families)))
+
+
+def describe(spec: Spec) -> dict[str, Any]:
+    """What a checkpoint needs, besides weights, to build the posterior again."""
+    architecture = spec.architecture
+    info = {"package": PACKAGE, "version": VERSION, "names": list(spec.names), "layout": to_dict(spec.layout)}
+    info |= {"supports": [support.plain() for support in spec.supports], "families": list(architecture.families)}
+    if isinstance(architecture, Networks):
+        return info | {"model": to_dict(architecture.config)}
+    return info | {"original": to_dict(architecture)}
+
+
+def in_parameter_order(theta: Any, names: tuple[str, ...]) -> Any:
+    """By name, but for a data frame that is given to a model whose parameters were never named."""
+    unnamed = names == tuple(f"theta_{j}" for j in range(len(names)))
+    if unnamed and hasattr(theta, "iloc") and not set(names) <= set(theta.keys()):
+        return theta
+    return by_name(theta, names, "theta")
+
+
+class Posterior(struct.PyTreeNode):
+    """A pytree whose methods are pure JAX functions: jit, vmap and differentiate them as you like.
+
+    `x` is [..., p], or for a model of sets or sequences [..., n, p] or `Rows`. Its leading axes broadcast with those
+    of θ or u, which are [..., d]. Outside a transformation x is checked: a NaN is a `ValueError`, and a value far from
+    the training data gets a warning.
+    """
+
+    spec: Spec = struct.field(pytree_node=False)
+    weights: dict[str, Any]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.spec.names
+
+    @property
+    def supports(self) -> tuple[Support, ...]:
+        return self.spec.supports
+
+    def sample(self, key: Array, x: Any, n: int) -> Array:
+        """[..., n, d] draws, all inside the support. Their gradient follows the chosen component, not the choice."""
+        if n < 1:
+            raise UserError(f"the number of draws must be at least 1, got {n}")
+        return jnp.asarray((_sample_many if n > CHUNK else _sample_few)(self, key, self._accept(x), n))
+
+    def log_prob(self, theta: Any, x: Any) -> Array:
+        """The joint log density (a mass, along counts), [...]; −∞ outside the support."""
+        return jnp.asarray(_log_prob(self, self._points(theta), self._accept(x)))
+
+    def marginal_log_prob(self, theta: Any, x: Any) -> Array:
+        """log q(θ_j | x), [..., d]."""
+        return jnp.asarray(_marginal_log_prob(self, self._points(theta), self._accept(x)))
+
+    def cdf(self, theta: Any, x: Any) -> Array:
+        """P(θ_j ≤ theta_j | x), [..., d]."""
+        return jnp.asarray(_cdf(self, self._points(theta), self._accept(x)))
+
+    def quantile(self, u: Any, x: Any) -> Array:
+        """The least θ_j whose `cdf` reaches u_j, [..., d]. A last axis of 1, or a number, serves every parameter."""
+        u = in_parameter_order(u, self.names)
+        if np.shape(u)[-1:] in ((), (1,)):
+            u = (jnp.asarray(u) if is_traced(u) else as_floats(u, "u")) * np.ones(len(self.names))
+        u = self._points(u, "u")
+        return jnp.asarray(_quantile(self, u, 1 - u, self._accept(x)))
+
+    def accept(self, x: Any) -> Accepted:
+        """Check x and centre it in float64, before it enters a function of yours under `jit`. Every method takes it."""
+        return Accepted(self._accept(x))
+
+    def save(self, folder: PathLike) -> Path:
+        """Write a folder of safetensors and JSON, which `load_model` reads."""
+        return write_export(folder, {"model": {"weights": self.weights}}, step=0, info=describe(self.spec))
+
+    def __repr__(self) -> str:
+        return f"Posterior({', '.join(self.names)} | x of shape {self.spec.layout.shape})"
+
+    def _accept(self, x: Any) -> Any:
+        return x.centred if isinstance(x, Accepted) else self.spec.layout.accept(x, self.weights["x"])
+
+    def _points(self, points: Any, name: str = "theta") -> Any:
+        points = in_parameter_order(points, self.names)
+        points = jnp.asarray(points, float) if is_traced(points) else as_floats(points, name)
+        if points.shape[-1:] != (len(self.names),):
+            raise UserError(f"expected a last axis of {len(self.names)} ({', '.join(self.names)}), got {points.shape}")
+        return points
+
+    def _density(self, x: Any, flat: bool = False) -> Density:
+        layout = self.spec.layout
+        density = self.spec.architecture.density(self.weights, layout.scale(x, self.weights["x"]))
+        return density if flat else jax.tree.map(lambda a: a.reshape(*layout.batch_shape(x), *a.shape[1:]), density)
+
+    def _forward(self, theta: Array) -> tuple[Array, Array, Array]:
+        """Where the mixtures see θ, the log Jacobian, and whether θ is in the support; each [..., d]."""
+        linked, first = self.spec.links.forward(jnp.where(jnp.isinf(theta), 0, theta))
+        t, second = Scaling(**self.weights["theta"]).forward(linked)
+        return t, first + second, self.spec.links.contains(theta) | jnp.isnan(theta)
+
+    def _inverse(self, t: Array) -> Array:
+        return self.spec.links.inverse(Scaling(**self.weights["theta"]).inverse(t))
+
+    def _bounds(self) -> tuple[Array, Array]:
+        return jnp.array([s.low for s in self.supports], float), jnp.array([s.high for s in self.supports], float)
+
+
+def _sample(posterior: Posterior, key: Array, x: Any, n: int) -> Array:
+    density, shape = posterior._density(x, flat=True), posterior.spec.layout.batch_shape(x)
+    chunks = -(-n // CHUNK)
+    size, count = -(-n // chunks), int(np.prod(shape)) * chunks
+
+    def draw(job: tuple[Array, Array]) -> Array:
+        one: Density = jax.tree.map(lambda a: a[job[0] // chunks], density)
+        return posterior._inverse(one.sample(job[1], size))
+
+    # The batch size divides the jobs, since a remainder would be compiled a second time.
+    together = max((k for k in range(2, min(CHUNK // size, count) + 1) if count % k == 0), default=None)
+    draws = jax.lax.map(draw, (jnp.arange(count), jax.random.split(key, count)), batch_size=together)
+    return jnp.asarray(draws.reshape(*shape, chunks * size, len(posterior.names))[..., :n, :])
+
+
+# With all of XLA's optimisations, drawing takes a third of the time and compiling a third more.
+_sample_few, _sample_many = compiled(_sample, static=(3,)), jax.jit(_sample, static_argnums=3)
+
+
+@compiled
+def _log_prob(posterior: Posterior, theta: Array, x: Any) -> Array:
+    t, log_jacobian, inside = posterior._forward(theta)
+    return jnp.where(inside.all(-1), posterior._density(x).log_prob(t) + log_jacobian.sum(-1), -jnp.inf)
+
+
+@compiled
+def _marginal_log_prob(posterior: Posterior, theta: Array, x: Any) -> Array:
+    t, log_jacobian, inside = posterior._forward(theta)
+    return jnp.where(inside, posterior._density(x).marginals.log_prob(t) + log_jacobian, -jnp.inf)
+
+
+@compiled
+def _cdf(posterior: Posterior, theta: Array, x: Any) -> Array:
+    (low, high), counts = posterior._bounds(), np.array([support.discrete for support in posterior.supports])
+    within = posterior._density(x).marginals.cdf(posterior._forward(theta)[0])
+    return jnp.where(jnp.where(counts, theta < low, theta <= low), 0, jnp.where(theta >= high, 1, within))
+
+
+@compiled
+def _quantile(posterior: Posterior, u: Array, rest: Array, x: Any) -> Array:
+    low, high = posterior._bounds()
+    within = posterior._inverse(posterior._density(x).marginals.invert(normal_score(u, rest)))
+    return jnp.where((u >= 0) & (rest >= 0), jnp.where(u == 0, low, jnp.where(rest == 0, high, within)), jnp.nan)

@@ -1,0 +1,80 @@
+"""What the world model expects to happen under the true actions, beside what did."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from rl_tools.models.agent import Agent
+from rl_tools.models.layers import symlog
+from rl_tools.models.noise import Noise
+from rl_tools.models.observations import Input
+from rl_tools.models.rssm import Latent
+from trainkeel.logs import Image, Video
+
+OBSERVED = 5
+MAX_PANELS = 8
+
+
+@torch.no_grad()
+def predict_open_loop(
+    agent: Agent, batch: Mapping[str, Tensor], noise: Noise, start: Latent | None = None
+) -> tuple[dict[str, Tensor], Tensor]:
+    """Predictions [B, T, ...] that see only the first few rows of a window and of each episode in it, and which."""
+    rssm, views, first = agent.rssm, agent.rssm.views(), batch["is_first"]
+    age, latent, latents, seen = torch.zeros_like(first[:, 0], dtype=torch.long), start, [], []
+    for t in range(first.shape[1]):
+        age = torch.where(first[:, t], 0, age) + 1
+        posterior = agent.follow({name: x[:, t] for name, x in batch.items()}, latent, noise)
+        if latent is not None:
+            gumbel = noise.gumbel((rssm.K, len(first) * rssm.S))
+            z, _ = rssm.imagine_step(latent.stoch.flatten(1), latent.deter, batch["action"][:, t], gumbel, views)
+            stoch = torch.where((age <= OBSERVED)[:, None, None], posterior.stoch, z.view_as(posterior.stoch))
+            posterior = Latent(stoch, posterior.deter)
+        latents.append(latent := posterior)
+        seen.append(age <= OBSERVED)
+    stoch, deter = (torch.stack(x, 1) for x in zip(*latents, strict=True))
+    return agent.predict((stoch, deter)), torch.stack(seen, 1)
+
+
+def open_loop_media(agent: Agent, batch: Mapping[str, Tensor], start: Latent, noise: Noise) -> dict[str, Image | Video]:
+    """A plot of the first window's reward and decoded vectors, and a video of each decoded image."""
+    predicted, seen = predict_open_loop(agent, batch, noise, start)
+    curves = {"reward": (batch["reward"][0], predicted["reward"][0])}
+    for x in agent.decoder.vectors:
+        shown = range(min(x.shape[0], MAX_PANELS))
+        curves |= {f"{x.name}[{i}]": (batch[x.name][0, :, i], predicted[x.name][0, :, i]) for i in shown}
+    videos = {f"open_loop/{x.name}": _video(x, batch[x.name], predicted[x.name]) for x in agent.decoder.images}
+    return {"open_loop": _plot(dict(list(curves.items())[:MAX_PANELS]), seen[0]), **videos}
+
+
+def _video(kind: Input, truth: Tensor, predicted: Tensor) -> Video:
+    """Windows side by side; truth, prediction and their difference from the top down."""
+    if kind.is_pixels:
+        truth = truth / 255
+    else:
+        low, high = symlog(truth).aminmax()
+        truth, predicted = ((symlog(x) - low) / (high - low + 1e-8) for x in (truth, predicted))
+    frames = torch.cat([truth, predicted, (predicted - truth + 1) / 2], 2).permute(1, 2, 0, 3, 4).flatten(2, 3)
+    frames = frames[..., :3] if kind.shape[2] in (3, 4) else frames[..., -1:]
+    zoom = max(1, 96 // kind.shape[0])
+    return Video(frames.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2), fps=5)
+
+
+def _plot(curves: Mapping[str, tuple[Tensor, Tensor]], seen: Tensor) -> Image:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 0.9 + 0.9 * len(curves)), dpi=90)
+    margin = 0.45 / figure.get_figheight()
+    spacing = {"left": 0.09, "right": 0.98, "top": 1 - margin, "bottom": margin, "hspace": 0.35}
+    panels = figure.subplots(len(curves), sharex=True, squeeze=False, gridspec_kw=spacing)[:, 0]
+    for axes, (name, (truth, predicted)) in zip(panels, curves.items(), strict=True):
+        axes.plot(truth.float().cpu(), color="#334155", label="truth")
+        axes.plot(predicted.cpu(), color="#ea580c", linestyle="--", label="prediction")
+        whole = axes.get_xaxis_transform()
+        axes.fill_between(range(len(seen)), 0, seen.cpu(), step="mid", alpha=0.12, transform=whole, label="observed")
+        axes.set_title(name, loc="left", fontsize=8, pad=2, parse_math=False)
+        axes.tick_params(labelsize=7)
+    panels[0].legend(ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False, fontsize=8)
+    panels[-1].set_xlabel("step", fontsize=8)
+    return Image(figure)

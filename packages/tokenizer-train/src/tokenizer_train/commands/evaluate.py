@@ -1,0 +1,194 @@
+"""`eval`: the scores of a trained model on its test images."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from tokenizer_train.commands.reconstruct import round_trips
+from tokenizer_train.commands.sample import balanced_labels, draw_images
+from tokenizer_train.commands.tokenize import encode_rows
+from tokenizer_train.config import LossConfig, PriorTrainConfig, TrainConfig
+from tokenizer_train.data.images import fit_to_model, stored_data
+from tokenizer_train.data.token_cache import file_tokens, open_token_files
+from tokenizer_train.data.token_files import TokenSet
+from tokenizer_train.evaluation.likelihood import baseline_bits, bit_scores, bits_by_step, with_other_prologues
+from tokenizer_train.evaluation.samples import score_samples
+from tokenizer_train.evaluation.tokens import encode_and_score
+from tokenizer_train.models.generator import ImageGenerator
+from tokenizer_train.models.tokenizer import Tokenizer
+from tokenizer_train.stored import EVAL_KEYS, Stored
+from tokenizer_train.training.perceptual import PerceptualLoss
+from trainkeel.commands import Weights
+from trainkeel.config import Overrides, refuse_idle
+from trainkeel.errors import UserError
+from trainkeel.io import PathLike
+from trainkeel.vision import ImageSet
+from trainkeel.vision.data import Subset, workers_for
+from trainkeel.vision.fidelity import Scorer
+from trainkeel.vision.metrics import pixel_features, real_features, shrink
+
+log = logging.getLogger(__name__)
+NO_BASELINES = {"unigram_bits_per_token": None, "bigram_bits_per_token": None, "baselines_fitted_on": None}
+
+
+def evaluate(
+    path: PathLike,
+    *,
+    data: object | None = None,
+    split: str = "test",
+    setting: str | None = None,
+    overrides: Overrides = (),
+    checkpoint: str | int = "best",
+    weights: Weights = "auto",
+    allow_code: bool = False,
+) -> dict[str, Any]:
+    """Score a tokenizer, a prior, or a tokenizer and its companion prior.
+
+    Args:
+        data: Replaces `data.source`, as in `train`.
+        split: test (the source's own test set, else the held-out images), or validation.
+        setting: A sampling shorthand, as in `sample`.
+        allow_code: Import the `module:factory` that the model names for its data or its scores.
+    """
+    if split not in ("test", "validation"):
+        raise UserError(f"split: expected test or validation, got {split!r}")
+    stored = Stored(path, checkpoint, weights, overrides, EVAL_KEYS, allow_code)
+    _check_keys(stored, setting)
+    evaluation = _Evaluation(stored, data, split)
+    results: dict[str, Any] = {"step": stored.checkpoint.step, "weights": stored.weights_used}
+    if stored.info["stage"] == 1:
+        results |= evaluation.tokenizer(stored.tokenizer().to(evaluation.runtime.device))
+    if stored.has_prior:
+        results |= evaluation.prior(stored.generator(setting).to(evaluation.runtime.device))
+    return results
+
+
+def _check_keys(stored: Stored, setting: str | None) -> None:
+    references = ["eval.sample_reference"] + ["eval.reconstruction_reference"] * (stored.stage == 1)
+    stored.refuse_unnamed_code(["eval.features", *references])
+    stored.refuse_fid_keys_without(stored.config.eval.features)
+    in_training = ["eval.images", "eval.shown", "eval.fid_in_training"]
+    refuse_idle(stored.changed, in_training, "after training; here, set eval.test_images or eval.features")
+    if not stored.has_prior:
+        for_priors = ["--setting", "sampling", "eval.samples", "eval.sample_reference", "eval.fit_images"]
+        refuse_idle([*stored.changed, *["--setting"] * bool(setting)], for_priors, "on a tokenizer without a prior")
+
+
+class _Evaluation:
+    def __init__(self, stored: Stored, data: object | None, split: str) -> None:
+        self.config, self.runtime, config = stored.config, stored.runtime(), stored.config
+        # Tokens come from the files that the prior trained on, unless the caller names images.
+        named_images = data is not None or bool(stored.changed & {"data.source", "data.eval_source"})
+        self.files = []
+        if isinstance(config, PriorTrainConfig) and (
+            not named_images or stored.named & {"tokens.source", "tokens.eval_source"}
+        ):
+            self.files = open_token_files(config.tokens, stored.tokenizer(), stored.classes("prior"))
+        if not self.files or config.eval.samples:
+            try:
+                opened = stored_data(stored, "prior" if stored.has_prior else "tokenizer", data)
+            except UserError as error:
+                advice = "; set data.source to the images of tokens.source, or eval.samples=0" if self.files else ""
+                raise UserError(f"{error}{advice}") from error
+            self.train, self.test = opened.train, getattr(opened, split)
+            # None where only the scored images are at hand, on which a baseline would flatter itself.
+            self.fitted = stored.images_to_fit(opened, self.test) if stored.has_prior else None
+            if self.fitted is not None:
+                fit_to_model(self.fitted, stored, "prior")
+            self.loading = config.eval.batch_size, workers_for(self.train, config.data.workers)
+            features = config.eval.features
+            self.scorer = (
+                Scorer(features, self.runtime, config.eval.feature_weights, config.eval.batch_size)
+                if features
+                else None
+            )
+
+    def tokenizer(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        assert isinstance(self.config, TrainConfig)
+        settings = self.config.eval
+        images = Subset(self.test, settings.test_images)
+        encoded = encode_and_score(tokenizer, images, self.runtime, *self.loading)
+        results = {"data": images.name, "images": len(images), **encoded.scores, **encoded.usage()}
+        if settings.perceptual:
+            results |= self._perceptual(tokenizer, images, settings.perceptual)
+        fakes = (pairs[:, 1] for pairs in round_trips(tokenizer, images, self.runtime, *self.loading))
+        return results | self._fid("reconstruction_fid", "reconstructions", fakes, settings.reconstruction_reference)
+
+    def _perceptual(self, tokenizer: Tokenizer, images: Subset, network: str) -> dict[str, Any]:
+        loss = PerceptualLoss(LossConfig(perceptual_network=network), tokenizer.shape).to(self.runtime.device)
+        trips = round_trips(tokenizer, images, self.runtime, *self.loading)
+        total = sum(float(loss(pairs[:, 1], pairs[:, 0])) * len(pairs) for pairs in trips)
+        return {"perceptual_distance": sum(self.runtime.gather(total)) / len(images), "perceptual_network": network}
+
+    def prior(self, generator: ImageGenerator) -> dict[str, Any]:
+        config, tokenizer, layout = self.config, generator.tokenizer, generator.tokenizer.layout
+        train: TokenSet | None = None
+        if self.files:
+            train, test = file_tokens(self.files, config.data.eval_fraction, generator.prior)
+            if self.files[0].fingerprint == self.files[-1].fingerprint and test.indices is None:
+                train = None  # No rows are held out.
+            scored = Subset(test, config.eval.test_images).indices
+            test = dataclasses.replace(test, indices=scored if test.indices is None else test.indices[scored])
+        else:
+            if self.fitted is not None:
+                train = self._tokens(tokenizer, self.fitted, config.eval.fit_images)
+            test = self._tokens(tokenizer, self.test, config.eval.test_images)
+
+        def bits(tokens: TokenSet) -> dict[str, float]:
+            found = bits_by_step(generator.prior, tokens, self.runtime, config.eval.batch_size, bool(generator.classes))
+            return bit_scores(found, layout)
+
+        results: dict[str, Any] = {"data": test.name, "images": len(test), **bits(test)}
+        if layout.prologue_length:
+            swapped = bits(with_other_prologues(test, layout))
+            results["visual_bits_with_another_prologue"] = swapped["visual_bits_per_image"]
+        results |= self._baselines(tokenizer, train, test)
+        return results | (self._samples(generator) if config.eval.samples else {})
+
+    def _baselines(self, tokenizer: Tokenizer, train: TokenSet | None, test: TokenSet) -> dict[str, Any]:
+        if train is None:
+            log.warning(
+                "the baselines and real_class_accuracy are left out: they need training images besides those scored;"
+                " name the training images as data.source and the others as data.eval_source"
+            )
+            return NO_BASELINES
+        fitted = Subset(train, self.config.eval.fit_images)
+        seen, asked = [part.load_batch(np.arange(len(part)))["tokens"] for part in (fitted, test)]
+        columns = None if tokenizer.config.variant == "1d" else tokenizer.grid[1]
+        return baseline_bits(seen, asked, tokenizer.layout, columns) | {"baselines_fitted_on": train.name}
+
+    def _tokens(self, tokenizer: Tokenizer, images: ImageSet, limit: int | None = None) -> TokenSet:
+        rows = encode_rows(tokenizer, images, "center", self.runtime, *self.loading, limit=limit)
+        return TokenSet(images.name, np.concatenate(list(rows)), tokenizer.layout.length)
+
+    def _samples(self, generator: ImageGenerator) -> dict[str, Any]:
+        config, runtime = self.config, self.runtime
+        labels = balanced_labels(generator, config.eval.samples)
+        drawn, small = draw_images(generator, labels, config.run.seed, config.eval.batch_size, runtime), []
+
+        def kept() -> Iterator[Tensor]:  # One pass serves both kinds of score.
+            for images in drawn:
+                small.append(shrink(images))
+                yield images
+
+        results = {"samples": len(labels), "sampling": dataclasses.asdict(generator.sampling)}
+        results |= self._fid("sample_fid", "samples", kept(), config.eval.sample_reference)
+        fake = pixel_features(itertools.chain(small, drawn), len(labels), runtime, "sampling")
+        train, test = (
+            None if images is None else real_features(Subset(images, config.eval.fit_images), runtime, *self.loading)
+            for images in (self.fitted, self.test)
+        )
+        assert test is not None
+        asked = labels.numpy() if generator.classes else None
+        return results | runtime.on_main(lambda: score_samples(train, test, (fake, asked)))
+
+    def _fid(self, key: str, name: str, batches: Iterator[Tensor], reference: str | None) -> dict[str, Any]:
+        if self.scorer is None:
+            return {}
+        real = self.scorer.of_source(reference or self.test, self.test.shape[1:])
+        return {key: self.scorer.compare(self.scorer.of_batches(name, batches), real)}

@@ -1,0 +1,130 @@
+"""Entropy and codebook charts as files, and in an accelerator's trackers."""
+
+import importlib
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import PIL.Image
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from tokenizer_train.evaluation.entropy import nats_per_unit
+from tokenizer_train.evaluation.plots import bar_figure
+from trainkeel.io import PathLike, atomic_file
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+Series = Tensor | ArrayLike | None
+UNITS = {2.0: "bits", math.e: "nats"}
+
+
+def _save_bars(path: PathLike, series: Mapping[str, Series], title: str, ylabel: str, limit: float | None) -> bool:
+    lists = {name: y.tolist() if isinstance(y, Tensor) else y for name, y in series.items()}
+    present = {name: y for name, y in lists.items() if y is not None and np.size(y)}
+    if not present:
+        return False
+    try:
+        figure = bar_figure(present, title, ylabel, limit)
+    except ImportError:
+        return False
+    with atomic_file(path) as file:
+        figure.savefig(file, format=Path(path).suffix[1:] or "png")
+    return True
+
+
+def _save_entropies(path: PathLike, series: Mapping[str, Series], title: str, base: float, codes: int | None) -> bool:
+    unit = nats_per_unit(base)
+    limit = math.log(codes) / unit if codes and codes > 0 else None
+    return _save_bars(path, series, title, UNITS.get(base, f"entropy, base {base:g}"), limit)
+
+
+def step_folder(save_dir: PathLike, kind: str, global_step: int, rFID: float, gFID: float) -> Path:
+    """Where the charts of a step go; `kind` is `ae` for the tokenizer and `ar` for the prior."""
+    return Path(save_dir, f"analysis_{kind}", f"Step={global_step + 1}-rFID={rFID:.4f}-gFID={gFID:.4f}")
+
+
+def log_value(accelerator: "Accelerator", name: str, value: Any, global_step: int) -> None:
+    accelerator.log({f"analysis/{name}": value, "global_step": global_step + 1}, step=global_step + 1)
+
+
+def log_chart(accelerator: "Accelerator", name: str, path: Path, global_step: int) -> None:
+    """Log a chart as an image to wandb and TensorBoard. Without wandb, `accelerator.log` gets the file's path."""
+    trackers = {tracker.name: tracker for tracker in getattr(accelerator, "trackers", ())}
+    is_png = path.suffix.lower() in ("", ".png")
+    as_image = is_png and "wandb" in trackers
+    log_value(
+        accelerator, name, importlib.import_module("wandb").Image(str(path)) if as_image else str(path), global_step
+    )
+    if is_png and "tensorboard" in trackers:
+        with PIL.Image.open(path) as image:
+            images = {f"analysis/{name}": np.array(image.convert("RGB"))[None]}
+        trackers["tensorboard"].log_images(images, step=global_step + 1, dataformats="NHWC")
+
+
+def plot_data_conditional_entropy(
+    out_path: PathLike,
+    H_cond: Series,
+    log_base: float = 2.0,
+    codebook_size: int | None = None,
+    title_prefix: str = "Data conditional entropy",
+) -> bool:
+    """Chart the data's entropy at each position, under a line at log K. False if there is no data or no matplotlib."""
+    return _save_entropies(out_path, {"data": H_cond}, title_prefix, log_base, codebook_size)
+
+
+def plot_ar_prefix_conditional_entropy(
+    out_path: PathLike,
+    H: Series,
+    log_base: float = 2.0,
+    codebook_size: int | None = None,
+    title_prefix: str = "AR predictive conditional entropy",
+) -> bool:
+    """As `plot_data_conditional_entropy`, for the entropy of a prior's predictions."""
+    return _save_entropies(out_path, {"prior": H}, title_prefix, log_base, codebook_size)
+
+
+def plot_posterior_entropy(
+    sample_entropy: Series,
+    aggregated_entropy: Series,
+    *,
+    accelerator: "Accelerator",
+    save_dir: PathLike,
+    global_step: int,
+    rFID: float = 0.0,
+    gFID: float = 0.0,
+    log_base: float = 2.0,
+    codebook_size: int | None = None,
+    out_name: str = "ae_pos_posterior_entropy.png",
+) -> None:
+    """On the main process, chart and log the code's entropy at each position: of one image, over all, or both.
+
+    The legend names the two as the original computes them: of a softmax, and of the counts of the chosen codes. They
+    are two distributions, so either may be the higher.
+    """
+    path = step_folder(save_dir, "ae", global_step, rFID, gFID) / out_name
+    series = {"one image's softmax": sample_entropy, "all images' counts": aggregated_entropy}
+    if accelerator.is_main_process and _save_entropies(path, series, "Entropy of the code", log_base, codebook_size):
+        log_chart(accelerator, "ae_pos_posterior_entropy", path, global_step)
+
+
+def plot_codebook_usage(
+    codebook_usage: Tensor | None,
+    *,
+    accelerator: "Accelerator",
+    save_dir: PathLike,
+    global_step: int,
+    rFID: float = 0.0,
+    gFID: float = 0.0,
+    out_name: str = "ae_pos_code_usage_rate.png",
+) -> None:
+    """On the main process, chart and log the share of the codes that each position uses, from counts [L, K]."""
+    if accelerator.is_main_process and codebook_usage is not None and codebook_usage.ndim == 2:
+        path = step_folder(save_dir, "ae", global_step, rFID, gFID) / out_name
+        if _save_bars(
+            path, {"used": (codebook_usage > 0).float().mean(1)}, "Codes in use", "share of the codebook", None
+        ):
+            log_chart(accelerator, "ae_pos_code_usage_rate", path, global_step)

@@ -1,0 +1,58 @@
+"""The original's layered YAML, as the DictConfig that its code expects."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import omegaconf
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from tokenizer_train.original.translation.arithmetic import calculate
+from trainkeel.config import Text, check_growth, guess, parse_value, read_yaml
+from trainkeel.errors import UserError
+
+VERSION = tuple(map(int, omegaconf.__version__.split(".")[:2]))
+
+
+def load_config(argv: Sequence[str] | None = None) -> DictConfig:
+    """Merge `--config=a` or `--configs=a,b` (later wins) and then `key.sub=value`, from `argv` or `sys.argv`.
+
+    References are resolved when they are read, and `${eval:'...'}` does arithmetic only.
+    """
+    files: list[str] = []
+    overrides, words = [], iter(sys.argv[1:] if argv is None else argv)
+    for word in words:
+        option, equals, value = word.partition("=")
+        if option in ("--config", "--configs"):
+            value = value if equals else next(words, "")
+            files += [name.strip() for name in (value.split(",") if option == "--configs" else [value]) if name.strip()]
+        elif equals and not option.startswith("-"):
+            overrides.append(word)
+        elif not option.startswith("-"):  # Options are left to the caller's own parser, or to a launcher's.
+            raise UserError(f"{word!r} is not an override: expected key=value")
+    if not files:
+        raise UserError("no config file: pass --config=FILE or --configs=FILE,FILE")
+    return merge([read_yaml(file) for file in files], dict(map(split_override, overrides)))
+
+
+def split_override(item: str) -> tuple[str, Any]:
+    key, _, value = item.partition("=")
+    return key.strip(), parse_value(value, key) if value.startswith(("[", "{", "'", '"')) else Text(value)
+
+
+def merge(layers: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any]) -> DictConfig:
+    # OmegaConf 2.3, which the original pins, has this function under a longer name and an older one under this.
+    register: Any = OmegaConf.register_new_resolver if VERSION < (2, 4) else OmegaConf.register_resolver
+    register("eval", calculate, replace=True)
+    try:
+        config = OmegaConf.merge({}, *(guess(dict(layer)) for layer in layers))
+        for key, value in overrides.items():
+            OmegaConf.update(config, key, guess(value))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]:.200}") from error
+    except RecursionError:
+        raise UserError("the config's ${...} references are nested too deeply") from None
+    check_growth(OmegaConf.to_container(config))
+    assert isinstance(config, DictConfig)
+    return config

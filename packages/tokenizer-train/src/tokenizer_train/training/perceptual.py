@@ -1,0 +1,85 @@
+"""Perceptual losses: LPIPS-VGG (Zhang et al., 2018) and the distance between a classifier's logits."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tokenizer_train.config import LossConfig
+from trainkeel.errors import UserError, import_extra
+from trainkeel.torch import read_torch
+
+KEY = "loss.perceptual_network"
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "input_size": (3, 224, 224)}
+
+
+def _needs(module: str) -> Any:
+    return import_extra(module, "tokenizer-train", "perceptual")
+
+
+class Lpips(nn.Module):
+    def __init__(self, pretrained: bool = True) -> None:
+        super().__init__()
+        library = _needs("lpips")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # lpips names torchvision's weights in an old way.
+            self.network = library.LPIPS(pretrained=False, net="vgg", pnet_rand=not pretrained, verbose=False)
+        # Newer releases of torch refuse this file's format when lpips loads it.
+        heads = read_torch(Path(library.__file__).parent / "weights" / "v0.1" / "vgg.pth")
+        self.network.load_state_dict(self.network.state_dict() | heads)
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        distance: Tensor = self.network(a, b)
+        return distance.flatten()
+
+
+class LogitDistance(nn.Module):
+    def __init__(self, name: str, pretrained: bool = True) -> None:
+        super().__init__()
+        if name == "convnext":
+            self.network = _needs("torchvision.models").convnext_small(weights="IMAGENET1K_V1" if pretrained else None)
+            settings: Any = IMAGENET
+        else:
+            self.network = _needs("timm").create_model(name.removeprefix("timm/"), pretrained=pretrained)
+            settings = self.network.pretrained_cfg
+        self.size = settings["input_size"][1:]
+        self.mean, self.std = (nn.Buffer(torch.tensor(settings[key]).view(-1, 1, 1)) for key in ("mean", "std"))
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        return (self._logits(a) - self._logits(b)).square().mean(1)
+
+    def _logits(self, images: Tensor) -> Tensor:
+        x = F.interpolate(images / 2 + 0.5, self.size, mode="bilinear", antialias=True)
+        logits: Tensor = self.network((x - self.mean) / self.std)
+        return logits.float()
+
+
+class PerceptualLoss(nn.Module):
+    """The frozen networks that `loss.perceptual_network` names, for images of `shape` (C, H, W) in [−1, 1]."""
+
+    def __init__(self, config: LossConfig, shape: tuple[int, int, int], pretrained: bool = True) -> None:
+        super().__init__()
+        names = config.perceptual_network.split("+")
+        if len(names) > 2:
+            raise UserError(f"{KEY}={config.perceptual_network}: expected one network, or two joined by +")
+        if "vgg" in names and min(shape[1:]) < 16:
+            raise UserError(f"{KEY}=vgg needs images of at least 16 pixels a side; these are {shape[1]}×{shape[2]}")
+        self.weights = [1.0, config.second_network][: len(names)]
+        try:
+            self.networks = nn.ModuleList(
+                Lpips(pretrained) if n == "vgg" else LogitDistance(n, pretrained) for n in names
+            )
+        except (OSError, RuntimeError) as error:
+            cause = str(error).strip().splitlines()[0]
+            raise UserError(f"{KEY}={config.perceptual_network} could not be loaded: {cause}") from error
+        self.requires_grad_(False).eval()
+
+    def forward(self, fake: Tensor, real: Tensor) -> Tensor:
+        """The mean distance. Unless the images are RGB, each channel counts as a grey picture."""
+        if fake.shape[1] != 3:
+            fake, real = (x.flatten(0, 1)[:, None].expand(-1, 3, -1, -1) for x in (fake, real))
+        pairs = zip(self.weights, self.networks, strict=True)
+        return torch.stack([weight * network(fake, real).mean() for weight, network in pairs]).sum()
