@@ -25,6 +25,14 @@ def train(
         overrides: Such as `["env.id=Pendulum-v1"]` or `{"env.steps": 50_000}`.
         env: Replaces `env.id`: a function that makes an environment, or a single one, which is left open.
     """
+    trainer = build_trainer(out, preset=preset, config=config, overrides=overrides, env=env)
+    return fit(trainer, trainer.config, out)
+
+
+def build_trainer(
+    out: PathLike, *, preset: str | None = None, config: Sources = (), overrides: Overrides = (), env: EnvSource = None
+) -> AgentTrainer:
+    """Check the arguments of `train` and return its trainer, untrained. The caller closes it, or `fit` does."""
     settings, out = train_config(preset, config, overrides), check_output(out, folder=True)
     refuse_other_run(out, PACKAGE)
     if run_checkpoints(out).all() and settings.run.steps == settings.most_updates:
@@ -34,5 +42,4 @@ def train(
     settings = dataclasses.replace(settings, env=with_source(settings.env, env))
     if settings.env.single:
         refuse_busy(out)  # Before a second command reaches for the robot.
-    trainer = AgentTrainer(settings, out, env)
-    return fit(trainer, trainer.config, out)
+    return AgentTrainer(settings, out, env)
