@@ -8,29 +8,25 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 
-from trainkeel.checkpoints.manager import Checkpoints
-from trainkeel.config.schema import to_dict
-from trainkeel.seeding import seed_globals
+from trainkeel import Checkpoints, seed_globals, to_dict
 
 
 class Kind(NamedTuple):
     package: str
-    module: str  # Of its commands.
     after: str | None = None  # The stage that it builds on.
 
 
 KINDS = {
-    "tokenizer": Kind("tokenizer_train", "training.commands"),
-    "prior": Kind("tokenizer_train", "training.commands", "tokenizer"),
-    "vae": Kind("lsgm_utils", "training.commands"),
-    "score prior": Kind("lsgm_utils", "training.commands", "vae"),
-    "flux": Kind("layered_flux", "training.commands"),
-    "agent": Kind("rl_tools", "training.commands"),
-    "posterior": Kind("mdn_jax", "training.commands"),
+    "tokenizer": Kind("tokenizer_train"),
+    "prior": Kind("tokenizer_train", "tokenizer"),
+    "vae": Kind("lsgm_utils"),
+    "score prior": Kind("lsgm_utils", "vae"),
+    "flux": Kind("layered_flux"),
+    "agent": Kind("rl_tools"),
+    "posterior": Kind("mdn_jax"),
 }
 TORCH = [name for name in KINDS if name != "posterior"]
 
@@ -63,13 +59,10 @@ SIZES: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
 }
 
 
-class _Built(Exception):
-    """Carries a trainer out of the command that would go on to train it."""
-
-
 def _build(name: str, size: str, folder: Path, overrides: dict[str, Any]) -> Any:
     kind, (preset, keys) = KINDS[name], SIZES[size][name]
-    commands = importlib.import_module(f"{kind.package}.{kind.module}")
+    verb = "train_prior" if kind.after else "train"
+    command = importlib.import_module(f"{kind.package}.commands.{verb}")
     options: dict[str, Any] = {"preset": preset, "config": [_nested(keys)], "overrides": overrides}
     if size == "mid" and kind.package == "tokenizer_train":
         rng = np.random.default_rng(0)
@@ -89,15 +82,7 @@ def _build(name: str, size: str, folder: Path, overrides: dict[str, Any]) -> Any
         Checkpoints(folder / "first" / "checkpoints").save(1, first.state, **about)
         first.close()
         sources = [folder / "first"]
-
-    def leave(trainer: Any, *_: Any) -> None:
-        raise _Built(trainer)
-
-    with mock.patch.object(getattr(commands, "loop", commands), "fit", leave):
-        try:
-            (commands.train_prior if kind.after else commands.train)(*sources, folder / "run", **options)
-        except _Built as built:
-            trainer = built.args[0]
+    trainer = command.build_trainer(*sources, folder / "run", **options)
     if size == "mid" and name == "flux":
         from tools.bench.flux import with_text
 
@@ -118,7 +103,7 @@ def _nested(keys: dict[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def ready(name: str, size: str, overrides: dict[str, Any] | None = None) -> Iterator[Any]:
-    """A new trainer as the loop has it before its first step."""
+    """Yield a new trainer in the state that the loop leaves it in before its first step."""
     logging.getLogger(KINDS[name].package).setLevel(logging.ERROR)
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -130,7 +115,7 @@ def ready(name: str, size: str, overrides: dict[str, Any] | None = None) -> Iter
 
 
 def stepper(trainer: Any) -> Callable[[], Any]:
-    """Each call does the next step."""
+    """Return a function that runs the trainer's next step each time it is called."""
     steps = itertools.count(1)
 
     def step() -> Any:

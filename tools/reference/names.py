@@ -17,8 +17,13 @@ class Name(NamedTuple):
     kind: Literal["class", "def", "attribute"]
     arguments: ast.arguments | None = None  # None for a class whose constructor is internal, or another library's.
     returns: ast.expr | None = None  # Or an attribute's type.
-    summary: str = ""
+    docstring: str = ""
     members: tuple["Name", ...] = ()
+
+    @property
+    def summary(self) -> str:
+        """The docstring's first paragraph, on one line."""
+        return " ".join(self.docstring.partition("\n\n")[0].split())
 
 
 def exports(module: str) -> list[Name]:
@@ -37,7 +42,7 @@ def _describe(module: str, name: str) -> Name:
     if isinstance(node, ast.ClassDef):
         return _class(module, node)._replace(name=name)
     if isinstance(node, ast.FunctionDef):
-        return Name(name, "def", node.args, node.returns, _summary(node))
+        return Name(name, "def", node.args, node.returns, _docstring(node))
     return Name(name, "attribute")
 
 
@@ -87,8 +92,8 @@ def _class(module: str, node: ast.ClassDef) -> Name:
     for item in (item for ancestor in lineage for item in ancestor.body):
         if isinstance(item, ast.FunctionDef) and "setter" not in _words(item.decorator_list):
             method = _method(item)
-            inherited = members[item.name].summary if item.name in members else ""
-            members[item.name] = method._replace(summary=method.summary or inherited)
+            inherited = members[item.name].docstring if item.name in members else ""
+            members[item.name] = method._replace(docstring=method.docstring or inherited)
         elif isinstance(item, ast.AnnAssign):
             fields[ast.unparse(item.target)] = item
     arguments = members["__init__"].arguments if "__init__" in members else None
@@ -98,17 +103,20 @@ def _class(module: str, node: ast.ClassDef) -> Name:
         members = {name: Name(name, "attribute", returns=item.annotation) for name, item in fields.items()} | members
     internal = list(members) if node.name.endswith("Config") else INTERNAL.get(node.name, "").split()
     public = tuple(x for name, x in members.items() if name not in internal and (name[0] != "_" or name in SPECIAL))
-    return Name(node.name, "class", None if "__init__" in internal else arguments, None, _summary(node), public)
+    docstring = _docstring(node)
+    if "__init__" in members:  # The constructor's arguments may be described in either place.
+        docstring += f"\n\n{members['__init__'].docstring}"
+    return Name(node.name, "class", None if "__init__" in internal else arguments, None, docstring, public)
 
 
 def _method(node: ast.FunctionDef) -> Name:
     decorators, a = _words(node.decorator_list), node.args
     if decorators & {"property", "cached_property"}:
-        return Name(node.name, "attribute", None, node.returns, _summary(node))
+        return Name(node.name, "attribute", None, node.returns, _docstring(node))
     if "staticmethod" not in decorators:
         only, plain = (a.posonlyargs[1:], a.args) if a.posonlyargs else ([], a.args[1:])
         a = ast.arguments(only, plain, a.vararg, a.kwonlyargs, a.kw_defaults, a.kwarg, a.defaults)
-    return Name(node.name, "def", a, node.returns, _summary(node))
+    return Name(node.name, "def", a, node.returns, _docstring(node))
 
 
 def _record_arguments(fields: dict[str, ast.AnnAssign], by_keyword: bool) -> ast.arguments:
@@ -137,5 +145,5 @@ def _words(nodes: list[ast.expr]) -> set[str]:
     return {ast.unparse(node).partition("(")[0].rpartition(".")[2] for node in nodes}
 
 
-def _summary(node: ast.FunctionDef | ast.ClassDef) -> str:
-    return " ".join((ast.get_docstring(node) or "").partition("\n\n")[0].split())
+def _docstring(node: ast.FunctionDef | ast.ClassDef) -> str:
+    return ast.get_docstring(node) or ""
