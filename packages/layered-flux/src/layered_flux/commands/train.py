@@ -24,6 +24,14 @@ def train(
         overrides: Such as `["run.steps=100"]` or `{"run.steps": 100}`.
         data: Replaces `data.source`: a sequence of `Design`s.
     """
+    trainer = build_trainer(out, preset=preset, config=config, overrides=overrides, data=data)
+    return fit(trainer, trainer.config, out)
+
+
+def build_trainer(
+    out: PathLike, *, preset: str | None = None, config: Sources = (), overrides: Overrides = (), data: object = None
+) -> Any:
+    """Check the arguments of `train`, and return its trainer without training it or writing anything."""
     settings = with_absolute_paths(train_config(preset, config, overrides))
     if data is not None:
         settings = replace(settings, data=replace(settings.data, source=PYTHON_OBJECT))
@@ -33,8 +41,7 @@ def train(
         refuse_idle(named_keys(overrides), ["poster.generated"], "without data.source")
     refuse_idle_for_codec(named_keys(overrides), settings)
     refuse_other_run(check_output(out, folder=True, inputs=input_paths(settings)), PACKAGE)
-    trainer = _trainer_class(settings)(settings, *open_data(settings, data), Runtime(settings.run))
-    return fit(trainer, trainer.config, out)
+    return _trainer_class(settings)(settings, *open_data(settings, data), Runtime(settings.run))
 
 
 def _trainer_class(config: TrainConfig) -> Any:
