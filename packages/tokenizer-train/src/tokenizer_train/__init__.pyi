@@ -3,7 +3,7 @@ from .commands.reconstruct import reconstruct as reconstruct
 from .commands.sample import sample as sample
 from .commands.tokenize import tokenize as tokenize
 from .commands.train import train as train
-from .commands.train import train_prior as train_prior
+from .commands.train_prior import train_prior as train_prior
 from .config import PriorTrainConfig as PriorTrainConfig
 from .config import TrainConfig as TrainConfig
 from .configure import prior_config as prior_config

@@ -18,7 +18,7 @@ SETTING = "a sampling shorthand such as oc:10:1.5, sc:0.7:3.75:0.2 or nt:0.85, o
 def _prior_config(args: Namespace) -> Any:
     if args.source is None:
         return _call("prior_config", TRAINING)(args)
-    from tokenizer_train.commands.train import resolve_prior
+    from tokenizer_train.commands.train_prior import resolve_prior
 
     return resolve_prior(args.source, args.out, args.preset, args.config, args.overrides)[2]
 

@@ -1,0 +1,96 @@
+"""The `train-prior` command: stage 2, which trains a prior on the tokens of a frozen tokenizer."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tokenizer_train.config import PriorTrainConfig
+from tokenizer_train.configure import PATH_KEYS, prior_config, prior_config_over, with_absolute_paths
+from tokenizer_train.stored import PACKAGE, Stored
+from tokenizer_train.training.prior_stage import PriorStage
+from trainkeel.checkpoints import run_checkpoints
+from trainkeel.commands import PYTHON_OBJECT, refuse_other_run
+from trainkeel.config import Overrides, Sources, to_dict
+from trainkeel.errors import UserError
+from trainkeel.io import PathLike
+from trainkeel.torch import Runtime
+from trainkeel.training import fit
+from trainkeel.vision.commands import check_run_folder, inherited_data, refuse_seen_examples, run_identity
+
+
+def train_prior(
+    source: PathLike | None,
+    out: PathLike,
+    *,
+    preset: str | None = None,
+    config: Sources = (),
+    overrides: Overrides = (),
+    data: object = None,
+    allow_code: bool = False,
+) -> dict[str, Any]:
+    """Train a prior on the tokens of a trained tokenizer, or continue the run in `out`.
+
+    Args:
+        source: The tokenizer's run or export. A run that continues may pass None, to use the copy that it holds.
+        out: The run folder.
+        preset: The name of a built-in config. If no `config` is given, the default is the tokenizer's preset.
+        config: One or more YAML files (ours or the original project's), mappings or `PriorTrainConfig`s. Later ones
+            win.
+        overrides: Values for single keys, such as `["run.steps=100"]` or `{"run.steps": 100}`.
+        data: Images in memory, which replace `data.source`: an array, an (images, labels) pair or a dataset.
+        allow_code: Whether to import a `module:factory` that the tokenizer's config names as its data.
+
+    Returns:
+        The run's results, as written to its results.json.
+
+    Raises:
+        UserError: If the tokenizer, the config or the data is invalid, or `out` holds a run that this call cannot
+            continue.
+    """
+    trainer = build_trainer(
+        source, out, preset=preset, config=config, overrides=overrides, data=data, allow_code=allow_code
+    )
+    return fit(trainer, trainer.config, out)
+
+
+def build_trainer(
+    source: PathLike | None,
+    out: PathLike,
+    *,
+    preset: str | None = None,
+    config: Sources = (),
+    overrides: Overrides = (),
+    data: object = None,
+    allow_code: bool = False,
+) -> PriorStage:
+    """Check the arguments of `train_prior` and return its trainer, untrained."""
+    refuse_other_run(out, PACKAGE, stage=2)
+    stored, preset, settings = resolve_prior(source, out, preset, config, overrides, data is not None)
+    stored.allow_code = allow_code
+    asked = prior_config(preset, config, overrides).data  # Without what it inherits from the tokenizer.
+    keys = ["eval_source"] + ["source"] * (data is None)
+    stored.refuse_unnamed_code([f"data.{key}" for key in keys if getattr(asked, key) != getattr(settings.data, key)])
+    check_run_folder(out, settings, PATH_KEYS, data, source)
+    return PriorStage(with_absolute_paths(settings), stored, Runtime(settings.run), data, preset, run_identity(out))
+
+
+def resolve_prior(
+    tokenizer: PathLike | None,
+    out: PathLike | None,
+    preset: str | None,
+    config: Sources,
+    overrides: Overrides,
+    own_data: bool = False,
+) -> tuple[Stored, str | None, PriorTrainConfig]:
+    """The stored tokenizer, the preset and the config of a `train_prior` call."""
+    if tokenizer is None and not (out and run_checkpoints(Path(out)).all()):
+        raise UserError("--from is required: the run or export of a tokenizer")
+    source = Stored(tokenizer) if tokenizer is not None else Stored(str(out), "last")
+    preset = preset or (None if config else source.info["preset"])
+    known = to_dict(source.config.data)
+    asked = with_absolute_paths(prior_config_over({"data": known}, preset, config, overrides)).data.source
+    new_source = known["source"] != (PYTHON_OBJECT if own_data else asked)
+    settings = prior_config_over({"data": inherited_data(known, new_source)}, preset, config, overrides)
+    if not new_source:
+        refuse_seen_examples(source.config.data, replace(settings.data, source=source.config.data.source))
+    return source, preset, settings
