@@ -93,6 +93,20 @@ def train(
         task: Replaces `data.task`.
         summary: Replaces `model.summary`.
     """
+    trainer = build_trainer(out, preset=preset, config=config, overrides=overrides, task=task, summary=summary)
+    return loop.fit(trainer, trainer.config, check_output(out, folder=True))
+
+
+def build_trainer(
+    out: PathLike,
+    *,
+    preset: str | None = None,
+    config: Sources = (),
+    overrides: Overrides = (),
+    task: Task | None = None,
+    summary: nn.Module | None = None,
+) -> PosteriorTrainer:
+    """Run the checks of `train`, which takes the same arguments, and return its trainer untrained."""
     from mdn_jax.commands.evaluate import Monitor, refuse_foreign_diagnostics
 
     settings = _settle_data(train_config(preset, config, overrides), task)
@@ -111,7 +125,7 @@ def train(
         trainer.info = {**trainer.info, "simulations": edits.sketch(data)}
         if last := next((found for found in reversed(run_checkpoints(out).all()) if not found.damage()), None):
             edits.check_run(out, last.about.get("info", {}).get("simulations"), trainer.info["simulations"])
-    return loop.fit(trainer, trainer.config, out)
+    return trainer
 
 
 def _settle_data(config: TrainConfig, task: Task | None) -> TrainConfig:
