@@ -2,11 +2,11 @@ from .commands.evaluate import evaluate as evaluate
 from .commands.reconstruct import reconstruct as reconstruct
 from .commands.sample import sample as sample
 from .commands.train import train as train
-from .commands.train import train_prior as train_prior
+from .commands.train_prior import train_prior as train_prior
 from .config import PriorTrainConfig as PriorTrainConfig
 from .config import TrainConfig as TrainConfig
-from .configure import prior_config as prior_config
-from .configure import train_config as train_config
+from .config import prior_config as prior_config
+from .config import train_config as train_config
 from .data.pixels import change_bit_length as change_bit_length
 from .data.pixels import symmetrize_image_data as symmetrize_image_data
 from .data.pixels import unsymmetrize_image_data as unsymmetrize_image_data

@@ -1,11 +1,25 @@
 """The config keys of the two stages."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from lsgm_utils.diffusion.config import LikelihoodConfig, Mode, QMode, SamplingConfig, SDEConfig
 from lsgm_utils.models.config import PriorConfig, VAEConfig
-from trainkeel.config import RunConfig, at_least, fixed, require, within
+from trainkeel.config import (
+    Overrides,
+    Presets,
+    RunConfig,
+    Sources,
+    as_list,
+    at_least,
+    fixed,
+    load_config,
+    refuse_idle,
+    require,
+    within,
+)
 from trainkeel.vision.data import DataConfig
 
 
@@ -135,3 +149,52 @@ class PriorTrainConfig(StageConfig):
             require(holds, "objective.ema_prior", "it needs objective.vae=disjoint and optimizer.ema_half_life above 0")
         mixed = self.model.mixed_prediction or not objective.drop_inactive_var
         require(mixed, "objective.drop_inactive_var", "it needs model.mixed_prediction")
+
+
+PRESETS = Presets(Path(__file__).with_name("presets"))
+PATH_KEYS = {
+    "run": ["init_from"],
+    "data": ["source", "eval_source"],
+    "eval": ["feature_weights", "sample_reference"],
+    "latents": ["source", "eval_source"],
+}
+SOLVER_KEYS = ("tol", "ode_eps", "steps", "max_evaluations", "solver")
+PRIOR_KEYS = [
+    *(f"sampling.{key}" for key in (*SOLVER_KEYS, "variance")),
+    *(f"likelihood.{key}" for key in (*SOLVER_KEYS, "trace", "probes")),
+    "eval.tol",
+]
+NCSNPP_KEYS = ["model.channel_mult", "model.fir"]
+
+
+def train_config(preset: str | None = None, config: Sources = (), overrides: Overrides = ()) -> TrainConfig:
+    """The config of `train`. `config` is one or more YAML files, mappings or configs."""
+    return load_config(TrainConfig, *PRESETS.layers(preset, "train"), *as_list(config), overrides=overrides)
+
+
+def prior_config(preset: str | None = None, config: Sources = (), overrides: Overrides = ()) -> PriorTrainConfig:
+    """The config of `train-prior`, as for `train_config`, without what follows from `--from`."""
+    return prior_config_over({}, preset, config, overrides)
+
+
+def prior_config_over(
+    base: Mapping[str, Any], preset: str | None, config: Sources, overrides: Overrides
+) -> PriorTrainConfig:
+    layers = [base, *PRESETS.layers(preset, "train-prior"), *as_list(config)]
+    found = load_config(PriorTrainConfig, *layers, overrides=overrides)
+    if not (found.latents.source or found.autoencoder.source):
+        return found
+    return load_config(PriorTrainConfig, {"run.best_metric": "eval/latent_nll"}, *layers, overrides=overrides)
+
+
+def refuse_idle_keys(keys: Collection[str], config: TrainConfig | PriorTrainConfig) -> None:
+    """Those that a stage never reads, given its resolved `config`."""
+    backbone = config.model.backbone
+    if isinstance(config, TrainConfig):
+        refuse_idle(keys, PRIOR_KEYS, "on a VAE alone: it is for the score-based prior of train-prior")
+        others = [f"model.{name}" for name in ("light", "nvae") if name != backbone]
+    else:
+        if config.objective.vae == "frozen":
+            refuse_idle(keys, ["vae_optimizer", "kl"], "while objective.vae is frozen")
+        others = [] if backbone == "ncsnpp" else NCSNPP_KEYS
+    refuse_idle(keys, others, f"with model.backbone={backbone}")

@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from lsgm_utils.config import PriorTrainConfig, TrainConfig
-from lsgm_utils.configure import PATH_KEYS
+from lsgm_utils.config import PATH_KEYS, PriorTrainConfig, TrainConfig
 from lsgm_utils.data.original_files import read_original_data
 from lsgm_utils.models.autoencoder import Autoencoder, build_diffusers
 from lsgm_utils.models.building import (

@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lsgm_utils.commands.sample import draw_samples
-from lsgm_utils.config import PriorTrainConfig, StageConfig
-from lsgm_utils.configure import refuse_idle_keys
+from lsgm_utils.config import PriorTrainConfig, StageConfig, refuse_idle_keys
 from lsgm_utils.data.latents import LatentSet, open_latents, require_latent_shape, split_latents
 from lsgm_utils.diffusion.ode import require_traceable
 from lsgm_utils.evaluation.likelihood import likelihood_scores

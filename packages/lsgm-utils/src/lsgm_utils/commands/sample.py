@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lsgm_utils.configure import refuse_idle_keys
+from lsgm_utils.config import refuse_idle_keys
 from lsgm_utils.models.building import Networks
 from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.stored import Stored

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lsgm_utils.config import PriorTrainConfig, TrainConfig
-from lsgm_utils.configure import PATH_KEYS
+from lsgm_utils.config import PATH_KEYS, PriorTrainConfig, TrainConfig
 from lsgm_utils.models.building import build_prior, build_sde, build_vae
 from lsgm_utils.models.config import VAEConfig
 from lsgm_utils.models.lsgm import LSGM

@@ -9,8 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from lsgm_utils.config import PriorTrainConfig
-from lsgm_utils.configure import PATH_KEYS, prior_config_over
+from lsgm_utils.config import PATH_KEYS, PriorTrainConfig, prior_config_over
 from lsgm_utils.data.latents import SUFFIXES, LatentSet, split_latents
 from lsgm_utils.models.autoencoder import KEY, Autoencoder, is_diffusers_folder, load_diffusers
 from lsgm_utils.models.building import build_autoencoder, made_by_user
