@@ -8,7 +8,7 @@ import torch
 
 from layered_flux.config import TrainConfig
 from layered_flux.configure import PATH_KEYS, refuse_idle_for_codec
-from layered_flux.data.digests import digest_of
+from layered_flux.formats.digests import digest_of
 from layered_flux.posters.splitter import METHOD, PosterSplitter, networks_with
 from trainkeel.checkpoints import MANIFEST, write_export
 from trainkeel.commands import Weights
@@ -49,7 +49,7 @@ def new_model(
     from layered_flux.models.codecs import PixelCodec
     from layered_flux.models.model import LayeredFlux
     from layered_flux.models.network import pixel_network
-    from layered_flux.models.schedule import PIXELS, Schedule
+    from layered_flux.models.noise_schedule import PIXELS, Schedule
 
     if config.model.codec == "vae":
         from layered_flux.models.pretrained import flux_model

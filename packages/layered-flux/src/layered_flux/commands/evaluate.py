@@ -8,7 +8,7 @@ from torch import nn
 from layered_flux.configure import PATH_KEYS
 from layered_flux.evaluation.tally import Tally
 from layered_flux.stored import SAMPLING_KEYS, Stored, dtype_of
-from layered_flux.training.sources import GENERATED_FOR_EVAL, Designs, open_data, open_designs, spread
+from layered_flux.data.sources import GENERATED_FOR_EVAL, Designs, open_data, open_designs, spread
 from trainkeel.commands import Weights
 from trainkeel.config import Overrides, refuse_idle
 from trainkeel.errors import UserError

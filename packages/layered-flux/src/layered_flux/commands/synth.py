@@ -4,7 +4,7 @@ import shutil
 from typing import Any
 
 from layered_flux.configure import input_paths, train_config
-from layered_flux.data.samples import LISTING, METADATA, write_sample
+from layered_flux.formats.samples import LISTING, METADATA, write_sample
 from layered_flux.designs.pictures import write_png
 from layered_flux.designs.sheets import design_rows
 from layered_flux.synthesis.generator import DesignGenerator

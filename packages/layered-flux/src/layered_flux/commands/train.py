@@ -6,7 +6,7 @@ from typing import Any
 from layered_flux.config import TrainConfig
 from layered_flux.configure import input_paths, refuse_idle_for_codec, train_config, with_absolute_paths
 from layered_flux.stored import PACKAGE
-from layered_flux.training.sources import open_data
+from layered_flux.data.sources import open_data
 from trainkeel.commands import PYTHON_OBJECT, refuse_other_run
 from trainkeel.config import Overrides, Sources, named_keys, refuse_idle
 from trainkeel.io import PathLike, check_output

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 from layered_flux.decomposition.inpainter import code_name, inpainter_identity, make_inpainter
-from layered_flux.decomposition.originals import Original, with_transparency
+from layered_flux.decomposition.input_image import Original, with_transparency
 from layered_flux.decomposition.proposer import propose_boxes
 from layered_flux.decomposition.requests import NamedBox, named_boxes, with_names
 from layered_flux.designs.boxes import FIRST_LAYER

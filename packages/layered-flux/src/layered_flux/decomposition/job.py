@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from layered_flux.data.digests import digest_of
+from layered_flux.formats.digests import digest_of
 from layered_flux.decomposition.engines import Engine, ModelError, is_default_finder
 from layered_flux.decomposition.inpainter import code_name
 from layered_flux.decomposition.naming import WordReader, with_layer_names
-from layered_flux.decomposition.originals import Original, read_original
+from layered_flux.decomposition.input_image import Original, read_original
 from layered_flux.decomposition.requests import NamedBox, Request, named_boxes, read_boxes
 from layered_flux.decomposition.results import BOXES, check_replaceable, earlier_request, read_doubts, write_result
 from layered_flux.designs.boxes import Size, checked_box

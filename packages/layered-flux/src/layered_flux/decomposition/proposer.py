@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
-from layered_flux.designs.backdrop import border, distance, fit_plane
+from layered_flux.designs.background_plane import border, distance, fit_plane
 from layered_flux.designs.boxes import Box, rescale
 from layered_flux.designs.frame import Frame
 from layered_flux.designs.pictures import Picture, on_grey, read_rgba, size_of

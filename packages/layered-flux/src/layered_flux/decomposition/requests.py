@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from layered_flux.data.digests import digest_of
-from layered_flux.data.records import LISTINGS, as_numbers, locate, read_lines, read_object, text_at
-from layered_flux.data.samples import METADATA, WHOLE, Sample
+from layered_flux.formats.digests import digest_of
+from layered_flux.formats.records import LISTINGS, as_numbers, locate, read_lines, read_object, text_at
+from layered_flux.formats.samples import METADATA, WHOLE, Sample
 from layered_flux.designs.boxes import checked_box
 from layered_flux.designs.design import KINDS, MAX_LAYERS
 from trainkeel.errors import UserError

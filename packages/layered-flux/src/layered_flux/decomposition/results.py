@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from layered_flux.data.ora import write_ora
-from layered_flux.data.psd import write_psd
-from layered_flux.data.records import read_object
+from layered_flux.formats.ora import write_ora
+from layered_flux.formats.psd import write_psd
+from layered_flux.formats.records import read_object
 from layered_flux.decomposition.requests import META, NamedBox, read_boxes, with_names
 from layered_flux.designs.boxes import FIRST_LAYER, Size
 from layered_flux.designs.design import MAX_LAYERS, Design, Layer, trimmed

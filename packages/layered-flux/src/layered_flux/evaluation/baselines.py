@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from layered_flux.designs.backdrop import distance, plane_outside
+from layered_flux.designs.background_plane import distance, plane_outside
 from layered_flux.designs.boxes import Box, window
 from layered_flux.designs.design import Design, Layer
 from layered_flux.designs.pictures import opaque, to_bytes

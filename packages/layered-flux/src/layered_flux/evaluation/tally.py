@@ -12,7 +12,7 @@ from layered_flux.designs.boxes import Box
 from layered_flux.designs.design import Design, Layer
 from layered_flux.evaluation.baselines import BASELINES, all_baselines
 from layered_flux.evaluation.layer_scores import DesignScore, by_kind, compare, standard_error, summarise
-from layered_flux.evaluation.scores import Scores, flattened, score_design, windows_of
+from layered_flux.evaluation.published_scores import Scores, flattened, score_design, windows_of
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 from trainkeel.ranks import Ranks

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from layered_flux.designs.backdrop import distance, plane_outside
+from layered_flux.designs.background_plane import distance, plane_outside
 from layered_flux.designs.boxes import FIRST_LAYER, Box, Slots, snap, window
 from layered_flux.designs.design import Design
 from layered_flux.designs.pictures import GREY, on_grey, size_of
 from layered_flux.models.layout import Layout, build_layer_mask, patches
-from layered_flux.models.transparent import TransparentDecoder
+from layered_flux.models.transparent_decoder import TransparentDecoder
 
 NEUTRAL = GREY / 127.5 - 1
 

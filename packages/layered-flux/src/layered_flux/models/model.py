@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from layered_flux.config import ModelConfig, SamplingConfig
-from layered_flux.decomposition.detail import with_detail
+from layered_flux.designs.detail import with_detail
 from layered_flux.designs.boxes import FIRST_LAYER, Slots, checked_box, snap
 from layered_flux.designs.design import Design
 from layered_flux.designs.frame import Frame
@@ -18,8 +18,8 @@ from layered_flux.models.codecs import Codec, slot_pixels
 from layered_flux.models.inputs import Example, Inputs, Text, collate
 from layered_flux.models.layout import Layout
 from layered_flux.models.network import Network
-from layered_flux.models.schedule import Schedule
-from layered_flux.models.text import Prompts
+from layered_flux.models.noise_schedule import Schedule
+from layered_flux.models.text_encoders import Prompts
 from trainkeel.errors import RunError, UserError
 from trainkeel.seeding import derive_seed
 

@@ -12,20 +12,20 @@ from diffusers.models.autoencoders.autoencoder_kl import AutoencoderKL
 from torch import nn
 
 from layered_flux.config import BaseConfig, TrainConfig
-from layered_flux.data.digests import digest_of, file_digest
-from layered_flux.models import miniature
+from layered_flux.formats.digests import digest_of, file_digest
+from layered_flux.models import tiny_flux as miniature
 from layered_flux.models.adapter import Adapter
 from layered_flux.models.backbone import Backbone
 from layered_flux.models.codecs import VaeCodec
 from layered_flux.models.lora import Lora, read_lora
 from layered_flux.models.model import LayeredFlux
 from layered_flux.models.network import Network
-from layered_flux.models.schedule import FLUX, Schedule
-from layered_flux.models.text import Encoders, Prompts
-from layered_flux.models.transparent import TransparentDecoder
+from layered_flux.models.noise_schedule import FLUX, Schedule
+from layered_flux.models.text_encoders import Encoders, Prompts
+from layered_flux.models.transparent_decoder import TransparentDecoder
 from layered_flux.models.trunk import FluxShape, Trunk
 from layered_flux.models.tuning import Tuning
-from layered_flux.models.weights import WeightFiles, check_loras, fill, merged
+from layered_flux.models.weight_files import WeightFiles, check_loras, fill, merged
 from trainkeel.errors import UserError
 from trainkeel.io import read_json, reading
 from trainkeel.torch import read_torch

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.random import Generator
 
-from layered_flux.data.digests import file_digest, held_out
+from layered_flux.formats.digests import file_digest, held_out
 from layered_flux.designs.design import Layer
 from layered_flux.designs.pictures import check_size, read_rgba, resized, size_of
 from trainkeel.errors import UserError

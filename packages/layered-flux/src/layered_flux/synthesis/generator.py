@@ -9,8 +9,8 @@ from numpy.random import Generator
 from PIL import Image, ImageOps
 
 from layered_flux.config import SynthConfig
-from layered_flux.data.digests import digest_of
-from layered_flux.data.files import DesignFiles
+from layered_flux.formats.digests import digest_of
+from layered_flux.formats.files import DesignFiles
 from layered_flux.designs.boxes import Box, Size
 from layered_flux.designs.design import Design, Layer
 from layered_flux.designs.frame import Frame

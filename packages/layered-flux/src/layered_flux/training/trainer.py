@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from layered_flux.config import TrainConfig
-from layered_flux.data.files import DesignFiles
-from layered_flux.data.samples import Sample
+from layered_flux.formats.files import DesignFiles
+from layered_flux.formats.samples import Sample
 from layered_flux.designs.boxes import FIRST_LAYER
 from layered_flux.designs.design import Design
 from layered_flux.designs.sheets import design_rows
-from layered_flux.evaluation.scores import NAMES, Scores, score_design
+from layered_flux.evaluation.published_scores import NAMES, Scores, score_design
 from layered_flux.models.inputs import Example
 from layered_flux.models.tuning import Tuned
 from layered_flux.stored import INFO, PART, Stored, dtype_of, new_model
 from layered_flux.synthesis.generator import DesignGenerator
-from layered_flux.training.batches import designs_at, noised
-from layered_flux.training.cache import ExampleCache
-from layered_flux.training.sources import Designs, read_ahead, spread
+from layered_flux.data.batches import designs_at, noised
+from layered_flux.data.cache import ExampleCache
+from layered_flux.data.sources import Designs, read_ahead, spread
 from layered_flux.training.updater import Updater
 from trainkeel.errors import UserError
 from trainkeel.logs import Image

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
 import layered_flux as lf
-from layered_flux.decomposition.detail import with_detail
+from layered_flux.designs.detail import with_detail
 from layered_flux.decomposition.requests import folder_names, named_boxes, read_boxes, read_requests
 from layered_flux.designs.frame import Frame
 from layered_flux.designs.pictures import on_grey, read_rgba
-from layered_flux.evaluation.scores import score_design
+from layered_flux.evaluation.published_scores import score_design
 from trainkeel import UserError
 
 BOXES = [[4, 4, 30, 28], [20, 10, 44, 40]]

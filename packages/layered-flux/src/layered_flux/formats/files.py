@@ -5,11 +5,11 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Self
 
-from layered_flux.data.digests import digest_of, file_digest, held_out
-from layered_flux.data.ora import read_ora
-from layered_flux.data.psd import read_psd
-from layered_flux.data.records import LISTINGS, locate, read_lines, text_at
-from layered_flux.data.samples import METADATA, WHOLE, Sample
+from layered_flux.formats.digests import digest_of, file_digest, held_out
+from layered_flux.formats.ora import read_ora
+from layered_flux.formats.psd import read_psd
+from layered_flux.formats.records import LISTINGS, locate, read_lines, text_at
+from layered_flux.formats.samples import METADATA, WHOLE, Sample
 from layered_flux.designs.design import Design
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike

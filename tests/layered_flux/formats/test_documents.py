@@ -19,7 +19,7 @@ from psd_tools.psd.tagged_blocks import TaggedBlock
 from psd_tools.terminology import Unit
 
 import layered_flux as lf
-from layered_flux.data.files import DesignFiles
+from layered_flux.formats.files import DesignFiles
 from tests.layered_flux.conftest import MODEL
 from trainkeel import UserError
 

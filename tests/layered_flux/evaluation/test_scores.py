@@ -9,11 +9,11 @@ from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import layered_flux as lf
-from layered_flux.data.samples import write_sample
+from layered_flux.formats.samples import write_sample
 from layered_flux.designs.pictures import opaque
 from layered_flux.evaluation.baselines import BASELINES
 from layered_flux.evaluation.layer_scores import compare, summarise
-from layered_flux.evaluation.scores import NAMES, score_design
+from layered_flux.evaluation.published_scores import NAMES, score_design
 from tests.layered_flux import stand_in
 from tests.layered_flux.conftest import RECORDED
 from trainkeel import UserError

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from layered_flux.config import TrainConfig
-from layered_flux.data.digests import digest_of, held_out
-from layered_flux.data.files import DesignFiles
+from layered_flux.formats.digests import digest_of, held_out
+from layered_flux.formats.files import DesignFiles
 from layered_flux.designs.design import Design
 from layered_flux.synthesis.generator import DesignGenerator
 from trainkeel.commands import PYTHON_OBJECT, call_factory, is_factory

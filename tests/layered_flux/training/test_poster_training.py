@@ -10,7 +10,7 @@ import layered_flux as lf
 from layered_flux.posters.networks import PosterNetworks
 from layered_flux.training.poster.examples import Lesson, matte_of
 from layered_flux.training.poster.losses import finder_losses, matting_losses
-from tests.layered_flux.test_splitter import drawn, poster, with_shadow
+from tests.layered_flux.posters.test_splitter import drawn, poster, with_shadow
 from trainkeel import open_checkpoint
 from trainkeel.errors import UserError
 

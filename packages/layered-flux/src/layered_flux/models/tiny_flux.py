@@ -11,8 +11,8 @@ from torch import nn
 from layered_flux.models.adapter import Adapter
 from layered_flux.models.backbone import Backbone
 from layered_flux.models.codecs import VaeCodec
-from layered_flux.models.text import Encoders
-from layered_flux.models.transparent import TransparentDecoder
+from layered_flux.models.text_encoders import Encoders
+from layered_flux.models.transparent_decoder import TransparentDecoder
 from layered_flux.models.trunk import FluxShape
 from trainkeel.seeding import derive_seed
 

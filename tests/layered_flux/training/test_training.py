@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 
 import layered_flux as lf
 from layered_flux.configure import PRESETS
-from layered_flux.training.batches import designs_at
-from layered_flux.training.sources import open_data
+from layered_flux.data.batches import designs_at
+from layered_flux.data.sources import open_data
 from layered_flux.training.trainer import LayerTrainer
 from tests import processes
 from tests.layered_flux.conftest import MODEL

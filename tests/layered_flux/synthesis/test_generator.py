@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 import layered_flux as lf
-from layered_flux.data.files import DesignFiles
+from layered_flux.formats.files import DesignFiles
 from layered_flux.synthesis.generator import place
 
 

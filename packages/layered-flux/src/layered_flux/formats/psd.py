@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from layered_flux.data.groups import faded
+from layered_flux.formats.groups import faded
 from layered_flux.designs.boxes import Box, Size, overlap
 from layered_flux.designs.design import Design, Layer, check_layers, from_stack, trimmed
 from layered_flux.designs.pictures import check_size, in_srgb

@@ -15,7 +15,7 @@ from layered_flux.models.network import pixel_network
 from layered_flux.models.pretrained import load_backbone
 from layered_flux.models.trunk import FluxShape
 from layered_flux.stored import new_model
-from layered_flux.training.batches import noised
+from layered_flux.data.batches import noised
 from tests.layered_flux.conftest import MODEL
 
 CPU = torch.device("cpu")

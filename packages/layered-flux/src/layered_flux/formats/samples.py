@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple, Self
 
-from layered_flux.data.records import as_number, as_numbers, as_object, locate, read_object, text_at
+from layered_flux.formats.records import as_number, as_numbers, as_object, locate, read_object, text_at
 from layered_flux.designs.boxes import Box, checked_box, snap, union, xywh_to_xyxy, xyxy_to_xywh
 from layered_flux.designs.design import KINDS, MAX_LAYERS, Design, Layer, check_layers
 from layered_flux.designs.pictures import check_size, on_grey, read_rgba, resized, size_of, write_png

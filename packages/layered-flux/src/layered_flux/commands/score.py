@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from layered_flux.data.files import DesignFiles, read_design
-from layered_flux.data.records import read_object
-from layered_flux.data.samples import Sample
+from layered_flux.formats.files import DesignFiles, read_design
+from layered_flux.formats.records import read_object
+from layered_flux.formats.samples import Sample
 from layered_flux.decomposition.requests import META, folder_names, named_boxes, read_boxes
 from layered_flux.decomposition.results import BOXES, read_result
 from layered_flux.designs.boxes import FIRST_LAYER, Box, snap
-from layered_flux.evaluation.scores import windows_of
+from layered_flux.evaluation.published_scores import windows_of
 from layered_flux.evaluation.tally import Tally
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike

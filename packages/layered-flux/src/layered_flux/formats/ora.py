@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from layered_flux.data.groups import faded
+from layered_flux.formats.groups import faded
 from layered_flux.designs.design import MAX_LAYERS, Design, Layer, check_layers, from_stack, trimmed
 from layered_flux.designs.frame import Frame
 from layered_flux.designs.pictures import MAX_PIXELS, check_size, decode_rgba, png_bytes, resized

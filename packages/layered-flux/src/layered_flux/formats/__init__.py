@@ -1,0 +1,1 @@
+"""Layered designs on disk: sample folders, PSD files and OpenRaster files."""
