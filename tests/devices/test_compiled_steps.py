@@ -6,6 +6,8 @@ import torch
 from tests.devices.cases import CASES
 from tools.bench.trainers import ready, stepper
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("case", CASES)
 def test_compiling_breaks_no_graph_and_keeps_the_losses(case, monkeypatch):

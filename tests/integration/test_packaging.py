@@ -61,6 +61,7 @@ def check_advice(package, extra):
     assert wanted - set(map(Requirement, requirements(ROOT, package, []))) <= given <= wanted
 
 
+@pytest.mark.slow
 def test_the_build_holds_every_file_and_its_metadata(tmp_path, monkeypatch):
     run([sys.executable, ROOT / "tools" / "hatch", "build", "--all", tmp_path])
     assert set(PACKAGES) == set(STAGES)

@@ -43,6 +43,7 @@ def test_packages_pin_the_core_to_their_own_version():
     assert len(pins) == len(projects) - 1 and all(pin.endswith(f"=={version}") for pin in pins)
 
 
+@pytest.mark.slow
 def test_the_demo_prints_its_report_last(tmp_path):
     done = run(python(ROOT / "tools" / "demo.py", "--preset", "tiny", "--out", tmp_path))
     page = Path(done.stdout.splitlines()[-1]).read_text()

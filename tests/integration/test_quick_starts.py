@@ -52,6 +52,7 @@ def run_line(line):
 
 
 @pytest.mark.parametrize("page", PAGES)
+@pytest.mark.slow
 def test_a_first_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("mdn_jax.commands.evaluate.C2ST_DRAWS", 50)

@@ -26,6 +26,7 @@ def report(out, figures):
     return page
 
 
+@pytest.mark.slow
 def test_identify_then_control(tmp_path):
     figures = identify_then_control.recipe(tmp_path, tiny=True, seeds=1)
     page = report(tmp_path, figures)
@@ -56,6 +57,7 @@ def test_each_episode_draws_its_pendulum_from_its_seed():
     assert drawn[:12] == drawn[12:] and set(drawn) == set(map(tuple, systems))
 
 
+@pytest.mark.slow
 def test_two_priors_and_its_repetition(tmp_path):
     figures = two_priors.recipe(tmp_path, tiny=True, seeds=1)
     page = report(tmp_path, figures)
@@ -70,6 +72,7 @@ def test_two_priors_and_its_repetition(tmp_path):
     assert len(saved) == 3 and all(path.stat().st_mtime_ns == then for path, then in saved.items())
 
 
+@pytest.mark.slow
 def test_designs_and_frames(tmp_path, capsys):
     study.main(designs_and_frames.recipe, None, ["--tiny", "--out", str(tmp_path)])
     assert capsys.readouterr().out.splitlines()[-1] == str(tmp_path / "report.html")

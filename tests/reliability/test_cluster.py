@@ -12,6 +12,8 @@ import pytest
 from tests.common import test_ranks
 from tests.processes import ENV, free_port, outcome, python, saved_step, start
 
+pytestmark = pytest.mark.slow
+
 
 def die_once(folder):
     if not (folder / "died").exists():

@@ -26,6 +26,7 @@ def toy(out, *keys):
 
 
 @pytest.mark.parametrize("flip", [True, False])
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_named_and_the_run_ends_as_it_would_have(tmp_path, flip):
     toys.train(tmp_path / "straight")
     toys.train(tmp_path / "hit", "run.steps=20")
@@ -38,6 +39,7 @@ def test_a_damaged_checkpoint_is_named_and_the_run_ends_as_it_would_have(tmp_pat
 
 
 @pytest.mark.parametrize("background", [True, False])
+@pytest.mark.slow
 def test_a_full_disk_is_one_line_and_the_run_continues_once_there_is_room(tmp_path, background):
     def fill_up():  # The checkpoints grow past this size.
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -96,6 +98,7 @@ def work(tmp_path_factory):
 
 
 @pytest.mark.parametrize("train", [jobs.tokenizer, jobs.prior, jobs.vae, jobs.score_prior, pixels, agent, posterior])
+@pytest.mark.slow
 def test_a_diverging_run_stops_and_its_checkpoints_are_finite(work, train):
     out = work / train.__name__
     with pytest.raises(RunError, match=r"nan|inf|finite"):
@@ -131,6 +134,7 @@ def test_damage_to_a_file_that_checkpoints_share_leaves_one_to_continue_from(tmp
     assert store.restore({"chunks": chunks}) == chunks.count == 4
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_one_line_under_orbax_too(tmp_path):
     def fill_up():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

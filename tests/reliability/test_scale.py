@@ -13,6 +13,8 @@ from tests.processes import accelerate, outcome, python, run
 from tests.reliability import jobs
 from trainkeel import UserError, open_checkpoint, read_metrics
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def work(tmp_path_factory):

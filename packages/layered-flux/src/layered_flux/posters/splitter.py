@@ -1,4 +1,4 @@
-"""The built-in splitter."""
+"""The built-in splitter: small networks that ship with the package, and the method that peels layers with them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from layered_flux.data.digests import digest_of
+from layered_flux.formats.digests import digest_of
 from layered_flux.designs.boxes import Box, checked_box, snap
 from layered_flux.designs.design import KINDS, MAX_LAYERS, Design, Layer
 from layered_flux.designs.pictures import Picture, on_grey, opaque, read_rgba, size_of
@@ -30,13 +30,16 @@ METHOD = 1  # Raise it when the same weights give other layers, so that earlier 
 class PosterSplitter:
     """Splits a poster into a background and layers, at the picture's own resolution.
 
+    `load_splitter` returns the one that ships with the package, and `load_model` one that was fine-tuned.
+
     Attributes:
         inpainter: None, or a function that fills the holes of photographs. It takes uint8 pixels [H, W, 3] and the
             bool mask [H, W] of the holes, and returns uint8 pixels [H, W, 3].
     """
 
     def __init__(self, networks: PosterNetworks, inpainter: Inpainter | None = None) -> None:
-        self.networks, self.inpainter = networks, inpainter
+        self.networks = networks
+        self.inpainter = inpainter
 
     @property
     def fingerprint(self) -> str:
@@ -44,7 +47,17 @@ class PosterSplitter:
         return digest_of(METHOD, fingerprint(self.networks))
 
     def find_boxes(self, image: Picture) -> list[tuple[Box, str]]:
-        """Return the box and the kind of each layer that the picture seems to have, from the bottom up."""
+        """Find the layers that a picture seems to have.
+
+        Args:
+            image: A file, a Pillow image or uint8 pixels, of any size and colour mode.
+
+        Returns:
+            Each layer's box (x0, y0, x1, y1) and its kind (text, shape, art or photo), from the bottom up.
+
+        Raises:
+            UserError: If the picture cannot be read.
+        """
         return choose_boxes(self.networks, np.ascontiguousarray(on_grey(read_rgba(image))))
 
     def decompose(
@@ -57,17 +70,21 @@ class PosterSplitter:
         kinds: Sequence[str] | None = None,
         seed: int = 0,
     ) -> Design:
-        """Return the background and one layer for each box, cut to its pixels, with its hidden parts filled in.
+        """Split a picture into a background and one layer for each box.
 
         The picture is converted to sRGB and flattened on grey, and layers have only the names given. The function
         `layered_flux.decompose` also keeps a file's profile and transparency, and names layers by their kind.
 
         Args:
             image: A file, a Pillow image or uint8 pixels, of any size and colour mode.
-            boxes: Of the layers from the bottom, in the image's pixels. By default they are found.
+            boxes: The layers' boxes (x0, y0, x1, y1) in pixels, from the bottom up. By default they are found.
             prompt: Kept as the design's caption.
-            names, kinds: One for each box. A kind is text, shape, art or photo, or empty to let the splitter tell.
+            names: A name for each box.
+            kinds: A kind for each box: text, shape, art or photo, or an empty string to let the splitter tell.
             seed: Has no effect, since nothing here is random. The other models take one.
+
+        Returns:
+            The design. Each layer is trimmed to its pixels, and has its hidden parts filled in.
 
         Raises:
             UserError: If the picture cannot be read, or a box is empty or outside it.
@@ -125,10 +142,22 @@ def shipped_weights() -> dict[str, torch.Tensor]:
 
 
 def load_splitter(inpainter: Inpainter | None = None, device: str | torch.device = "cpu") -> PosterSplitter:
-    """Return the built-in splitter. Its weights come with the package, so nothing is downloaded.
+    """Load the built-in splitter. Its weights come with the package, so nothing is downloaded.
 
     Args:
-        inpainter: As for `PosterSplitter`.
-        device: Where its networks run.
+        inpainter: A function that fills the holes of photographs, as `PosterSplitter` describes it.
+        device: The device on which the networks run.
+
+    Returns:
+        The splitter, ready to use.
+
+    Example:
+        >>> picture = np.full((120, 160, 3), 240, np.uint8)
+        >>> picture[30:90, 40:120] = (200, 40, 40)
+        >>> design = load_splitter().decompose(picture, boxes=[(35, 25, 125, 95)])
+        >>> design.boxes
+        [(40, 30, 120, 90)]
+        >>> design.background[60, 80].tolist()
+        [240, 240, 240, 255]
     """
     return PosterSplitter(networks_with(shipped_weights()).to(device), inpainter)
