@@ -37,6 +37,12 @@ def test_only_measured_tables_are_written_and_a_narrow_miss_shows(tmp_path, monk
     assert text.endswith(other) and text.count("old") == 1
 
 
+def test_a_table_shows_only_the_columns_that_it_names():
+    row = {"name": "a", "case": "x", "ours, s": 2.0, "ours, MB": 7, "machine": "an abacus"}
+    page = tables.fill("<!-- bench: a | ours, s | case -->\n<!-- /bench -->", [row])
+    assert "| Ours, s | Case |\n| --- | --- |\n| 2 | x |\n\n" in page
+
+
 def test_the_page_has_a_table_for_each_speed_benchmark():
     shown = {name for found in tables.SECTION.finditer(bench.PAGE.read_text()) for name in found[2].split()}
     assert set(bench.SPEED) <= shown <= set(bench.KNOWN)

@@ -34,7 +34,6 @@ SPEED = {
     "layered-loading": "layered_speed",
     "poster-time": "layered_posters",
     "poster-memory": "layered_posters",
-    "originals": "originals",
 }
 QUALITY = {
     "tokenizer-cpu": "tokenizer_quality",

@@ -1,15 +1,18 @@
-"""Rows as Markdown, and their place in the benchmarks page."""
+"""Formatting measured rows as Markdown tables, and writing them into the benchmarks page."""
 
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 Row = Mapping[str, Any]
-FIRST, HIDDEN = ("case", "peer"), ("name", "machine", "recorded")
-SECTION = re.compile(r"(<!-- bench: ([\w -]+) -->\n).*?(<!-- /bench -->)", re.DOTALL)
+FIRST = ("case", "peer")
+HIDDEN = ("name", "machine")
+# A table of the page: `<!-- bench: NAME... -->`, or `<!-- bench: NAME... | COLUMN | COLUMN -->` for some columns only.
+SECTION = re.compile(r"(<!-- bench: ([\w -]+)((?: \| [^|\n]+)*) -->\n).*?(<!-- /bench -->)", re.DOTALL)
 
 
 def missed(row: Row) -> bool:
+    """Return whether the row has a target, and a ratio below it."""
     return row.get("target") is not None and row.get("ratio") is not None and row["ratio"] < row["target"]
 
 
@@ -24,9 +27,11 @@ def _cell(row: Row, key: str) -> str:
     return f"**{text}, missed**" if key == "ratio" and missed(row) else text
 
 
-def markdown(rows: Sequence[Row]) -> str:
+def markdown(rows: Sequence[Row], columns: Sequence[str] = ()) -> str:
+    """Return the rows as a table, with the given columns or else with all that hold a value."""
     filled = dict.fromkeys(key for row in rows for key, value in row.items() if value is not None)
-    columns = [key for key in FIRST if key in filled] + [key for key in filled if key not in FIRST + HIDDEN]
+    if not columns:
+        columns = [key for key in FIRST if key in filled] + [key for key in filled if key not in FIRST + HIDDEN]
     cells = ([_cell(row, key) for key in columns] for row in rows)
     lines = [[key[0].upper() + key[1:] for key in columns], ["---"] * len(columns), *cells]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -41,6 +46,7 @@ def fill(page: str, rows: Sequence[Row]) -> str:
             return found[0]
         shown = [row for group in groups for row in group]
         machines = "; ".join(dict.fromkeys(row["machine"] for row in shown))
-        return f"{found[1]}{markdown(shown)}\n\n`bench {found[2]}`: {machines}.\n{found[3]}"
+        columns = found[3].split(" | ")[1:]
+        return f"{found[1]}{markdown(shown, columns)}\n\n`bench {found[2]}`: {machines}.\n{found[4]}"
 
     return SECTION.sub(section, page)
