@@ -22,12 +22,6 @@ from .diffusion.ode import ode_sample as ode_sample
 from .diffusion.sde import SDE as SDE
 from .diffusion.sde import make_sde as make_sde
 from .diffusion.trace import trace_df_dx_hutchinson as trace_df_dx_hutchinson
-from .models.bounds import cross_entropy_normal as cross_entropy_normal
-from .models.bounds import kl_per_group_vada as kl_per_group_vada
-from .models.bounds import log_iw as log_iw
-from .models.bounds import reconstruction_loss as reconstruction_loss
-from .models.bounds import sum_log_q as sum_log_q
-from .models.bounds import vae_terms as vae_terms
 from .models.embeddings import PositionalEmbedding as PositionalEmbedding
 from .models.embeddings import RandomFourierEmbedding as RandomFourierEmbedding
 from .models.embeddings import init_temb_fun as init_temb_fun
@@ -38,8 +32,6 @@ from .models.prior import mask_inactive_variables as mask_inactive_variables
 from .models.recipes import get_arch_cells as get_arch_cells
 from .models.recipes import get_stride_for_cell_type as get_stride_for_cell_type
 from .models.recipes import groups_per_scale as groups_per_scale
-from .models.tensors import sample_rademacher_like as sample_rademacher_like
-from .models.tensors import soft_clamp as soft_clamp
 from .models.vae import VAE as VAE
 from .original.arguments import get_dae_model as get_dae_model
 from .original.arguments import override_architecture_fields as override_architecture_fields
@@ -77,6 +69,14 @@ from .original.named_data import get_bpd_coeff as get_bpd_coeff
 from .original.named_data import get_channel_multiplier as get_channel_multiplier
 from .original.named_data import get_input_size as get_input_size
 from .original.named_data import num_output as num_output
+from .probability.bounds import cross_entropy_normal as cross_entropy_normal
+from .probability.bounds import kl_per_group_vada as kl_per_group_vada
+from .probability.bounds import log_iw as log_iw
+from .probability.bounds import reconstruction_loss as reconstruction_loss
+from .probability.bounds import sum_log_q as sum_log_q
+from .probability.bounds import vae_terms as vae_terms
+from .probability.tensors import sample_rademacher_like as sample_rademacher_like
+from .probability.tensors import soft_clamp as soft_clamp
 from .stored import export as export
 from .stored import load_model as load_model
 from .training.balancing import kl_balancer as kl_balancer

@@ -13,7 +13,7 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
-from trainkeel.vision.commands import check_request, write_round_trips
+from trainkeel.vision.commands import check_reconstruct_request, write_reconstructions
 from trainkeel.vision.data import Subset, workers_for
 
 
@@ -42,7 +42,7 @@ def reconstruct(
     if "vae" not in stored.info:
         raise UserError(f"{path} is a prior on an array of latents, so it has no autoencoder")
     config, runtime = stored.config, stored.runtime()
-    out = check_request(out, n, [source, *stored.inputs])
+    out = check_reconstruct_request(out, n, [source, *stored.inputs])
     model = stored.model(networks).to(runtime.device)
     whole = require_shape(stored.open_split(source, split, default="test"), model.vae)
 
@@ -53,4 +53,4 @@ def reconstruct(
                 fake = model.reconstruct(x, thresholds)
             yield torch.stack([x, fake], 1)
 
-    return write_round_trips(whole, n, out, runtime, trips)
+    return write_reconstructions(whole, n, out, runtime, trips)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lsgm_utils.diffusion.config import QMode
 from lsgm_utils.diffusion.sde import MODES, SDE, Times
-from lsgm_utils.models.tensors import per_row, sum_rows
+from lsgm_utils.probability.tensors import per_row, sum_rows
 
 EpsFn = Callable[[Tensor, Tensor], Tensor]  # From z_t [B, ...] and t [B] to the predicted noise ε̂.
 Q_MODES: tuple[str, ...] = get_args(QMode)

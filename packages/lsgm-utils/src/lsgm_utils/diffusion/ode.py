@@ -11,7 +11,7 @@ from lsgm_utils.diffusion.config import Solver
 from lsgm_utils.diffusion.objectives import EpsFn
 from lsgm_utils.diffusion.sde import SDE
 from lsgm_utils.diffusion.trace import MAX_EXACT_SIZE, exact_trace, trace_df_dx_hutchinson
-from lsgm_utils.models.tensors import sample_rademacher_like, sum_rows
+from lsgm_utils.probability.tensors import sample_rademacher_like, sum_rows
 from trainkeel.errors import RunError, UserError
 from trainkeel.torch import exact_float32
 

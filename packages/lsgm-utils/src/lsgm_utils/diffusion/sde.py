@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lsgm_utils.diffusion.config import Mode, SDEType
-from lsgm_utils.models.tensors import LOG_2PI, normal_log_p
+from lsgm_utils.probability.tensors import LOG_2PI, normal_log_p
 
 MODES: tuple[str, ...] = get_args(Mode)
 Curve = Callable[[Tensor], Tensor]

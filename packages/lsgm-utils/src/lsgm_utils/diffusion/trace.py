@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lsgm_utils.models.tensors import sum_rows
+from lsgm_utils.probability.tensors import sum_rows
 
 MAX_EXACT_SIZE = 2**14  # The exact trace takes one backward pass for each latent element.
 

@@ -12,7 +12,6 @@ from lsgm_utils.diffusion.config import SDEConfig
 from lsgm_utils.diffusion.sde import SDE, make_sde
 from lsgm_utils.models.autoencoder import Autoencoder
 from lsgm_utils.models.config import PriorConfig, VAEConfig
-from lsgm_utils.models.distributions import output_channels
 from lsgm_utils.models.light import light_networks
 from lsgm_utils.models.mlp import ScoreMLP
 from lsgm_utils.models.ncsnpp import NCSNpp
@@ -20,6 +19,7 @@ from lsgm_utils.models.normalisation import synchronise
 from lsgm_utils.models.nvae import NVAE
 from lsgm_utils.models.prior import ScorePrior
 from lsgm_utils.models.vae import VAE, PairVAE, Shape, described, padded
+from lsgm_utils.probability.distributions import output_channels
 from trainkeel.commands import PYTHON_OBJECT, call_factory
 from trainkeel.errors import UserError
 from trainkeel.torch import evaluating

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from lsgm_utils.diffusion.config import LikelihoodConfig, SamplingConfig
 from lsgm_utils.diffusion.sde import SDE
 from lsgm_utils.models.autoencoder import Autoencoder
-from lsgm_utils.models.bounds import cross_entropy_normal, kl_per_group_vada
 from lsgm_utils.models.normalisation import batch_statistics
 from lsgm_utils.models.prior import ScorePrior, normal_noise
 from lsgm_utils.models.vae import VAE
+from lsgm_utils.probability.bounds import cross_entropy_normal, kl_per_group_vada
 from trainkeel.errors import UserError
 
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from lsgm_utils.models.cells import Cell, Combiner, named, operation
 from lsgm_utils.models.config import VAEConfig
 from lsgm_utils.models.convolution import NormalisedConv
-from lsgm_utils.models.distributions import Distribution
 from lsgm_utils.models.flows import flow
 from lsgm_utils.models.recipes import get_arch_cells, get_stride_for_cell_type, groups_per_scale
 from lsgm_utils.models.vae import VAE, Noise, Pass, Posterior, Shape, draw
+from lsgm_utils.probability.distributions import Distribution
 from trainkeel.errors import UserError
 
 

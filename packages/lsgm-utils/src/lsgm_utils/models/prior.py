@@ -8,8 +8,8 @@ from lsgm_utils.diffusion.config import LikelihoodConfig, SamplingConfig
 from lsgm_utils.diffusion.ode import Likelihood, Sampled, ode_nll, ode_sample
 from lsgm_utils.diffusion.sde import SDE
 from lsgm_utils.models.config import PriorConfig
-from lsgm_utils.models.tensors import full_precision, per_row
 from lsgm_utils.models.vae import Shape
+from lsgm_utils.probability.tensors import full_precision, per_row
 
 INACTIVE_LOGIT = -15.0
 

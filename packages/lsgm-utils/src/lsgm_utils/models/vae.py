@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from lsgm_utils.data.pixels import Pixels
 from lsgm_utils.models.config import VAEConfig
-from lsgm_utils.models.distributions import Distribution, make_distribution, output_channels
-from lsgm_utils.models.tensors import full_precision, normal_log_p, soft_clamp, sum_rows
+from lsgm_utils.probability.distributions import Distribution, make_distribution, output_channels
+from lsgm_utils.probability.tensors import full_precision, normal_log_p, soft_clamp, sum_rows
 from trainkeel.errors import UserError
 
 Shape = tuple[int, ...]

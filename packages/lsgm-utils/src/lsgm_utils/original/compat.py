@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lsgm_utils.models.tensors import soft_clamp
 from lsgm_utils.original.helpers.processes import average_gradients
+from lsgm_utils.probability.tensors import soft_clamp
 
 
 class AvgrageMeter:

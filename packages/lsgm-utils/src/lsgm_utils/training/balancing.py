@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from lsgm_utils.models.bounds import Reduction, check_reduction
+from lsgm_utils.probability.bounds import Reduction, check_reduction
 
 # The coefficient of a group, from its scale's number (the coarsest is 0) and how many groups that has.
 COEFFICIENTS: dict[str, Callable[[int, int], float]] = {

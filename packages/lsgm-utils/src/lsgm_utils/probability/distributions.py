@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lsgm_utils.models.tensors import full_precision, normal_log_p, soft_clamp
+from lsgm_utils.probability.tensors import full_precision, normal_log_p, soft_clamp
 
 COMPONENTS = 10
 MIN_LOG_SCALE = -7.0

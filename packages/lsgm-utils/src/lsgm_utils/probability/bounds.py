@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from lsgm_utils.models.tensors import normal_log_p, per_channel, sum_rows
+from lsgm_utils.probability.tensors import normal_log_p, per_channel, sum_rows
 
 Reduction = Literal["mean", "sum"]
 

@@ -1,0 +1,1 @@
+"""Probability on tensors: the decoder's distributions, and the terms of the variational bound."""
