@@ -21,13 +21,13 @@ ROW = 8  # Pairs in a row of the picture.
 PICTURED = 32
 
 
-def check_request(out: PathLike | None, n: int | None, inputs: Iterable[object]) -> Path | None:
+def check_reconstruct_request(out: PathLike | None, n: int | None, inputs: Iterable[object]) -> Path | None:
     if n is not None and n < 1:
         raise UserError(f"--n must be at least 1, got {n}")
     return None if out is None else check_output(out, ".npz", ".png", inputs=without_built_in(inputs))
 
 
-def write_round_trips(
+def write_reconstructions(
     whole: ImageSet, n: int | None, out: Path | None, runtime: Runtime, trips: Callable[[Subset], Iterator[Tensor]]
 ) -> dict[str, Any]:
     """Reconstruct at most `n` images into `out`; without it, return them as `images`.

@@ -4,17 +4,17 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar
 
 from trainkeel.commands.stored import StoredModel, Weights
 from trainkeel.commands.user_code import PYTHON_OBJECT, is_factory
 from trainkeel.config.overrides import Overrides, refuse_idle
-from trainkeel.config.run_keys import HasRun
 from trainkeel.config.schema import flatten, to_dict
 from trainkeel.errors import UserError
 from trainkeel.io.atomic import PathLike
 from trainkeel.torch import Runtime
-from trainkeel.vision.data.config import EIGHT_BIT, DataConfig
+from trainkeel.vision.commands.inheritance import C, inherited_data, refuse_seen_examples
+from trainkeel.vision.data.config import EIGHT_BIT
 from trainkeel.vision.data.image_set import ImageSet
 from trainkeel.vision.data.splits import ImageData, open_images, open_run_data, repeats_training_images
 from trainkeel.vision.sources.selection import without_built_in
@@ -24,30 +24,6 @@ log = logging.getLogger(__name__)
 MACHINE_KEYS = ("eval.batch_size", "run.device", "run.precision")  # Every command may override these.
 FID_KEYS = ("eval.feature_weights", "eval.reconstruction_reference", "eval.sample_reference")
 SPLITS = ("train", "validation", "test")
-
-
-class HasData(HasRun, Protocol):
-    @property
-    def data(self) -> DataConfig: ...
-
-
-C = TypeVar("C", bound=HasData)
-
-
-def refuse_seen_examples(trained: DataConfig, asked: DataConfig) -> None:
-    """A larger fraction of the same data would pass training examples off as held out."""
-    if asked.source != trained.source or asked.eval_source is not None:
-        return
-    if asked.source and trained.eval_source and asked.eval_fraction:
-        raise UserError(f"data.eval_source cannot become null: all of {trained.source} was trained on")
-    if asked.eval_fraction > trained.eval_fraction:
-        held = f"only {trained.eval_fraction:g} of the data was held out of training"
-        raise UserError(f"data.eval_fraction cannot rise to {asked.eval_fraction:g}: {held}")
-
-
-def inherited_data(data: Mapping[str, Any], new_source: bool) -> dict[str, Any]:
-    """A stored run's `data` keys; without those that belong to its source, if another takes its place."""
-    return {**data, "eval_source": None, "source_kwargs": {}} if new_source else dict(data)
 
 
 class ImageModel(StoredModel[C]):

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainkeel.seeding import seeded
 from trainkeel.vision.data import crops
-from trainkeel.vision.data.preprocessing import Recipe, check_finite
+from trainkeel.vision.data.preprocessing import Preprocessing, check_finite
 from trainkeel.vision.sources.arrays import ArrayStore
 from trainkeel.vision.sources.objects import DatasetStore
 from trainkeel.vision.sources.store import Labels, Store, Survey, uniform
@@ -35,7 +35,7 @@ class ImageSet:
         survey: Survey,
         rows: np.ndarray,
         labels: Labels | None,
-        recipe: Recipe,
+        recipe: Preprocessing,
         crop: str,
         flip: bool = False,
     ) -> None:

@@ -21,7 +21,7 @@ LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)  # ITU-R BT.601
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Preprocessing:
     size: Size
     channels: int
     intensity_range: tuple[float, float]
@@ -52,7 +52,7 @@ class Recipe:
         return result.clip(-1, 1, out=result).astype(np.float32, copy=False)
 
 
-def resolve(config: DataConfig, store: Store, survey: Survey, rows: np.ndarray) -> Recipe:
+def resolve(config: DataConfig, store: Store, survey: Survey, rows: np.ndarray) -> Preprocessing:
     """The recipe for `store`. An intensity range is measured on its `rows`."""
     size = _size(config, store, survey)
     limits, as_pictures = _intensities(config, store, survey, rows)
@@ -69,7 +69,7 @@ def resolve(config: DataConfig, store: Store, survey: Survey, rows: np.ndarray) 
         raise UserError(f"{store.where(counts[other])} has {other} channel(s), but {expected}")
     if channels == 1 and 3 in counts:
         logger.info("colour images such as %s become grey, since data.channels=1", store.where(counts[3]))
-    return Recipe(size, channels, limits, as_pictures)
+    return Preprocessing(size, channels, limits, as_pictures)
 
 
 def check_finite(images: np.ndarray, name: Callable[[int], str]) -> None:

@@ -8,12 +8,12 @@ import torch
 from trainkeel.errors import UserError
 from trainkeel.vision import frechet_distance
 from trainkeel.vision.fidelity.scores import NEIGHBOURS, precision_recall
-from trainkeel.vision.fidelity.statistics import Side
+from trainkeel.vision.fidelity.statistics import FeatureStatistics
 
 log = logging.getLogger(__name__)
 
 
-def distance(samples: Side, reference: Side) -> float:
+def distance(samples: FeatureStatistics, reference: FeatureStatistics) -> float:
     """FID alone."""
     reference.require_network(samples.network, samples.fingerprint)
     if len(samples.mean) != len(reference.mean):
@@ -24,14 +24,14 @@ def distance(samples: Side, reference: Side) -> float:
     return frechet_distance(samples.mean, samples.covariance, reference.mean, reference.covariance)
 
 
-def compare(samples: Side, reference: Side, device: torch.device) -> dict[str, Any]:
+def compare(samples: FeatureStatistics, reference: FeatureStatistics, device: torch.device) -> dict[str, Any]:
     scores: dict[str, Any] = {"fid": distance(samples, reference), **_coverage(samples, reference, device)}
     if samples.inception_score is not None:
         scores["inception_score"] = samples.inception_score
     return scores | {"features": samples.network, "samples": samples.describe(), "reference": reference.describe()}
 
 
-def _coverage(samples: Side, reference: Side, device: torch.device) -> dict[str, Any]:
+def _coverage(samples: FeatureStatistics, reference: FeatureStatistics, device: torch.device) -> dict[str, Any]:
     if samples.features is None or reference.features is None:
         reason = f"{(samples if samples.features is None else reference).name} holds statistics only"
     elif (fewest := min(len(samples.features), len(reference.features))) <= NEIGHBOURS:

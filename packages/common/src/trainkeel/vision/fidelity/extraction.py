@@ -1,4 +1,4 @@
-"""From each rank's batches of pixels to one `Side`. Images are never kept or sent between ranks."""
+"""From each rank's batches of pixels to one `FeatureStatistics`. Images are never kept or sent between ranks."""
 
 import itertools
 from collections.abc import Iterable
@@ -12,9 +12,9 @@ from trainkeel.logs.progress import Progress
 from trainkeel.ranks import Ranks
 from trainkeel.vision import Moments
 from trainkeel.vision.fidelity.feature_networks import FeatureNetwork
+from trainkeel.vision.fidelity.inputs import require_two
 from trainkeel.vision.fidelity.scores import inception_score
-from trainkeel.vision.fidelity.sources import require_two
-from trainkeel.vision.fidelity.statistics import Side
+from trainkeel.vision.fidelity.statistics import FeatureStatistics
 
 MAX_KEPT = 100_000  # Of a larger source, precision, recall and IS use every k-th image.
 MOMENT_ROWS = 1024  # An update rewrites the whole covariance, so small batches wait for each other.
@@ -30,7 +30,9 @@ class _Share:
     size: tuple[int, int] | None = None
 
 
-def extract(network: FeatureNetwork, name: str, batches: Iterable[Tensor], ranks: Ranks, total: int = 0) -> Side:
+def extract(
+    network: FeatureNetwork, name: str, batches: Iterable[Tensor], ranks: Ranks, total: int = 0
+) -> FeatureStatistics:
     """The same result on every rank, from its own uint8 [B, C, H, W]. `total` is the count over all, if known."""
     shares = ranks.on_all(lambda: _share(network, name, batches, ranks, total))
     moments = Moments()
@@ -38,7 +40,7 @@ def extract(network: FeatureNetwork, name: str, batches: Iterable[Tensor], ranks
         moments.merge(share.moments)
     require_two(name, moments.count)
     logits = _in_turns([share.logits for share in shares])
-    return Side(
+    return FeatureStatistics(
         name,
         network.name,
         moments.mean,

@@ -13,8 +13,8 @@ from trainkeel.torch import Runtime
 from trainkeel.vision.fidelity import comparison
 from trainkeel.vision.fidelity.extraction import extract
 from trainkeel.vision.fidelity.feature_networks import FeatureNetwork, to_uint8
-from trainkeel.vision.fidelity.sources import Size, Source, open_source, require_pictures
-from trainkeel.vision.fidelity.statistics import Side
+from trainkeel.vision.fidelity.inputs import Size, Source, open_source, require_pictures
+from trainkeel.vision.fidelity.statistics import FeatureStatistics
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +35,13 @@ class Scorer:
         self.runtime, self.batch_size = runtime, batch_size
         self.network = FeatureNetwork(features, runtime.device, feature_weights)
 
-    def of_source(self, source: object, image_size: int | Size | None = None) -> Side:
+    def of_source(self, source: object, image_size: int | Size | None = None) -> FeatureStatistics:
         """Images or cached statistics, centre-cropped to a side or (height, width). An `ImageSet` keeps its size."""
         opened = source if isinstance(source, Source) else open_source(source, self.network.name, image_size)
         if (stored := opened.statistics) is not None:
             stored.require_network(self.network.name, self.network.fingerprint)
         if opened.batches is None:
-            return stored_side(opened)
+            return cached_statistics(opened)
         batches = opened.batches(self.batch_size, self.runtime)
         side = extract(self.network, opened.name, batches, self.runtime, opened.count)
         if stored is None:
@@ -49,15 +49,15 @@ class Scorer:
         # ADM's references hold the moments of a whole data set, and some of its images for precision and recall.
         return replace(side, mean=stored.mean, covariance=stored.covariance, count=stored.count)
 
-    def of_batches(self, name: str, batches: Iterable[Tensor]) -> Side:
+    def of_batches(self, name: str, batches: Iterable[Tensor]) -> FeatureStatistics:
         """This rank's float images [B, 1 or 3, H, W] in [-1, 1], if any, rounded to 8 bits as saved samples are."""
         return extract(self.network, name, self._pixels(name, batches), self.runtime)
 
-    def compare(self, samples: Side, reference: Side) -> dict[str, Any]:
+    def compare(self, samples: FeatureStatistics, reference: FeatureStatistics) -> dict[str, Any]:
         """All scores, with the names and counts of both sides."""
         return comparison.compare(samples, reference, self.runtime.device)
 
-    def distance(self, samples: Side, reference: Side) -> float:
+    def distance(self, samples: FeatureStatistics, reference: FeatureStatistics) -> float:
         """FID alone, without the quadratic cost of precision and recall."""
         return comparison.distance(samples, reference)
 
@@ -72,7 +72,7 @@ class Scorer:
                 yield from to_uint8(images.detach()).split(self.batch_size)
 
 
-def stored_side(source: Source) -> Side:
+def cached_statistics(source: Source) -> FeatureStatistics:
     """The cached statistics of a source, which need no network."""
     assert source.statistics is not None
     side = replace(source.statistics, image_size=source.size)

@@ -33,7 +33,7 @@ ARRAYS = {
 
 
 @dataclass(frozen=True, eq=False)
-class Side:
+class FeatureStatistics:
     """What the scores need to know about a set of images. None marks what another tool's statistics do not say."""
 
     name: str
@@ -63,7 +63,7 @@ class Side:
             raise UserError(f"{self.name} holds statistics of {network} with other weights; compute them again")
 
 
-def write_statistics(path: PathLike, side: Side) -> None:
+def write_statistics(path: PathLike, side: FeatureStatistics) -> None:
     values: dict[str, Any] = {key: getattr(side, key, None) for key in ARRAYS}
     values |= {"format_version": FORMAT_VERSION, "mu": side.mean, "sigma": side.covariance}
     values["source"] = side.source or side.name
@@ -71,7 +71,7 @@ def write_statistics(path: PathLike, side: Side) -> None:
         np.savez(file, **{key: value for key, value in values.items() if value is not None})
 
 
-def read_statistics(path: Path, network: str) -> Side | None:
+def read_statistics(path: Path, network: str) -> FeatureStatistics | None:
     """The statistics in an .npz file, if it has any. They must be those of `network`."""
     if not (arrays := _read_arrays(path)):
         return None
@@ -89,7 +89,7 @@ def read_statistics(path: Path, network: str) -> Side | None:
         about["network"] = _network_of_another_tool(path, network)
     if "image_size" in arrays:
         about["image_size"] = tuple(arrays["image_size"].tolist())
-    side = Side(str(path), mean=mean, covariance=covariance, features=features, **about)
+    side = FeatureStatistics(str(path), mean=mean, covariance=covariance, features=features, **about)
     side.require_network(network, None)
     if network in INCEPTIONS and size != INCEPTION_FEATURES:
         raise UserError(f"{path} holds statistics of {size} features, but {INCEPTION} has {INCEPTION_FEATURES}")

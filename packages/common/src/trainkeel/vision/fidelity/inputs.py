@@ -16,7 +16,7 @@ from trainkeel.ranks import Ranks
 from trainkeel.torch import Batches
 from trainkeel.vision import DataConfig, ImageSet, open_images
 from trainkeel.vision.fidelity.feature_networks import to_uint8
-from trainkeel.vision.fidelity.statistics import Side, read_statistics
+from trainkeel.vision.fidelity.statistics import FeatureStatistics, read_statistics
 from trainkeel.vision.formats.header import Header
 
 Size = tuple[int, int]  # Height, width.
@@ -35,7 +35,7 @@ class Source:
     count: int = 0
     # This rank's turns of uint8 [B, C, H, W], for a batch size; None without images.
     batches: Callable[[int, Ranks], Iterator[Tensor]] | None = None
-    statistics: Side | None = None
+    statistics: FeatureStatistics | None = None
 
 
 def open_source(source: object, network: str, image_size: int | Size | None) -> Source:

@@ -1,0 +1,33 @@
+"""The flags that the image packages' commands share. Each function adds to a parser and returns that parser."""
+
+from argparse import ArgumentParser
+
+from trainkeel.commands.flags import add_seed
+
+
+def add_sample_flags(parser: ArgumentParser) -> ArgumentParser:
+    """Add `--n`, `--out` and `--seed` to a `sample` command."""
+    parser.add_argument("--n", type=int, default=64, help="how many images to draw (default: 64)")
+    parser.add_argument("--out", metavar="FILE", required=True, help="a .png grid or an .npz")
+    return add_seed(parser)
+
+
+def add_reconstruct_flags(parser: ArgumentParser) -> ArgumentParser:
+    """Add `--out`, `--n`, `--source` and `--split` to a `reconstruct` command."""
+    parser.add_argument("--out", metavar="FILE", required=True, help="a .png of pairs, or an .npz")
+    parser.add_argument("--n", type=int, help="the most images to use (default: 32 for a .png, else all)")
+    return add_image_source(parser, "test")
+
+
+def add_image_source(parser: ArgumentParser, default_split: str) -> ArgumentParser:
+    """Add `--source` and `--split`, which choose the images that a command reads."""
+    parser.add_argument("--source", help="images of any kind that data.source takes; default: the model's own")
+    splits = ["train", "validation", "test", "all"]
+    parser.add_argument("--split", choices=splits, help=f"default: all with --source, else {default_split}")
+    return parser
+
+
+def add_eval_split(parser: ArgumentParser) -> ArgumentParser:
+    """Add `--split` to an `eval` command."""
+    parser.add_argument("--split", default="test", choices=["test", "validation"], help="the images to score on")
+    return parser
