@@ -20,7 +20,7 @@ from xml.etree import ElementTree
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from layered_flux.data.samples import write_sample
+from layered_flux.formats.samples import write_sample
 from layered_flux.designs.design import Design, Layer
 
 FONTS = """allerta arapey cabin cabinsketch cantarell cherrybomb comfortaa comic-neue courier-prime crosextra-caladea

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 from PIL import Image
 
-from layered_flux.data.samples import Sample
+from layered_flux.formats.samples import Sample
 from layered_flux.decomposition.requests import read_boxes
 from mdn_jax.data.folders import read_description
 from mdn_jax.data.tables import read_table

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import layered_flux as lf
-from layered_flux.data.files import DesignFiles
+from layered_flux.formats.files import DesignFiles
 from layered_flux.decomposition.requests import read_boxes, read_requests
 from lsgm_utils.data.latents import open_latents
 from mdn_jax.config import DataConfig

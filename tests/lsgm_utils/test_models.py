@@ -10,12 +10,12 @@ from torch import nn
 from torch.testing import assert_close
 
 import lsgm_utils as lsgm
-from lsgm_utils.configure import PRESETS
+from lsgm_utils.config import PRESETS
 from lsgm_utils.data.pixels import fixed_thresholds
 from lsgm_utils.models.building import build_prior, build_sde, build_vae
 from lsgm_utils.models.config import LightConfig, PriorConfig, VAEConfig
 from lsgm_utils.models.convolution import NormalisedConv
-from lsgm_utils.models.distributions import make_distribution, output_channels
+from lsgm_utils.probability.distributions import make_distribution, output_channels
 from lsgm_utils.models.flows import flow
 from lsgm_utils.models.ncsnpp import Resampler
 from lsgm_utils.training.penalties import SpectralPenalty, gain_penalty, norm_gains

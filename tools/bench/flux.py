@@ -10,13 +10,13 @@ import transformers
 from safetensors.torch import save_file
 
 import layered_flux as lf
-from layered_flux.models import miniature
+from layered_flux.models import tiny_flux as miniature
 from layered_flux.models.adapter import Adapter
 from layered_flux.models.lora import Factors, write_lora
-from layered_flux.models.text import Prompts
-from layered_flux.models.transparent import TransparentDecoder
+from layered_flux.models.text_encoders import Prompts
+from layered_flux.models.transparent_decoder import TransparentDecoder
 from layered_flux.models.trunk import FluxShape
-from layered_flux.models.weights import STEM
+from layered_flux.models.weight_files import STEM
 
 stock: Any = diffusers
 text: Any = transformers

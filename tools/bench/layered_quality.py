@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import layered_flux as lf
-from layered_flux.data.digests import file_digest
+from layered_flux.formats.digests import file_digest
 from layered_flux.models.codecs import slot_pixels
 from layered_flux.stored import new_model
 from tools.bench.harness import Row

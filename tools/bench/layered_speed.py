@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import layered_flux as lf
-from layered_flux.training.sources import open_data
+from layered_flux.data.sources import open_data
 from layered_flux.training.trainer import LayerTrainer
 from tools.bench.flux import stock, with_text, write_flux
 from tools.bench.harness import Row, device, peak_megabytes, race

@@ -14,7 +14,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import layered_flux.configure
-import lsgm_utils.configure
+import lsgm_utils.config
 import rl_tools
 import tokenizer_train.configure
 from layered_flux.models import trunk
@@ -23,7 +23,7 @@ from layered_flux.models.backbone import Backbone
 from layered_flux.models.codecs import VaeCodec
 from layered_flux.models.inputs import Inputs, Text
 from layered_flux.models.network import Network
-from layered_flux.models.transparent import TransparentDecoder
+from layered_flux.models.transparent_decoder import TransparentDecoder
 from layered_flux.models.tuning import Tuned
 from layered_flux.training.updater import Updater
 from lsgm_utils.models.building import build_vae
@@ -111,7 +111,7 @@ def token_prior(preset: str, first: Keys | None = None, second: Keys | None = No
 
 
 def vae(preset: str, keys: Keys | None = None) -> Case:
-    config = lsgm_utils.configure.train_config(preset, overrides=keys or {})
+    config = lsgm_utils.config.train_config(preset, overrides=keys or {})
     with (
         _without_files(vae_stage),
         _without_files(lsgm_stage),
@@ -121,7 +121,7 @@ def vae(preset: str, keys: Keys | None = None) -> Case:
 
 
 def score_prior(preset: str) -> Case:
-    before, config = lsgm_utils.configure.train_config(preset), lsgm_utils.configure.prior_config(preset)
+    before, config = lsgm_utils.config.train_config(preset), lsgm_utils.config.prior_config(preset)
     images = _images(before).train
     origin = Origin(config, build_vae(before.model, images.shape), images, images, {})
     with _without_files(score_stage):

@@ -4,7 +4,7 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
 import numpy as np
 
-from layered_flux.data.ora import NOT_XML
+from layered_flux.formats.ora import NOT_XML
 from layered_flux.designs.design import Design, trimmed
 from layered_flux.designs.pictures import data_url, in_srgb, png_bytes
 from layered_flux.svg.curves import Segment

@@ -20,11 +20,11 @@ from lsgm_utils.diffusion.ode import require_traceable
 from lsgm_utils.diffusion.sde import SDE
 from lsgm_utils.diffusion.spread import largest_squared_distance
 from lsgm_utils.evaluation.monitor import Monitor
-from lsgm_utils.models.bounds import cross_entropy_normal, sum_log_q
+from lsgm_utils.probability.bounds import cross_entropy_normal, sum_log_q
 from lsgm_utils.models.building import build_prior, build_sde
 from lsgm_utils.models.encoding import Reader, posterior_draws, posterior_moments
 from lsgm_utils.models.lsgm import LSGM
-from lsgm_utils.models.tensors import normal_log_p, per_channel
+from lsgm_utils.probability.tensors import normal_log_p, per_channel
 from lsgm_utils.models.vae import VAE, Shape, draw
 from lsgm_utils.stored import Stored, describe
 from lsgm_utils.training.activity import Activity

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lsgm_utils.config import TrainConfig
 from lsgm_utils.evaluation.monitor import Monitor
-from lsgm_utils.models.bounds import vae_terms
+from lsgm_utils.probability.bounds import vae_terms
 from lsgm_utils.models.building import build_vae
 from lsgm_utils.models.config import VAEConfig
 from lsgm_utils.models.lsgm import LSGM

@@ -20,7 +20,7 @@ from layered_flux.stored import INFO, PART, Stored
 from layered_flux.synthesis.generator import DesignGenerator
 from layered_flux.training.poster.examples import Example, Lesson
 from layered_flux.training.poster.losses import finder_losses, matting_losses
-from layered_flux.training.sources import Designs, spread
+from layered_flux.data.sources import Designs, spread
 from layered_flux.training.updater import Updater
 from trainkeel.errors import UserError
 from trainkeel.logs import Image
