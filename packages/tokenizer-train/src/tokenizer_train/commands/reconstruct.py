@@ -13,7 +13,7 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides
 from trainkeel.io import PathLike
 from trainkeel.torch import Batches, Runtime
-from trainkeel.vision.commands import check_request, write_round_trips
+from trainkeel.vision.commands import check_reconstruct_request, write_reconstructions
 from trainkeel.vision.data import Subset, workers_for
 
 
@@ -50,8 +50,10 @@ def reconstruct(
         allow_code: Import the `module:factory` that the model names for its data or its scores.
     """
     stored = Stored(path, checkpoint, weights, overrides, ["data."], allow_code)
-    out = check_request(out, n, [source, *stored.inputs])
+    out = check_reconstruct_request(out, n, [source, *stored.inputs])
     whole, runtime = stored_images(stored, "tokenizer", source, split, default="test"), stored.runtime()
     tokenizer = stored.tokenizer().to(runtime.device)
     loading = stored.config.eval.batch_size, workers_for(whole, stored.config.data.workers)
-    return write_round_trips(whole, n, out, runtime, lambda images: round_trips(tokenizer, images, runtime, *loading))
+    return write_reconstructions(
+        whole, n, out, runtime, lambda images: round_trips(tokenizer, images, runtime, *loading)
+    )

@@ -15,10 +15,10 @@ from trainkeel.vision.fidelity import (
     INCEPTION,
     INCEPTIONS,
     Scorer,
+    cached_statistics,
     compare,
     network_name,
     open_pair,
-    stored_side,
     write_statistics,
 )
 from trainkeel.vision.metrics import frechet_distance
@@ -62,7 +62,7 @@ def fid(
         raise UserError(str(error).removeprefix("run.")) from error
     first, second = open_pair(a, b, network_name(features), image_size)
     has_images = first.batches or second.batches
-    side_of = Scorer(features, runtime, feature_weights, batch_size).of_source if has_images else stored_side
+    side_of = Scorer(features, runtime, feature_weights, batch_size).of_source if has_images else cached_statistics
     if first.statistics is not None:  # A refusal should come before the long work on the other side.
         samples, reference = side_of(first), side_of(second)
     else:
