@@ -32,7 +32,7 @@ def distribution(package: str) -> str:
 
 
 def requirements(clone: Path, package: str, extras: list[str]) -> set[str]:
-    """The libraries that a package and those of its extras declare, the core's included."""
+    """Return the libraries that a package and the given extras require, including the core's."""
     project = tomllib.loads((clone / "packages" / package / "pyproject.toml").read_text())["project"]
     found = set[str]()
     for need in project["dependencies"] + [n for extra in extras for n in project["optional-dependencies"][extra]]:
@@ -95,7 +95,8 @@ class Scratch:
         command, out = self.venv / "bin" / package, f"{package}-1"
         self.run(command, "train", "--preset", preset, "--out", out)
         if STAGES[package] == 2:
-            self.run(command, "train-prior", "--preset", preset, "--from", out, "--out", out := f"{package}-2")
+            self.run(command, "train-prior", "--preset", preset, "--from", out, "--out", f"{package}-2")
+            out = f"{package}-2"
         self.run(command, "export", out, "--out", f"{package}-export")
         self.run(self.venv / "bin" / "trainkeel", "inspect", f"{package}-export")
         if not (self.work / out / "report.html").exists():

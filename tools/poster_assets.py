@@ -20,8 +20,8 @@ from xml.etree import ElementTree
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from layered_flux.formats.samples import write_sample
 from layered_flux.designs.design import Design, Layer
+from layered_flux.formats.samples import write_sample
 
 FONTS = """allerta arapey cabin cabinsketch cantarell cherrybomb comfortaa comic-neue courier-prime crosextra-caladea
 dancingscript dosis ebgaramond firacode gemunu-libre inter karla kaushanscript le-murmure league-spartan leckerli-one
@@ -56,7 +56,7 @@ def unpack(folder: Path) -> Path:
 
 
 def _varied(root: Path, suffix: str) -> Iterator[Path]:
-    """The files below `root` that are not held out, with a limit for each folder, since some hold endless variants."""
+    """Yield the files below `root` that are not held out. Each folder has a limit, since some hold many variants."""
     paths = [path for path in sorted(root.rglob(f"*.{suffix}")) if not path.is_symlink()]
     counts: Counter[Path] = Counter()
     for index in np.random.default_rng(0).permutation(len(paths)):
@@ -111,14 +111,14 @@ def _objects(parent: ElementTree.Element) -> list[ElementTree.Element]:
 
 
 def _top_level(root: ElementTree.Element) -> ElementTree.Element:
-    """The element whose children are the author's objects: the root, or a group that holds everything."""
+    """Return the element whose children are the author's objects: the root, or a group that holds everything."""
     while len(objects := _objects(root)) == 1 and _objects(objects[0]):
         root = objects[0]
     return root
 
 
 def _drawing(path: Path) -> Design | None:
-    """An SVG document with one layer for each top-level object, or None if it has too few or too many."""
+    """Render an SVG document with one layer for each top-level object. Return None if it has too few or too many."""
     root = ElementTree.parse(path).getroot()
     count, layers = len(_objects(_top_level(root))), []
     sizes = set()  # A document that states no size is drawn as large as its objects.

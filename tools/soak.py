@@ -50,7 +50,7 @@ def saved_step(out: Path) -> int:
 
 
 def family(pid: int) -> list[int]:
-    """torchrun's workers have process groups of their own, and would outlive it."""
+    """Return a process and all its descendants. torchrun's workers have their own groups and would outlive it."""
     found = [pid]
     for listing in Path(f"/proc/{pid}/task").glob("*/children"):
         with suppress(OSError):
@@ -59,12 +59,12 @@ def family(pid: int) -> list[int]:
 
 
 def is_locked(out: Path) -> bool:
-    """A run takes its lock just before it verifies and loads its checkpoint."""
+    """Return whether the run holds its lock, which it takes just before it verifies and loads its checkpoint."""
     return f":{(out / '.lock').stat().st_ino} " in Path("/proc/locks").read_text()
 
 
 def kill_once(words: list[str], out: Path, moment: int, rng: random.Random) -> None:
-    """In turn: while it writes its second checkpoint, soon after its first, and while it is restored."""
+    """Start a run and kill it: during its second save (moment 0), soon after its first (1), or as it loads (2)."""
     before = saved_step(out)
     with subprocess.Popen([*words, "--out", out], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
 
@@ -88,7 +88,7 @@ def kill_once(words: list[str], out: Path, moment: int, rng: random.Random) -> N
 
 
 def outcome(out: Path) -> object:
-    """The logged values but for the clock's, and the last checkpoint's checksums but for files that hold times."""
+    """Return the logged values and the last checkpoint's checksums, without anything that depends on the clock."""
     rows = [{key: value for key, value in row.items() if not key.startswith("time/")} for row in read_metrics(out)]
     files = json.loads((out / "checkpoints" / f"step_{saved_step(out):08d}" / "manifest.json").read_text())["sha256"]
     return rows, {name: digest for name, digest in files.items() if name != "config.json" and "/orbax/" not in name}
@@ -111,12 +111,17 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all: {', '.join(TRAINERS)}")
     parser.add_argument("--kills", type=int, default=30, help="on one process; a third as many on three ranks")
     parser.add_argument("--seed", type=int, default=0)
-    args, failed = parser.parse_args(), False
+    args = parser.parse_args()
+    failed = False
     if unknown := [name for name in args.names if name not in TRAINERS]:
         parser.error(f"unknown trainer {unknown[0]}")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     for name in args.names or TRAINERS:
-        ways = [(1, "ddp"), *[(3, "ddp")] * (name != JAX), *[(3, "fsdp")] * (name in SHARDABLE)]
+        ways = [(1, "ddp")]
+        if name != JAX:
+            ways.append((3, "ddp"))
+        if name in SHARDABLE:
+            ways.append((3, "fsdp"))
         for ranks, strategy in ways:
             kills = max(args.kills // ranks, 1)
             same = soak(name, kills, ranks, strategy, args.seed)

@@ -21,26 +21,30 @@ def checkpoint_stall() -> list[Row]:
     model(torch.ones(2048, device=device())).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
-    accelerator, steps, rest = Accelerator(), itertools.count(1), []
+    steps = itertools.count(1)
+    background: list[float] = []
+    accelerator = Accelerator()
     accelerator.prepare(model, optimizer)
     PEERS.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=PEERS) as name:  # The usual temporary folder may be held in memory.
-        (folder := Path(name, "ours")).mkdir()
+        folder = Path(name, "ours")
+        folder.mkdir()
         checkpoints = Checkpoints(folder, keep=1)
         state: dict[str, Any] = {"model": model, "optimizer": optimizer}
 
         def ours() -> Elapsed:
             blocked = timed(lambda: checkpoints.save(next(steps), state, background=True))
-            rest.append(timed(checkpoints.wait))
+            background.append(timed(checkpoints.wait))
             return Elapsed(blocked)
 
         def theirs() -> Elapsed:
             blocked = timed(lambda: accelerator.save_state(str(Path(name, "theirs"))))
             shutil.rmtree(Path(name, "theirs"))
-            os.sync()  # So that what it left unwritten does not slow our turn.
+            os.sync()  # Otherwise its unflushed data would slow our next save.
             return Elapsed(blocked)
 
         first: list[float] = []
         megabytes = added_megabytes(lambda: first.append(ours()))  # The first save makes the buffers that are kept.
         row = {"case": "1 GB", "peer": "`accelerator.save_state`", **race(ours, theirs), "target": 2}
-    return [row | {"ours, MB": megabytes, "first save, s": float(first[0]), "in the background, s": spread(rest[1:])}]
+    row |= {"ours, MB": megabytes, "first save, s": float(first[0]), "in the background, s": spread(background[1:])}
+    return [row]

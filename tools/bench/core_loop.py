@@ -22,7 +22,7 @@ from trainkeel import RunConfig
 from trainkeel.torch import Batches
 from trainkeel.training.loop import Trainer, fit
 
-WINDOW = 20  # Steps in a repeat, and at most from one log to the next.
+WINDOW = 20  # The steps in one repeat, and the most steps between two logged rows.
 TINY_STEPS, TINY_BATCH = 500, 32
 
 
@@ -32,7 +32,7 @@ class _Config:
 
 
 class _Interleaved(Trainer):
-    """Before each step that the loop asks for, a twin does the same step bare. All other time is the loop's."""
+    """Times a twin trainer's bare step before each step of the loop. The time in between is the loop's step."""
 
     def __init__(self, trainer: Trainer, twin: Trainer) -> None:
         self.trainer, self.twin, self.state = trainer, twin, {}
@@ -49,7 +49,7 @@ class _Interleaved(Trainer):
 
 
 def _overhead(name: str, repeats: int = 15) -> Row:
-    window = 5 if name == "posterior" else WINDOW  # Its step is a scan of many updates, and it logs each.
+    window = 5 if name == "posterior" else WINDOW  # mdn-jax's step is a scan over many updates.
     steps = window * (repeats + 1) + 1
     keys = {"optimizer.patience": 0} if name == "posterior" else {}
     with ready(name, "cpu", keys) as trainer, ready(name, "cpu", keys) as twin, tempfile.TemporaryDirectory() as out:
@@ -60,7 +60,9 @@ def _overhead(name: str, repeats: int = 15) -> Row:
         both = _Interleaved(trainer, twin)
         fit(both, _Config(run), out)
         megabytes = added_megabytes(lambda: trainer.step(steps + 1))
-    bare, looped = zip(*((end - began, then - end) for (began, end), (then, _) in pairwise(both.bare)), strict=True)
+    bare = [end - began for began, end in both.bare[:-1]]
+    looped = [next_began - end for (_, end), (next_began, _) in pairwise(both.bare)]
+    # The first window is the warm-up.
     ours, theirs = ([sum(x[i : i + window]) / window for i in range(window, len(x), window)] for x in (looped, bare))
     row = {"case": name, "peer": "a bare loop", **compare(ours, theirs), "target": 1 / 1.03}
     return row | {"overhead, %": round(100 / row["ratio"] - 100, 1), "ours, MB": megabytes}
@@ -72,7 +74,7 @@ def loop_overhead() -> list[Row]:
 
 
 class _WholeBatches(TensorDataset):
-    """As the packages' own data is read. A DataLoader asks for `__getitems__`, and `Batches` for `load_batch`."""
+    """Loads a batch in one call, as the packages do. A DataLoader uses `__getitems__`, and `Batches` `load_batch`."""
 
     def load_batch(self, indices: Any, seeds: Any = None) -> tuple[Tensor, ...]:
         return tuple(self[torch.as_tensor(indices)])
@@ -107,14 +109,16 @@ class _Tiny(Trainer):
 
 def _in_our_loop(whole: bool) -> Elapsed:
     with tempfile.TemporaryDirectory() as out:
-        fit(trainer := _Tiny(whole), _Config(RunConfig(steps=TINY_STEPS, eval_every=0, save_every=0)), out)
+        trainer = _Tiny(whole)
+        fit(trainer, _Config(RunConfig(steps=TINY_STEPS, eval_every=0, save_every=0)), out)
     return Elapsed(trainer.times[1] - trainer.times[0])
 
 
 def _in_lightning(whole: bool) -> Elapsed:
     lightning: Any = importlib.import_module("lightning.pytorch")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    (model, data), times = _tiny(whole), []
+    model, data = _tiny(whole)
+    times = []
 
     class Module(lightning.LightningModule):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -124,7 +128,8 @@ def _in_lightning(whole: bool) -> Elapsed:
         def training_step(self, batch: list[Tensor], index: int) -> Any:
             if index + 1 in (1, TINY_STEPS):
                 times.append(clock())
-            self.log("loss", loss := (self.model(batch[0]) - batch[1]).square().mean())
+            loss = (self.model(batch[0]) - batch[1]).square().mean()
+            self.log("loss", loss)
             return loss
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -138,7 +143,7 @@ def _in_lightning(whole: bool) -> Elapsed:
 
 
 def loop_vs_lightning() -> list[Row]:
-    """From the first step to the last. Both shuffle, and log to TensorBoard every 50 steps."""
+    """Time both loops from the first step to the last. Both shuffle, and log to TensorBoard every 50 steps."""
     logging.getLogger("trainkeel").setLevel(logging.ERROR)
     use_peer("lightning", "lightning==2.6.*", "lightning-utilities", "torchmetrics")
     return [

@@ -84,7 +84,7 @@ def _tokens() -> tuple[Opener, int]:
     from trainkeel.checkpoints.cache import cached_rows
 
     def open_tokens(root: Path) -> TokenSet:
-        """As train-prior does: check the rows, and unpack them into the run folder."""
+        """Check the rows and unpack them into the run folder, as train-prior does."""
         file, layout = TokenFile(root / "tokens.npz", LENGTH), TokenLayout(LENGTH, CODES)
         rows = cached_rows(root / "run/train", "", file.count, lambda: file.checked_chunks(layout, CLASSES), Ranks())
         return TokenSet("tokens", rows, LENGTH)
@@ -92,7 +92,7 @@ def _tokens() -> tuple[Opener, int]:
     return open_tokens, TOKEN_BATCH
 
 
-# The usual number of examples, the writer, and what imports the reader.
+# For each source: the usual number of examples, its writer, and a function that imports and returns its reader.
 KINDS = {
     "image folder": (2000, _write_folder, _images),
     "tar shards": (2000, _write_shards, _images),

@@ -23,7 +23,7 @@ text: Any = transformers
 
 
 def write_flux(folder: Path, heads: int, double: int, single: int) -> dict[str, str]:
-    """A FLUX in float32 whose VAE has a quarter of the published width. Returns its `infer.yaml` as a mapping."""
+    """Write a float32 FLUX whose VAE has a quarter of the published width, and return its `infer.yaml` as a dict."""
     torch.manual_seed(0)
     sizes = {"num_attention_heads": heads, "joint_attention_dim": 256, "pooled_projection_dim": 64}
     sizes |= {"guidance_embeds": True}
@@ -51,7 +51,7 @@ def write_flux(folder: Path, heads: int, double: int, single: int) -> dict[str, 
 
 
 def with_text(model: lf.LayeredFlux) -> lf.LayeredFlux:
-    """Text encoders that fit `write_flux`, in place of files."""
+    """Give the model random text encoders that fit `write_flux`, which writes none."""
     tiny = miniature.encoders()
     clip = text.CLIPTextModel(text.CLIPTextConfig(**tiny.clip.config.to_dict() | {"hidden_size": 64}))
     t5 = text.T5EncoderModel(text.T5Config(vocab_size=259, d_model=256, d_ff=1024, num_layers=4, num_heads=4))

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import platform
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -24,20 +25,22 @@ Row = dict[str, Any]
 Work = Callable[[], object]
 Setup = Callable[[], Work]  # Builds its inputs, and returns the work to measure.
 PEERS = Path(__file__).parents[2] / ".bench"
+RUNS = Path("runs/bench")  # The quality benchmarks leave their runs here.
 REPEATS = 5
 
 
 class Elapsed(float):
-    """Seconds that a piece of work returns, if only a part of its call is to count."""
+    """A duration in seconds. Work returns one when only a part of its call should be timed."""
 
 
 @cache
 def device() -> torch.device:
-    """Where a run would train. Asking also sets up the allocator as a run does, for both sides of a race."""
+    """Return the device that a run would train on. The process is set up as for a run, for both sides alike."""
     return Runtime().device
 
 
 def machine() -> str:
+    """Describe the hardware and the versions, for the line below a table."""
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     parts = [found[1] if found else platform.processor(), f"{torch.get_num_threads()} of {os.cpu_count()} cores"]
@@ -47,7 +50,7 @@ def machine() -> str:
 
 
 def fetch_peer(name: str, *requirements: str) -> Path:
-    """A folder that holds exactly these packages. The rest comes from this environment."""
+    """Install these packages, without their dependencies, into a folder of their own, and return it."""
     folder = PEERS / name
     if not folder.exists():
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(folder)]
@@ -61,36 +64,43 @@ def use_peer(name: str, *requirements: str) -> None:
 
 
 def clock() -> float:
-    """Seconds, once the device has done all that it was given."""
+    """Wait until the device is idle, and return the time in seconds."""
     if device().type != "cpu":
         torch.accelerator.synchronize()
     return time.perf_counter()
 
 
 def timed(work: Work) -> float:
+    """Return the seconds that one call takes."""
     began = clock()
     result = work()
     return float(result) if isinstance(result, Elapsed) else clock() - began
 
 
 def in_turns(*works: Work, repeats: int = REPEATS) -> list[list[float]]:
-    """The seconds of each, after a round of warm-up. A machine's speed drifts, so only neighbours in time compare."""
+    """Time the works alternately after one round of warm-up, and return a list of seconds for each.
+
+    A machine's speed drifts, so only measurements that are close in time can be compared.
+    """
     rounds = [[timed(work) for work in works] for _ in range(repeats + 1)]
     return [list(seconds) for seconds in zip(*rounds[1:], strict=True)]
 
 
 def compare(ours: Sequence[float], theirs: Sequence[float]) -> Row:
-    """The ratio is the median of those of the turns, and above 1 where we are ahead."""
+    """Summarise two sides' times. The ratio is the median over the rounds, and above 1 if ours is faster."""
     ratio = statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
     return {"ours, s": spread(ours), "peer, s": spread(theirs), "ratio": ratio}
 
 
 def race(ours: Work, theirs: Work, repeats: int = REPEATS, scale: float = 1, per: int = 1) -> Row:
-    """Time and peak memory of both sides.
+    """Measure the time and the peak memory of both sides.
 
     Args:
-        scale: Multiplies the peer's time, if it did a slice.
-        per: How often a call repeats its work; times are for once.
+        ours: Our side's work.
+        theirs: The peer's work.
+        repeats: The number of timed rounds.
+        scale: A factor on the peer's time, for a peer that does only a part of the work.
+        per: How often one call repeats the work. The reported times are for a single repetition.
     """
     a, b = in_turns(ours, theirs, repeats=repeats)
     memory = {"ours, MB": added_megabytes(ours), "peer, MB": added_megabytes(theirs)}
@@ -98,13 +108,24 @@ def race(ours: Work, theirs: Work, repeats: int = REPEATS, scale: float = 1, per
 
 
 def spread(values: Sequence[float], digits: int = 3) -> str:
-    """The median and the range."""
+    """Format the median and the range."""
     median = f"{statistics.median(values):.{digits}g}"
     return f"{median} ({min(values):.{digits}g} to {max(values):.{digits}g})" if len(values) > 1 else median
 
 
+def train_afresh(package: str, out: Path, *arguments: object) -> Row:
+    """Run a package's training command into an emptied folder, and return its minutes from start to exit."""
+    shutil.rmtree(out, ignore_errors=True)
+    command = [sys.executable, "-m", package, *map(str, arguments), "--out", str(out)]
+    began = os.times()
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    end = os.times()
+    cpu_seconds = end.children_user + end.children_system - began.children_user - began.children_system
+    return {"minutes": (end.elapsed - began.elapsed) / 60, "CPU minutes": cpu_seconds / 60}
+
+
 def added_megabytes(work: Work) -> int | None:
-    """The most that one call adds to the memory in use: a CUDA device's, or else this process's, on Linux."""
+    """Return the peak memory that one call adds on the CUDA device, or else in this process (Linux only)."""
     gc.collect()
     if device().type == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -118,7 +139,7 @@ def added_megabytes(work: Work) -> int | None:
 
 
 def peak_megabytes(setup: Setup) -> float | None:
-    """What the work adds to the resident memory of a new process, at most. Linux only."""
+    """Return the peak resident memory that the work adds in a new process (Linux only)."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_first_peak, setup).result() if sys.platform == "linux" else None
 

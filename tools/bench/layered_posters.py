@@ -22,7 +22,7 @@ SAM = "facebook/sam2.1-hiera-tiny"
 
 
 def _cpu_seconds(work: Callable[[int], object], repeats: int = 3) -> float:
-    """The median of some calls after a first one. Each call gets its number."""
+    """Return the median CPU time of some calls after a warm-up. Each call is given its number."""
     seconds = []
     for number in range(repeats + 1):
         began = time.process_time()
@@ -32,7 +32,10 @@ def _cpu_seconds(work: Callable[[int], object], repeats: int = 3) -> float:
 
 
 def _sam(boxes: list[list[int]]) -> Callable[[int], object]:
-    """SAM's masks for the boxes at the picture's size, which is all that it gives. Its processor needs torchvision."""
+    """Return a function that computes SAM's masks for the boxes, at the picture's size.
+
+    The picture is prepared here, because SAM's own processor needs torchvision.
+    """
     from transformers import Sam2Model
 
     model, picture = Sam2Model.from_pretrained(SAM).eval(), Image.open(EXAMPLE)
@@ -68,7 +71,7 @@ def poster_time() -> list[Row]:
 
 
 def _print_poster(folder: Path) -> None:
-    """3000 × 4000 with 40 boxes: a panel that nearly fills the page, and 13 discs with a label and a line of text."""
+    """Write a 3000 × 4000 poster with 40 boxes: one large panel, and 13 discs with a label and a line of text each."""
     noise = np.random.default_rng(0).integers(256, size=(80, 60, 3), dtype=np.uint8)
     picture = Image.fromarray(noise).resize((3000, 4000), Image.Resampling.BICUBIC)
     draw, boxes = ImageDraw.Draw(picture), [[100.0, 100.0, 2900.0, 3900.0]]

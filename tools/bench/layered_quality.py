@@ -1,9 +1,6 @@
 """What layered-flux's presets reach, beside the baselines. The runs stay in runs/bench."""
 
-import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,11 +11,10 @@ import layered_flux as lf
 from layered_flux.formats.digests import file_digest
 from layered_flux.models.codecs import slot_pixels
 from layered_flux.stored import new_model
-from tools.bench.harness import Row
+from tools.bench.harness import RUNS, Row, train_afresh
 from trainkeel.errors import UserError
 from trainkeel.vision.formats.pictures import open_picture
 
-RUNS = Path("runs/bench")
 CLIP_ART = Path("/usr/share/openclipart/png")  # Debian's openclipart-png.
 UNSEEN = ("animals", "buildings", "food", "plants", "tools", "transportation")
 MAX_PIXELS = 2**21  # Larger pieces only take long to decode.
@@ -26,15 +22,9 @@ SHOWN = ("Mask IoU", "Layer PSNR", "Layer SSIM", "Composite PSNR")
 
 
 def _train(preset: str, *overrides: str) -> tuple[Path, Row]:
-    """The run folder, and the time that the command took from start to exit."""
+    """Train a preset. Return the run folder, and the time that the command took."""
     out = RUNS / f"layered-{preset}"
-    shutil.rmtree(out, ignore_errors=True)
-    command = [sys.executable, "-m", "layered_flux", "train", "--preset", preset, "--out", str(out), *overrides]
-    began = os.times()
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    end = os.times()
-    cpu = end.children_user + end.children_system - began.children_user - began.children_system
-    return out, {"minutes": (end.elapsed - began.elapsed) / 60, "CPU minutes": cpu / 60}
+    return out, train_afresh("layered_flux", out, "train", "--preset", preset, *overrides)
 
 
 def _beside_baselines(scores: dict[str, Any], minutes: Row) -> list[Row]:
@@ -49,7 +39,10 @@ def layered_cpu() -> list[Row]:
 
 
 def split_clip_art(folder: Path) -> tuple[Path, Path]:
-    """Links to the pieces for training, and to those of the unseen categories. Copies of the latter are dropped."""
+    """Link the clip art into one folder for training and one of unseen categories, and return both.
+
+    A file that is in both is kept among the unseen ones only.
+    """
     if not CLIP_ART.is_dir():
         raise SystemExit(f"{CLIP_ART} is missing; install Debian's openclipart-png")
     shutil.rmtree(folder, ignore_errors=True)
@@ -73,18 +66,14 @@ def split_clip_art(folder: Path) -> tuple[Path, Path]:
 def layered_clip_art() -> list[Row]:
     train, unseen = split_clip_art(RUNS / "clip-art")
     out, minutes = _train("cpu-art", f"synth.art={train}")
-    lf.synth(
-        designs := RUNS / "clip-art" / "designs",
-        n=500,
-        preset="cpu-art",
-        overrides=[f"synth.art={unseen}", "synth.seed=1"],
-    )
+    designs = RUNS / "clip-art" / "designs"
+    lf.synth(designs, n=500, preset="cpu-art", overrides=[f"synth.art={unseen}", "synth.seed=1"])
     pieces = {f"pieces, {folder.name}": sum(1 for _ in folder.rglob("*.png")) for folder in (train, unseen)}
     return _beside_baselines(lf.evaluate_model(out, overrides=[f"data.source={designs}"]), minutes | pieces)
 
 
 def latent_error(model: lf.LayeredFlux, designs: list[lf.Design]) -> float:
-    """The mean squared distance of sampled latents from the true ones, inside the boxes."""
+    """Return the mean squared distance of sampled latents from the true ones, inside the boxes."""
     errors = []
     for design in designs:
         condition = model.condition(design.image, [(0, 0, *design.size)] * 2 + design.boxes, design.caption)

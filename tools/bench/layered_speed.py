@@ -29,7 +29,7 @@ def layered_cache() -> list[Row]:
             trainer = LayerTrainer(config, *open_data(config), Runtime(config.run))
             with_text(trainer.model)
             trainer.prepare(Path(name, "run"))
-            numbers = iter(range(1, 8))  # Each design once, so no prompt is known from before.
+            numbers = iter(range(1, 8))  # Each design is used once, so that no prompt is encoded already.
             steps.append(partial(lambda trainer, numbers: trainer.step(next(numbers)), trainer, numbers))
         return [{"case": "a training step with the cache", "peer": "without", **race(steps[0], steps[1]), "target": 1}]
 

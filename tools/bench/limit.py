@@ -22,11 +22,11 @@ aten: Any = torch.ops.aten
 
 
 def _attention_flops(products: int, q: torch.Size, k: torch.Size, causal: bool) -> int:
-    """What the result needs: neither the masked half nor the scores that the backward pass computes again."""
+    """Count the necessary FLOPs only, without the masked half and the scores that the backward pass recomputes."""
     return products * 2 * math.prod(q) * k[-2] // (2 if causal else 1)
 
 
-# What torch's counter leaves out: a CPU's attention, oneDNN's products, and those in place. Tensors come as shapes.
+# Torch's counter leaves out CPU attention, oneDNN's matmuls and in-place ones. It passes shapes instead of tensors.
 UNCOUNTED = {
     aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, v, p=0, causal=False, **_: _attention_flops(
         2, q, k, causal
@@ -40,16 +40,14 @@ UNCOUNTED = {
 
 
 def count_flops(work: Work) -> int:
-    flash = mock.patch(
-        "trainkeel.torch.kernels.matmul.MAX_SCORES", 0
-    )  # The plain backend computes masked scores.
+    flash = mock.patch("trainkeel.torch.kernels.matmul.MAX_SCORES", 0)  # The plain backend computes masked scores.
     with flash, FlopCounterMode(display=False, custom_mapping=UNCOUNTED) as counter:
         work()
     return int(counter.get_total_flops())
 
 
 def _jax_flops(trainer: Any) -> float:
-    """By XLA's cost analysis, which counts the body of the scan once, and the validation pass."""
+    """Return a step's FLOPs. XLA's cost analysis counts the scan's body only once, plus the validation pass."""
     import jax
 
     updater, flops = trainer.updaters["first"], list[float]()
@@ -73,16 +71,16 @@ def _kind_of(operator: str) -> str:
     if "attention" in operator:
         return "attention"
     if operator.endswith(("mm", "mm_", "mv", "linear_pointwise")) or ("conv" in operator and "convert" not in operator):
-        return "products"
+        return "matmuls"
     return "other operators" if operator.startswith("aten::") else "Python"
 
 
 def breakdown(work: Work) -> Row:
-    """Percent of one profiled call. On a GPU, of the time of its kernels."""
+    """Return each kind of operator's percentage of one profiled call. On a GPU, only kernel time counts."""
     on_gpu = device().type == "cuda"
     with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as found, record_function("all"):
         work()
-    times = Counter(dict.fromkeys(("products", "attention", "other operators", "Python"), 0))
+    times = Counter(dict.fromkeys(("matmuls", "attention", "other operators", "Python"), 0))
     for event in found.key_averages():
         if event.device_type.name == "CPU":
             times[_kind_of(event.key)] += event.self_device_time_total if on_gpu else event.self_cpu_time_total
@@ -120,5 +118,5 @@ def share(name: str, size: str, precision: str) -> Row:
 
 
 def matmul_share() -> list[Row]:
-    cases = [(name, size, precision) for size in ("mid", "cpu") for name in KINDS for precision in DTYPES]
+    cases = [(name, "mid", precision) for name in KINDS for precision in DTYPES]
     return [share(*case) for case in cases if (case[0], case[2]) != ("posterior", "bf16")]  # mdn-jax refuses bf16.

@@ -1,9 +1,5 @@
 """What lsgm-utils reaches on binarised Fashion-MNIST and on a known density. The runs stay in runs/bench."""
 
-import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,20 +7,13 @@ from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
 
 import lsgm_utils as lsgm
-from tools.bench.harness import Row
+from tools.bench.harness import RUNS, Row, train_afresh
 
-RUNS = Path("runs/bench")
 SCORES = ("nelbo", "nll_estimate", "draws", "reconstruction", "kl", "nfe", "frechet_distance")
 
 
 def _trained(out: Path, *words: object) -> Row:
-    """Run one training command afresh; the time is from its start to its exit."""
-    shutil.rmtree(out, ignore_errors=True)
-    command, began = [sys.executable, "-m", "lsgm_utils", *map(str, words), "--out", str(out)], os.times()
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    end = os.times()
-    cpu = end.children_user + end.children_system - began.children_user - began.children_system
-    return {"minutes": (end.elapsed - began.elapsed) / 60, "CPU minutes": cpu / 60}
+    return train_afresh("lsgm_utils", out, *words)
 
 
 def _scored(name: str, run: Path, times: Row) -> Row:
@@ -40,9 +29,10 @@ def _both_stages(preset: str) -> list[Row]:
 
 def lsgm_cpu() -> list[Row]:
     first, both = _both_stages("cpu")
-    # The same backbone, on its own bound throughout, for as long as both stages took. The tenth more makes up for
-    # the start-up time in stage 1's figure.
-    steps, plain = round(1.1 * first["steps"] * both["CPU minutes"] / first["CPU minutes"]), RUNS / "lsgm-cpu" / "plain"
+    # The baseline is the same backbone as a plain VAE, trained for as long as both stages took. It gets a tenth more
+    # steps, because stage 1's time includes starting up.
+    steps = round(1.1 * first["steps"] * both["CPU minutes"] / first["CPU minutes"])
+    plain = RUNS / "lsgm-cpu" / "plain"
     times = _trained(plain, "train", "--preset", "cpu", f"run.steps={steps}", "kl.max_coeff=1")
     return [first, both, _scored("plain VAE", plain, times)]
 

@@ -22,7 +22,7 @@ IMAGES, COPIES = 8, 8  # Each copy has probes of its own, which gives the standa
 
 
 def _nll_in_t(prior: lsgm.ScorePrior, z: Tensor, redraw: bool) -> tuple[Tensor, int]:
-    """The likelihood ODE along t itself, with the probe drawn once or at every evaluation."""
+    """Solve the likelihood ODE in t, with the probe drawn once or at every evaluation. Return the NLL and the NFE."""
     sde, fixed, count = prior.sde, lsgm.sample_rademacher_like(z), 0
 
     def slope(t: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
@@ -70,7 +70,7 @@ def lsgm_probes() -> list[Row]:
 
 
 def _backward(case: str, width: int, images: int, repeats: int) -> list[Row]:
-    """`width` is the VAE's, and the prior has four times that, as in the `mnist` preset."""
+    """Time one backward pass against two. The prior is four times as wide as the VAE, as in the `mnist` preset."""
     torch.manual_seed(0)
     torch.set_default_device(device())
     narrow = [f"model.nvae.num_channels_{half}={width}" for half in ("enc", "dec")]
@@ -79,10 +79,8 @@ def _backward(case: str, width: int, images: int, repeats: int) -> list[Row]:
     prior = build_prior(config.model, lsgm.make_sde("vpsde"), vae.modelled_shape)
     for parameter in prior.network.parameters():  # Branches that start at zero would hide a wrong gradient.
         torch.nn.init.normal_(parameter, std=0.48 / width)
-    x, noise = (
-        vae.pixels.prepare(torch.rand(images, 1, 28, 28) * 2 - 1),
-        [torch.randn(images, *s) for s in vae.latent_shapes],
-    )
+    x = vae.pixels.prepare(torch.rand(images, 1, 28, 28) * 2 - 1)
+    noise = [torch.randn(images, *shape) for shape in vae.latent_shapes]
     draws = {"u": torch.rand(images), "noise": torch.randn(images, *prior.shape)}
     of_vae, of_prior = list(vae.parameters()), list(prior.parameters())
 
@@ -93,7 +91,7 @@ def _backward(case: str, width: int, images: int, repeats: int) -> list[Row]:
         found = losses(prior, prior.sde, torch.cat(latents, 1), mode="drop_sigma2t_iw", time_eps=0.01, **draws)
         if way == "one":
             return list(torch.autograd.grad((rest + found.prior_loss).mean(), of_vae + of_prior))
-        whole = way == "two whole"  # As `loss.backward()` does it: for every parameter that the loss touches.
+        whole = way == "two whole"  # `loss.backward()` computes gradients for every parameter that the loss uses.
         first = torch.autograd.grad((rest + found.cross_entropy).mean(), of_vae + of_prior * whole, retain_graph=True)
         second = torch.autograd.grad(found.prior_loss.mean(), of_prior + of_vae * whole, allow_unused=True)
         return [*first[: len(of_vae)], *second[: len(of_prior)]]

@@ -15,7 +15,7 @@ VERSION = "0.28.0"
 
 
 def train_sbi(data: Simulations, estimator: str, seed: int) -> Any:
-    """NPE with its defaults; returns the posterior. The prior is the box of the supports, or else unbounded."""
+    """Train sbi's NPE with its defaults, and return the posterior. The prior is a box if the supports are bounded."""
     import torch
 
     use_peer("sbi", f"sbi=={VERSION}", "nflows==0.14", "skorch", "tabulate", "zuko")
@@ -37,7 +37,7 @@ def tensor(array: Any) -> Any:
 
 
 def sbi_log_density(posterior: Any, data: Simulations) -> float:
-    """The estimator's own, without the correction for mass that leaks out of the prior."""
+    """Return the estimator's mean log density, without sbi's correction for mass that leaks out of the prior."""
     return float(posterior.posterior_estimator.log_prob(tensor(data.theta)[None], tensor(data.x)).detach().mean())
 
 

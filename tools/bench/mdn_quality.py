@@ -14,13 +14,14 @@ OBSERVATIONS, DRAWS = 5, 2000
 
 def _tables(name: str, seed: int) -> tuple[mdn_jax.Simulations, mdn_jax.Simulations]:
     task = mdn_jax.get_task(name)
-    return mdn_jax.draw_simulations(task, ROWS, seed=200 + seed), mdn_jax.draw_simulations(
-        task, TEST_ROWS, seed=300 + seed
-    )
+    train = mdn_jax.draw_simulations(task, ROWS, seed=200 + seed)
+    test = mdn_jax.draw_simulations(task, TEST_ROWS, seed=300 + seed)
+    return train, test
 
 
 def _score(name: str, seed: int) -> dict[str, float]:
-    (data, test), task = _tables(name, seed), mdn_jax.get_task(name)
+    data, test = _tables(name, seed)
+    task = mdn_jax.get_task(name)
     posterior = mdn_jax.fit(data.theta, data.x, support=data.supports, seed=seed)
     assert task.log_prior is not None
     found = {"log density": np.mean(posterior.log_prob(test.theta, test.x)), "prior": task.log_prior(test.theta).mean()}
@@ -43,7 +44,7 @@ def mdn_tasks() -> list[Row]:
 
 
 def mdn_slcp_peers() -> list[Row]:
-    """On the first seed's table."""
+    """Compare test log densities with sbi's estimators, on the first seed's table."""
     data, test = _tables("slcp", 0)
     densities = {"mdn-jax": _score("slcp", 0)["log density"]}
     densities |= {f"sbi {VERSION} {kind}": sbi_log_density(train_sbi(data, kind, 0), test) for kind in ("mdn", "nsf")}

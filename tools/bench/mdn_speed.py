@@ -31,7 +31,7 @@ def mdn_vs_sbi() -> list[Row]:
     fit, posteriors = mdn_jax.fit, {}  # Imported before the clock starts.
     seconds: dict[Any, list[float]] = {model: [] for model in DRAW_TARGETS}
     for repeat in range(REPEATS):
-        if repeat == REPEATS // 2:  # It takes minutes, so it trains once, amid our repeats.
+        if repeat == REPEATS // 2:  # sbi takes minutes, so it trains once, in the middle of our repeats.
             flow, theirs = _timed(partial(train_sbi, data, "nsf", 0))
         for model, times in seconds.items():
             jax.clear_caches()

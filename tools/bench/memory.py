@@ -76,7 +76,7 @@ def _rows(table: str) -> Iterator[Row]:
 
 
 def memory() -> list[Row]:
-    """In GB on each of 8 GPUs."""
+    """Return every preset's estimate, in GB on each of 8 GPUs."""
     return [{"case": table} | row for table in TABLES for row in _rows(table)]
 
 
@@ -90,13 +90,13 @@ def _real_steps(name: str) -> Work:
             for updater in case.updaters:
                 updater.apply(1, torch.ones(()))
 
-    steps(1)  # So that the code which a first step loads is not counted.
-    gc.collect()  # Freed during the measurement, that trainer would hide a part of the next.
-    return partial(steps, 1, count)  # The first makes the optimizer's state.
+    steps(1)  # This loads the code that a first step needs, which should not count.
+    gc.collect()  # If that trainer were freed during the measurement, it would hide a part of the next.
+    return partial(steps, 1, count)  # The first step creates the optimizer's state.
 
 
 def memory_check() -> list[Row]:
-    """The estimate for a CPU, beside the resident memory that building the trainer and stepping it really adds."""
+    """Compare the estimate for a CPU with the resident memory that building and stepping the trainer adds."""
     rows = []
     for name, (build, count) in CHECKS.items():
         with without_data(like_cuda=False):

@@ -139,7 +139,7 @@ def _lsgm(stage: Any) -> Case:
 
 
 def flux(preset: str, canvases: int) -> Case:
-    """For designs whose layers' boxes add up to so many canvases. The preset's batch is that of one GPU."""
+    """Build the case of designs whose boxes cover the canvas `canvases` times. The preset's batch is per GPU."""
     config, shape = layered_flux.configure.train_config(preset), trunk.FluxShape(guidance_embeds=True)
     stock: Any = AutoencoderKL
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}

@@ -24,7 +24,7 @@ FLOAT32_ON_CUDA |= {"exp", "expm1", "log", "log1p", "pow", "__pow__", "square", 
 
 @dataclass
 class Case:
-    """A trainer, as far as its memory goes."""
+    """The parts of a trainer that take memory."""
 
     modules: Sequence[nn.Module]  # All that is on the device: trained, frozen and averaged.
     updaters: Sequence[Any]  # Each has `parameters`, `optimizers` and `ema`.
@@ -39,7 +39,7 @@ class Case:
         return list({id(x): x for m in self.modules for x in (*m.parameters(), *m.buffers())}.values())
 
     def state_bytes(self, shards: int = 1) -> float:
-        """Weights, averages, gradients and optimizer state, on each of `shards` ranks."""
+        """Return the bytes of weights, EMA weights, gradients and optimizer state on each of `shards` ranks."""
         copies = {id(x): 1.0 for x in self.weights}
         for optimizer in (optimizer for updater in self.updaters for optimizer in updater.optimizers.values()):
             parameters, moments = optimizer_state(optimizer)
@@ -49,7 +49,7 @@ class Case:
 
 
 def optimizer_state(optimizer: Any) -> tuple[list[Tensor], float]:
-    """Its parameters, and the values that it keeps for each of their elements, by a step on one small matrix."""
+    """Return the optimizer's parameters and its state values per weight, found by a step on one small matrix."""
     if not isinstance(optimizer, torch.optim.Optimizer):  # LaProp, which allocates at once.
         held = sum(x.numel() for x in optimizer.state_dict().values() if isinstance(x, Tensor))
         return optimizer.weights, held / sum(p.numel() for p in optimizer.weights)
@@ -65,14 +65,14 @@ def optimizer_state(optimizer: Any) -> tuple[list[Tensor], float]:
 
 
 class Saved(NamedTuple):
-    """The bytes that wait for a backward pass."""
+    """The bytes that are saved for a backward pass."""
 
     activations: int = 0
     weight_copies: int = 0  # Made from weights alone, such as autocast's, so they do not grow with the batch.
 
 
 class _Held:
-    """Stands in the graph for a saved tensor, and goes when its part of the graph does."""
+    """Stands for a saved tensor in the autograd graph, and is freed with its part of the graph."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.storage = tensor.untyped_storage()
@@ -107,7 +107,7 @@ class _Counter(TorchDispatchMode):
         return Saved(sum(x.nbytes() for x in storages) - copies, copies)
 
     def checkpoint(self, block: Callable[..., Any], *args: Any, **_: Any) -> Any:
-        """All blocks keep their inputs, and one at a time what it saves when it runs again."""
+        """Count a checkpointed block. All blocks keep their inputs, but only one at a time keeps its activations."""
         self.block_inputs += map(_Held, _tensors(args))
         outer, self.held = self.held, weakref.WeakSet()
         result = block(*args)
@@ -125,7 +125,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def saved_for_backward(passes: Callable[[], object], weights: Iterable[Tensor]) -> Saved:
-    """The most that is saved when one of the backward passes begins, each storage once. Those passes are not run."""
+    """Return the peak of saved bytes at the start of a backward pass, which is not run. A storage counts once."""
     counter = _Counter(weights)
     with (
         mock.patch("torch.autograd.backward", counter.backward),
@@ -156,7 +156,7 @@ def _copy(tensor: Tensor, memo: Any) -> Tensor:
 
 @contextmanager
 def without_data(like_cuda: bool = True) -> Iterator[None]:
-    """New tensors are fake ones on the CPU, where, unlike on the meta device, autocast and flash attention apply."""
+    """Make new tensors fake CPU tensors. Autocast and flash attention apply to those, but not to meta tensors."""
     with ExitStack() as stack:
         # A module of fake tensors can be neither moved nor copied as it is, and has no values to initialise.
         stack.enter_context(mock.patch.object(nn.Module, "to", lambda module, *_, **__: module))

@@ -14,14 +14,15 @@ import numpy as np
 import rl_tools
 from rl_tools.config import EvalConfig
 from rl_tools.evaluation.episodes import episode_seeds
-from tools.bench.harness import Row, spread, use_peer
+from tools.bench.harness import RUNS, Row, spread, use_peer
 from trainkeel import read_metrics
 
-RUNS, SEEDS, SB3 = Path("runs/bench"), range(3), "2.9.2"
-STEPS, SECONDS = (5000, 10_000, 20_000, 100_000), (15, 30, 60, 120)
+SEEDS = range(3)
+SB3 = "2.9.2"
+STEPS, SECONDS = (5000, 10_000, 20_000, 100_000), (15, 30, 60, 120)  # The marks at which agents are compared.
 PPO = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
 SDE = {"n_steps": 1024, "gamma": 0.9, "learning_rate": 1e-3, "use_sde": True, "sde_sample_freq": 4}
-# Task, algorithm, environments, steps, and the settings of rl-baselines3-zoo, whose schedules take the share left.
+# Task, algorithm, environments, steps, and rl-baselines3-zoo's settings. A schedule gets the share of training left.
 PEERS: list[tuple[str, str, int, int, dict[str, Any]]] = [
     ("CartPole-v1", "PPO", 8, 100_000, PPO | {"learning_rate": lambda x: 1e-3 * x, "clip_range": lambda x: 0.2 * x}),
     ("Pendulum-v1", "PPO", 4, 100_000, SDE),
@@ -36,7 +37,7 @@ class Point(NamedTuple):
 
 
 def _train(name: str, preset: str, seed: int, *overrides: str) -> tuple[Path, float]:
-    """The run's folder, and its minutes with evaluations, checkpoints and report."""
+    """Train an agent. Return its run folder, and the minutes including evaluations, checkpoints and the report."""
     out, began = RUNS / f"{name}-{seed}", time.perf_counter()
     shutil.rmtree(out, ignore_errors=True)
     rl_tools.train(out, preset=preset, overrides=[f"run.seed={seed}", *overrides])
@@ -46,7 +47,8 @@ def _train(name: str, preset: str, seed: int, *overrides: str) -> tuple[Path, fl
 def _curve(run: Path) -> Iterator[Point]:
     step, seconds = 0, 0.0
     for row in read_metrics(run):
-        step, seconds = row["step"], seconds + (row["step"] - step) / row["time/steps_per_second"]
+        seconds += (row["step"] - step) / row["time/steps_per_second"]
+        step = row["step"]
         if "eval/mean_return" in row:
             yield Point(row["env_steps"], seconds, row["eval/mean_return"])
 
@@ -82,7 +84,9 @@ def _peer_curve(task: str, algorithm: str, count: int, steps: int, settings: dic
     use_peer("stable-baselines3", f"stable-baselines3=={SB3}")
     sb3, making = (importlib.import_module(f"stable_baselines3{part}") for part in ("", ".common.env_util"))
     model = getattr(sb3, algorithm)("MlpPolicy", making.make_vec_env(task, count, seed), seed=seed, **settings)
-    marks, points, began = [*range(1250, 10_001, 1250), *range(15_000, 100_001, 5000)], [], time.perf_counter()
+    marks = [*range(1250, 10_001, 1250), *range(15_000, 100_001, 5000)]
+    points = []
+    began = time.perf_counter()
 
     def note(*context: object) -> bool:
         nonlocal began
@@ -99,15 +103,17 @@ def _peer_curve(task: str, algorithm: str, count: int, steps: int, settings: dic
 def _peer_score(model: Any, task: str) -> float:
     seeds = episode_seeds(EvalConfig(episodes=20), "validation")
     envs = gym.make_vec(task, len(seeds), "sync")
-    obs, returns, running = envs.reset(seed=seeds)[0], np.zeros(len(seeds)), np.ones(len(seeds), bool)  # type: ignore[arg-type]
+    obs: Any = envs.reset(seed=seeds)[0]  # type: ignore[arg-type]
+    returns, running = np.zeros(len(seeds)), np.ones(len(seeds), bool)
     while running.any():
         obs, reward, terminated, truncated, _ = envs.step(model.predict(obs, deterministic=True)[0])
-        returns, running = returns + reward * running, running & ~(terminated | truncated)
+        returns += reward * running
+        running &= ~(terminated | truncated)
     return fmean(returns)
 
 
 def _summary(curves: Sequence[Sequence[Point]]) -> Row:
-    """The median over seeds of the last score by each mark; nothing past the end of the runs."""
+    """Return the median over seeds of the latest score at each mark. Marks past the end of a run stay empty."""
 
     def by(field: str, mark: int) -> int | None:
         if mark > 1.05 * min(getattr(curve[-1], field) for curve in curves):
@@ -122,7 +128,7 @@ def _summary(curves: Sequence[Sequence[Point]]) -> Row:
 
 
 def rl_vs_sb3() -> list[Row]:
-    """Takes our runs from `rl-tasks` if they are there."""
+    """Compare learning curves with stable-baselines3. The runs of `rl-tasks` are reused if they exist."""
     rows = []
     for task in dict.fromkeys(peer[0] for peer in PEERS):
         runs = [RUNS / f"{task}-{seed}" for seed in SEEDS]

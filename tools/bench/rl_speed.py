@@ -31,7 +31,7 @@ algo.world_model.recurrent_model.recurrent_state_size={D}
 algo.world_model.transition_model.hidden_size={WIDTH} algo.world_model.representation_model.hidden_size={WIDTH}
 algo.world_model.stochastic_size={LATENTS} algo.world_model.discrete_size={LATENTS}
 """
-# Its own command collects a batch; then its update runs on that batch whenever a line comes in.
+# sheeprl's own command collects a batch. Its update then runs on that batch whenever a line arrives on stdin.
 SERVER = f"""
 import os, sys, torch
 from sheeprl.algos.dreamer_v3 import dreamer_v3
@@ -54,7 +54,7 @@ run()
 def _our_updates() -> Callable[[], None]:
     sizes = {"deter": D, "hidden": WIDTH, "units": WIDTH, "stoch": LATENTS, "discrete": LATENTS, "blocks": 4}
     env = gym.make("CartPole-v1")
-    config = rl_tools.train_config(overrides={"model": sizes, "model.img_layers": 1})  # As its prior has.
+    config = rl_tools.train_config(overrides={"model": sizes, "model.img_layers": 1})  # As in sheeprl's prior.
     learner = rl_tools.Learner(rl_tools.Agent(config, env.observation_space, env.action_space).to(device()))
     batch = {"observation": torch.randn(B, T, 4), "action": torch.eye(2)[torch.randint(2, (B, T))]}
     batch |= {
@@ -97,5 +97,5 @@ def _race(threads: int) -> Row:
 
 
 def rl_vs_sheeprl() -> list[Row]:
-    """On one thread, and on all."""
+    """Time an update on one thread, and on all."""
     return [_race(threads) for threads in sorted({1, torch.get_num_threads()})]

@@ -1,28 +1,18 @@
 """What tokenizer-train's CPU presets reach on Fashion-MNIST. The runs stay in runs/bench."""
 
-import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import tokenizer_train as tt
-from tools.bench.harness import Row, spread
-
-RUNS = Path("runs/bench")
+from tools.bench.harness import RUNS, Row, spread, train_afresh
 
 
 def _both_stages(name: str, preset: str, seed: int = 0) -> tuple[Path, Path, Row]:
-    """The two run folders, and the time that the two commands took from start to exit."""
+    """Train a tokenizer and its prior. Return their run folders, and the time of both commands together."""
     tokenizer, prior = RUNS / name / "tokenizer", RUNS / name / "prior"
-    shutil.rmtree(RUNS / name, ignore_errors=True)
-    began = os.times()
-    for words in (["train", "--out", tokenizer], ["train-prior", "--from", tokenizer, "--out", prior]):
-        command = [sys.executable, "-m", "tokenizer_train", *map(str, words), "--preset", preset, f"run.seed={seed}"]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    end = os.times()
-    cpu = end.children_user + end.children_system - began.children_user - began.children_system
-    return tokenizer, prior, {"minutes": (end.elapsed - began.elapsed) / 60, "CPU minutes": cpu / 60}
+    options = ["--preset", preset, f"run.seed={seed}"]
+    first = train_afresh("tokenizer_train", tokenizer, "train", *options)
+    second = train_afresh("tokenizer_train", prior, "train-prior", "--from", tokenizer, *options)
+    return tokenizer, prior, {key: first[key] + second[key] for key in first}
 
 
 def tokenizer_cpu() -> list[Row]:

@@ -119,7 +119,8 @@ def stepper(trainer: Any) -> Callable[[], Any]:
     steps = itertools.count(1)
 
     def step() -> Any:
-        seed_globals(0, "step", number := next(steps))
+        number = next(steps)
+        seed_globals(0, "step", number)
         return trainer.step(number)
 
     return step

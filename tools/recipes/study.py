@@ -35,7 +35,7 @@ def main(recipe: Callable[[Path, bool, int], object], about: str | None, argv: S
 def complete(train: Callable[..., dict[str, Any]], out: Path, **options: Any) -> float:
     """Train the run in `out` to its end, and return the CPU seconds of the calls that moved it on.
 
-    A call that is killed outright cannot add its own.
+    The time of a call that is killed is not counted.
     """
     file, began = out / "cpu_time.json", time.process_time()
     results = train(out=out, **options)
@@ -50,13 +50,13 @@ def complete(train: Callable[..., dict[str, Any]], out: Path, **options: Any) ->
 
 
 def with_error(values: Sequence[float], digits: int) -> str:
-    """The mean and, of several values, its standard error."""
+    """Format the mean, with its standard error if there are several values."""
     error = f" ± {stdev(values) / math.sqrt(len(values)):.{digits}f}" if len(values) > 1 else ""
     return f"{fmean(values):.{digits}f}{error}"
 
 
 def in_rows(rows: Iterable[np.ndarray], columns: int = 20) -> Image:
-    """One picture with the first images of each array, uint8 [N, H, W, C], as a row."""
+    """Return one picture in which each row shows the first images of one uint8 [N, H, W, C] array."""
     return Image(np.vstack([np.hstack(list(row[:columns])) for row in rows]))
 
 

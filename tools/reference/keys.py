@@ -42,7 +42,7 @@ def stages(package: Package) -> dict[str, list[Section]]:
 
 
 def sections(config: Any, prefix: str = "", fixed: bool = False, about: str = "") -> Iterator[Section]:
-    """A config's own keys, with its values as their defaults, and then its sections'."""
+    """Yield a config's own keys, with its values as their defaults, and then those of each nested section."""
     schema: Any = type(config)
     keys, inner = [], list[Section]()
     hints, comments = typing.get_type_hints(schema), _comments(schema)
@@ -59,7 +59,7 @@ def sections(config: Any, prefix: str = "", fixed: bool = False, about: str = ""
 
 
 def changed_defaults(section: Section) -> dict[str, str]:
-    """Where a package's defaults for a shared section are not the class's own."""
+    """Return the keys of a shared section whose default in a package differs from the class's."""
     plain = flatten(to_dict(section.schema()))
     return {key.name: key.default for key in section.keys if key.default != _text(plain[key.name])}
 
@@ -72,7 +72,7 @@ def _source(schema: type) -> tuple[ast.ClassDef, list[str]]:
 
 
 def _comments(schema: type) -> dict[str, str]:
-    """A field that a subclass declares again without a comment keeps its base's."""
+    """Return each field's comment. A field that a subclass declares again without one keeps its base's."""
     found = {}
     for node, lines in (_source(base) for base in reversed(schema.__mro__) if dataclasses.is_dataclass(base)):
         for field in (item for item in node.body if isinstance(item, ast.AnnAssign)):
@@ -112,9 +112,11 @@ def _limits(low: float, high: float) -> str:
 
 
 def _text(value: Any) -> str:
-    """A value as it is written in an override."""
+    """Format a value as it is written in an override."""
     if isinstance(value, tuple | list):
         return f"[{','.join(map(_text, value))}]"
     if isinstance(value, float):
         return f"{value:.12g}".replace("e-0", "e-")
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "null" if value is None else str(value)

@@ -27,7 +27,7 @@ def listing() -> list[str]:
 
 
 def breaks(frozen: Iterable[str], present: Iterable[str]) -> list[str]:
-    """The frozen lines that are gone, but for signatures and commands that still take every call that they took."""
+    """Return the frozen lines that no longer hold. A changed signature holds if it accepts every earlier call."""
     present = set(present)
     signatures = {name: rest for name, _, rest in (line.partition("(") for line in present) if rest}
 
@@ -43,7 +43,7 @@ def breaks(frozen: Iterable[str], present: Iterable[str]) -> list[str]:
 
 
 def _requires_less(new: str, old: str) -> bool:
-    """Whether two lines are of one command with the same arguments, and the new one requires no further flag."""
+    """Return whether both lines are of one command with the same arguments, and the new one requires no more flags."""
     new_start, *new_flags = new.split(" --")
     old_start, *old_flags = old.split(" --")
     return new_start == old_start and set(new_flags) <= set(old_flags)
@@ -57,7 +57,10 @@ def _name(owner: str, name: Name) -> Iterator[str]:
 
 
 def _bare(a: ast.arguments) -> ast.arguments:
-    """Without annotations, and with ... for a default that is not a literal: a renamed type or constant is no break."""
+    """Drop the annotations, and replace defaults that are not literals by `...`.
+
+    Renaming a type or a constant breaks no caller, so it must not change the listing.
+    """
 
     def plain(arguments: list[ast.arg]) -> list[ast.arg]:
         return [ast.arg(argument.arg) for argument in arguments]
@@ -73,7 +76,7 @@ def _bare(a: ast.arguments) -> ast.arguments:
 
 
 def _parameters(text: str) -> list[Parameter]:
-    """Of a signature's text after its opening bracket. A default is kept as its source."""
+    """Parse a signature's text after its opening bracket. Defaults are kept as source text."""
     function = ast.parse(f"def f({text}: ...").body[0]
     assert isinstance(function, ast.FunctionDef)
     a = function.args
@@ -112,7 +115,7 @@ def _commands(package: Package) -> Iterator[str]:
         actions = [action for action in parser._actions if action.dest != "help"]
         places = [action for action in actions if not action.option_strings]
         start = f"command {package.command} {verb}"
-        # What a call must give stands in the verb's own line, so that asking for more is a break.
+        # Required arguments go into the verb's own line, so that requiring one more counts as a break.
         needed = [str(action.metavar or action.dest) for action in places if action.nargs not in ("?", "*")]
         needed += sorted(action.option_strings[-1] for action in actions if action.option_strings and action.required)
         yield " ".join([start, *needed])

@@ -1,4 +1,4 @@
-"""Public names and their signatures, read from the source: no framework is imported, and no version shows."""
+"""Public names and their signatures. They are read from the source, so library versions cannot change them."""
 
 import ast
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ class Name(NamedTuple):
 
 
 def exports(module: str) -> list[Name]:
-    """The module's `__all__`, or else all that its stub imports. Submodules are left out."""
+    """Describe the names in the module's `__all__`, or else all that its stub imports. Submodules are left out."""
     body = _body(module)
     listed = [node.value for node in body if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__"]
     imported = [alias.asname or alias.name for node in body if isinstance(node, ast.ImportFrom) for alias in node.names]
@@ -141,7 +141,7 @@ def _record_arguments(fields: dict[str, ast.AnnAssign], by_keyword: bool) -> ast
 
 
 def _words(nodes: list[ast.expr]) -> set[str]:
-    """The last part of each dotted name, without a call's arguments."""
+    """Return the last part of each dotted name, without a call's arguments."""
     return {ast.unparse(node).partition("(")[0].rpartition(".")[2] for node in nodes}
 
 

@@ -17,7 +17,7 @@ SHARED = {RunConfig: "run", DataConfig: "data"}
 
 
 def pages() -> dict[Path, str]:
-    """What each page should hold: its own prose, around what is generated now."""
+    """Return the up-to-date text of each page: its own prose, with the generated part replaced."""
     shared = (block for schema, name in SHARED.items() for block in _shared(next(sections(schema(), f"{name}."))))
     parts: dict[str, Iterable[str]] = {"config.md": shared, "api.md": _api(CORE)}
     for package in DOMAINS:
@@ -98,5 +98,5 @@ def _entry(name: Name, indent: str = "") -> str:
 
 
 def _prose(text: str) -> str:
-    """A comment as Markdown: outside code, its stars and angle brackets mean themselves."""
+    """Turn a comment into Markdown, by escaping the stars and angle brackets outside code."""
     return re.sub(r"(`[^`]*`)|([*<])", lambda found: found[1] or f"\\{found[2]}", text)
