@@ -14,7 +14,7 @@ from rl_tools.models.heads import TwoHotHead
 from rl_tools.models.rssm import kl_losses
 from rl_tools.spaces.trees import build_space
 from rl_tools.training.laprop import LaProp, clip_adaptively
-from trainkeel.io.atomic import read_json
+from trainkeel.io.text import read_json
 
 DATA = Path(__file__).parents[1] / "data" / "rl_tools"
 AGENTS = ["dreamer", "r2dreamer", "infonce", "dreamerpro", "vector"]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from trainkeel.errors import RunError, UserError
-from trainkeel.training.process import Interrupted, wants_interruption
+from trainkeel.signals import Interrupted, wants_interruption
 
 T = TypeVar("T")
 

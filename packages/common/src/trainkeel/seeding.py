@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -74,3 +74,24 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
+
+
+def held_out_mask(draws: ArrayLike, fraction: float) -> NDArray[np.bool_]:
+    """Decide which examples are held out of training.
+
+    An example is held out if its draw is below `fraction`, so adding examples moves no others. If that leaves a side
+    empty, the example with the nearest draw fills it. Only that example can change sides when more are added.
+
+    Args:
+        draws: A number in [0, 1) for each example that depends only on that example, such as a hash of its name, [n].
+        fraction: The share to hold out. With 0, or with only one distinct draw, nothing is held out.
+
+    Returns:
+        True for the held-out examples, [n].
+    """
+    draws = np.asarray(draws)
+    if fraction == 0:
+        return np.zeros(len(draws), bool)
+    held: NDArray[np.bool_] = (draws < fraction) | (draws == draws.min())
+    held[draws == draws.max()] = False
+    return held

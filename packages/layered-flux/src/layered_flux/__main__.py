@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import layered_flux as lf
-from trainkeel.commands import TRAINING, CommandLine, add_allow_code, calling
+from trainkeel.commands import (
+    TRAINING,
+    CommandLine,
+    add_allow_code,
+    add_checkpoint,
+    add_config_files,
+    add_import_paths,
+    add_overrides,
+    calling,
+)
 
 _call = partial(calling, lf)
 
@@ -28,7 +37,8 @@ def _add_fid(parser: ArgumentParser) -> None:
     parser.add_argument("--feature-weights", metavar="FILE", help="that network's weights, in place of a download")
 
 
-def _command_line() -> CommandLine:
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one verb and return its exit status."""
     cli = CommandLine("layered-flux", "Splits a flat design into RGBA layers.")
 
     parser = cli.add("decompose", _decompose, "split pictures into layers")
@@ -46,9 +56,9 @@ def _command_line() -> CommandLine:
     parser.add_argument("--image-dir", metavar="DIR", help="where a JSONL file's images are; default: beside it")
     parser.add_argument("--start", metavar="N", type=int, default=1, help="the first request to do, from 1")
     parser.add_argument("--end", metavar="N", type=int, help="the last one")
-    parser.add_argument("--checkpoint", default="best", help="best (the default), last or a step")
+    add_checkpoint(parser)
     _add_offload(parser)
-    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as sampling.steps=14")
+    add_overrides(parser, "such as sampling.steps=14")
 
     summary = "train the poster splitter or a pixel model, or fine-tune FLUX"
     cli.add_training("train", _call("train_config", TRAINING), _call("train"), summary)
@@ -59,8 +69,8 @@ def _command_line() -> CommandLine:
     parser.add_argument("--start", metavar="INDEX", type=int, default=0, help="of the first (default: 0)")
     parser.add_argument("--sheet", metavar="FILE", help="also show the first few in this .png")
     parser.add_argument("--preset", metavar="NAME", help="make the kind of design that it trains on")
-    parser.add_argument("--config", metavar="FILE", action="append", default=[], help="YAML; later files win")
-    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as synth.art=FOLDER")
+    add_config_files(parser)
+    add_overrides(parser, "such as synth.art=FOLDER")
 
     parser = cli.add_reading("eval", _call("evaluate_model"), "score a model beside the baselines, as JSON")
     add_allow_code(parser)
@@ -75,15 +85,10 @@ def _command_line() -> CommandLine:
     cli.add_export(_call("export"))
 
     parser = cli.add("import", _call("import_original"), "convert CLD or SynLayers weights to an export")
-    parser.add_argument("path", metavar="FILE", help="the original's infer.yaml")
-    parser.add_argument("--out", metavar="FOLDER", required=True)
+    add_import_paths(parser, "FILE", "the original's infer.yaml")
 
     cli.add_presets(Path(__file__).with_name("presets"))
-    return cli
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    return _command_line().main(argv)
+    return cli.main(argv)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The keys of `train` and `synth`."""
 
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, Literal
 
 from layered_flux.designs.design import MAX_LAYERS
@@ -158,6 +159,14 @@ class EvalConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
+    # What the keys of a run's identity stand for, for the message that refuses to continue with other data.
+    _identity_subjects = MappingProxyType(
+        {
+            "data.source": "the training data (data.source, or the keys that generate it)",
+            "data.eval_source": "the held-out data (data.eval_source or data.eval_fraction)",
+        }
+    )
+
     run: RunConfig = RunConfig()
     data: DataConfig = field(default_factory=DataConfig)
     synth: SynthConfig = SynthConfig()

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Literal
 
 from lsgm_utils.diffusion.config import LikelihoodConfig, Mode, QMode, SamplingConfig, SDEConfig
@@ -105,6 +106,15 @@ class EvalConfig:
 @dataclass(frozen=True, kw_only=True)
 class StageConfig:
     """The keys that both stages have."""
+
+    # What the keys of a run's identity stand for, for the message that refuses to continue with other data.
+    _identity_subjects = MappingProxyType(
+        {
+            "--from": "the model of --from (leave that out to use the run's own copy)",
+            "data.eval_source": "the held-out data (data.eval_source or data.eval_fraction)",
+            "latents.eval_source": "the held-out data (latents.eval_source or data.eval_fraction)",
+        }
+    )
 
     run: RunConfig = RunConfig(best_metric="eval/nelbo")
     data: DataConfig = DataConfig()

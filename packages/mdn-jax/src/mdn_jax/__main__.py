@@ -6,12 +6,20 @@ from functools import partial
 from pathlib import Path
 
 import mdn_jax
-from trainkeel.commands import TRAINING, CommandLine, add_allow_code, calling
+from trainkeel.commands import (
+    TRAINING,
+    CommandLine,
+    add_allow_code,
+    add_import_paths,
+    add_seed,
+    calling,
+)
 
 _call = partial(calling, mdn_jax)
 
 
-def _command_line() -> CommandLine:
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one verb and return its exit status."""
     cli = CommandLine("mdn-jax", "Amortised Bayesian inference: from a simulator or a table to a calibrated posterior.")
 
     configure = _call("train_config", TRAINING)
@@ -27,7 +35,7 @@ def _command_line() -> CommandLine:
     parser.add_argument("--observations", metavar="FILE", type=Path, required=True, help="a CSV, or an NPZ with x")
     parser.add_argument("--out", metavar="FILE", help="the draws, as .csv, .npz or ArviZ's .nc")
     parser.add_argument("--draws", type=int, default=4000, help="per observation (default: 4000)")
-    parser.add_argument("--seed", type=int, default=0)
+    add_seed(parser)
     parser.add_argument("--summary-out", metavar="FILE", help="the summary table, as .csv")
     parser.add_argument("--plot", metavar="FILE", help="a corner plot of the first observation, as .png")
     add_allow_code(parser)
@@ -40,17 +48,12 @@ def _command_line() -> CommandLine:
     cli.add_export(_call("export"))
 
     parser = cli.add("import", _call("import_original"), "convert a run of the original project to an export")
-    parser.add_argument("path", metavar="RUN", help="the folder that holds post_mdn")
-    parser.add_argument("--out", metavar="FOLDER", required=True)
+    add_import_paths(parser, "RUN", "the folder that holds post_mdn")
     parser.add_argument("--statistics", metavar="FILE", help="an .npz with the x_mean and x_std that its script used")
     parser.add_argument("--names", metavar="A,B", type=lambda text: text.split(","), help="of the parameters")
 
     cli.add_presets(Path(__file__).with_name("presets"))
-    return cli
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    return _command_line().main(argv)
+    return cli.main(argv)
 
 
 if __name__ == "__main__":

@@ -17,35 +17,49 @@ from mdn_jax.models.networks import Networks
 from mdn_jax.models.observations import Layout
 from mdn_jax.models.posterior import PACKAGE, VERSION, Architecture, Posterior, Spec, describe
 from mdn_jax.original.networks import OriginalNetworks
-from trainkeel.checkpoints import Checkpoint, open_checkpoint, write_export
-from trainkeel.commands import (
-    PRIVATE,
-    PYTHON_OBJECT,
-    Weights,
-    call_factory,
-    check_origin,
-    check_weights,
-    untrusted_code,
-)
+from trainkeel.commands import PYTHON_OBJECT, StoredWeights, Weights, call_factory, untrusted_code
 from trainkeel.config import flatten, load_config
 from trainkeel.errors import UserError
-from trainkeel.io import PathLike, check_output
+from trainkeel.io import PathLike
 
 log = logging.getLogger(__name__)
 DIAGNOSTICS = "diagnostics.json"  # In a run folder: those of its last evaluation.
 
 
-def open_model(path: PathLike, checkpoint: str | int = "best") -> Checkpoint:
-    if (Path(path) / "post_mdn").is_dir():
-        raise UserError(f"{path} looks like a run of the original; convert it with `{PACKAGE} import`")
-    found = open_checkpoint(path, checkpoint)
-    check_origin(found.about.get("info", {}), PACKAGE, VERSION, path)
-    return found
+class Stored(StoredWeights):
+    """A run, a checkpoint or an export of mdn-jax. Its config is optional, since `Posterior.save` writes none."""
 
+    package, version = PACKAGE, VERSION
 
-def inputs_of(found: Checkpoint) -> list[object]:
-    """Return the model's folder and the data that its run read, which no output may replace."""
-    return [found.path, *data_inputs(found.about.get("config", {}).get("data", {}))]
+    def refuse_foreign(self) -> None:
+        if (self.path / "post_mdn").is_dir():
+            raise UserError(f"{self.path} looks like a run of the original; convert it with `{PACKAGE} import`")
+
+    @property
+    def inputs(self) -> list[object]:
+        return [*super().inputs, *data_inputs(self.config_values().get("data", {}))]
+
+    @property
+    def weights_used(self) -> str:
+        # A run holds both kinds of weights. The original project keeps no average.
+        if self._reads_raw_part or "original" in self.info:
+            return "raw"
+        return str(self.info.get("weights", "ema"))
+
+    @property
+    def _reads_raw_part(self) -> bool:
+        return self.weights == "raw" and "raw" in self.checkpoint
+
+    def read(self, part: str) -> dict[str, Any]:
+        weights = dict(self.checkpoint.read(part)["weights"])
+        if self._reads_raw_part:
+            weights |= self.checkpoint.read("raw")["weights"]
+        model = self.info.get("model", {})
+        needs_copula = model.get("kind") == "copula" and model["copula"]["components"] and len(self.info["names"]) > 1
+        if needs_copula and "copula" not in weights:
+            message = "%s was saved before its copula was trained, so it draws the parameters independently"
+            log.warning(message, self.checkpoint.path)
+        return {"weights": weights}
 
 
 def data_inputs(data: Mapping[str, Any]) -> list[object]:
@@ -73,13 +87,12 @@ def load_model(
         allow_code: Import the `module:factory` that the model names as its summary network.
         summary: That network itself, in place of importing it.
     """
-    return read_posterior(open_model(path, checkpoint), weights, allow_code, summary)
+    return read_posterior(Stored(path, checkpoint, weights, allow_code), summary)
 
 
-def read_posterior(
-    found: Checkpoint, weights: Weights, allow_code: bool, summary: nn.Module | None = None
-) -> Posterior:
-    info = found.about["info"]
+def read_posterior(stored: Stored, summary: nn.Module | None = None) -> Posterior:
+    """Build the stored posterior. `summary` stands in for the summary network that its config names."""
+    info, found = stored.info, stored.checkpoint
     names, families, layout = tuple(info["names"]), tuple(info["families"]), load_config(Layout, info["layout"])
     architecture: Architecture
     if "original" in info:
@@ -89,12 +102,12 @@ def read_posterior(
         if config.summary not in (None, *BUILT_IN_SUMMARIES) and summary is None:
             if config.summary == PYTHON_OBJECT:
                 raise UserError(f"{found.path} was trained with a Flax module as its summary; pass it as summary=")
-            if not allow_code:
+            if not stored.allow_code:
                 raise untrusted_code(found.path, f"model.summary={config.summary}")
             summary = build_summary(config)
         architecture = Networks(config, families, layout, summary)
     spec = Spec(names, parse_supports(info["supports"], names), layout, architecture)
-    return Posterior(spec, jax.device_put(_read_weights(found, weights)))
+    return Posterior(spec, jax.device_put(stored.read("model")["weights"]))
 
 
 def build_summary(config: ModelConfig) -> nn.Module:
@@ -104,31 +117,9 @@ def build_summary(config: ModelConfig) -> nn.Module:
     return module
 
 
-def weights_used(found: Checkpoint, weights: Weights) -> str:
-    """ema or raw. A run holds both; the original keeps no average."""
-    info = found.about["info"]
-    return "raw" if (weights == "raw" and "raw" in found) or "original" in info else str(info.get("weights", "ema"))
-
-
-def _read_weights(found: Checkpoint, weights: Weights) -> dict[str, Any]:
-    check_weights(weights, weights_used(found, weights), found.path)
-    raw = found.read("raw")["weights"] if weights == "raw" and "raw" in found else {}
-    read = dict(found.read("model")["weights"] | raw)
-    model, names = found.about["info"].get("model", {}), found.about["info"]["names"]
-    if model.get("kind") == "copula" and model["copula"]["components"] and len(names) > 1 and "copula" not in read:
-        log.warning("%s was saved before its copula was trained, so it draws the parameters independently", found.path)
-    return read
-
-
 def export(path: PathLike, out: PathLike, *, checkpoint: str | int = "best", weights: Weights = "auto") -> Path:
     """Write a run's weights and config, without the optimiser's state, to the folder `out`."""
-    found = open_model(path, checkpoint)
-    check_output(out, folder=True, inputs=[path, *inputs_of(found)])
-    about = {key: found.about[key] for key in ("step", "info", "config", "identity", "metrics") if key in found.about}
-    about["info"] = about["info"] | {"weights": weights_used(found, weights)}
-    if "config" in about:
-        about["config"]["run"] |= PRIVATE
-    return write_export(out, {"model": {"weights": _read_weights(found, weights)}}, **about)
+    return Stored(path, checkpoint, weights).export(out, ["model"])
 
 
 def same_model(a: Spec, b: Spec) -> bool:

@@ -6,12 +6,20 @@ from functools import partial
 from pathlib import Path
 
 import rl_tools
-from trainkeel.commands import TRAINING, CommandLine, add_allow_code, calling
+from trainkeel.commands import (
+    TRAINING,
+    CommandLine,
+    add_allow_code,
+    add_import_paths,
+    add_overrides,
+    calling,
+)
 
 _call = partial(calling, rl_tools)
 
 
-def _command_line() -> CommandLine:
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one verb and return its exit status."""
     cli = CommandLine("rl-tools", "World-model agents: DreamerV3 and R2-Dreamer.")
     cli.add_training("train", _call("train_config", TRAINING), _call("train"), "train an agent")
 
@@ -25,18 +33,13 @@ def _command_line() -> CommandLine:
     cli.add_export(_call("export"))
 
     parser = cli.add("import", _call("import_original"), "convert a run of the original to an export")
-    parser.add_argument("path", metavar="RUN", help="its folder, or its latest.pt")
-    parser.add_argument("--out", metavar="FOLDER", required=True)
+    add_import_paths(parser, "RUN", "its folder, or its latest.pt")
     parser.add_argument("--config", metavar="FILE", help="default: .hydra/config.yaml beside latest.pt")
     parser.add_argument("--spaces", metavar="FILE", help="the spaces as JSON, so that no environment need be made")
-    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as env.id=my_module:Env-v0")
+    add_overrides(parser, "such as env.id=my_module:Env-v0")
 
     cli.add_presets(Path(__file__).with_name("presets"))
-    return cli
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    return _command_line().main(argv)
+    return cli.main(argv)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, Literal
 
 from rl_tools.models.config import AgentConfig
@@ -67,6 +68,9 @@ class EvalConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(AgentConfig):
+    # What the keys of a run's identity stand for, for the message that refuses to continue with other data.
+    _identity_subjects = MappingProxyType({"env.spaces": "the environment's pair of spaces"})
+
     run: RunConfig = RunConfig(log_every=100, eval_every=2500, save_every=5000, best_metric="eval/mean_return")
     batch_size: int = at_least(16, 1)  # B: windows over all ranks. They are drawn uniformly, and may cross episodes.
     env: EnvConfig = EnvConfig()

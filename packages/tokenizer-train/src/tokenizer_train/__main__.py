@@ -1,14 +1,26 @@
 """The `tokenizer-train` command. Each verb is one Python call of the same name."""
 
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tokenizer_train as tt
-from trainkeel.commands import TRAINING, CommandLine, add_allow_code, calling
+from trainkeel.commands import (
+    TRAINING,
+    CommandLine,
+    add_allow_code,
+    add_config_files,
+    add_image_source,
+    add_import_paths,
+    add_overrides,
+    add_reconstruct_flags,
+    add_sample_flags,
+    add_weights,
+    calling,
+)
 
 _call = partial(calling, tt)
 
@@ -23,13 +35,8 @@ def _prior_config(args: Namespace) -> Any:
     return resolve_prior(args.source, args.out, args.preset, args.config, args.overrides)[2]
 
 
-def _add_images(parser: ArgumentParser, default: str) -> None:
-    parser.add_argument("--source", help="images of any kind that data.source takes; default: the model's own")
-    splits = ["train", "validation", "test", "all"]
-    parser.add_argument("--split", choices=splits, help=f"default: all of another source, else {default}")
-
-
-def _command_line() -> CommandLine:
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one verb and return its exit status."""
     cli = CommandLine("tokenizer-train", "Image tokenizers and their autoregressive prior.")
 
     cli.add_training("train", _call("train_config", TRAINING), _call("train"), "train a tokenizer")
@@ -37,22 +44,17 @@ def _command_line() -> CommandLine:
     add_allow_code(parser).add_argument("--from", dest="source", metavar="DIR", help="the tokenizer's run or export")
 
     parser = cli.add_reading("sample", _call("sample"), "draw new images")
-    parser.add_argument("--n", type=int, default=64, help="how many (default: 64)")
-    parser.add_argument("--out", metavar="FILE", required=True, help="a .png grid or an .npz")
+    add_sample_flags(parser)
     parser.add_argument("--class", dest="classes", metavar="C", action="append", help="a name or a number; repeatable")
-    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--setting", help=SETTING)
     parser.add_argument("--variations", metavar="K", type=int, default=1, help="K images in a row share a prologue")
 
-    parser = add_allow_code(cli.add_reading("reconstruct", _call("reconstruct"), "pass images through a tokenizer"))
-    parser.add_argument("--out", metavar="FILE", required=True, help="a .png of pairs, or an .npz")
-    parser.add_argument("--n", type=int, help="at most so many (default: 32 for a .png, else all)")
-    _add_images(parser, "test")
+    add_reconstruct_flags(cli.add_reading("reconstruct", _call("reconstruct"), "pass images through a tokenizer"))
 
-    parser = add_allow_code(cli.add_reading("tokenize", _call("tokenize"), "write a token file"))
+    parser = cli.add_reading("tokenize", _call("tokenize"), "write a token file")
     parser.add_argument("--out", metavar="FILE", required=True, help="an .npz")
     parser.add_argument("--crops", default="center", choices=["center", "flip", "random", "ten"])
-    _add_images(parser, "train")
+    add_image_source(parser, "train")
 
     parser = add_allow_code(cli.add_reading("eval", _call("evaluate"), "score a model, as JSON"))
     parser.add_argument("--split", default="test", choices=["test", "validation"])
@@ -72,21 +74,16 @@ def _command_line() -> CommandLine:
     cli.add_export(_call("export"))
 
     parser = cli.add("import", _call("import_original"), "convert the original's checkpoint folders to an export")
-    parser.add_argument("path", metavar="TOKENIZER", help="its folder, or hf://Zyriix/prologue/FOLDER")
+    add_import_paths(parser, "TOKENIZER", "its folder, or hf://Zyriix/prologue/FOLDER")
     parser.add_argument("--prior", metavar="FOLDER", help="the prior's folder, likewise")
-    parser.add_argument("--out", metavar="FOLDER", required=True)
     parser.add_argument("--preset", metavar="NAME", help="default: the one of a released folder's name")
-    parser.add_argument("--config", metavar="FILE", action="append", default=[], help="the YAML it was trained with")
-    parser.add_argument("--weights", default="auto", choices=["auto", "ema", "raw"], help="auto: as published")
-    parser.add_argument("--prior-weights", default="auto", choices=["auto", "ema", "raw"], help="auto: as published")
-    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    add_config_files(parser, "the YAML it was trained with")
+    add_weights(parser, "as published")
+    add_weights(parser, "as published", "--prior-weights")
+    add_overrides(parser, "changes to the config")
 
     cli.add_presets(Path(__file__).with_name("presets"))
-    return cli
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    return _command_line().main(argv)
+    return cli.main(argv)
 
 
 if __name__ == "__main__":

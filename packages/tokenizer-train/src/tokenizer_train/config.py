@@ -1,6 +1,7 @@
 """The config keys of the two stages."""
 
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Literal
 
 from tokenizer_train.models.config import PriorConfig, TokenizerConfig
@@ -102,6 +103,15 @@ class TokensConfig:
 @dataclass(frozen=True, kw_only=True)
 class StageConfig:
     """The keys that both stages have."""
+
+    # What the keys of a run's identity stand for, for the message that refuses to continue with other data.
+    _identity_subjects = MappingProxyType(
+        {
+            "--from": "the model of --from (leave that out to use the run's own copy)",
+            "data.eval_source": "the held-out data (data.eval_source or data.eval_fraction)",
+            "tokens.eval_source": "the held-out data (tokens.eval_source or data.eval_fraction)",
+        }
+    )
 
     run: RunConfig = RunConfig()
     data: DataConfig = DataConfig()

@@ -4,7 +4,6 @@ from .atomic_folder import read_manifest as read_manifest
 from .atomic_folder import share_earlier as share_earlier
 from .atomic_folder import write_sealed as write_sealed
 from .cache import cached_rows as cached_rows
-from .hub import hub_id as hub_id
 from .manager import Checkpoint as Checkpoint
 from .manager import open_checkpoint as open_checkpoint
 from .manager import run_checkpoints as run_checkpoints

@@ -11,7 +11,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from trainkeel.errors import RunError
-from trainkeel.io.atomic import TEMPORARY, fsync, remove_folder, set_aside, sha256, temporary_beside
+from trainkeel.io.atomic import TEMPORARY, remove_folder, sha256, swap_folder, temporary_beside, unused_name
 from trainkeel.io.ownership import MANIFEST as MANIFEST
 from trainkeel.io.ownership import VERSION, foreign_files
 from trainkeel.io.ownership import read_manifest as read_manifest
@@ -62,18 +62,14 @@ class Draft:
 
 
 def _seal(folder: Path, target: Path, kind: str) -> None:
-    paths = sorted(folder.rglob("*"))
-    names = [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+    names = [path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file()]
     known = _shared_checksums(folder)
     files = {name: known.get(name) or sha256(folder / name) for name in names}
     (folder / MANIFEST).write_text(json.dumps({"format": kind, "version": VERSION, "sha256": files}, indent=1))
-    for path in [*paths, folder / MANIFEST, folder]:
-        fsync(path)
-    # Not under a temporary name: after a kill between the two renames, it must not be cleared away.
-    old = set_aside(target, "replaced") if target.exists() else None
-    folder.rename(target)
-    fsync(target.parent)
-    if old is None:
+    # The old folder gets no temporary name, so that a kill between the two renames cannot get it cleared away.
+    old = unused_name(target, "replaced")
+    swap_folder(folder, target, old)
+    if not old.exists():
         return
     if old.is_dir() and not foreign_files(old):
         remove_folder(old)

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainkeel.checkpoints.atomic_folder import MANIFEST, Draft, find_damage, read_manifest, sharing
-from trainkeel.checkpoints.hub import local_folder
 from trainkeel.checkpoints.read_locks import hold, withdraw
 from trainkeel.checkpoints.serialization import FolderState, Snapshot, State, load_part, read_tree
 from trainkeel.errors import UserError
-from trainkeel.io.atomic import PathLike, check_output, clear_temporaries, set_aside, temporary_beside, to_json
+from trainkeel.io.atomic import PathLike, check_output, clear_temporaries, temporary_beside, to_json, unused_name
+from trainkeel.io.hub import local_folder
 from trainkeel.io.ownership import CHECKPOINT, EXPORT, foreign_files, has_checkpoint_manifest
 from trainkeel.ranks import Ranks
 
@@ -216,7 +216,8 @@ class Checkpoints:
             if "parts" not in checkpoint.about and not has_checkpoint_manifest(checkpoint.path) and self._step is None:
                 raise UserError(f"{checkpoint.path} is no checkpoint of trainkeel's; move it, or choose another folder")
         for checkpoint in later:
-            moved = set_aside(checkpoint.path, "damaged" if self._damage(checkpoint) else "superseded")
+            reason = "damaged" if self._damage(checkpoint) else "superseded"
+            moved = checkpoint.path.rename(unused_name(checkpoint.path, reason))
             log.warning("%s is kept as %s", checkpoint.path, moved.name)
 
     def _kept_by_earlier_rules(self) -> list[int]:

@@ -15,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn, TextIO, cast
 
+from trainkeel.commands.flags import add_checkpoint, add_config_files, add_overrides, add_weights
 from trainkeel.commands.streams import Forgiving, silence
 from trainkeel.errors import RunError, UserError, suggestion
 from trainkeel.io.atomic import to_json
@@ -38,11 +39,6 @@ def calling(package: ModuleType, function: str, only: Sequence[str] = ()) -> Han
         return getattr(package, function)(**{name: getattr(args, name) for name in names})
 
     return handler
-
-
-def add_allow_code(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    parser.add_argument("--allow-code", action="store_true", help="import the code of yours that the model names")
-    return parser
 
 
 class _Parser(argparse.ArgumentParser):
@@ -104,16 +100,13 @@ class CommandLine:
         parser = self.add(name, handler, summary)
         parser.add_argument("--preset", metavar="NAME", help=f"see `{self.program} presets`")
         parser.add_argument("--out", metavar="DIR", type=Path, help="the run folder; a run in it is continued")
-        parser.add_argument("--config", metavar="FILE", action="append", default=[], help="YAML; later files win")
+        add_config_files(parser)
         parser.add_argument("--print-config", action="store_true", help="show the merged config and stop")
-        parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as run.steps=2000")
-        return parser
+        return add_overrides(parser, "such as run.steps=2000")
 
     def add_reading(self, name: str, handler: Handler, summary: str) -> argparse.ArgumentParser:
         """A command on a trained model: DIR, --checkpoint, --weights and overrides."""
-        parser = self._add_model(name, handler, summary)
-        parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="changes to its config")
-        return parser
+        return add_overrides(self._add_model(name, handler, summary), "changes to the model's config")
 
     def add_export(self, handler: Handler) -> None:
         parser = self._add_model("export", handler, "write weights and config for sharing")
@@ -122,9 +115,8 @@ class CommandLine:
     def _add_model(self, name: str, handler: Handler, summary: str) -> argparse.ArgumentParser:
         parser = self.add(name, handler, summary)
         parser.add_argument("path", metavar="DIR", help="a run folder, a checkpoint, an export, or one's id on the Hub")
-        parser.add_argument("--checkpoint", default="best", help="best (the default), last or a step")
-        parser.add_argument("--weights", default="auto", choices=["auto", "ema", "raw"], help="auto: EMA if kept")
-        return parser
+        add_checkpoint(parser)
+        return add_weights(parser, "the EMA weights, if the run kept them")
 
     def add_presets(self, folder: Path) -> None:
         def handler(args: argparse.Namespace) -> str:

@@ -20,22 +20,6 @@ def untrusted_code(path: object, name: str) -> UserError:
     return UserError(f"{path} needs to import {name}; if you trust it, pass --allow-code (allow_code=True)")
 
 
-def check_origin(info: Mapping[str, Any], package: str, version: int, path: object) -> None:
-    if info.get("package") != package:
-        raise UserError(f"{path} was not made by {package}")
-    if info.get("version", 1) > version:
-        raise UserError(
-            f"{path} has model version {info['version']}; this {package} reads up to {version}, so upgrade it"
-        )
-
-
-def check_weights(asked: str, found: str, path: object) -> None:
-    if asked not in ("auto", "ema", "raw"):
-        raise UserError(f"weights: expected auto, ema or raw, got {asked!r}")
-    if asked not in ("auto", found):
-        raise UserError(f"{path} holds only {found} weights; leave out --weights")
-
-
 def refuse_other_run(out: PathLike, package: str, stage: int = 1) -> None:
     for checkpoint in run_checkpoints(Path(out)).all():
         info = checkpoint.about.get("info", {"package": package, "stage": stage})
@@ -43,27 +27,97 @@ def refuse_other_run(out: PathLike, package: str, stage: int = 1) -> None:
             raise UserError(f"{out} holds another kind of run; each package and stage needs an --out of its own")
 
 
-class StoredModel(Generic[C]):
-    """A verified checkpoint or export, with its config as changed by `overrides`. A package subclasses it.
+class StoredWeights:
+    """A verified checkpoint or export that one package made. The package subclasses it.
 
-    Its `info` must hold `package`, `version` and, if there are several, the `stage`, from 1.
+    The checkpoint's `info` must hold `package` and `version`, and also `stage` (from 1) if the package has several.
 
     Args:
-        allowed: The starts of the keys that may change; any other would do nothing, and is refused.
-        allow_code: Whether the user's code that it names may be imported.
+        path: A run folder, a checkpoint, an export, or an export's id on the Hub.
+        checkpoint: Which checkpoint of a run to open: "best", "last" or a step.
+        weights: "ema", "raw", or "auto" for the EMA weights where there are any.
+        allow_code: Whether to import the user's code that the stored config names.
 
-    Attributes:
-        named, changed: The keys that the overrides name, and those whose values they changed.
-        trained: The config without the overrides.
+    Raises:
+        UserError: If the folder is damaged, comes from another package or a newer version, or lacks those weights.
     """
 
     package: ClassVar[str]
-    version: ClassVar[int] = 1  # Of its `info` and of the names of its weights.
-    schemas: ClassVar[Sequence[type[Any]]]  # The config of each stage,
-    trained_parts: ClassVar[Sequence[str]]  # and the network that it trains.
-    path_keys: ClassVar[Mapping[str, Sequence[str]]] = {}  # As for `absolute_paths`.
-    unread: ClassVar[Sequence[str]] = ()  # As for `open_checkpoint`.
-    # What the training machine resolved does not bind this one.
+    version: ClassVar[int] = 1  # The version of the `info` and of the weights' names.
+    trained_parts: ClassVar[Sequence[str]]  # The network that each stage trains.
+    unread: ClassVar[Sequence[str]] = ()  # The parts that need not verify; see `open_checkpoint`.
+
+    def __init__(
+        self, path: PathLike, checkpoint: str | int = "best", weights: Weights = "auto", allow_code: bool = False
+    ) -> None:
+        self.path, self.weights, self.allow_code = Path(path).expanduser(), weights, allow_code
+        self.refuse_foreign()
+        self.checkpoint = open_checkpoint(path, checkpoint, self.unread)
+        self.info = self.checkpoint.about.get("info", {})
+        self.stage: int = self.info.get("stage", 1)
+        if self.info.get("package") != self.package:
+            raise UserError(f"{path} was not made by {self.package}")
+        if self.info.get("version", 1) > self.version:
+            advice = f"this {self.package} reads up to {self.version}, so upgrade it"
+            raise UserError(f"{path} has model version {self.info['version']}; {advice}")
+        if weights not in ("auto", "ema", "raw"):
+            raise UserError(f"weights: expected auto, ema or raw, got {weights!r}")
+        if weights not in ("auto", self.weights_used):
+            raise UserError(f"{path} holds only {self.weights_used} weights; leave out --weights")
+
+    def refuse_foreign(self) -> None:
+        """Raise a `UserError` that says how to convert `path`, if it has another project's format."""
+
+    @property
+    def inputs(self) -> list[object]:
+        """The paths that no output may replace, for `check_output`."""
+        return [self.path, self.checkpoint.path]
+
+    @property
+    def weights_used(self) -> str:
+        """Which weights of this stage's network are read: "ema" or "raw"."""
+        part = self.trained_parts[self.stage - 1]
+        return "ema" if self.part_name(part) != part else str(self.info.get("weights", "raw"))
+
+    def part_name(self, part: str) -> str:
+        """Return the name under which the chosen weights of a network are stored."""
+        return f"{part}_ema" if self.weights != "raw" and f"{part}_ema" in self.checkpoint else part
+
+    def read(self, part: str) -> dict[str, Any]:
+        """Return the chosen weights of a network."""
+        return dict(self.checkpoint.read(self.part_name(part)))
+
+    def config_values(self) -> dict[str, Any]:
+        """Return the config as plain values. It is empty for a model that was saved without a run."""
+        return dict(self.checkpoint.about.get("config", {}))
+
+    def export(self, out: PathLike, parts: Iterable[str], **info: Any) -> Path:
+        """Write these networks and the config to the folder `out`, without optimizers or history."""
+        check_output(out, folder=True, inputs=self.inputs)
+        metadata = {key: self.checkpoint.about.get(key, {}) for key in ("step", "metrics", "identity")}
+        if config := self.config_values():
+            metadata["config"] = config | {"run": config["run"] | PRIVATE}
+        metadata["info"] = self.info | {"weights": self.weights_used} | info
+        return write_export(out, {part: self.read(part) for part in parts}, **metadata)
+
+
+class StoredModel(StoredWeights, Generic[C]):
+    """Stored weights together with their typed config, which `overrides` may change.
+
+    Args:
+        overrides: Changes to the stored config.
+        allowed: The prefixes of the keys that may change. Changing another key would do nothing, so it is refused.
+
+    Attributes:
+        config: The config with the overrides.
+        trained: The config without the overrides.
+        named: The keys that the overrides name.
+        changed: The keys whose values the overrides changed.
+    """
+
+    schemas: ClassVar[Sequence[type[Any]]]  # The config class of each stage.
+    path_keys: ClassVar[Mapping[str, Sequence[str]]] = {}  # The keys that hold paths; see `absolute_paths`.
+    # The device and the precision of the training machine need not suit this one.
     machine: ClassVar[Mapping[str, Any]] = {"run.device": "auto", "run.precision": "auto"}
 
     def __init__(
@@ -75,14 +129,10 @@ class StoredModel(Generic[C]):
         allowed: Sequence[str] = (),
         allow_code: bool = False,
     ) -> None:
-        self.path, self.weights, self.allow_code = Path(path).expanduser(), weights, allow_code
-        self.refuse_foreign()
-        self.checkpoint = open_checkpoint(path, checkpoint, self.unread)
-        self.info = self.checkpoint.about.get("info", {})
-        check_origin(self.info, self.package, self.version, path)
-        self.stage: int = self.info.get("stage", 1)
-        check_weights(weights, self.weights_used, path)
-        self.named, self.trained, self.config = named_keys(overrides), self._load(()), self._load(overrides)
+        super().__init__(path, checkpoint, weights, allow_code)
+        self.named = named_keys(overrides)
+        self.trained = self._load(())
+        self.config = self._load(overrides)
         old, new = flatten(to_dict(self.trained)), flatten(to_dict(self.config))
         self.changed = {key for key in new if old.get(key) != new[key]}
         if idle := sorted(key for key in self.changed if not key.startswith(tuple(allowed))):
@@ -96,14 +146,14 @@ class StoredModel(Generic[C]):
     @property
     def inputs(self) -> list[object]:
         """The model's folder and every path that its config names, as trained and as changed, for `check_output`."""
-        found: list[object] = [self.path, self.checkpoint.path]
+        found = super().inputs
         for config in (self.trained, self.config):
             for name, keys in self.path_keys.items():
                 found += [getattr(getattr(config, name, None), key, None) for key in keys]
         return found
 
-    def refuse_foreign(self) -> None:
-        """The place to say that `path` is in another project's format, and how to convert it."""
+    def config_values(self) -> dict[str, Any]:
+        return to_dict(self.config)
 
     def code_at(self, key: str) -> str | None:
         """The user's code that the config names at this key, if any."""
@@ -114,24 +164,3 @@ class StoredModel(Generic[C]):
         for key in keys:
             if not self.allow_code and key not in self.named and (name := self.code_at(key)):
                 raise untrusted_code(self.path, f"{key}={name}")
-
-    @property
-    def weights_used(self) -> str:
-        """ema or raw, for the network that its stage trained."""
-        part = self.trained_parts[self.stage - 1]
-        return "ema" if self.part_name(part) != part else str(self.info.get("weights", "raw"))
-
-    def part_name(self, part: str) -> str:
-        return f"{part}_ema" if self.weights != "raw" and f"{part}_ema" in self.checkpoint else part
-
-    def read(self, part: str) -> dict[str, Any]:
-        return dict(self.checkpoint.read(self.part_name(part)))
-
-    def export(self, out: PathLike, parts: Iterable[str], **info: Any) -> Path:
-        """Write these networks and the config, without optimizers or history."""
-        check_output(out, folder=True, inputs=self.inputs)
-        config = to_dict(self.config)
-        config["run"] |= PRIVATE
-        about = {key: self.checkpoint.about.get(key, {}) for key in ("step", "metrics", "identity")}
-        info = self.info | {"weights": self.weights_used} | info
-        return write_export(out, {part: self.read(part) for part in parts}, config=config, info=info, **about)

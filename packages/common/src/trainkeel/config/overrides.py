@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trainkeel.checkpoints.hub import hub_id
 from trainkeel.config.run_keys import HasRun
 from trainkeel.config.schema import flatten
 from trainkeel.errors import UserError
 from trainkeel.io.atomic import PathLike, refuse_url
+from trainkeel.io.hub import hub_id
 
 Source = PathLike | Mapping[str, Any] | HasRun  # A YAML file, its values, or a config.
 Sources = Source | Sequence[Source]

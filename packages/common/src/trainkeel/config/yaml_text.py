@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 
 from trainkeel.errors import UserError
-from trainkeel.io.atomic import PathLike, read_text
+from trainkeel.io.atomic import PathLike
+from trainkeel.io.text import read_text
 
 log = logging.getLogger(__name__)
 MAX_BYTES = 2**18

@@ -1,4 +1,5 @@
 from .archives import check_member as check_member
+from .archives import open_zip as open_zip
 from .archives import read_member as read_member
 from .archives import reading as reading
 from .archives import zip_members as zip_members
@@ -15,14 +16,16 @@ from .atomic import atomic_file as atomic_file
 from .atomic import check_output as check_output
 from .atomic import clear_temporaries as clear_temporaries
 from .atomic import fsync as fsync
-from .atomic import read_json as read_json
-from .atomic import read_text as read_text
 from .atomic import refuse_url as refuse_url
 from .atomic import remove_folder as remove_folder
 from .atomic import sha256 as sha256
+from .atomic import swap_folder as swap_folder
 from .atomic import temporary_beside as temporary_beside
 from .atomic import to_json as to_json
 from .atomic import write_json as write_json
 from .csv_text import csv_bytes as csv_bytes
+from .hub import hub_id as hub_id
 from .json_text import parse_json as parse_json
 from .lookalikes import warn_of_lookalikes as warn_of_lookalikes
+from .text import read_json as read_json
+from .text import read_text as read_text

@@ -1,10 +1,11 @@
 """What all readers of users' files share: one line for a damaged file, and archives that stay inside themselves."""
 
+import os
 import sys
 import traceback
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from trainkeel.errors import RunError, UserError
@@ -49,9 +50,18 @@ def check_member(name: str, archive: object) -> str:
     return "/".join(part for part in parts if part not in ("", "."))
 
 
+def open_zip(path: str | os.PathLike[str]) -> zipfile.ZipFile:
+    """Open a user's zip file for reading."""
+    try:
+        # Many tools write UTF-8 names without the flag that says so.
+        return zipfile.ZipFile(path, metadata_encoding="utf-8")
+    except UnicodeDecodeError:
+        return zipfile.ZipFile(path)  # The format's own default is code page 437.
+
+
 def zip_members(archive: zipfile.ZipFile, path: object) -> dict[str, zipfile.ZipInfo]:
     """The files of an archive by their plain names."""
-    members = {check_member(_member_name(info), path): info for info in archive.infolist()}
+    members = {check_member(info.filename, path): info for info in archive.infolist()}
     return {name: info for name, info in members.items() if not info.is_dir()}
 
 
@@ -60,11 +70,3 @@ def read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, name: object, m
         raise UserError(f"{name} is larger than the limit of {max_bytes:,} bytes")
     with archive.open(info) as file:
         return file.read(info.file_size + 1)  # Without a size, zipfile inflates far past what the archive declares.
-
-
-def _member_name(info: zipfile.ZipInfo) -> str:
-    """Many tools write UTF-8 names without the flag that says so, and zipfile then reads them as code page 437."""
-    if not info.flag_bits & 0x800:
-        with suppress(UnicodeError):
-            return info.filename.encode("cp437").decode()
-    return info.filename

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from trainkeel.errors import UserError
-from trainkeel.io.archives import reading, zip_members
+from trainkeel.io.archives import open_zip, reading, zip_members
 from trainkeel.io.atomic import PathLike
 
 MAX_ARRAY_BYTES = 2**33  # Of what is read whole.
@@ -103,7 +103,7 @@ class Npz:
 
 @contextmanager
 def open_npz(path: PathLike) -> Iterator[Npz]:
-    with reading(path, "a .npz file"), zipfile.ZipFile(path) as archive:
+    with reading(path, "a .npz file"), open_zip(path) as archive:
         yield Npz(archive, path)
 
 

@@ -1,9 +1,8 @@
-"""Files that are whole or absent, and text as people save it."""
+"""Writes files and folders so that they are either whole or absent, and checks outputs before they are written."""
 
 import hashlib
 import itertools
 import json
-import logging
 import math
 import os
 import re
@@ -16,10 +15,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from trainkeel.errors import UserError
-from trainkeel.io.json_text import parse_json
 from trainkeel.io.output_guard import refuse_inputs, refuse_owned
 
-log = logging.getLogger(__name__)
 PathLike = str | os.PathLike[str]
 TEMPORARY = ".tmp-"
 
@@ -138,10 +135,30 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(path.rename(temporary_beside(path)))
 
 
-def set_aside(path: Path, reason: str) -> Path:
-    """Rename a folder to the unused name `REASON-NAME`, `REASON1-NAME`, ..., and return that."""
+def unused_name(path: Path, reason: str) -> Path:
+    """Return the first of `REASON-NAME`, `REASON1-NAME`, ... that does not exist beside `path`."""
     names = (path.with_name(f"{reason}{number or ''}-{path.name}") for number in itertools.count())
-    return path.rename(next(name for name in names if not os.path.lexists(name)))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def swap_folder(new: Path, target: Path, aside: Path) -> None:
+    """Flush the folder `new` to the disk and rename it to `target`.
+
+    An earlier `target` is first renamed to `aside`, and the caller decides whether to delete it. If the second rename
+    fails, it is put back. A kill between the two renames leaves it at `aside`.
+    """
+    for path in [*sorted(new.rglob("*")), new]:
+        if not path.is_symlink():
+            fsync(path)
+    if target.exists():
+        target.rename(aside)
+    try:
+        new.rename(target)
+    except BaseException:
+        if aside.exists() and not target.exists():
+            aside.rename(target)
+        raise
+    fsync(target.parent)
 
 
 def clear_temporaries(folder: Path) -> None:
@@ -153,50 +170,13 @@ def clear_temporaries(folder: Path) -> None:
             path.unlink()
 
 
-def decode_text(raw: bytes, name: object = "the text") -> str:
-    """Return the text of UTF-8, UTF-16, UTF-32 or Windows-1252 bytes, with a plain newline at the end of each line.
-
-    Raises:
-        UserError: If the bytes fit no one encoding, as in UTF-8 with a stray byte. It gives `name` and the line.
-    """
-    encoding: str = json.detect_encoding(raw)
-    # Bytes above 127 that form no UTF-8 character anywhere are the one sure sign of a legacy encoding.
-    if encoding == "utf-8" and not raw.isascii() and raw.decode(errors="ignore").isascii():
-        encoding = "cp1252"
-        log.info("%s is not UTF-8, and is read as Windows-1252", name)
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(encoding, errors="ignore").count("\n") + 1
-        problem = f"the byte 0x{error.object[error.start]:02X} is not valid {encoding}"
-        raise UserError(f"{name}, line {line}: {problem}; correct it, or save the file as UTF-8") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
-
-
-def read_text(path: PathLike, max_bytes: int = 2**28) -> str:
-    """A user's text file, in any encoding that `decode_text` knows."""
-    try:
-        with Path(refuse_url(path)).open("rb") as file:
-            raw = bytearray()  # In pieces: one read would reserve all that the limit allows.
-            while len(raw) <= max_bytes and (piece := file.read(2**20)):
-                raw += piece
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}") from error
-    if len(raw) > max_bytes:
-        raise UserError(f"{path} is larger than the limit of {max_bytes:,} bytes")
-    return decode_text(bytes(raw), path)
-
-
-def read_json(path: PathLike) -> Any:
-    return parse_json(read_text(path), str(path))
-
-
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: arrays become lists, paths text, and non-finite numbers null."""
+    """Return strict JSON. Arrays become lists, paths become text, and non-finite numbers become null."""
     return json.dumps(_plain(value), indent=indent, allow_nan=False)
 
 
 def write_json(path: PathLike, value: Any) -> None:
+    """Write `value` atomically as strict, indented JSON."""
     with atomic_file(path) as file:
         file.write(to_json(value, indent=2).encode() + b"\n")
 

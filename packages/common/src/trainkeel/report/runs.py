@@ -10,7 +10,8 @@ from trainkeel.checkpoints.manager import run_checkpoints, score
 from trainkeel.config.schema import flatten
 from trainkeel.config.yaml_text import guess, parse_value
 from trainkeel.errors import UserError
-from trainkeel.io.atomic import PathLike, read_json, read_text, refuse_url, to_json
+from trainkeel.io.atomic import PathLike, refuse_url, to_json
+from trainkeel.io.text import read_json, read_text
 from trainkeel.logs.metrics import METRICS, read_metrics
 
 

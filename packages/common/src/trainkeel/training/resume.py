@@ -14,15 +14,6 @@ from trainkeel.io.atomic import to_json
 log = logging.getLogger(__name__)
 Settings = dict[str, list[dict[str, Any]]]
 UNSET = "(not set)"
-# The keys of an identity are stored, so they never change; these say what they stand for.
-SUBJECTS = {
-    "data.source": "the training data (data.source, or the keys that generate it)",
-    "--from": "the model of --from (leave that out to use the run's own copy)",
-    "env.spaces": "the environment's pair of spaces",
-    "data.eval_source": "the held-out data (data.eval_source or data.eval_fraction)",
-    "latents.eval_source": "the held-out data (latents.eval_source or data.eval_fraction)",
-    "tokens.eval_source": "the held-out data (tokens.eval_source or data.eval_fraction)",
-}
 
 
 def check_changes(
@@ -41,9 +32,11 @@ def check_changes(
     for key in changed:
         if any(f"{key}.".startswith(f"{fixed}.") for fixed in fixed_keys(config)):
             raise UserError(f"{key} was {old[key]} in this run and cannot become {new[key]}; {advice}")
+    # A package's config class may say, in words for the user, what each key of its identity stands for.
+    subjects: Mapping[str, str] = getattr(config, "_identity_subjects", {})
     for key, fingerprint in identity.items():
         if about.get("identity", {}).get(key, fingerprint) != fingerprint:
-            raise UserError(f"{SUBJECTS.get(key, key)} is not what this run was trained on; {advice}")
+            raise UserError(f"{subjects.get(key, key)} is not what this run was trained on; {advice}")
     if changed and (missing := [name for name in state if name not in checkpoint]):
         needs = f"needs {missing[0]}, which this run has not kept"
         raise UserError(f"changing {', '.join(changed)} {needs}; start a new run from it with run.init_from")

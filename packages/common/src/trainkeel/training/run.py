@@ -20,7 +20,8 @@ from trainkeel.logs.metrics import MetricLogger, read_metrics, scalars
 from trainkeel.logs.wandb import WandbLogger, import_wandb
 from trainkeel.ranks import Ranks
 from trainkeel.seeding import seed_globals
-from trainkeel.training.process import Interrupted, Signals, WorkerLost, lock_folder
+from trainkeel.signals import Interrupted, Signals, WorkerLost
+from trainkeel.training.process import lock_folder
 from trainkeel.training.resume import Settings, apply_new_settings, check_changes, optimizer_settings
 
 log = logging.getLogger(__name__)

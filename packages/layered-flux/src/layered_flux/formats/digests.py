@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 from trainkeel.errors import UserError
+from trainkeel.seeding import held_out_mask
 
 PART = 2**16
 
@@ -28,8 +29,6 @@ def digest_of(*values: object) -> str:
 
 
 def held_out(keys: list[str], fraction: float) -> list[bool]:
-    """Which things are held out. Each one's side follows from its own key, unless that would leave a side empty."""
-    lots = [int(digest_of(key)[:12], 16) / 16**12 for key in keys]
-    if fraction == 0 or (lowest := min(lots)) == (highest := max(lots)):
-        return [False] * len(keys)
-    return [lot == lowest or (lot < fraction and lot != highest) for lot in lots]
+    """Return for each key whether its item is held out. The side follows from a hash of the key."""
+    draws = [int(digest_of(key)[:12], 16) / 16**12 for key in keys]
+    return [bool(held) for held in held_out_mask(draws, fraction)]

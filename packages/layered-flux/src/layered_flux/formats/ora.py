@@ -13,12 +13,12 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from layered_flux.formats.groups import faded
 from layered_flux.designs.design import MAX_LAYERS, Design, Layer, check_layers, from_stack, trimmed
 from layered_flux.designs.frame import Frame
 from layered_flux.designs.pictures import MAX_PIXELS, check_size, decode_rgba, png_bytes, resized
+from layered_flux.formats.groups import faded
 from trainkeel.errors import UserError
-from trainkeel.io import PathLike, atomic_file, check_member, read_member, reading, zip_members
+from trainkeel.io import PathLike, atomic_file, check_member, open_zip, read_member, reading, zip_members
 from trainkeel.vision.formats import open_picture
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class _Group(NamedTuple):
 
 def read_ora(path: PathLike) -> Design:
     """Its visible layers, with groups opened and opacity in their alpha."""
-    with reading(path, "OpenRaster"), zipfile.ZipFile(path) as archive:
+    with reading(path, "OpenRaster"), open_zip(path) as archive:
         members = zip_members(archive, path)
 
         def member(name: str) -> zipfile.ZipInfo:

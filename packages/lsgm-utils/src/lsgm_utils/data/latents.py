@@ -12,6 +12,7 @@ import numpy as np
 from trainkeel.commands import PYTHON_OBJECT
 from trainkeel.errors import UserError
 from trainkeel.io import open_npz, refuse_url
+from trainkeel.seeding import held_out_mask
 from trainkeel.vision.formats import plain_array
 from trainkeel.vision.sources import Mapped, map_member, map_npy, uniform
 
@@ -83,9 +84,7 @@ def split_latents(source: Any, eval_source: Any, fraction: float) -> tuple[Laten
         return whole, require_latent_shape(open_latents(eval_source, "latents.eval_source"), whole.shape)
     if fraction == 0:
         return whole, LatentSet("train", whole.data, whole.rows)
-    lots = uniform(whole.rows, 1)[:, 0]
-    held = lots < fraction
-    held[lots.argmin()], held[lots.argmax()] = True, False
+    held = held_out_mask(uniform(whole.rows, 1)[:, 0], fraction)
     train = LatentSet(whole.name, whole.data, whole.rows[~held], whole.fingerprint)
     return train, LatentSet(f"{whole.name} (held-out {100 * fraction:g}%)", whole.data, whole.rows[held], str(fraction))
 

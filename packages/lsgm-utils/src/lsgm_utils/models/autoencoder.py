@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from lsgm_utils.data.pixels import Pixels
 from lsgm_utils.models.vae import Shape, described
-from trainkeel.checkpoints import hub_id
 from trainkeel.errors import UserError, import_extra
-from trainkeel.io import to_json
+from trainkeel.io import hub_id, to_json
 
 KEY = "autoencoder.source"
 DIFFUSERS_PREFIXES = ("Autoencoder", "VQModel")

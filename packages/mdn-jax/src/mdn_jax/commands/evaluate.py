@@ -21,7 +21,7 @@ from mdn_jax.data.tasks import Task
 from mdn_jax.models.networks import features
 from mdn_jax.models.posterior import Posterior, Spec
 from mdn_jax.runtime.devices import find_devices
-from mdn_jax.stored import DIAGNOSTICS, data_inputs, inputs_of, open_model, read_posterior, weights_used
+from mdn_jax.stored import DIAGNOSTICS, Stored, data_inputs, read_posterior
 from trainkeel.commands import Weights, untrusted_code
 from trainkeel.config import Overrides, named_keys, refuse_idle
 from trainkeel.errors import UserError
@@ -88,17 +88,18 @@ def evaluate(
         plots: A folder for the corner plot, the rank histograms and the coverage curve.
         allow_code: Import the simulator or the summary network that the model names.
     """
-    folder, found = plots and check_output(plots, folder=True), open_model(path, checkpoint)
-    saved = found.about.get("config", {})
+    folder = plots and check_output(plots, folder=True)
+    stored = Stored(path, checkpoint, weights, allow_code)
+    saved = stored.config_values()
     config = reading_config(saved, overrides, ("data.", "eval.", "run.seed", "run.device"))
     named, data = named_keys(overrides), config.data
     for name in FIGURES if folder else ():
-        check_output(Path(folder or "", f"{name}.png"), inputs=[*inputs_of(found), *data_inputs(vars(data))])
+        check_output(Path(folder or "", f"{name}.png"), inputs=[*stored.inputs, *data_inputs(vars(data))])
     if task:
         data = dataclasses.replace(data, task=None)
     refuse_idle(named, ["data.simulations", "data.eval_fraction"], "after training; eval.simulations sets how many")
     with jax.default_device(find_devices(config.run.device if "run.device" in named else "auto")[0]):
-        posterior = read_posterior(found, weights, allow_code, summary)
+        posterior = read_posterior(stored, summary)
         source = data.source if "data.source" in named else data.eval_source or (None if data.task else data.source)
         if task is None and data.task and ("data.task" in named or not source):
             if data.task not in TASKS and "data.task" not in named and not allow_code:
@@ -110,7 +111,7 @@ def evaluate(
         elif source:
             for key in (key for key in named if key.startswith("data.task_kwargs")):
                 raise UserError(f"{key} does nothing when {source} is judged; also set data.task")
-            pairs, origin = _read_held_out(source, config, posterior, found.about.get("identity", {}))
+            pairs, origin = _read_held_out(source, config, posterior, stored.checkpoint.about.get("identity", {}))
             if origin != HELD_OUT and saved:
                 trained = reading_config(saved, (), ())
                 warn_if_trained_on(source, trained.data, trained.run.seed)
@@ -124,7 +125,7 @@ def evaluate(
         with atomic_file(Path(folder or "", f"{name}.png")) as file:
             file.write(image.data)
     log.info("verdict: %s", results["verdict"])
-    return {"step": found.step, "weights": weights_used(found, weights)} | results
+    return {"step": stored.checkpoint.step, "weights": stored.weights_used} | results
 
 
 def _read_for(spec: Spec, source: str, data: DataConfig) -> Simulations:

@@ -17,7 +17,7 @@ from mdn_jax.data.rows import Rows, plain_rows, take, values_of
 from mdn_jax.inference.draws import SUFFIXES, Draws, require_netcdf
 from mdn_jax.models.observations import Layout
 from mdn_jax.runtime.devices import find_devices
-from mdn_jax.stored import inputs_of, open_model, read_posterior
+from mdn_jax.stored import Stored, read_posterior
 from trainkeel.commands import Weights
 from trainkeel.config import Overrides, named_keys
 from trainkeel.errors import UserError
@@ -52,13 +52,13 @@ def infer(
         plot: A .png file for the corner plot of the first observation.
     """
     is_file = isinstance(observations, str | os.PathLike)
-    found = open_model(path, checkpoint)
-    _check_outputs([(out, SUFFIXES), (summary_out, (".csv",)), (plot, (".png",))], [observations, *inputs_of(found)])
-    saved = found.about.get("config", {})
+    stored = Stored(path, checkpoint, weights, allow_code)
+    _check_outputs([(out, SUFFIXES), (summary_out, (".csv",)), (plot, (".png",))], [observations, *stored.inputs])
+    saved = stored.config_values()
     saved = {"data": {key: saved["data"][key] for key in ("group", "time")}} if saved else {}
     config = reading_config(saved, overrides, ("data.decimal", "data.group", "data.time", "run.device"))
     with jax.default_device(find_devices(config.run.device)[0]):
-        posterior = read_posterior(found, weights, allow_code, summary)
+        posterior = read_posterior(stored, summary)
         layout, x = posterior.spec.layout, observations
         labels: list[str] = []
         if is_file:

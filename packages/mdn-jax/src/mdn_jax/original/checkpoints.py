@@ -14,7 +14,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from mdn_jax.runtime.orbax_trees import read_tree, write_tree
 from trainkeel.errors import UserError
-from trainkeel.io import PathLike, check_output, remove_folder, temporary_beside
+from trainkeel.io import PathLike, check_output, remove_folder, swap_folder, temporary_beside
 
 log = logging.getLogger(__name__)
 SHARED, GENERATOR = "ckpt_multi_mdn/multi_mdn_0", "gen/ckpt_gen/gen_0"
@@ -87,8 +87,7 @@ def _save(target: Path, tree: Any) -> None:
         write_tree(new, tree)
         if target.exists():
             _retire(old, target)  # A killed save may have left it.
-            target.rename(old)
-        new.rename(target)
+        swap_folder(new, target, old)
         _retire(old, target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -12,6 +12,7 @@ import numpy as np
 
 from trainkeel.commands.user_code import PYTHON_OBJECT
 from trainkeel.errors import UserError
+from trainkeel.seeding import held_out_mask
 from trainkeel.vision.data.config import DataConfig
 from trainkeel.vision.data.image_set import ImageSet, content_fingerprint
 from trainkeel.vision.data.preprocessing import resolve
@@ -165,10 +166,7 @@ def _held_out(store: Store, fraction: float) -> np.ndarray:
     """
     if fraction == 0 or len(store) == 1:
         return np.zeros(len(store), bool)
-    lots = store.lots()
-    held = lots < fraction
-    held[lots.argmin()], held[lots.argmax()] = True, False
-    return held
+    return held_out_mask(store.lots(), fraction)
 
 
 def _fingerprint(store: Store, rows: np.ndarray) -> str:

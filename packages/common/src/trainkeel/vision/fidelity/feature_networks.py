@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from trainkeel.checkpoints.hub import hub_id
 from trainkeel.commands.user_code import call_factory, is_factory
 from trainkeel.errors import UserError, import_extra
 from trainkeel.io.archives import reading
 from trainkeel.io.atomic import PathLike, refuse_url
+from trainkeel.io.hub import hub_id
 from trainkeel.torch.evaluation import exact_float32
 from trainkeel.torch.pickles import read_torch
 

@@ -13,8 +13,8 @@ from typing import IO, Any
 import numpy as np
 
 from trainkeel.errors import UserError, suggestion
-from trainkeel.io.archives import read_member, reading, zip_members
-from trainkeel.io.atomic import decode_text, read_text
+from trainkeel.io.archives import open_zip, read_member, reading, zip_members
+from trainkeel.io.text import decode_text, read_text
 from trainkeel.vision.data.config import MAX_IMAGE_BYTES
 from trainkeel.vision.formats.header import Header
 from trainkeel.vision.formats.image_file import decode, read_header
@@ -168,7 +168,7 @@ class ZipStore(LabelledFolder):
     def _archive(self) -> zipfile.ZipFile:
         # A handle inherited through a fork shares its file position with the parent's.
         if self._handle is None or self._handle[0] != os.getpid():
-            self._handle = os.getpid(), zipfile.ZipFile(self.path)
+            self._handle = os.getpid(), open_zip(self.path)
         return self._handle[1]
 
     def __getstate__(self) -> dict[str, Any]:

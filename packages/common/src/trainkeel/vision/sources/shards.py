@@ -12,8 +12,8 @@ import numpy as np
 
 from trainkeel.errors import UserError
 from trainkeel.io.archives import check_member, reading
-from trainkeel.io.atomic import decode_text
 from trainkeel.io.json_text import parse_json
+from trainkeel.io.text import decode_text
 from trainkeel.vision.sources.folders import FileStore
 from trainkeel.vision.sources.labels import MANIFEST, label_tables, labels_from_folders, labels_from_values
 from trainkeel.vision.sources.listing import READABLE, is_ignored, is_image, log_skipped, suffix, warn_of_repeats

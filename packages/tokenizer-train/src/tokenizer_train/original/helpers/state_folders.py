@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from tokenizer_train.original.helpers.processes import AcceleratorRanks
 from trainkeel.errors import UserError
-from trainkeel.io import PathLike, check_output, fsync, remove_folder, temporary_beside
+from trainkeel.io import PathLike, check_output, remove_folder, swap_folder, temporary_beside
 from trainkeel.torch import read_torch
 
 if TYPE_CHECKING:
@@ -68,22 +68,11 @@ def _check_target(target: Path) -> Path:
 
 def _publish(folder: Path, target: Path, extra_state: dict[str, Any]) -> None:
     torch.save(extra_state, folder / "extra_state.pt")
-    for path in folder.rglob("*"):
-        fsync(path)
-    old = temporary_beside(target) if target.exists() else None
-    if old:
+    if target.exists():
         _keep_other_files(target, folder)
-        target.rename(old)
-    try:
-        folder.rename(target)
-    except BaseException:
-        if old and not target.exists():
-            old.rename(target)
-        raise
-    fsync(target)
-    fsync(target.parent)
-    if old:
-        shutil.rmtree(old, ignore_errors=True)
+    old = temporary_beside(target)
+    swap_folder(folder, target, old)
+    shutil.rmtree(old, ignore_errors=True)
 
 
 def _keep_other_files(old: Path, new: Path) -> None:

@@ -4,9 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from trainkeel.checkpoints.atomic_folder import MANIFEST, read_manifest
 from trainkeel.errors import UserError, import_extra
 from trainkeel.io.atomic import PathLike, refuse_url
+from trainkeel.io.ownership import MANIFEST, read_manifest
 
 _ID = re.compile(r"(hf:/+)?(\w[\w.-]*)/(\w[\w.-]*)(?:@([\w./-]+))?")
 # Usual names of folders. From the wrong directory, `runs/mine` must not fetch a stranger's model.
