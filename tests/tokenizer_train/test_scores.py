@@ -6,7 +6,9 @@ import pytest
 import tokenizer_train as tt
 from tokenizer_train.data.token_files import TokenSet
 from tokenizer_train.evaluation.likelihood import baseline_bits, with_other_prologues
-from tokenizer_train.evaluation.samples import score_samples
+from tokenizer_train.evaluation.samples import class_scores
+from trainkeel.vision.commands import LabelledPixels
+from trainkeel.vision.metrics import principal_distance
 
 
 def counted_bits(train, test, context_of):
@@ -45,8 +47,9 @@ def test_sample_scores_on_gaussians():
     def draw(spread=1.0, shift=0.0):
         return (spread * rng.normal(size=(6000, 3)) + [0, shift, 0] + 20 * np.eye(3)[0] * labels[:, None]).astype("f4")
 
-    train, test = (draw(), labels), (draw(), labels)
-    narrow = score_samples(train, test, (draw(spread=0.5), labels))
+    train, test = LabelledPixels(draw(), labels), LabelledPixels(draw(), labels)
+    narrow = class_scores(train, test, draw(spread=0.5), labels)
     assert narrow["class_accuracy"] == 1 and narrow["class_spread_min"] == pytest.approx(0.5, abs=0.02)
-    shifted = score_samples(train, test, (draw(shift=2), 1 - labels))
+    samples = draw(shift=2)
+    shifted = class_scores(train, test, samples, 1 - labels) | principal_distance(train.pixels, test.pixels, samples)
     assert shifted["class_accuracy"] == 0 and shifted["frechet_distance"] == pytest.approx(4, abs=0.2)

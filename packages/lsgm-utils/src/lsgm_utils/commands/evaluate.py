@@ -1,7 +1,6 @@
 """`eval`: the scores of a trained model on its test data."""
 
 import dataclasses
-import itertools
 import logging
 import math
 from collections.abc import Iterator
@@ -26,9 +25,9 @@ from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 from trainkeel.torch import Runtime, in_turns
 from trainkeel.vision import ImageSet
+from trainkeel.vision.commands import check_scored_split, open_scorer, score_samples
 from trainkeel.vision.data import Subset, workers_for
-from trainkeel.vision.fidelity import Scorer
-from trainkeel.vision.metrics import pixel_features, pixels_of, principal_distance, real_features, shrink
+from trainkeel.vision.metrics import principal_distance
 
 log = logging.getLogger(__name__)
 EVAL_KEYS = ("data.", "eval.", "likelihood.", "sampling.", "latents.", "run.seed")
@@ -52,8 +51,7 @@ def evaluate(
         data: Replaces `data.source`, as in `train`; for a prior on an array, the latents to score.
         split: test (the source's own test set, else the held-out examples), or validation.
     """
-    if split not in ("test", "validation"):
-        raise UserError(f"split: expected test or validation, got {split!r}")
+    check_scored_split(split)
     stored = Stored(path, checkpoint, weights, overrides, EVAL_KEYS, allow_code)
     stored.refuse_unnamed_code(["eval.features", "eval.sample_reference"])
     config, runtime = stored.config, stored.runtime()
@@ -139,22 +137,10 @@ def _latent_samples(
 def _image_samples(
     model: LSGM, config: StageConfig, runtime: Runtime, train: ImageSet | None, test: ImageSet
 ) -> dict[str, Any]:
-    settings, results = config.eval, _about_samples(model, config)
+    settings = config.eval
     if not settings.samples:
         return {}
-    drawn, small = draw_samples(model, settings.samples, config.run.seed, settings.batch_size, runtime), []
-
-    def kept() -> Iterator[Tensor]:  # One pass serves both scores.
-        for images in drawn:
-            small.append(shrink(images))
-            yield images
-
-    if settings.features:
-        scorer = Scorer(settings.features, runtime, settings.feature_weights, settings.batch_size)
-        reference = scorer.of_source(settings.sample_reference or test, test.shape[1:])
-        results["sample_fid"] = scorer.compare(scorer.of_batches("samples", kept()), reference)
-    fake = pixel_features(itertools.chain(small, drawn), settings.samples, runtime, "sampling")
-    loading = runtime, settings.batch_size, workers_for(train or test, config.data.workers)
-    real, _ = real_features(Subset(test, settings.fit_images), *loading)
-    fitted = real if train is None else real_features(Subset(train, settings.fit_images), *loading)[0]
-    return results | runtime.on_main(lambda: principal_distance(fitted, real, fake, pixels_of(train is not None)))
+    drawn = draw_samples(model, settings.samples, config.run.seed, settings.batch_size, runtime)
+    workers = workers_for(train or test, config.data.workers)
+    scores = score_samples(drawn, train, test, settings, runtime, workers, open_scorer(settings, runtime))
+    return _about_samples(model, config) | scores

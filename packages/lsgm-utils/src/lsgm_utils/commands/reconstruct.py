@@ -46,11 +46,11 @@ def reconstruct(
     model = stored.model(networks).to(runtime.device)
     whole = require_shape(stored.open_split(source, split, default="test"), model.vae)
 
-    def trips(images: Subset) -> Iterator[Tensor]:
+    def reconstruct_batches(images: Subset) -> Iterator[Tensor]:
         reader = Reader(images, runtime, config.eval.batch_size, workers_for(whole, config.data.workers))
         for x, thresholds, _ in reader.batches(model.vae):
             with runtime.autocast():
                 fake = model.reconstruct(x, thresholds)
             yield torch.stack([x, fake], 1)
 
-    return write_reconstructions(whole, n, out, runtime, trips)
+    return write_reconstructions(whole, n, out, runtime, reconstruct_batches)

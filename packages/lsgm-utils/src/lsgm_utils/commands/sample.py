@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lsgm_utils.config import refuse_idle_keys
@@ -16,21 +15,16 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides
 from trainkeel.errors import RunError, UserError
 from trainkeel.io import PathLike, check_output, write_npz
-from trainkeel.seeding import derive_seed
 from trainkeel.torch import Runtime, in_turns
-from trainkeel.vision import to_pixels
-from trainkeel.vision.commands import MAX_SAMPLES, check_image_file, write_images
+from trainkeel.vision.commands import check_image_file, check_sample_count, seeded_batches, write_samples
 
 
 def draw_samples(model: LSGM, count: int, seed: int, batch_size: int, runtime: Runtime) -> Iterator[Tensor]:
     """This rank's batches of `count` samples: every `runtime.size`-th, each with a seed of its own."""
-    for start in range(runtime.rank * batch_size, count, runtime.size * batch_size):
-        generator, rows = (
-            torch.Generator().manual_seed(derive_seed(seed, "sample", start)),
-            min(batch_size, count - start),
-        )
+    for rows, generator in seeded_batches(count, seed, batch_size, runtime):
+        size = rows.stop - rows.start
         with runtime.autocast():  # Batch statistics need a whole batch, also at the end.
-            samples = model.sample(batch_size if model.sampling.batch_statistics else rows, generator=generator)[:rows]
+            samples = model.sample(batch_size if model.sampling.batch_statistics else size, generator=generator)[:size]
         if not samples.isfinite().all():  # Rounding would turn them into valid pixels.
             raise RunError("some samples hold NaN or infinity; lower sampling.temperature")
         yield samples
@@ -56,8 +50,7 @@ def sample(
     Args:
         temperature: In place of `sampling.temperature`.
     """
-    if not 1 <= n <= MAX_SAMPLES:
-        raise UserError(f"--n must be from 1 to {MAX_SAMPLES:,}, got {n}")
+    check_sample_count(n)
     if temperature is not None and not 0 <= temperature < np.inf:
         raise UserError(f"--temperature must be at least 0, got {temperature}")
     stored = Stored(path, checkpoint, weights, overrides, ["sampling."], allow_code)
@@ -66,17 +59,14 @@ def sample(
     model = stored.model(networks).to(runtime.device)
     if temperature is not None:
         model.sampling = dataclasses.replace(model.sampling, temperature=temperature)
-    chunks = in_turns(draw_samples(model, n, seed, config.eval.batch_size, runtime), n, runtime, "sampling")
+    batches = draw_samples(model, n, seed, config.eval.batch_size, runtime)
     results: dict[str, Any] = {"n": n, "seed": seed, "temperature": model.sampling.temperature}
-    if out is None and model.vae is None:
-        return results | {"latents": np.concatenate(list(chunks))}
+    if model.vae is not None:
+        out = check_image_file(out, n, model.vae.shape, stored.inputs)
+        return results | write_samples(batches, n, out, runtime, stored.intensity_range, int(np.ceil(n**0.5)))
+    latents = in_turns(batches, n, runtime, "sampling")
     if out is None:
-        return results | {"images": np.concatenate([to_pixels(chunk, stored.intensity_range) for chunk in chunks])}
-    file = check_output(out, *([".npz"] if model.vae is None else [".npz", ".png"]), inputs=stored.inputs)
-    if model.vae is None:
-        runtime.stream_to_main(chunks, lambda chunks: write_npz(file, "arr_0", n, chunks, {}))
-    else:
-        check_image_file(file, n, model.vae.shape)
-        layout = n, int(np.ceil(n**0.5)), stored.intensity_range
-        runtime.stream_to_main(chunks, lambda chunks: write_images(file, chunks, *layout))
+        return results | {"latents": np.concatenate(list(latents))}
+    file = check_output(out, ".npz", inputs=stored.inputs)
+    runtime.stream_to_main(latents, lambda chunks: write_npz(file, "arr_0", n, chunks, {}))
     return results | {"path": file}

@@ -23,7 +23,7 @@ from trainkeel.io import PathLike
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import fingerprint
 from trainkeel.vision import ImageSet
-from trainkeel.vision.commands import inherited_data, refuse_seen_examples
+from trainkeel.vision.commands import load_stage_two_config
 from trainkeel.vision.data import data_identity, open_run_data
 
 
@@ -80,14 +80,13 @@ def resolve_request(
     if source is not None and "vae" not in stored.info:
         raise UserError(f"{source} is a prior on an array, and holds no VAE; to start from it, use run.init_from")
     saved = to_dict(stored.config)
-    base = {key: saved[key] for key in ("data", "latents", "autoencoder") if key in saved}
-    named = absolute_paths(prior_config_over(base, preset, config, overrides), PATH_KEYS).data.source
-    base["data"] = inherited_data(base["data"], base["data"]["source"] != (PYTHON_OBJECT if own_data else named))
-    settings = prior_config_over(base, preset, config, overrides)
+    base = {key: saved[key] for key in ("latents", "autoencoder") if key in saved}
+    settings = load_stage_two_config(
+        stored.config.data, lambda data: prior_config_over({**base, "data": data}, preset, config, overrides), own_data
+    )
     inherited = ["eval_source"] + ["source"] * (not own_data)
     stored.refuse_unnamed_code([f"data.{k}" for k in inherited if getattr(asked.data, k) != getattr(settings.data, k)])
     settings = absolute_paths(settings, PATH_KEYS)
-    refuse_seen_examples(stored.config.data, settings.data)
     return Request(settings, preset, stored, own_copy=source is None)
 
 

@@ -1,15 +1,13 @@
 """`eval`: the scores of a trained model on its test images."""
 
 import dataclasses
-import itertools
 import logging
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from tokenizer_train.commands.reconstruct import round_trips
+from tokenizer_train.commands.reconstruct import reconstruct_batches
 from tokenizer_train.commands.sample import balanced_labels, draw_images
 from tokenizer_train.commands.tokenize import encode_rows
 from tokenizer_train.config import LossConfig, PriorTrainConfig, TrainConfig
@@ -17,7 +15,7 @@ from tokenizer_train.data.images import fit_to_model, stored_data
 from tokenizer_train.data.token_cache import file_tokens, open_token_files
 from tokenizer_train.data.token_files import TokenSet
 from tokenizer_train.evaluation.likelihood import baseline_bits, bit_scores, bits_by_step, with_other_prologues
-from tokenizer_train.evaluation.samples import score_samples
+from tokenizer_train.evaluation.samples import class_scores
 from tokenizer_train.evaluation.tokens import encode_and_score
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.tokenizer import Tokenizer
@@ -28,9 +26,8 @@ from trainkeel.config import Overrides, refuse_idle
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 from trainkeel.vision import ImageSet
+from trainkeel.vision.commands import check_scored_split, fid_scores, open_scorer, score_samples
 from trainkeel.vision.data import Subset, workers_for
-from trainkeel.vision.fidelity import Scorer
-from trainkeel.vision.metrics import pixel_features, real_features, shrink
 
 log = logging.getLogger(__name__)
 NO_BASELINES = {"unigram_bits_per_token": None, "bigram_bits_per_token": None, "baselines_fitted_on": None}
@@ -55,8 +52,7 @@ def evaluate(
         setting: A sampling shorthand, as in `sample`.
         allow_code: Import the `module:factory` that the model names for its data or its scores.
     """
-    if split not in ("test", "validation"):
-        raise UserError(f"split: expected test or validation, got {split!r}")
+    check_scored_split(split)
     stored = Stored(path, checkpoint, weights, overrides, EVAL_KEYS, allow_code)
     _check_keys(stored, setting)
     evaluation = _Evaluation(stored, data, split)
@@ -101,12 +97,7 @@ class _Evaluation:
             if self.fitted is not None:
                 fit_to_model(self.fitted, stored, "prior")
             self.loading = config.eval.batch_size, workers_for(self.train, config.data.workers)
-            features = config.eval.features
-            self.scorer = (
-                Scorer(features, self.runtime, config.eval.feature_weights, config.eval.batch_size)
-                if features
-                else None
-            )
+            self.scorer = open_scorer(config.eval, self.runtime)
 
     def tokenizer(self, tokenizer: Tokenizer) -> dict[str, Any]:
         assert isinstance(self.config, TrainConfig)
@@ -116,13 +107,16 @@ class _Evaluation:
         results = {"data": images.name, "images": len(images), **encoded.scores, **encoded.usage()}
         if settings.perceptual:
             results |= self._perceptual(tokenizer, images, settings.perceptual)
-        fakes = (pairs[:, 1] for pairs in round_trips(tokenizer, images, self.runtime, *self.loading))
-        return results | self._fid("reconstruction_fid", "reconstructions", fakes, settings.reconstruction_reference)
+        if self.scorer is not None:
+            fakes = (pairs[:, 1] for pairs in reconstruct_batches(tokenizer, images, self.runtime, *self.loading))
+            reference = settings.reconstruction_reference
+            results["reconstruction_fid"] = fid_scores(self.scorer, "reconstructions", fakes, reference, self.test)
+        return results
 
     def _perceptual(self, tokenizer: Tokenizer, images: Subset, network: str) -> dict[str, Any]:
         loss = PerceptualLoss(LossConfig(perceptual_network=network), tokenizer.shape).to(self.runtime.device)
-        trips = round_trips(tokenizer, images, self.runtime, *self.loading)
-        total = sum(float(loss(pairs[:, 1], pairs[:, 0])) * len(pairs) for pairs in trips)
+        batches = reconstruct_batches(tokenizer, images, self.runtime, *self.loading)
+        total = sum(float(loss(pairs[:, 1], pairs[:, 0])) * len(pairs) for pairs in batches)
         return {"perceptual_distance": sum(self.runtime.gather(total)) / len(images), "perceptual_network": network}
 
     def prior(self, generator: ImageGenerator) -> dict[str, Any]:
@@ -169,26 +163,8 @@ class _Evaluation:
     def _samples(self, generator: ImageGenerator) -> dict[str, Any]:
         config, runtime = self.config, self.runtime
         labels = balanced_labels(generator, config.eval.samples)
-        drawn, small = draw_images(generator, labels, config.run.seed, config.eval.batch_size, runtime), []
-
-        def kept() -> Iterator[Tensor]:  # One pass serves both kinds of score.
-            for images in drawn:
-                small.append(shrink(images))
-                yield images
-
-        results = {"samples": len(labels), "sampling": dataclasses.asdict(generator.sampling)}
-        results |= self._fid("sample_fid", "samples", kept(), config.eval.sample_reference)
-        fake = pixel_features(itertools.chain(small, drawn), len(labels), runtime, "sampling")
-        train, test = (
-            None if images is None else real_features(Subset(images, config.eval.fit_images), runtime, *self.loading)
-            for images in (self.fitted, self.test)
-        )
-        assert test is not None
-        asked = labels.numpy() if generator.classes else None
-        return results | runtime.on_main(lambda: score_samples(train, test, (fake, asked)))
-
-    def _fid(self, key: str, name: str, batches: Iterator[Tensor], reference: str | None) -> dict[str, Any]:
-        if self.scorer is None:
-            return {}
-        real = self.scorer.of_source(reference or self.test, self.test.shape[1:])
-        return {key: self.scorer.compare(self.scorer.of_batches(name, batches), real)}
+        drawn = draw_images(generator, labels, config.run.seed, config.eval.batch_size, runtime)
+        by_class = partial(class_scores, labels=labels.numpy()) if generator.classes else None
+        _, workers = self.loading
+        scores = score_samples(drawn, self.fitted, self.test, config.eval, runtime, workers, self.scorer, by_class)
+        return {"samples": len(labels), "sampling": dataclasses.asdict(generator.sampling)} | scores

@@ -17,7 +17,7 @@ from trainkeel.vision.commands import check_reconstruct_request, write_reconstru
 from trainkeel.vision.data import Subset, workers_for
 
 
-def round_trips(
+def reconstruct_batches(
     tokenizer: Tokenizer, images: Subset, runtime: Runtime, batch_size: int, workers: int
 ) -> Iterator[Tensor]:
     """This rank's batches of images and their clamped reconstructions, [B, 2, C, H, W]."""
@@ -55,5 +55,5 @@ def reconstruct(
     tokenizer = stored.tokenizer().to(runtime.device)
     loading = stored.config.eval.batch_size, workers_for(whole, stored.config.data.workers)
     return write_reconstructions(
-        whole, n, out, runtime, lambda images: round_trips(tokenizer, images, runtime, *loading)
+        whole, n, out, runtime, lambda images: reconstruct_batches(tokenizer, images, runtime, *loading)
     )

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,9 +13,8 @@ from trainkeel.config import Overrides
 from trainkeel.errors import UserError, suggestion
 from trainkeel.io import PathLike
 from trainkeel.seeding import derive_seed
-from trainkeel.torch import Runtime, in_turns
-from trainkeel.vision import to_pixels
-from trainkeel.vision.commands import MAX_SAMPLES, check_image_file, finite_images, write_images
+from trainkeel.torch import Runtime
+from trainkeel.vision.commands import check_image_file, check_sample_count, seeded_batches, write_samples
 
 
 def balanced_labels(generator: ImageGenerator, count: int) -> Tensor:
@@ -37,9 +35,7 @@ def draw_images(
     prefix: Tensor | None = None,
 ) -> Iterator[Tensor]:
     """This rank's batches of images for `labels`: every `runtime.size`-th, each with a seed of its own."""
-    for start in range(runtime.rank * batch_size, len(labels), runtime.size * batch_size):
-        rows = slice(start, start + batch_size)
-        noise = torch.Generator().manual_seed(derive_seed(seed, "sample", start))
+    for rows, noise in seeded_batches(len(labels), seed, batch_size, runtime):
         with runtime.autocast():
             images = generator.sample(labels[rows], generator=noise, prefix=None if prefix is None else prefix[rows])
         yield images
@@ -65,8 +61,9 @@ def sample(
         setting: A shorthand such as `sc:0.7:3.75:0.2`, or `unguided`, in place of the `sampling.` keys.
         variations: So many images in a row share one prologue and differ in their visual tokens.
     """
-    if not 1 <= n <= MAX_SAMPLES or variations < 1:
-        raise UserError(f"--n must be from 1 to {MAX_SAMPLES:,} and --variations at least 1, got {n} and {variations}")
+    check_sample_count(n)
+    if variations < 1:
+        raise UserError(f"--variations must be at least 1, got {variations}")
     stored = Stored(path, checkpoint, weights, overrides, ["sampling."])
     runtime, config = stored.runtime(), stored.config
     generator = stored.generator(setting).to(runtime.device)
@@ -84,16 +81,10 @@ def sample(
         ]
         labels = labels.repeat_interleave(variations)[:n]
     drawn = draw_images(generator, labels, seed, config.eval.batch_size, runtime, prefix)
-    images = finite_images(in_turns(drawn, n, runtime, "sampling"), "samples")
     results: dict[str, Any] = {"n": n, "seed": seed, "classes": len(labels.unique())}
-    if out is None:
-        pixels = np.concatenate([to_pixels(chunk, stored.intensity_range) for chunk in images])
-        return results | {"images": pixels, "labels": labels.numpy()}
     # A column per class where that fits a page.
     columns = variations if variations > 1 else results["classes"] if 4 <= results["classes"] <= 16 else round(n**0.5)
-    layout = n, columns, stored.intensity_range
-    runtime.stream_to_main(images, lambda images: write_images(out, images, *layout, labels=labels.numpy()))
-    return results | {"path": out}
+    return results | write_samples(drawn, n, out, runtime, stored.intensity_range, columns, labels=labels.numpy())
 
 
 def _label(name: int | str, generator: ImageGenerator) -> int:

@@ -1,6 +1,5 @@
 """The `train-prior` command: stage 2, which trains a prior on the tokens of a frozen tokenizer."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,13 @@ from tokenizer_train.configure import PATH_KEYS, prior_config, prior_config_over
 from tokenizer_train.stored import PACKAGE, Stored
 from tokenizer_train.training.prior_stage import PriorStage
 from trainkeel.checkpoints import run_checkpoints
-from trainkeel.commands import PYTHON_OBJECT, refuse_other_run
-from trainkeel.config import Overrides, Sources, to_dict
+from trainkeel.commands import refuse_other_run
+from trainkeel.config import Overrides, Sources
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 from trainkeel.torch import Runtime
 from trainkeel.training import fit
-from trainkeel.vision.commands import check_run_folder, inherited_data, refuse_seen_examples, run_identity
+from trainkeel.vision.commands import check_run_folder, load_stage_two_config, run_identity
 
 
 def train_prior(
@@ -87,10 +86,7 @@ def resolve_prior(
         raise UserError("--from is required: the run or export of a tokenizer")
     source = Stored(tokenizer) if tokenizer is not None else Stored(str(out), "last")
     preset = preset or (None if config else source.info["preset"])
-    known = to_dict(source.config.data)
-    asked = with_absolute_paths(prior_config_over({"data": known}, preset, config, overrides)).data.source
-    new_source = known["source"] != (PYTHON_OBJECT if own_data else asked)
-    settings = prior_config_over({"data": inherited_data(known, new_source)}, preset, config, overrides)
-    if not new_source:
-        refuse_seen_examples(source.config.data, replace(settings.data, source=source.config.data.source))
+    settings = load_stage_two_config(
+        source.config.data, lambda data: prior_config_over({"data": data}, preset, config, overrides), own_data
+    )
     return source, preset, settings

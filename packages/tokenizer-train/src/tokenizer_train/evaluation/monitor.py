@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenizer_train.commands.reconstruct import round_trips
+from tokenizer_train.commands.reconstruct import reconstruct_batches
 from tokenizer_train.commands.sample import balanced_labels, draw_images
 from tokenizer_train.config import StageConfig
 from tokenizer_train.data.token_files import TokenSet
@@ -62,10 +62,10 @@ class Monitor:
         images, shown = Subset(self.images, self.config.eval.images), self.config.eval.shown
         encoded = encode_and_score(tokenizer, images, self.runtime, *self.loading)
         values: dict[str, Any] = {f"eval/{name}": x for name, x in (encoded.scores | encoded.usage()).items()}
-        trips = round_trips(tokenizer, images, self.runtime, *self.loading)
-        values |= self._fid("reconstructions", (pairs[:, 1] for pairs in trips))
+        batches = reconstruct_batches(tokenizer, images, self.runtime, *self.loading)
+        values |= self._fid("reconstructions", (pairs[:, 1] for pairs in batches))
         if shown and self.runtime.is_main:
-            pairs = next(round_trips(tokenizer, Subset(self.images, 2 * shown), self.runtime, 2 * shown, 0))
+            pairs = next(reconstruct_batches(tokenizer, Subset(self.images, 2 * shown), self.runtime, 2 * shown, 0))
             columns = min(shown, len(pairs))
             values["reconstructions"] = Image(image_grid(pairs_in_rows(pairs.cpu().numpy(), columns), columns))
             values |= encoded.plots()

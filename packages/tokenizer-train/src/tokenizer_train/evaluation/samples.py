@@ -5,29 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from trainkeel.vision.metrics import pixels_of, principal_distance
+from trainkeel.vision.commands import LabelledPixels
 
 
-def score_samples(
-    train: tuple[np.ndarray, np.ndarray | None] | None,
-    test: tuple[np.ndarray, np.ndarray | None],
-    samples: tuple[np.ndarray, np.ndarray | None],
+def class_scores(
+    train: LabelledPixels | None, test: LabelledPixels, samples: np.ndarray, labels: np.ndarray
 ) -> dict[str, Any]:
-    """Compare (features, labels) of samples with the test images', by models fitted on the training images'.
+    """Score whether the `samples` [n, D] show the classes that were asked for, and vary as much as real images.
 
-    Without `train`, the models are fitted on the test images. They can still judge samples, but not those images.
+    A linear classifier is fitted on `train`. Without `train` it is fitted on `test`, and then judges only the samples.
     """
-    held_out, train = train is not None, train or test
-    scores = principal_distance(train[0], test[0], samples[0], pixels_of(held_out))
-    if scores["frechet_distance"] is None:
-        return scores
-    if train[1] is None or test[1] is None or samples[1] is None or len(np.unique(train[1])) < 2:
-        return scores
-    mean = train[0].mean(0, dtype=np.float64)
-    judge = _logistic_regression(train[0] - mean.astype(np.float32), train[1])
-    scores["class_accuracy"] = float(np.mean(judge.predict(samples[0] - mean) == samples[1]))
-    scores["real_class_accuracy"] = float(np.mean(judge.predict(test[0] - mean) == test[1])) if held_out else None
-    pairs = [(samples[0][samples[1] == label], test[0][test[1] == label]) for label in np.unique(samples[1])]
+    fitted = train or test
+    if fitted.labels is None or test.labels is None or len(np.unique(fitted.labels)) < 2:
+        return {}
+    mean = fitted.pixels.mean(0, dtype=np.float64)
+    classifier = _logistic_regression(fitted.pixels - mean.astype(np.float32), fitted.labels)
+    scores = {
+        "class_accuracy": float(classifier.score(samples - mean, labels)),
+        "real_class_accuracy": None if train is None else float(classifier.score(test.pixels - mean, test.labels)),
+    }
+    pairs = [(samples[labels == label], test.pixels[test.labels == label]) for label in np.unique(labels)]
     if ratios := [_spread(a) / _spread(b) for a, b in pairs if min(len(a), len(b)) > 1 and _spread(b) > 0]:
         scores |= {"class_spread": float(np.mean(ratios)), "class_spread_min": min(ratios)}
     return scores

@@ -2,14 +2,10 @@ from .flags import add_eval_split as add_eval_split
 from .flags import add_image_source as add_image_source
 from .flags import add_reconstruct_flags as add_reconstruct_flags
 from .flags import add_sample_flags as add_sample_flags
-from .inheritance import inherited_data as inherited_data
 from .inheritance import load_stage_two_config as load_stage_two_config
 from .inheritance import refuse_seen_examples as refuse_seen_examples
-from .output import MAX_SAMPLES as MAX_SAMPLES
 from .output import check_image_file as check_image_file
-from .output import finite_images as finite_images
 from .output import pairs_in_rows as pairs_in_rows
-from .output import write_images as write_images
 from .reconstructions import check_reconstruct_request as check_reconstruct_request
 from .reconstructions import write_reconstructions as write_reconstructions
 from .runs import check_run_folder as check_run_folder
