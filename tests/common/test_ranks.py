@@ -82,7 +82,7 @@ def on_each_rank(folder, crash=False):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    run(python(__file__, folder, ranks=3))
+    run(python("-m", __name__, folder, ranks=3))
     return folder
 
 
@@ -116,7 +116,7 @@ def test_another_number_of_processes_is_reported(folder, caplog):
 
 
 def test_an_error_on_one_rank_ends_all(tmp_path):
-    done = run(python(__file__, tmp_path, "crash", ranks=2), status=1)
+    done = run(python("-m", __name__, tmp_path, "crash", ranks=2), status=1)
     assert "ZeroDivisionError" in done.stderr and saved_step(tmp_path / "crashed") == 5
 
 

@@ -255,7 +255,7 @@ def test_init_from_takes_what_fits(train, cartpole, caplog):
     )
     old, new = rl_tools.load_model(cartpole), rl_tools.load_model(out)
     torch.testing.assert_close(new.rssm.prior.state_dict(), old.rssm.prior.state_dict())
-    assert "start anew: encoder.mlp.0.weight" in caplog.text
+    assert "initialised anew: encoder.mlp.0.weight" in caplog.text
 
 
 def test_ranks_keep_their_own_experience_and_equal_weights(tmp_path, train):

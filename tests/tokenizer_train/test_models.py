@@ -12,7 +12,7 @@ from tokenizer_train.config import DiscriminatorConfig, LossConfig
 from tokenizer_train.configure import PRESETS
 from tokenizer_train.models import quantizer
 from tokenizer_train.models.drawing import draw
-from tokenizer_train.models.fused import unit
+from tokenizer_train.models.layers import unit
 from tokenizer_train.training.gan import Adversary, adaptive_weight
 from tokenizer_train.training.perceptual import PerceptualLoss
 from trainkeel import UserError

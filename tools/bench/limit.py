@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tools.bench.harness import Row, Work, added_megabytes, device, in_turns, spread
 from tools.bench.trainers import KINDS, ready, stepper
-from trainkeel.torch.kernels.matmul import linear
+from trainkeel.torch.kernels import linear
 
 TARGETS = {"fp32": 0.8, "bf16": 0.5}  # Of the mid-size transformers.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -40,7 +40,8 @@ UNCOUNTED = {
 
 
 def count_flops(work: Work) -> int:
-    flash = mock.patch("trainkeel.torch.kernels.matmul.MAX_SCORES", 0)  # The plain backend computes masked scores.
+    # The math backend would also compute the masked scores, which the result does not need.
+    flash = mock.patch("trainkeel.torch.kernels.attention_backend.MAX_SCORES", 0)
     with flash, FlopCounterMode(display=False, custom_mapping=UNCOUNTED) as counter:
         work()
     return int(counter.get_total_flops())

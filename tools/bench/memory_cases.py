@@ -56,8 +56,11 @@ def _runtime(run: RunConfig) -> Runtime:
 
 @contextmanager
 def _without_files(module: ModuleType) -> Iterator[None]:
-    names = {"Batches", "Monitor", "describe", "data_identity", "fingerprint", "workers_for"} & vars(module).keys()
-    with mock.patch.dict(vars(module), {name: mock.MagicMock() for name in names}):
+    names = {"Monitor", "describe", "data_identity", "fingerprint", "workers_for"} & vars(module).keys()
+    with (
+        mock.patch.dict(vars(module), {name: mock.MagicMock() for name in names}),
+        mock.patch("trainkeel.torch.trainer.Batches"),
+    ):
         yield
 
 

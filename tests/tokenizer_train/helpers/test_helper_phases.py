@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenizer_train import Phase, Target, get_phase, parse_phases, parse_training_config_from_phases
-from tokenizer_train.training.phases import Plan
+from tokenizer_train.phases.plan import Plan
 from trainkeel.errors import UserError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)

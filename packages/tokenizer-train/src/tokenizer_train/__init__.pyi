@@ -65,11 +65,11 @@ from .original.helpers.trie import TrieNode as TrieNode
 from .original.helpers.trie import trie_conditional_entropy_all_positions as trie_conditional_entropy_all_positions
 from .original.helpers.trie import trie_insert as trie_insert
 from .original.translation.yaml_files import load_config as load_config
+from .phases.parsing import Phase as Phase
+from .phases.parsing import Target as Target
+from .phases.parsing import get_phase as get_phase
+from .phases.parsing import parse_phases as parse_phases
+from .phases.parsing import parse_training_config_from_phases as parse_training_config_from_phases
 from .stored import export as export
 from .stored import load_model as load_model
-from .training.phases import Phase as Phase
-from .training.phases import Target as Target
-from .training.phases import get_phase as get_phase
-from .training.phases import parse_phases as parse_phases
-from .training.phases import parse_training_config_from_phases as parse_training_config_from_phases
 from .training.updater import get_linear_schedule_with_warmup_peak as get_linear_schedule_with_warmup_peak

@@ -6,7 +6,7 @@ from typing import Literal
 
 from tokenizer_train.models.config import PriorConfig, TokenizerConfig
 from tokenizer_train.models.guidance import SamplingConfig
-from tokenizer_train.training.phases import parse_phases, parse_training_config_from_phases
+from tokenizer_train.phases.parsing import parse_phases, parse_training_config_from_phases
 from trainkeel.config import RunConfig, at_least, fixed, require, within
 from trainkeel.vision.data import DataConfig
 

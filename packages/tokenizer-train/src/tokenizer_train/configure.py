@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from tokenizer_train.config import PriorTrainConfig, StageConfig, TrainConfig
 from tokenizer_train.original.translation.translate import Translator, translate_layers
-from tokenizer_train.training.phases import parse_phases
+from tokenizer_train.phases.parsing import parse_phases
 from trainkeel.config import Overrides, Presets, Sources, absolute_paths, as_list, load_config
 
 PRESETS = Presets(Path(__file__).with_name("presets"))

@@ -1,4 +1,4 @@
-"""The batch of any step, whatever came before it and however many workers load it."""
+"""Batches that depend only on the seed and the step, whatever the number of workers."""
 
 import atexit
 import itertools
@@ -15,21 +15,37 @@ from torch.utils.data import DataLoader, Dataset, default_collate, default_conve
 from trainkeel.errors import UserError
 from trainkeel.ranks import Ranks
 from trainkeel.seeding import batch_at, seed_cpu, seeded
+from trainkeel.torch.runtime import to_device
 from trainkeel.training.process import WorkerLost, stop_after_this_step
 
-AHEAD = 16
-Request = tuple[NDArray[np.int64], NDArray[np.uint64] | None]  # Indices, and a seed for each.
+STEPS_PLANNED_AT_ONCE = 16
+Request = tuple[NDArray[np.int64], NDArray[np.uint64] | None]  # The indices of a batch, and a seed for each.
 
 
 class Batches:
-    """Shuffled batches of a map-style dataset; `batches.at(step)` is this rank's share of that step's.
+    """Shuffled batches of a map-style dataset, addressed by step.
 
-    While an example loads, the global generators are seeded from (seed, epoch, index), so random augmentations
-    repeat on resume. A dataset with `load_batch(indices, seeds)` is asked for whole batches instead.
+    While an example loads, the global random generators are seeded from the seed, the epoch and the example's index.
+    Random augmentations therefore repeat when a run is resumed.
 
     Args:
-        batch_size: Over all ranks.
-        workers: Processes that load ahead; 0 loads in this one.
+        dataset: Anything with `__len__` and `__getitem__`. If it has `load_batch(indices, seeds)`, that method is
+            asked for whole batches instead.
+        batch_size: The number of examples in a step, over all ranks.
+        seed: The seed of the order and of the augmentations.
+        workers: The number of processes that load ahead. With 0, this process loads.
+        device: The device to which the tensors of a batch are moved.
+        ranks: The ranks that share each batch. By default, there is only this process.
+
+    Raises:
+        UserError: If the dataset is empty.
+
+    Example:
+        >>> batches = Batches(torch.arange(10), batch_size=4)
+        >>> torch.equal(batches.at(3), batches.at(3))
+        True
+        >>> [batch.tolist() for batch in batches.in_order()]
+        [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
     """
 
     def __init__(
@@ -50,9 +66,19 @@ class Batches:
         self._stream: Any = None
 
     def at(self, step: int) -> Any:
-        """The batch of a step, from 1. Workers run ahead as long as steps follow each other.
+        """Load the batch of a step. Workers load ahead as long as the steps are consecutive.
 
-        If a worker dies inside a `Run`, new ones load this batch, and the run is asked to save and stop.
+        If a worker dies inside a `Run`, new workers load this batch, and the run is asked to save and stop.
+
+        Args:
+            step: The step, from 1.
+
+        Returns:
+            This rank's share of the batch, collated and on the device.
+
+        Raises:
+            UserError: If the batch size does not divide over the ranks.
+            RunError: If a worker dies outside a `Run`.
         """
         try:
             return self._at(step)
@@ -64,38 +90,46 @@ class Batches:
     def _at(self, step: int) -> Any:
         if step != self._next_step:
             self.close()
-            self._stream = self._load(self._requests(step), self.workers)
-        self._next_step = None  # Until it has worked: a stream that raised is spent.
+            share = self.ranks.share(self.batch_size)
+            mine = slice(self.ranks.rank * share, (self.ranks.rank + 1) * share)
+            requests = _requests(step, self.batch_size, len(self.dataset), self.seed, mine)
+            self._stream = _stream(self.dataset, requests, self.workers, self.device)
+        self._next_step = None  # If the next line raises, the stream is spent and must be opened again.
         batch = next(self._stream)
         self._next_step = step + 1
         return batch
 
     def in_order(self) -> Iterator[Any]:
-        """One pass without shuffling. Ranks take batches in turn, so each example counts once."""
+        """Pass over the dataset once, without shuffling.
+
+        Returns:
+            An iterator over this rank's batches. The ranks take batches in turn, so each example is seen once.
+        """
         count, ranks = len(self.dataset), self.ranks
         size = max(1, self.batch_size // ranks.size)
         starts = range(ranks.rank * size, count, ranks.size * size)
         requests = [(np.arange(start, min(start + size, count)), None) for start in starts]
-        return self._load(requests, min(self.workers, max(len(requests) - 1, 0)))
+        workers = min(self.workers, max(len(requests) - 1, 0))
+        return _stream(self.dataset, requests, workers, self.device)
 
     def close(self) -> None:
+        """End the workers. A later call of `at` starts new ones."""
         if self._stream is not None:
             self._stream.close()
         self._stream = self._next_step = None
 
-    def _requests(self, first: int) -> Iterator[Request]:
-        share, size, count, seed = self.ranks.share(self.batch_size), self.batch_size, len(self.dataset), self.seed
-        mine = slice(self.ranks.rank * share, (self.ranks.rank + 1) * share)
-        # Several at a time: right after a step the caches are cold, and one alone takes far longer.
-        starts = itertools.count(first, AHEAD)
-        blocks = ([batch_at(start + i, size, count, seed) for i in range(AHEAD)] for start in starts)
-        return ((indices[mine], seeds[mine]) for block in blocks for indices, seeds in block)
 
-    def _load(self, requests: Iterable[Request], workers: int) -> Iterator[Any]:
-        return _stream(_Reader(self.dataset), requests, workers, self.device)
+def _requests(first_step: int, batch_size: int, examples: int, seed: int, mine: slice) -> Iterator[Request]:
+    """Yield the slice `mine` of each step's batch, without end."""
+    # The CPU's caches are cold right after a training step, so planning one batch at a time takes far longer.
+    for start in itertools.count(first_step, STEPS_PLANNED_AT_ONCE):
+        planned = [batch_at(start + offset, batch_size, examples, seed) for offset in range(STEPS_PLANNED_AT_ONCE)]
+        yield from ((indices[mine], seeds[mine]) for indices, seeds in planned)
 
 
-def _stream(reader: "_Reader", requests: Iterable[Request], workers: int, device: torch.device) -> Iterator[Any]:
+def _stream(dataset: Any, requests: Iterable[Request], workers: int, device: torch.device) -> Iterator[Any]:
+    """Yield the batch for each request, on `device`. Closing the generator ends its workers."""
+    reader = _Reader(dataset)
     batches: Iterable[Any] = map(reader.__getitem__, requests)
     if workers:
         batches = DataLoader(
@@ -105,32 +139,34 @@ def _stream(reader: "_Reader", requests: Iterable[Request], workers: int, device
             num_workers=workers,
             pin_memory=device.type == "cuda",
             worker_init_fn=_leave_signals_to_parent,
-            generator=torch.Generator(),  # Else starting it would draw from the global one.
+            generator=torch.Generator(),  # Otherwise, the loader would draw from the global generator.
         )
     iterator: Any = iter(batches)
     if workers and iterator._worker_pids_set:
-        # Else torch raises a worker's death from a signal handler, in the middle of whatever update is under way.
+        # Otherwise, torch reports a worker's death from a signal handler, in the middle of a weight update.
         torch._C._remove_worker_pids(id(iterator))
         iterator._worker_pids_set = False
 
     def end_workers() -> None:
         if workers:
             iterator._shutdown_workers()
-            for worker in iterator._workers:  # One that is stuck in a file ignores torch's SIGTERM.
+            for worker in iterator._workers:  # A worker that is stuck reading a file ignores torch's SIGTERM.
                 worker.kill()
 
-    # A traceback can keep a stream alive until the exit, where multiprocessing would wait for its workers for ever.
+    # A traceback can keep a stream alive until Python exits, and multiprocessing would then wait for its workers.
     atexit.register(end_workers)
     try:
         for batch in iterator:
             if isinstance(batch, UserError):
                 raise batch
-            if type(batch) is dict and all(type(x) is torch.Tensor for x in batch.values()):  # Usual, and quicker.
-                yield {name: _send(x, device) for name, x in batch.items()}
+            # A flat dict of tensors is the usual batch, and walking it as a tree would take longer.
+            if type(batch) is dict and all(type(x) is torch.Tensor for x in batch.values()):
+                yield {name: to_device(x, device) for name, x in batch.items()}
             else:
-                yield tree_map_only(torch.Tensor, lambda x: _send(x, device), batch)
+                yield tree_map_only(torch.Tensor, lambda x: to_device(x, device), batch)
     except RuntimeError as error:
-        if not workers or not (codes := [worker.exitcode for worker in iterator._workers if worker.exitcode]):
+        codes = [worker.exitcode for worker in iterator._workers if worker.exitcode] if workers else []
+        if not codes:
             raise
         how = f"was killed by {signal.Signals(-codes[0]).name}" if codes[0] < 0 else f"ended with exit code {codes[0]}"
         raise WorkerLost(f"a worker that loads data {how} (if memory ran out, use fewer workers)") from error
@@ -139,20 +175,16 @@ def _stream(reader: "_Reader", requests: Iterable[Request], workers: int, device
         end_workers()
 
 
-def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From pinned memory a copy queues behind the GPU's work, so the host can load the next batch meanwhile."""
-    if device.type == "cuda" and tensor.is_cpu:
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
-
-
 def _as_tensors(batch: Any) -> Any:
+    """Turn the arrays of a batch into tensors, with a shortcut for a flat dict of numeric arrays."""
     if type(batch) is dict and all(type(x) is np.ndarray and x.dtype.kind in "biuf" for x in batch.values()):
         return {name: torch.from_numpy(x) for name, x in batch.items()}
     return default_convert(batch)
 
 
 class _Reader(Dataset[Any]):
+    """A dataset whose keys are requests and whose items are whole batches."""
+
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
@@ -162,10 +194,10 @@ class _Reader(Dataset[Any]):
             if hasattr(self.dataset, "load_batch"):
                 return _as_tensors(self.dataset.load_batch(indices, seeds))
             pairs = zip(indices.tolist(), (indices if seeds is None else seeds).tolist(), strict=True)
-            with seeded(0):  # Once for the batch: putting the generators back costs far more than seeding them.
+            with seeded(0):  # The generators are restored once a batch, since that costs far more than seeding them.
                 return default_collate([self._example(index, seed) for index, seed in pairs])
         except UserError as error:
-            return error  # Raised in a worker, it would come back with a traceback in its message.
+            return error  # If a worker raised it, torch would add a traceback to its message.
 
     def _example(self, index: int, seed: int) -> Any:
         seed_cpu(seed)
@@ -173,6 +205,6 @@ class _Reader(Dataset[Any]):
 
 
 def _leave_signals_to_parent(worker: int) -> None:
-    """Ctrl-C and schedulers signal the workers too, and the parent needs them to finish its step."""
+    """Ignore Ctrl-C and a scheduler's SIGTERM in a worker, which the parent needs in order to finish its step."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -1,8 +1,10 @@
-"""The format that `torch.save` wrote before 1.6, and in which plain pickles still hold their tensors.
+"""A safe reader for the format that `torch.save` wrote before torch 1.6.
 
-Newer releases of torch read it only with `weights_only=False`, which runs what a file names. The published Inception
-and LPIPS weights have it. It is five pickles (a magic number, a version, the machine, the object, its storages' keys)
-and then, for each key, the number of elements as 8 bytes and the elements.
+The published Inception and LPIPS weights have this format, and so do tensors inside plain pickles. Newer releases of
+torch read it only with `weights_only=False`, which runs any code that a file names.
+
+A file is five pickles: a magic number, a version, a description of the machine, the saved object, and the keys of its
+storages. For each key there follow the number of elements, as 8 bytes, and the elements.
 """
 
 import codecs
@@ -32,16 +34,22 @@ STORAGES = {
 
 
 class Unpickler(pickle.Unpickler):
-    """Builds arrays, tensors, plain values and what is `allowed`: objects, or pairs of an object and its name.
+    """An unpickler that builds only arrays, tensors, plain values and the types in `allowed`.
 
-    A storage becomes a flat tensor, so that torch checks the bounds of each view of it.
+    A storage becomes a flat tensor, so that torch checks the bounds of every view of it.
+
+    Args:
+        file: The open file, positioned at the start of a pickle.
+        allowed: Further types. Each is a type, or a pair of a type and its name in the pickle.
     """
 
     def __init__(self, file: BinaryIO, allowed: Sequence[Any] = ()) -> None:
         super().__init__(file, encoding="utf-8")
         self.storages: dict[str, Tensor] = {}
         start = file.tell()
-        self._unclaimed = file.seek(0, io.SEEK_END) - file.seek(start)
+        # A file may not claim more memory for its storages than it has bytes left.
+        self._unclaimed = file.seek(0, io.SEEK_END) - start
+        file.seek(start)
         self._known = {f"torch.{name}Storage": dtype for name, dtype in STORAGES.items()} | {
             "_codecs.encode": codecs.encode,
             "collections.OrderedDict": OrderedDict,
@@ -53,8 +61,9 @@ class Unpickler(pickle.Unpickler):
             "torch._utils._rebuild_tensor_v2": _view,
             "torch.storage._load_from_bytes": lambda data: load(io.BytesIO(data)),
         }
-        for x, name in (x if isinstance(x, tuple) else (x, f"{x.__module__}.{x.__qualname__}") for x in allowed):
-            self._known[name] = x
+        for entry in allowed:
+            kind, name = entry if isinstance(entry, tuple) else (entry, f"{entry.__module__}.{entry.__qualname__}")
+            self._known[name] = kind
 
     def find_class(self, module: str, name: str) -> Any:
         key = f"{module}.{name}".replace("numpy.core.", "numpy._core.").replace("torch.cuda.", "torch.")
@@ -63,6 +72,7 @@ class Unpickler(pickle.Unpickler):
         return self._known[key]
 
     def persistent_load(self, pid: Any) -> Tensor:
+        """Return a storage that is still all zeros. Its elements come later in the file."""
         _, dtype, key, _, count, view = pid
         if key not in self.storages:
             self._unclaimed -= count * dtype.itemsize
@@ -77,14 +87,18 @@ def _view(flat: Tensor, offset: int, size: Sequence[int], stride: Sequence[int],
 
 
 def load(file: BinaryIO, allowed: Sequence[Any] = ()) -> Any:
+    """Read the object that a file in the legacy format holds."""
     if Unpickler(file).load() != MAGIC or Unpickler(file).load() != VERSION:
         raise ValueError("torch.save did not write it")
-    Unpickler(file).load()
-    found = (reader := Unpickler(file, allowed)).load()
-    if sorted(keys := Unpickler(file).load()) != sorted(reader.storages):
+    Unpickler(file).load()  # The description of the machine is not needed.
+    reader = Unpickler(file, allowed)
+    found = reader.load()
+    keys = Unpickler(file).load()
+    if sorted(keys) != sorted(reader.storages):
         raise ValueError("its list of storages is not that of its tensors")
-    for flat in map(reader.storages.__getitem__, keys):
-        count, memory = len(flat).to_bytes(8, "little"), flat.view(torch.uint8).numpy()
+    for key in keys:
+        count = len(reader.storages[key]).to_bytes(8, "little")
+        memory = reader.storages[key].view(torch.uint8).numpy()
         if file.read(8) != count or file.readinto(memory) != len(memory):  # type: ignore[attr-defined]
             raise EOFError("it ends too early")
     return found

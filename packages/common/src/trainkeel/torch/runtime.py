@@ -1,4 +1,4 @@
-"""Where and with whom a process computes."""
+"""Device, precision and process-group setup."""
 
 import dataclasses
 import os
@@ -19,10 +19,22 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Runtime(Ranks):
-    """The device, the precision and, under `torchrun` or `accelerate launch`, the other ranks.
+    """Picks the device and the precision, and joins the other ranks under `torchrun` or `accelerate launch`.
+
+    Args:
+        config: The `run.` keys. By default, the device and the precision are chosen automatically.
 
     Attributes:
-        config: The given one, with each `auto` resolved.
+        device: This rank's device.
+        config: The given config, with each `auto` resolved.
+
+    Raises:
+        UserError: If `run.device` names a device that this machine lacks.
+
+    Example:
+        >>> runtime = Runtime(RunConfig(device="cpu"))
+        >>> runtime.config.precision, runtime.size
+        ('fp32', 1)
     """
 
     def __init__(self, config: RunConfig | None = None) -> None:
@@ -33,28 +45,50 @@ class Runtime(Ranks):
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
             self.sharded = config.strategy == "fsdp"
         elif self.device.type == "cuda" and self.device.index is not None:
-            torch.cuda.set_device(self.device)  # Else pinning memory would open a context on GPU 0 too.
-        if self.device.type == "cpu":
-            # Having freed a block this large, glibc keeps smaller ones for reuse. Else it hands a step's tensors back
-            # to the system, and the next step waits while their pages are mapped and zeroed again.
-            torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+            torch.cuda.set_device(self.device)  # Otherwise, pinning memory would open a context on GPU 0 too.
         precision = config.precision
-        if precision == "auto":  # On a CPU without the instructions for it, bfloat16 is ten times slower.
+        if precision == "auto":  # bfloat16 is ten times slower on a CPU that has no instructions for it.
             fast = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
             precision = "bf16" if fast else "fp32"
-        if self.device.type == "cuda":  # With bfloat16 around them, the float32 products that remain can be TF32.
+        if self.device.type == "cuda":  # In a bfloat16 run, TF32 is precise enough for the float32 matmuls.
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision != "fp32"
         name = self.device.type if self.size > 1 else str(self.device)
         self.config = dataclasses.replace(config, device=name, precision=precision)
 
     def autocast(self, cache: bool = True) -> torch.autocast:
+        """Run a block of code in the precision of `run.precision`.
+
+        Args:
+            cache: Whether a weight that has been cast is reused within the block.
+
+        Returns:
+            A context manager. It has no effect in float32.
+        """
         return torch.autocast(self.device.type, torch.bfloat16, self.config.precision == "bf16", cache)
 
     def compiled(self, function: F) -> F:
-        """The function, through `torch.compile` if `run.compile` is on."""
+        """Compile a function if `run.compile` is on.
+
+        Args:
+            function: A function or a bound method.
+
+        Returns:
+            The result of `torch.compile`, or the function itself.
+        """
         return cast(F, torch.compile(function)) if self.config.compile else function
 
     def gather(self, value: T) -> list[T]:
+        """Collect one value from every rank. Every rank must call this.
+
+        Args:
+            value: This rank's value, which must be picklable.
+
+        Returns:
+            The values in the order of the ranks.
+
+        Raises:
+            RunError: If another rank has died.
+        """
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -65,19 +99,45 @@ class Runtime(Ranks):
         return values
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """The sum over ranks, in place."""
+        """Sum a tensor over all ranks, in place. Every rank must call this.
+
+        Args:
+            tensor: This rank's term, on its device.
+
+        Returns:
+            The same tensor.
+        """
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        """Rank 0's values, in place."""
+        """Overwrite a tensor with rank 0's values. Every rank must call this.
+
+        Args:
+            tensor: A tensor on this rank's device, with the same shape on all ranks.
+
+        Returns:
+            The same tensor.
+        """
         if self.size > 1:
             dist.broadcast(tensor, 0)
         return tensor
 
 
+def to_device(values: Any, device: torch.device) -> Tensor:
+    """Copy an array or a tensor to `device`, without waiting for a GPU.
+
+    A copy from pinned memory is queued behind the GPU's work, so the host can prepare the next batch meanwhile.
+    """
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def _device(name: str) -> torch.device:
+    """Return the device that `run.device` names."""
     available = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if name == "auto":
         forced = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")

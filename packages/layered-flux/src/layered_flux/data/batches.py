@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from layered_flux.config import TrainConfig
-from layered_flux.models.inputs import Example, Inputs, collate, padded, to_device
+from layered_flux.models.inputs import Example, Inputs, collate, padded
 from layered_flux.models.model import LayeredFlux
 from trainkeel.seeding import batch_at, derive_seed
+from trainkeel.torch import to_device
 
 
 class Batch(NamedTuple):

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layered_flux.models.kernels import rms_norm
-from trainkeel.torch.kernels import attention
+from trainkeel.torch.kernels import attention, rotate
 
 
 def rope(ids: Tensor, axes: Sequence[int], theta: float) -> Tensor:
@@ -15,17 +14,6 @@ def rope(ids: Tensor, axes: Sequence[int], theta: float) -> Tensor:
     rates = (theta ** -(torch.arange(0, width, 2, device=ids.device) / width) for width in axes)
     angles = torch.cat([ids[..., axis, None] * rate for axis, rate in enumerate(rates)], -1)
     return torch.stack([angles.cos(), angles.sin()], -1).unsqueeze(-3)
-
-
-def rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    """Turn the adjacent pairs of [..., heads, head width]."""
-    pairs = x.float().unflatten(-1, (-1, 2))
-    if torch.compiler.is_compiling():  # The compiler has no complex kernels; without it, they are the fastest.
-        (a, b), (cos, sin) = pairs.unbind(-1), rotation.unbind(-1)
-        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
-    else:
-        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotation))
-    return turned.flatten(-2).to(x.dtype)
 
 
 class SlotAttention:
@@ -43,7 +31,7 @@ class SlotAttention:
         image, text, heads = hidden_states, encoder_hidden_states, (attn.heads, -1)
         q, k, v = (linear(image).unflatten(-1, heads) for linear in (attn.to_q, attn.to_k, attn.to_v))
         # Under autocast, the norm has its fused kernel only in the dtype of its weight.
-        q, k = (rms_norm(norm, x.to(norm.weight.dtype)) for norm, x in ((attn.norm_q, q), (attn.norm_k, k)))
+        q, k = (norm(x.to(norm.weight.dtype)) for norm, x in ((attn.norm_q, q), (attn.norm_k, k)))
         if text is not None:
             q = torch.cat([attn.norm_added_q(attn.add_q_proj(text).unflatten(-1, heads)), q], 1)
             k = torch.cat([attn.norm_added_k(attn.add_k_proj(text).unflatten(-1, heads)), k], 1)

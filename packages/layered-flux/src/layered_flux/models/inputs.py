@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from trainkeel.torch import to_device
+
 # One design's tensors, on the CPU: `ids`, `boxes` and `places` of its `Layout`, and `image`, the codec's view of
 # every cell of the flat picture. With a prompt there are `text` and `pooled`; for training, the clean `tokens`.
 Example = dict[str, Tensor]
@@ -47,8 +49,3 @@ def collate(examples: Sequence[Example], device: torch.device, guidance: float, 
 
 def padded(rows: list[Tensor], device: torch.device) -> Tensor:
     return to_device(pad_sequence(rows, batch_first=True), device)
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """From the CPU, without waiting for a GPU."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -6,7 +6,8 @@ from typing import Self
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from layered_flux.models.attention import rope, rotate
+from layered_flux.models.attention import rope
+from trainkeel.torch.kernels import rotate
 
 HEAD_DIM = 64
 AXES = (8, 28, 28)

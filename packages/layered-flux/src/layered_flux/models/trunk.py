@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 
 from layered_flux.models.attention import SlotAttention, rope
 from layered_flux.models.inputs import Inputs
-from layered_flux.models.kernels import Gelu, ProjectedGelu
 from trainkeel.torch.kernels import with_fast_linears
 
 
@@ -62,10 +61,6 @@ class Trunk(nn.Module):
         ]
         for block in (*double, *single):
             block.attn.set_processor(SlotAttention())
-        for layers in (ff.net for block in double for ff in (block.ff, block.ff_context)):
-            layers[0] = ProjectedGelu(layers[0].proj)
-        for block in single:
-            block.act_mlp = Gelu()
         self.transformer_blocks, self.single_transformer_blocks = nn.ModuleList(double), nn.ModuleList(single)
         with_fast_linears(self)
 

@@ -7,25 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from layered_flux.config import TrainConfig
-from layered_flux.formats.files import DesignFiles
-from layered_flux.formats.samples import Sample
+from layered_flux.data.batches import designs_at, noised
+from layered_flux.data.cache import ExampleCache
+from layered_flux.data.sources import Designs, read_ahead, spread
 from layered_flux.designs.boxes import FIRST_LAYER
 from layered_flux.designs.design import Design
 from layered_flux.designs.sheets import design_rows
 from layered_flux.evaluation.published_scores import NAMES, Scores, score_design
+from layered_flux.formats.files import DesignFiles
+from layered_flux.formats.samples import Sample
 from layered_flux.models.inputs import Example
 from layered_flux.models.tuning import Tuned
 from layered_flux.stored import INFO, PART, Stored, dtype_of, new_model
 from layered_flux.synthesis.generator import DesignGenerator
-from layered_flux.data.batches import designs_at, noised
-from layered_flux.data.cache import ExampleCache
-from layered_flux.data.sources import Designs, read_ahead, spread
 from layered_flux.training.updater import Updater
 from trainkeel.errors import UserError
 from trainkeel.logs import Image
 from trainkeel.ranks import Ranks
 from trainkeel.seeding import seed_globals
-from trainkeel.torch import Runtime, evaluating, load_whole, mean_of, shard
+from trainkeel.torch import Runtime, evaluating, mean_of, shard, start_from
 from trainkeel.torch.distributed import outer_weights
 from trainkeel.training import Trainer
 from trainkeel.vision.sources import usable_cores
@@ -101,7 +101,7 @@ class LayerTrainer(Trainer):
         for key in ("slots", "grid", "layers", "heads", "mlp_ratio", "pixel_dim"):
             if (theirs := getattr(stored.config.model, key)) != getattr(ours, key):
                 raise UserError(f"run.init_from={origin} has model.{key}={theirs}, not {getattr(ours, key)}")
-        load_whole(self.updater.model, stored.read(PART))
+        start_from(self.updater.model, stored.read(PART), PART, origin)
 
     def prepare(self, folder: Path | None) -> None:
         config, prompts = self.config, self.model.prompts

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from layered_flux.config import OptimizerConfig
 from layered_flux.posters.networks import PosterNetworks
 from trainkeel.config import as_count
-from trainkeel.torch import Muon
 from trainkeel.torch import Updater as BaseUpdater
+from trainkeel.torch.optim import cooldown_schedule, make_optimizer, set_learning_rate
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -39,10 +39,8 @@ class Updater(BaseUpdater[M]):
 
     def _optimizer(self, owner: str, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         lr, betas, decay = self.config.lr, self.config.betas, self.config.weight_decay
-        if owner == "muon":
-            return Muon(parameters, lr, decay)
-        if owner == "adamw":
-            return torch.optim.AdamW(parameters, lr, betas, weight_decay=decay, fused=True)
+        if self.config.name != "prodigy":
+            return make_optimizer(owner, parameters, lr=lr, betas=betas, weight_decay=decay)
         from prodigyopt import Prodigy
 
         with redirect_stdout(io.StringIO()):  # It announces its kind of decay.
@@ -51,16 +49,11 @@ class Updater(BaseUpdater[M]):
             )
         return prodigy
 
-    def rate(self, step: int) -> float:
-        """A ramp, a plateau, and a line that would reach zero one step after the run."""
-        warmup, cooldown = (as_count(length, self.total) for length in (self.config.warmup, self.config.cooldown))
-        return self.config.lr * min(1, step / max(warmup, 1), max(self.total + 1 - step, 1) / (cooldown + 1))
-
     def update(self, step: int) -> dict[str, Tensor | float]:
-        rate, norm = self.rate(step), self.gather_gradients()
-        for optimizer in self.optimizers.values():
-            for group in optimizer.param_groups:
-                group["lr"] = rate
+        warmup, cooldown = as_count(self.config.warmup, self.total), as_count(self.config.cooldown, self.total)
+        rate = self.config.lr * cooldown_schedule(step, warmup, cooldown, self.total)
+        set_learning_rate(self.optimizers.values(), rate)
+        norm = self.gather_gradients()
         self.apply(step, norm, self.config.clip)
         found = {
             f"{name}/lr": rate * x.param_groups[0]["d"] for name, x in self.optimizers.items() if "d" in x.defaults

@@ -1,4 +1,4 @@
-"""`objective.drop_inactive_var`: leaving the latent channels that carry nothing to N(0, 1)."""
+"""`objective.drop_inactive_var`: modelling latent channels that carry no information as N(0, 1)."""
 
 from collections.abc import Mapping
 
@@ -8,12 +8,12 @@ from torch import Tensor
 from lsgm_utils.models.prior import ScorePrior
 from trainkeel.torch import Runtime
 
-ACTIVE_NATS = 0.1
-RATE = 0.01
+ACTIVE_NATS = 0.1  # A channel with a larger KL is active.
+MIN_STEP_WEIGHT = 0.01  # The running mean is a plain mean until a step's weight has fallen to this.
 
 
 class Activity:
-    """A running mean of each channel's KL to N(0, 1), which sets the prior's mask."""
+    """Tracks a running mean of each channel's KL to N(0, 1), and sets the prior's mask of active channels from it."""
 
     def __init__(self, prior: ScorePrior, runtime: Runtime) -> None:
         self.prior, self.runtime = prior, runtime
@@ -21,12 +21,14 @@ class Activity:
         self._seen: list[Tensor] = []
 
     def observe(self, kl: Tensor) -> None:
+        """Record one chunk's KL for each channel, [channels]."""
         self._seen.append(kl)
 
     def update(self, step: int, skip: Tensor) -> Tensor:
-        """Take in the step's chunks, of all ranks. Returns the number of active channels."""
-        kl, self._seen = self.runtime.sum(torch.stack(self._seen).mean(0)) / self.runtime.size, []
-        self.kl = torch.where(skip, self.kl, self.kl.lerp(kl, max(RATE, 1 / step)))
+        """Add the step's chunks from all ranks to the running mean, and return the number of active channels."""
+        kl = self.runtime.sum(torch.stack(self._seen).mean(0)) / self.runtime.size
+        self._seen.clear()
+        self.kl = torch.where(skip, self.kl, self.kl.lerp(kl, max(MIN_STEP_WEIGHT, 1 / step)))
         self.prior.active.copy_((self.kl > ACTIVE_NATS).view_as(self.prior.active))
         return self.prior.active.sum()
 

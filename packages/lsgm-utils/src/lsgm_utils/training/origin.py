@@ -1,4 +1,4 @@
-"""What a prior is trained on: a VAE, an outside autoencoder or an array, as `--from` and the config name it."""
+"""Resolving and opening what a prior is trained on: a VAE, an external autoencoder or an array of latents."""
 
 import dataclasses
 import os
@@ -29,23 +29,25 @@ from trainkeel.vision.data import data_identity, open_run_data
 
 @dataclass(frozen=True)
 class Request:
-    """A call of `train_prior`, before any network or data is opened."""
+    """The resolved arguments of `train_prior`, before any network or data is opened."""
 
     config: PriorTrainConfig
     preset: str | None
-    stored: Stored | None = None  # What holds the VAE or the autoencoder, if that is one of our folders.
-    own_copy: bool = False  # Whether that is the run itself, whose VAE may have moved on since it began.
-    given: Any = None  # An array or an autoencoder, as a Python object.
+    stored: Stored | None = None  # The run or export that holds the VAE or the autoencoder, if there is one.
+    own_copy: bool = False  # Whether `stored` is the run itself, whose VAE may have trained since it began.
+    given: Any = None  # An array or an autoencoder that was passed as a Python object.
 
 
 @dataclass(frozen=True)
 class Origin:
-    config: PriorTrainConfig  # With the data's `auto` keys resolved.
+    """The opened encoder and data that a prior is trained on. `vae` is None for an array of latents."""
+
+    config: PriorTrainConfig  # The data's `auto` keys are resolved.
     vae: VAE | Autoencoder | None
     train: ImageSet | LatentSet
     validation: ImageSet | LatentSet
     identity: dict[str, str]
-    fingerprint: str = ""  # Of the VAE as it was given.
+    fingerprint: str = ""  # The fingerprint of the VAE as it was before stage 2.
 
 
 def resolve_request(
@@ -57,18 +59,24 @@ def resolve_request(
     own_data: bool = False,
     allow_code: bool = False,
 ) -> Request:
-    base = _outside_keys(source)
+    """Work out the prior's config and its source from the arguments of `train_prior`.
+
+    A source that is a run or an export passes on its preset and its data keys. Without a source, a run that continues
+    in `out` uses its own copy of the VAE.
+    """
+    base = _external_source_keys(source)
     stored = None if base or source is None else Stored(source, allow_code=allow_code)
     if not (preset or config or base):
         preset = stored.info.get("preset") if stored else _saved_preset(out)
     asked = prior_config_over(base, preset, config, overrides)
     outside = {"latents.source": asked.latents.source, KEY: asked.autoencoder.source}
     continued = bool(out and run_checkpoints(Path(out)).all())
-    if source is not None and (other := [key for key, value in outside.items() if value and value != base.get(key)]):
-        same = other[0] in base and Path(str(outside[other[0]])).resolve() == Path(base[other[0]]).resolve()
-        if not same:
-            raise UserError(f"{other[0]} is set as well as --from; give one or the other")
-    # A run that continues holds its autoencoder, so the folder that its config names may be gone.
+    clash = next((key for key, value in outside.items() if value and value != base.get(key)), None)
+    if source is not None and clash is not None:
+        same_path = clash in base and Path(str(outside[clash])).resolve() == Path(base[clash]).resolve()
+        if not same_path:
+            raise UserError(f"{clash} is set as well as --from; give one or the other")
+    # A run that continues has its own copy of the autoencoder, so the folder that its config names may be gone.
     name = asked.autoencoder.source
     held = name is not None and not is_factory(name) and name == saved_key(out, "autoencoder", "source")
     if base or (any(outside.values()) and not held):
@@ -84,25 +92,26 @@ def resolve_request(
     settings = load_stage_two_config(
         stored.config.data, lambda data: prior_config_over({**base, "data": data}, preset, config, overrides), own_data
     )
-    inherited = ["eval_source"] + ["source"] * (not own_data)
+    inherited = ["eval_source"] if own_data else ["eval_source", "source"]
     stored.refuse_unnamed_code([f"data.{k}" for k in inherited if getattr(asked.data, k) != getattr(settings.data, k)])
     settings = absolute_paths(settings, PATH_KEYS)
     return Request(settings, preset, stored, own_copy=source is None)
 
 
 def _saved_preset(out: PathLike | None) -> str | None:
+    """Return the name of the preset that the run in `out` was started with, or None."""
     saved = [checkpoint.about for checkpoint in run_checkpoints(Path(out)).all()] if out else []
     return next((about["info"].get("preset") for about in saved[::-1] if "info" in about), None)
 
 
 def saved_key(out: PathLike | None, section: str, key: str) -> Any:
-    """A value in the config of the run in `out`, or None."""
+    """Return a value from the stored config of the run in `out`, or None."""
     saved = [checkpoint.about for checkpoint in run_checkpoints(Path(out)).all()] if out else []
     return next((about["config"].get(section, {}).get(key) for about in saved[::-1] if "config" in about), None)
 
 
-def _outside_keys(source: Any) -> dict[str, Any]:
-    """The config key that `--from` stands for, unless it is one of our folders."""
+def _external_source_keys(source: Any) -> dict[str, Any]:
+    """Return the config key that `--from` stands for, with its value. A run or an export stands for none."""
     if source is None:
         return {}
     if not isinstance(source, str | os.PathLike):
@@ -119,6 +128,7 @@ def _outside_keys(source: Any) -> dict[str, Any]:
 def open_origin(
     request: Request, data: object, own_vae: Any, stored_identity: Mapping[str, str] | None = None
 ) -> Origin:
+    """Open the networks and the data of a request. `data` and `own_vae` are the caller's objects in memory, if any."""
     config, stored = request.config, request.stored
     if config.latents.source:
         if data is not None or config.data.source != "sample" or config.data.eval_source:
@@ -127,14 +137,15 @@ def open_origin(
         train, held_out = split_latents(source, config.latents.eval_source, config.data.eval_fraction)
         identity = {"latents.source": train.fingerprint, "latents.eval_source": held_out.fingerprint}
         return Origin(config, None, train, held_out, identity)
-    seed_globals(config.run.seed, "autoencoder")  # A factory that leaves weights random must repeat them on resume.
+    seed_globals(config.run.seed, "autoencoder")  # A factory's random weights must be the same on resume.
     images = config.data
     if stored is not None:
         vae = stored.vae(own_vae)
     else:
-        networks = _outside_networks(config, request.given)
+        networks = _external_networks(config, request.given)
         channels = getattr(getattr(networks, "config", None), "in_channels", None)
-        images = dataclasses.replace(images, channels=channels) if channels and images.channels == "auto" else images
+        if channels and images.channels == "auto":
+            images = dataclasses.replace(images, channels=channels)
     opened = open_run_data(images, data, read_data, stored_identity or {})
     if stored is None:
         vae = build_autoencoder(networks, opened.train.shape)
@@ -145,7 +156,8 @@ def open_origin(
     return Origin(config, vae, require_shape(opened.train, vae), opened.validation, identity, given)
 
 
-def _outside_networks(config: PriorTrainConfig, given: Any) -> Any:
+def _external_networks(config: PriorTrainConfig, given: Any) -> Any:
+    """Return the autoencoder that `autoencoder.source` names: the user's own, or one from diffusers."""
     name, kwargs = str(config.autoencoder.source), config.autoencoder.kwargs
     if name == PYTHON_OBJECT or is_factory(name):
         return made_by_user(given, name, kwargs, KEY, "vae")

@@ -14,10 +14,10 @@ FIRST_ITERATIONS = 40
 
 
 class SpectralPenalty:
-    """The sum of all convolutions' top singular values, by power iteration that goes on from step to step."""
+    """The sum of all convolutions' largest singular values, by a power iteration that continues across steps."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.by_shape: dict[str, list[nn.Conv2d | nn.ConvTranspose2d]] = {}  # Equal shapes iterate as one batch.
+        self.by_shape: dict[str, list[nn.Conv2d | nn.ConvTranspose2d]] = {}  # Equal shapes form one batch.
         for layer in model.modules():
             if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
                 self.by_shape.setdefault(f"{len(layer.weight)}x{layer.weight[0].numel()}", []).append(layer)
@@ -27,10 +27,12 @@ class SpectralPenalty:
         }
 
     def __call__(self, first: bool = False) -> Tensor:
+        """Advance the power iteration and return the penalty. The `first` call iterates longer, from random vectors."""
         values = []
         for shape, layers in self.by_shape.items():
             kernels = [x.kernel() if isinstance(x, NormalisedConv) else x.weight for x in layers]
-            matrices, left = torch.stack([kernel.flatten(1) for kernel in kernels]), self.vectors[shape]
+            matrices = torch.stack([kernel.flatten(1) for kernel in kernels])  # [layers, outputs, inputs]
+            left = self.vectors[shape]  # [layers, outputs, 1]
             with torch.no_grad():
                 for _ in range(FIRST_ITERATIONS if first else ITERATIONS):
                     right = F.normalize(matrices.mT @ left, dim=1, eps=1e-30)
@@ -48,12 +50,13 @@ class SpectralPenalty:
 
 
 def norm_gains(model: nn.Module) -> list[Tensor]:
+    """Return the learned scales of all normalisation layers."""
     layers = (x for x in model.modules() if isinstance(x, _NormBase | nn.GroupNorm | nn.LayerNorm))
     return [layer.weight for layer in layers if layer.weight is not None]
 
 
 def gain_penalty(gains: list[Tensor]) -> Tensor:
-    """The sum over norm layers of their largest absolute gain."""
+    """Return the sum, over the normalisation layers, of each one's largest absolute gain."""
     by_size: dict[int, list[Tensor]] = {}
     for gain in gains:
         by_size.setdefault(gain.numel(), []).append(gain.flatten())

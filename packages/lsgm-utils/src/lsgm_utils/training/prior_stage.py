@@ -1,4 +1,4 @@
-"""Stage 2: the score-based prior, on a VAE that trains with it or on latents that stay as they are."""
+"""Stage 2: training the score-based prior, together with its VAE or on fixed latents."""
 
 import dataclasses
 import logging
@@ -20,12 +20,12 @@ from lsgm_utils.diffusion.ode import require_traceable
 from lsgm_utils.diffusion.sde import SDE
 from lsgm_utils.diffusion.spread import largest_squared_distance
 from lsgm_utils.evaluation.monitor import Monitor
-from lsgm_utils.probability.bounds import cross_entropy_normal, sum_log_q
 from lsgm_utils.models.building import build_prior, build_sde
 from lsgm_utils.models.encoding import Reader, posterior_draws, posterior_moments
 from lsgm_utils.models.lsgm import LSGM
-from lsgm_utils.probability.tensors import normal_log_p, per_channel
 from lsgm_utils.models.vae import VAE, Shape, draw
+from lsgm_utils.probability.bounds import cross_entropy_normal, sum_log_q
+from lsgm_utils.probability.tensors import normal_log_p, per_channel
 from lsgm_utils.stored import Stored, describe
 from lsgm_utils.training.activity import Activity
 from lsgm_utils.training.origin import Origin
@@ -41,39 +41,54 @@ from trainkeel.vision.data import Subset, workers_for
 from trainkeel.vision.sources import map_npy
 
 log = logging.getLogger(__name__)
+# To measure the latents, about this many values are sampled, from a number of examples within these limits.
 SURVEYED_VALUES = 2**24
-SURVEYED = (256, 4096)  # The fewest and the most examples that are encoded to measure the latents.
+SURVEYED = (256, 4096)
 
 
 class PriorStage(Stage):
-    """`sigma2_max` is what `sde.sigma2_max=auto` came to when the run began, if it is being continued."""
+    """Trains a score-based prior, and the VAE too unless `objective.vae` is `frozen`.
+
+    Args:
+        origin: The config, the VAE or autoencoder, and the data.
+        runtime: The device and the ranks.
+        own: The user's own score network, in place of `model.backbone`.
+        preset: The preset's name, to store with the model.
+        sigma2_max: For a run that continues, the value that `sde.sigma2_max=auto` took when it began.
+    """
 
     def __init__(
         self, origin: Origin, runtime: Runtime, own: Any = None, preset: str | None = None, sigma2_max: Any = "auto"
     ) -> None:
         super().__init__(origin.config, runtime)
         self.origin, self.identity, self.config = origin, origin.identity, origin.config
-        self.vae = vae = None if origin.vae is None else self.placed(origin.vae)
+        self.vae = vae = None if origin.vae is None else self.place(origin.vae)
         self.config, self.sde = self._resolved(own is not None, sigma2_max)
-        config, shape, objective = self.config, self._latent_shape(), self.config.objective
+        config, objective = self.config, self.config.objective
+        shape = self._latent_shape()
         seed_globals(config.run.seed, "init")
-        self.prior = self.placed(build_prior(config.model, self.sde, shape, own).train())
+        self.prior = self.place(build_prior(config.model, self.sde, shape, own).train())
         self.updater = Updater("prior", self.prior, config.optimizer, "optimizer", config.run.steps)
         self._eps, self._pass = runtime.compiled(self.prior.forward), runtime.compiled(vae_pass)
         self._eps_for_vae = runtime.compiled(self.updater.best.forward) if objective.ema_prior else self._eps
         self.vae_updater = None
         if isinstance(vae, VAE) and objective.vae != "frozen":
             self.vae_updater = Updater("vae", vae.train(), config.vae_optimizer, "vae_optimizer", config.run.steps)
-        self.manage([updater for updater in (self.updater, self.vae_updater) if updater])
+        self.register_updaters([updater for updater in (self.updater, self.vae_updater) if updater])
         self.activity = Activity(self.prior, runtime) if objective.drop_inactive_var else None
         kept = {"vae": vae, "activity": self.activity}
         self.state = {name: part for name, part in kept.items() if part is not None} | dict(self.state)
 
-        self.normal, self.uniform = {"eps": shape} | ({} if vae is None else {"group 0": shape}), {"u": ()}
+        self.normal["eps"] = shape
+        self.uniform["u"] = ()
+        if vae is not None:
+            self.normal["group 0"] = shape
         if isinstance(vae, VAE):
-            self.draw_for(vae)
+            self.add_vae_noise(vae)
         if self.vae_updater and objective.iw_sample_q != "reweight_p_samples":
-            self.normal["eps for q"], self.uniform["u for q"] = shape, ()
+            # The VAE's loss then has diffusion times and noise of its own.
+            self.normal["eps for q"] = shape
+            self.uniform["u for q"] = ()
         scored = LSGM(self.vae_updater.best if self.vae_updater else vae, self.updater.best)
         self.monitor = Monitor(config, runtime, origin.validation, scored)
         self.info = describe(scored, preset=preset, origin=origin.fingerprint)
@@ -85,13 +100,17 @@ class PriorStage(Stage):
         return self.vae.modelled_shape if isinstance(self.vae, VAE) else self.vae.latent_shape
 
     def _resolved(self, own: bool, sigma2_max: Any) -> tuple[PriorTrainConfig, SDE]:
+        """Return the config with its `auto` keys resolved, and its SDE. Refuse keys that do not go together."""
         config, replace = self.config, dataclasses.replace
-        keys, objective = config.sde, config.objective
-        if keys.sde_type == "vesde" and keys.sigma2_max == "auto":
-            measured = sigma2_max if sigma2_max != "auto" else max(largest_squared_distance(self._standardised()), 1.0)
-            keys = replace(keys, sigma2_max=measured)
-        sde = build_sde(keys)
-        keys = replace(keys, sigma2_0=sde.sigma2_0, sigma2_max=getattr(sde, "sigma2_max", keys.sigma2_max))
+        sde_config, objective = config.sde, config.objective
+        if sde_config.sde_type == "vesde" and sde_config.sigma2_max == "auto":
+            if sigma2_max == "auto":
+                sigma2_max = max(largest_squared_distance(self._standardised()), 1.0)
+            sde_config = replace(sde_config, sigma2_max=sigma2_max)
+        sde = build_sde(sde_config)
+        sde_config = replace(
+            sde_config, sigma2_0=sde.sigma2_0, sigma2_max=getattr(sde, "sigma2_max", sde_config.sigma2_max)
+        )
         if objective.time_eps == "auto":
             objective = replace(objective, time_eps=0.0 if sde.sigma2_0 else 0.01)
         if objective.vae == "auto":
@@ -106,41 +125,45 @@ class PriorStage(Stage):
         if sde.sigma2_0 == 0 and 0 in (config.sampling.ode_eps, config.likelihood.ode_eps):
             raise UserError("sampling.ode_eps and likelihood.ode_eps must be above 0 where sde.sigma2_0 is 0")
         model = replace(config.model, backbone=PYTHON_OBJECT) if own else config.model
-        return replace(config, run=self.runtime.config, sde=keys, objective=objective, model=model), sde
+        return replace(config, run=self.runtime.config, sde=sde_config, objective=objective, model=model), sde
 
     def _reader(self, limit: int | None) -> Reader:
+        """Return a reader of at most `limit` evenly spaced training examples, or of all of them."""
         train, config = self.origin.train, self.config
         workers = workers_for(train, config.data.workers) if isinstance(train, ImageSet) else 0
         return Reader(Subset(train, limit), self.runtime, config.eval.batch_size, workers, config.run.seed)
 
     @cached_property
     def _survey(self) -> Tensor:
-        """The latents of evenly spread training examples."""
+        """The latents of evenly spaced training examples, [examples, channels, ...]."""
         count = int(np.clip(SURVEYED_VALUES // math.prod(self._latent_shape()), *SURVEYED))
         reader = self._reader(count)
         draws = (z for z, _ in posterior_draws(self.vae, reader))
         return torch.from_numpy(np.concatenate(list(in_turns(draws, len(reader), self.runtime))))
 
     def _scaling(self) -> tuple[Tensor, Tensor]:
-        """Each channel's mean and standard deviation, as [1, C, 1, ...]."""
+        """Return each latent channel's mean and standard deviation, as [1, channels, 1, ...]."""
         latents = self._survey.double()
         std, mean = torch.std_mean(latents, [0, *range(2, latents.ndim)], correction=0, keepdim=True)
         if not (mean.isfinite().all() and std.isfinite().all()):
             raise UserError("autoencoder.source gives NaN or infinity for some training images")
-        if coarse := ((std > 0) & (std < 1e-5 * mean.abs())).flatten().nonzero().flatten().tolist():
+        coarse = ((std > 0) & (std < 1e-5 * mean.abs())).flatten().nonzero().flatten().tolist()
+        if coarse:
             raise UserError(
                 f"latent channel {coarse[0]} varies too little around its mean for float32; subtract the mean"
             )
-        if constant := (std.flatten() == 0).nonzero().flatten().tolist():
+        constant = (std.flatten() == 0).nonzero().flatten().tolist()
+        if constant:
             log.warning("latent channel %s never varies, so densities have no upper limit", constant[0])
         return mean.float(), std.masked_fill(std == 0, 1).float()
 
     def _standardised(self) -> Tensor:
+        """Return the surveyed latents as the prior sees them. A VAE's latents are not rescaled."""
         mean, std = (0, 1) if isinstance(self.vae, VAE) else self._scaling()
         return (self._survey - mean) / std
 
     def initialise(self) -> None:
-        self.start_from("prior", self.updater)
+        self.load_initial_weights("prior", self.updater)
         self._warn_of_another_setting()
         mean, std = (torch.zeros(()), torch.ones(())) if isinstance(self.vae, VAE) else self._scaling()
         self.prior.mean.copy_(mean)
@@ -149,7 +172,9 @@ class PriorStage(Stage):
         self.updater.restart_average()
 
     def _warn_of_another_setting(self) -> None:
-        if (path := self.config.run.init_from) is None:
+        """Warn if the prior in `run.init_from` was trained with another SDE or another VAE."""
+        path = self.config.run.init_from
+        if path is None:
             return
         stored = Stored(path)
         if getattr(stored.config, "sde", self.config.sde) != self.config.sde:
@@ -163,16 +188,17 @@ class PriorStage(Stage):
         config, vae, train = self.config, self.vae, self.origin.train
         if self.activity is None:  # The run may have begun with objective.drop_inactive_var.
             self.prior.active.fill_(True)
+        # Each image's posterior can be cached if it is one Gaussian, and if neither the VAE nor the image changes.
         plain = vae is not None and (not isinstance(vae, VAE) or vae.has_plain_posterior)
         unchanging = not (self.vae_updater or config.data.flip or config.data.crop == "random")
         self.cached = plain and unchanging and config.objective.cache
-        if self.cached:
-            self.uniform.pop("thresholds", None)
-        else:
-            self.load(train, self._reader(None).workers)
+        reader = self._reader(None)
+        if not self.cached:
+            self.open_batches(train, reader.workers)
             return
         assert vae is not None
-        key, reader = [self.identity, fingerprint(vae), config.data.crop, config.run.precision], self._reader(None)
+        self.uniform.pop("thresholds", None)
+        key = [self.identity, fingerprint(vae), config.data.crop, config.run.precision]
         rows = cached_rows(
             folder and folder / "cache" / "posteriors",
             key,
@@ -180,41 +206,48 @@ class PriorStage(Stage):
             lambda: in_turns(posterior_moments(vae, reader), len(train), self.runtime, "encoding"),
             self.runtime,
         )
-        self.load(LatentSet(train.name, map_npy(rows) if isinstance(rows, Path) else rows, np.arange(len(train))), 0)
+        self.open_batches(
+            LatentSet(train.name, map_npy(rows) if isinstance(rows, Path) else rows, np.arange(len(train))), 0
+        )
 
     def backward(self, batch: Batch, step: int) -> dict[str, Tensor]:
         if self.vae_updater is not None:
-            return self._with_vae(self.vae_updater, batch, step)
+            return self._backward_with_vae(self.vae_updater, batch, step)
         with torch.no_grad(), self.runtime.autocast():
             z, log_q = self._frozen_latents(batch)
-        self._watch(z, log_q)
+        self._observe_activity(z, log_q)
         losses = self._losses(self._eps, self.prior.standardise(z), batch)
         self.updater.backward(losses.prior_loss.mean() / self.config.accumulation)
         return {"loss/prior": losses.prior_loss.mean(), "cross_entropy": losses.cross_entropy.mean()}
 
     def _frozen_latents(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        if (vae := self.vae) is None:
+        """Draw a batch's latents from the frozen encoder. Return them, and their log q if there is a posterior."""
+        vae = self.vae
+        if vae is None:
             return batch["latents"], None
         if self.cached:
-            mu, log_sigma = (*batch["latents"].unbind(1), None)[:2]
+            moments = batch["latents"].unbind(1)  # A deterministic autoencoder has only the mean.
+            mu, log_sigma = moments[0], moments[1] if len(moments) > 1 else None
         elif isinstance(vae, VAE):
-            x, groups = vae.pixels.prepare(batch["images"], batch.get("thresholds")), vae.modelled_groups
+            x = vae.pixels.prepare(batch["images"], batch.get("thresholds"))
             latents, log_q = vae.encode(x, group_noise(vae, batch))
-            return torch.cat(latents[:groups], 1), torch.cat(log_q[:groups], 1)
+            return torch.cat(latents[: vae.modelled_groups], 1), torch.cat(log_q[: vae.modelled_groups], 1)
         else:
             mu, log_sigma = vae.moments(batch["images"])
-        assert mu is not None
         return (mu, None) if log_sigma is None else draw(mu, log_sigma, batch["group 0"])
 
-    def _with_vae(self, updater: Updater[VAE], batch: Batch, step: int) -> dict[str, Tensor]:
+    def _backward_with_vae(self, updater: Updater[VAE], batch: Batch, step: int) -> dict[str, Tensor]:
+        """Accumulate the gradients of the VAE and the prior, in one backward pass if they share their noise."""
         config, groups = self.config, updater.model.modelled_groups
         with self.runtime.autocast():
             reconstruction, log_q, latents = self._pass(updater.model, batch)
-        z, coefficient = torch.cat(latents[:groups], 1), self.kl_coefficient(config.kl, step)
-        self._watch(z, torch.cat(log_q[:groups], 1))
-        rest = sum_log_q(log_q) + cross_entropy_normal(latents[groups:])[0]  # All of the KL but the prior's part.
+        z = torch.cat(latents[:groups], 1)
+        coefficient = self.kl_coefficient(config.kl, step)
+        self._observe_activity(z, torch.cat(log_q[:groups], 1))
+        # The KL is this plus the cross-entropy of z under the score-based prior.
+        rest = sum_log_q(log_q) + cross_entropy_normal(latents[groups:])[0]
         if config.objective.vae == "joint" and "u for q" not in batch:
-            prior_loss, cross_entropy = self._losses(self._eps, z, batch, shared=coefficient)
+            prior_loss, cross_entropy = self._losses(self._eps, z, batch, shared_kl_coeff=coefficient)
             torch.autograd.backward((reconstruction + coefficient * rest + prior_loss).mean() / config.accumulation)
         else:
             cross_entropy = self._losses(self._eps_for_vae, z, batch, for_q="u for q" in batch).cross_entropy
@@ -226,30 +259,39 @@ class PriorStage(Stage):
         return {"nelbo": reconstruction + kl, **terms}
 
     def _losses(
-        self, eps_fn: EpsFn, z: Tensor, batch: Batch, for_q: bool = False, shared: float | None = None
+        self, eps_fn: EpsFn, z: Tensor, batch: Batch, for_q: bool = False, shared_kl_coeff: float | None = None
     ) -> ScoreLosses:
-        """`shared` is the KL coefficient, where one backward pass is to serve both networks."""
-        objective, suffix = self.config.objective, " for q" * for_q
-        options: dict[str, Any] = {
-            "u": batch["u" + suffix],
-            "noise": batch["eps" + suffix],
-            "time_eps": objective.time_eps,
-        }
-        options["mode"] = objective.iw_sample_q if for_q else objective.iw_sample_p
-        with self.runtime.autocast():
-            if shared is None:
-                return score_losses(eps_fn, self.sde, z, **options)
-            return shared_score_losses(eps_fn, self.sde, z, kl_coeff=shared, **options)
+        """Return the score-matching losses of the latents z.
 
-    def _watch(self, z: Tensor, log_q: Tensor | None) -> None:
+        Args:
+            eps_fn: The network that predicts the noise.
+            z: The latents, [batch, channels, ...].
+            batch: The chunk, which holds the diffusion times and the noise.
+            for_q: Whether to use the VAE's own times, noise and importance sampling, and not the prior's.
+            shared_kl_coeff: The KL coefficient, if one backward pass is to train both networks.
+        """
+        objective = self.config.objective
+        options: dict[str, Any] = {"time_eps": objective.time_eps}
+        if for_q:
+            options |= {"u": batch["u for q"], "noise": batch["eps for q"], "mode": objective.iw_sample_q}
+        else:
+            options |= {"u": batch["u"], "noise": batch["eps"], "mode": objective.iw_sample_p}
+        with self.runtime.autocast():
+            if shared_kl_coeff is None:
+                return score_losses(eps_fn, self.sde, z, **options)
+            return shared_score_losses(eps_fn, self.sde, z, kl_coeff=shared_kl_coeff, **options)
+
+    def _observe_activity(self, z: Tensor, log_q: Tensor | None) -> None:
         if self.activity and log_q is not None:
             self.activity.observe(per_channel(log_q.detach() - normal_log_p(z.detach())))
 
     def before_update(self, step: int, skip: Tensor) -> dict[str, Any]:
         values: dict[str, Any] = {"active_channels": self.activity.update(step, skip)} if self.activity else {}
-        if (logit := self.prior.mixing_logit) is not None:
-            values["prior/mixing"] = logit.detach().sigmoid().mean()
-        return values | ({"kl_coeff": self.kl_coefficient(self.config.kl, step)} if self.vae_updater else {})
+        if self.prior.mixing_logit is not None:
+            values["prior/mixing"] = self.prior.mixing_logit.detach().sigmoid().mean()
+        if self.vae_updater:
+            values["kl_coeff"] = self.kl_coefficient(self.config.kl, step)
+        return values
 
     def evaluate(self, step: int) -> Mapping[str, Any]:
         self.warn_of_skips()

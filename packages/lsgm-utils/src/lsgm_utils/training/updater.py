@@ -1,6 +1,5 @@
-"""A network's optimizers, rate schedule and regularisers."""
+"""Which optimizer trains which weights, with which learning rate and which regularisers."""
 
-import math
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -12,25 +11,29 @@ from lsgm_utils.training.penalties import SpectralPenalty, gain_penalty, norm_ga
 from trainkeel.checkpoints import Part
 from trainkeel.config import as_count
 from trainkeel.errors import UserError
-from trainkeel.torch import Muon
 from trainkeel.torch import Updater as BaseUpdater
+from trainkeel.torch.optim import cosine_schedule, make_optimizer, set_learning_rate
 
 M = TypeVar("M", bound=nn.Module)
-MUON_SIDE = 8  # A narrower matrix has too few singular values to level.
+MUON_SIDE = 8  # A narrower matrix has too few singular values for Muon to help, and is left to Adam.
 
 
 def learning_rate(config: OptimizerConfig, count: int, total: int) -> float:
-    """Of update number `count`, from 1, of `total`: a linear warm-up, then a cosine or a constant."""
-    if count <= (warmup := as_count(config.warmup, total)):
-        return config.lr * count / warmup
-    if config.schedule == "constant":
-        return config.lr
-    done = (count - 1 - warmup) / (total - warmup)
-    return config.end_lr + (config.lr - config.end_lr) * (1 + math.cos(math.pi * done)) / 2
+    """Return the learning rate of update number `count`, from 1, in a run of `total` updates."""
+    end_lr = config.lr if config.schedule == "constant" else config.end_lr
+    return cosine_schedule(count, as_count(config.warmup, total), total, config.lr, end_lr)
 
 
 class Updater(BaseUpdater[M]):
-    """`key` names `config` in messages, and the schedule is laid out for `total` updates."""
+    """One network's optimizers and regularisers.
+
+    Args:
+        name: The network's name in a checkpoint.
+        model: The network.
+        config: Its optimizer keys.
+        key: The name of `config` in messages, such as "vae_optimizer".
+        total: The number of updates that the schedule spans.
+    """
 
     def __init__(self, name: str, model: M, config: OptimizerConfig, key: str, total: int) -> None:
         super().__init__(name, model, config.ema_half_life)
@@ -38,15 +41,16 @@ class Updater(BaseUpdater[M]):
         if not self.parameters:
             raise UserError(f"the {name} has no parameter to train")
         layers = (x for x in model.modules() if config.name == "muon" and isinstance(x, nn.Linear | nn.Conv2d))
-        wide = {x.weight for x in layers if min(len(x.weight), x.weight[0].numel()) >= MUON_SIDE}
-        if matrices := [p for p in self.parameters if p in wide]:
-            self.optimizers["muon"] = Muon(matrices, 0.0, config.weight_decay)
-        if rest := [p for p in self.parameters if p not in wide]:
-            settings = rest, 0.0, config.betas, config.eps, config.weight_decay
-            if config.name == "adamax":
-                self.optimizers["adamax"] = torch.optim.Adamax(*settings, foreach=not rest[0].is_mps)
-            else:
-                self.optimizers["adam"] = torch.optim.Adam(*settings, fused=rest[0].device.type in ("cpu", "cuda"))
+        for_muon = {x.weight for x in layers if min(len(x.weight), x.weight[0].numel()) >= MUON_SIDE}
+        groups = {
+            "muon": [p for p in self.parameters if p in for_muon],
+            "adam" if config.name == "muon" else config.name: [p for p in self.parameters if p not in for_muon],
+        }
+        self.optimizers = {
+            kind: make_optimizer(kind, group, betas=config.betas, eps=config.eps, weight_decay=config.weight_decay)
+            for kind, group in groups.items()
+            if group
+        }
         self.spectral = SpectralPenalty(model) if config.spectral_penalty else None
         self.gains = norm_gains(model) if config.gain_penalty else []
         if self.spectral and not self.spectral.by_shape:
@@ -59,7 +63,7 @@ class Updater(BaseUpdater[M]):
         return {**super().state, **({f"{self.name}_spectral": self.spectral} if self.spectral else {})}
 
     def penalise(self, count: int) -> dict[str, Tensor]:
-        """Add the regularisers' gradients, once for an update, and return their values."""
+        """Accumulate the regularisers' gradients for update number `count`, and return their values."""
         values = {}
         if self.spectral:
             values[f"loss/{self.name}_spectral"] = self.config.spectral_penalty * self.spectral(first=count == 1)
@@ -70,11 +74,11 @@ class Updater(BaseUpdater[M]):
         return values
 
     def update(self, count: int, norm: Tensor, skip: Tensor) -> float:
-        """Do update number `count`, from 1, and return its rate. With `skip` the gradient counts as zero."""
-        rate = learning_rate(self.config, count, self.total)
-        for group in (group for optimizer in self.optimizers.values() for group in optimizer.param_groups):
-            group["lr"] = rate
-        for gradient in (p.grad for p in self.parameters if p.grad is not None):
-            gradient.masked_fill_(skip, 0)
+        """Apply update number `count`, from 1, and return its learning rate. If `skip`, the gradients count as zero."""
+        lr = learning_rate(self.config, count, self.total)
+        set_learning_rate(self.optimizers.values(), lr)
+        for p in self.parameters:
+            if p.grad is not None:
+                p.grad.masked_fill_(skip, 0)
         self.apply(count, norm.masked_fill(skip, 0), self.config.clip)
-        return rate
+        return lr

@@ -14,13 +14,14 @@ from rl_tools.models.behaviour import Behaviour
 from rl_tools.models.coders import Decoder, Encoder
 from rl_tools.models.config import AgentConfig
 from rl_tools.models.heads import TwoHotHead
-from rl_tools.models.layers import Head, linear, to_device
+from rl_tools.models.layers import Head, linear
 from rl_tools.models.noise import Noise, TorchNoise
 from rl_tools.models.observations import Observations
 from rl_tools.models.representation import Prototypes, barlow, infonce
 from rl_tools.models.rssm import RSSM, Latent, features, kl_losses
 from rl_tools.spaces.actions import Actions
 from trainkeel.errors import UserError
+from trainkeel.torch import to_device
 
 Batch = Mapping[str, Tensor]
 Start = tuple[Tensor, Tensor] | None

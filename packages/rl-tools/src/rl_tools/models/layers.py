@@ -2,22 +2,16 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_tools.original.helpers.initialisation import weight_init_
-from trainkeel.torch.kernels import matmul as products
+from trainkeel.torch.kernels import Linear
+from trainkeel.torch.kernels import linear as fast_linear
 
 EPS = 1e-4
-
-
-def to_device(values: Any, device: torch.device) -> Tensor:
-    """An array or a tensor on `device`, without waiting for a GPU."""
-    x = torch.as_tensor(values)
-    return x.pin_memory().to(device, non_blocking=True) if x.is_cpu and device.type == "cuda" else x.to(device)
 
 
 def symlog(x: Tensor) -> Tensor:
@@ -33,54 +27,22 @@ def inverse_rms(x: Tensor, eps: Tensor) -> Tensor:
     return torch.addcmul(eps, norm, norm, value=1 / x.shape[-1]).rsqrt_()
 
 
-def silu(x: Tensor) -> Tensor:
-    """For use without gradients. On a CPU, torch's sigmoid and a product take half the time of its SiLU."""
-    return x.sigmoid().mul_(x) if x.is_cpu else F.silu(x)
-
-
-class _NormActOnCpu(torch.autograd.Function):
-    """SiLU(RMSNorm(x)). torch has no CPU kernel for RMSNorm, but LayerNorm's gradient kernel nearly is one."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: Tensor) -> Tensor:
-        r = inverse_rms(x, eps)
-        y = (x * r).mul_(gain)
-        ctx.save_for_backward(x, gain, r, y)
-        return silu(y)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, gain, r, y = ctx.saved_tensors
-        grad = torch.ops.aten.silu_backward.default(grad, y)
-        dx, dgain, _ = torch.ops.aten.native_layer_norm_backward.default(
-            grad, x, gain.shape, torch.zeros_like(r), r, gain, None, (True, True, False)
-        )
-        # That kernel also took out the gradient of a mean, which is not subtracted here.
-        return dx.add_((grad @ gain).unsqueeze(-1).mul_(r), alpha=1 / x.shape[-1]), dgain, None
-
-
 class NormAct(nn.Module):
     """RMSNorm over the last axis, then SiLU."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.gain = nn.Parameter(torch.ones(width))
-        self._eps = torch.tensor(EPS, device="cpu")  # A Python number would be wrapped anew at each of many calls.
 
     def norm_act(self, x: Tensor) -> Tensor:
-        gain = self.gain
-        if not x.is_cpu or x.dtype != gain.dtype or torch.compiler.is_compiling():
-            return F.silu(F.rms_norm(x.to(gain.dtype), gain.shape, gain, EPS)).to(x.dtype)
-        if torch.is_grad_enabled():
-            return _NormActOnCpu.apply(x, gain, self._eps)  # type: ignore[no-any-return]
-        return silu((x * inverse_rms(x, self._eps)).mul_(gain))
+        return F.silu(F.rms_norm(x.to(self.gain.dtype), self.gain.shape, self.gain, EPS)).to(x.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm_act(x)
 
 
 def linear(inputs: int, outputs: int, scale: float = 1.0, bias: bool = True) -> nn.Linear:
-    layer = products.Linear(inputs, outputs, bias)
+    layer = Linear(inputs, outputs, bias)
     weight_init_(layer)
     layer.weight.detach().mul_(scale)
     return layer
@@ -94,7 +56,7 @@ class Layer(NormAct):
         self.weight, self.bias = linear(inputs, outputs).parameters()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm_act(products.linear(x, self.weight, self.bias))
+        return self.norm_act(fast_linear(x, self.weight, self.bias))
 
 
 def mlp(widths: Sequence[int]) -> nn.Sequential:

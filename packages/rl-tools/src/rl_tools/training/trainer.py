@@ -19,7 +19,6 @@ from rl_tools.envs.pool import Pool
 from rl_tools.evaluation.episodes import episode_seeds, mean_of, play_episodes, score_episodes
 from rl_tools.evaluation.open_loop import open_loop_media
 from rl_tools.models.agent import Agent
-from rl_tools.models.layers import to_device
 from rl_tools.models.noise import TorchNoise
 from rl_tools.stored import Stored, describe
 from rl_tools.training.collector import Collector, replay_columns
@@ -29,7 +28,7 @@ from rl_tools.training.replay import Arrays, Replay
 from trainkeel.errors import UserError
 from trainkeel.io import to_json
 from trainkeel.seeding import derive_seed, seeded
-from trainkeel.torch import Runtime, load_matching
+from trainkeel.torch import Runtime, start_from, to_device
 from trainkeel.training import Trainer
 
 log = logging.getLogger(__name__)
@@ -111,11 +110,7 @@ class AgentTrainer(Trainer):
 
     def initialise(self) -> None:
         if (origin := self.config.run.init_from) is not None:
-            anew, _ = load_matching(self.agent, Stored(origin).read("agent"))
-            if len(anew) == len(self.agent.state_dict()):
-                raise UserError(f"run.init_from={origin} has no tensor that fits this agent")
-            if anew:
-                log.warning("run.init_from has nothing that fits these, which start anew: %s", ", ".join(anew))
+            start_from(self.agent, Stored(origin).read("agent"), "agent", origin)
 
     def prepare(self, folder: Path | None) -> None:
         size, where = filesize.decimal(self.replay.bytes_when_full), "disk" if self.replay.folder else "memory"

@@ -5,9 +5,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rl_tools.models.layers import to_device
 from rl_tools.models.rssm import Latent
 from rl_tools.training.replay import LATENTS, Place, Replay
+from trainkeel.torch import to_device
 
 MOST = 64  # Each entry that is held costs every later update a look.
 

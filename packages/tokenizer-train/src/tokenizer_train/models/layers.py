@@ -8,17 +8,22 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tokenizer_train.models.config import BlocksConfig
-from tokenizer_train.models.fused import dropout, gated_gelu, scaled_unit, unit
-from tokenizer_train.models.rope import rotate
-from trainkeel.torch.kernels import Linear, attention, linear
+from tokenizer_train.models.fused import dropout
+from trainkeel.torch.kernels import Linear, attention, linear, rotate
 
 
 def full_precision(x: Tensor) -> torch.autocast:
     """Turn mixed precision off on x's device."""
     return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
+
+
+def unit(x: Tensor) -> Tensor:
+    """Scale x to unit length along its last axis, in float32."""
+    return F.normalize(x.float(), dim=-1)
 
 
 class Norm(nn.Module):
@@ -38,7 +43,7 @@ class Norm(nn.Module):
         return gain
 
     def forward(self, x: Tensor, c: Tensor | None = None) -> Tensor:
-        return scaled_unit(x, self.gain(c))
+        return unit(x) * self.gain(c)
 
 
 class Modulation(NamedTuple):
@@ -75,7 +80,7 @@ def _normed_linears(x: Tensor, gain: Tensor, *layers: tuple[Tensor, Tensor | Non
     if gain.numel() == x.shape[-1] and sum(weight.numel() for weight, _ in layers) < x.numel() / 4:
         x = unit(x)
         return [linear(x, weight * gain.flatten(), bias) for weight, bias in layers]
-    x = scaled_unit(x, gain)
+    x = unit(x) * gain
     return [linear(x, weight, bias) for weight, bias in layers]
 
 
@@ -115,7 +120,7 @@ class GatedMLP(nn.Module):
         # Two products, not one that is split: the activation is much faster on contiguous halves.
         biases = (None, None) if self.fc1.bias is None else self.fc1.bias.chunk(2)
         a, g = _normed_linears(x, gain, *zip(self.fc1.weight.chunk(2), biases, strict=True))
-        out: Tensor = self.fc2(gated_gelu(a, g))
+        out: Tensor = self.fc2(a * F.gelu(g, approximate="tanh"))
         return out
 
 

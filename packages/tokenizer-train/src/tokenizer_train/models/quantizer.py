@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tokenizer_train.models.fused import unit
-from tokenizer_train.models.layers import full_precision
+from tokenizer_train.models.layers import full_precision, unit
 
 SCORES_ON_CPU = 2**20  # Similarities held at once: on a CPU they should stay in its cache.
 SCORES_ELSEWHERE = 2**26

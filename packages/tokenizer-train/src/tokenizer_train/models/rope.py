@@ -28,12 +28,3 @@ def rotations(positions: Tensor, axes: tuple[int, int, int], theta: float) -> Te
     """Cosine and sine for each pair of a head, [L, head_dim/2, 2], from positions [L, 3]."""
     angles = torch.cat([positions[:, i, None] * theta ** (-torch.arange(0, n, 2) / n) for i, n in enumerate(axes)], -1)
     return torch.stack([angles.cos(), angles.sin()], -1)
-
-
-def rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    """Turn neighbouring pairs of float32 x [B, L, ..., d] by `rotation`, which broadcasts to [L, ..., d/2, 2]."""
-    pairs = x.unflatten(-1, (-1, 2))
-    if torch.compiler.is_compiling():  # The compiler fuses real arithmetic only; eagerly, one complex product is best.
-        (a, b), (cos, sin) = pairs.unbind(-1), rotation.unbind(-1)
-        return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)
-    return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotation.float())).flatten(-2)

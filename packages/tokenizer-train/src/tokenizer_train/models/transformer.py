@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tokenizer_train.models.config import BlocksConfig
-from tokenizer_train.models.fused import dropout, scaled_unit
-from tokenizer_train.models.layers import Block, LayerCache, Modulation, Norm, full_precision
+from tokenizer_train.models.fused import dropout
+from tokenizer_train.models.layers import Block, LayerCache, Modulation, Norm, full_precision, unit
 from trainkeel.torch.kernels import Linear
 
 INIT_STD = 0.02
@@ -93,7 +93,7 @@ class Transformer(nn.Module):
         rotation = self.rotation[start : start + x.shape[1]] if position is None else self.rotation[position]
         for i, (block, modulation) in enumerate(zip(self.blocks, conditioning.blocks, strict=True)):
             x = block(x, modulation, rotation, cache[i] if cache else None)
-        return x if conditioning.out_gain is None else scaled_unit(x, conditioning.out_gain)
+        return x if conditioning.out_gain is None else unit(x) * conditioning.out_gain
 
     def hidden_at(self, x: Tensor, position: Tensor, conditioning: Conditioning, cache: list[LayerCache]) -> Tensor:
         """`hidden` of one input [B, 1, D] at `position` [1], by the same kernels for every position."""

@@ -16,18 +16,20 @@ KEY = "loss.perceptual_network"
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "input_size": (3, 224, 224)}
 
 
-def _needs(module: str) -> Any:
+def _import_optional(module: str) -> Any:
     return import_extra(module, "tokenizer-train", "perceptual")
 
 
 class Lpips(nn.Module):
+    """The LPIPS distance [batch] between two batches of RGB images in [-1, 1], on VGG features."""
+
     def __init__(self, pretrained: bool = True) -> None:
         super().__init__()
-        library = _needs("lpips")
+        library = _import_optional("lpips")
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)  # lpips names torchvision's weights in an old way.
+            warnings.simplefilter("ignore", UserWarning)  # lpips asks for torchvision's weights in a deprecated way.
             self.network = library.LPIPS(pretrained=False, net="vgg", pnet_rand=not pretrained, verbose=False)
-        # Newer releases of torch refuse this file's format when lpips loads it.
+        # The linear heads are loaded here, since newer releases of torch refuse the file's format when lpips loads it.
         heads = read_torch(Path(library.__file__).parent / "weights" / "v0.1" / "vgg.pth")
         self.network.load_state_dict(self.network.state_dict() | heads)
 
@@ -37,13 +39,17 @@ class Lpips(nn.Module):
 
 
 class LogitDistance(nn.Module):
+    """The mean squared difference [batch] between an ImageNet classifier's logits for two batches of RGB images."""
+
     def __init__(self, name: str, pretrained: bool = True) -> None:
         super().__init__()
         if name == "convnext":
-            self.network = _needs("torchvision.models").convnext_small(weights="IMAGENET1K_V1" if pretrained else None)
+            self.network = _import_optional("torchvision.models").convnext_small(
+                weights="IMAGENET1K_V1" if pretrained else None
+            )
             settings: Any = IMAGENET
         else:
-            self.network = _needs("timm").create_model(name.removeprefix("timm/"), pretrained=pretrained)
+            self.network = _import_optional("timm").create_model(name.removeprefix("timm/"), pretrained=pretrained)
             settings = self.network.pretrained_cfg
         self.size = settings["input_size"][1:]
         self.mean, self.std = (nn.Buffer(torch.tensor(settings[key]).view(-1, 1, 1)) for key in ("mean", "std"))
@@ -58,7 +64,7 @@ class LogitDistance(nn.Module):
 
 
 class PerceptualLoss(nn.Module):
-    """The frozen networks that `loss.perceptual_network` names, for images of `shape` (C, H, W) in [−1, 1]."""
+    """The frozen networks that `loss.perceptual_network` names, for images of `shape` (channels, height, width)."""
 
     def __init__(self, config: LossConfig, shape: tuple[int, int, int], pretrained: bool = True) -> None:
         super().__init__()
@@ -78,7 +84,7 @@ class PerceptualLoss(nn.Module):
         self.requires_grad_(False).eval()
 
     def forward(self, fake: Tensor, real: Tensor) -> Tensor:
-        """The mean distance. Unless the images are RGB, each channel counts as a grey picture."""
+        """Return the mean distance of images in [-1, 1]. Unless they are RGB, each channel counts as a grey image."""
         if fake.shape[1] != 3:
             fake, real = (x.flatten(0, 1)[:, None].expand(-1, 3, -1, -1) for x in (fake, real))
         pairs = zip(self.weights, self.networks, strict=True)

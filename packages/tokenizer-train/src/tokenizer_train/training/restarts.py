@@ -1,4 +1,4 @@
-"""Bringing dead codes back into use."""
+"""Codebook restarts, which bring unused codes back into use."""
 
 import torch
 from torch import Tensor
@@ -9,33 +9,43 @@ from trainkeel.torch import Runtime
 
 
 class CodeRestarts:
-    """Counts how often each code is chosen, and now and then moves those with no use onto encoder outputs."""
+    """Counts how often each code is chosen, and periodically moves the unused ones onto encoder outputs.
+
+    Args:
+        name: The codebook's name in the log.
+        quantizer: The quantizer whose codebook is changed.
+        config: The `restart.` keys.
+        total: The number of tokenizer updates in the run.
+        runtime: The ranks, which pool their counts and take rank 0's new codes.
+    """
 
     def __init__(self, name: str, quantizer: Quantizer, config: RestartConfig, total: int, runtime: Runtime) -> None:
         self.name = name
         self.codes, self.config, self.total, self.runtime = quantizer.embedding.weight, config, total, runtime
         self.counts = torch.zeros(len(self.codes), dtype=torch.long, device=self.codes.device)
-        self._new = torch.zeros_like(self.counts)
-        self._latents: Tensor | None = None  # Of this step, if it trained these codes.
+        self._step_counts = torch.zeros_like(self.counts)
+        self._latents: Tensor | None = None  # The last chunk's encoder outputs, if this step trained the codes.
 
     def observe(self, quantized: Quantized) -> None:
+        """Count the codes that one chunk has chosen."""
         if self.config.every:
             ids = quantized.ids.flatten()
-            self._new.index_add_(0, ids, torch.ones_like(ids))  # bincount would wait for the device.
+            self._step_counts.index_add_(0, ids, torch.ones_like(ids))  # bincount would wait for the device.
             self._latents = quantized.latents.detach().flatten(0, 1)
 
     @torch.no_grad()
     def after_update(self, count: int) -> dict[str, Tensor]:
+        """Restart the unused codes if update number `count` is due for it, and return the values to log."""
         latents, self._latents = self._latents, None
         if latents is None:
             return {}
-        self.counts += self.runtime.sum(self._new)
-        self._new.zero_()
+        self.counts += self.runtime.sum(self._step_counts)
+        self._step_counts.zero_()
         if count % self.config.every or count > self.config.until * self.total:
             return {}
         dead = self.counts == 0
         picks = torch.randint(len(latents), (len(dead),), device=dead.device)
-        # Equal patches give equal latents, of which only one code could ever win; a little noise parts them.
+        # Equal patches give equal latents, and only one of several equal codes is ever chosen. Noise separates them.
         fresh = self.runtime.broadcast(latents[picks] + 0.01 * torch.randn_like(self.codes))
         self.codes.copy_(torch.where(dead[:, None], fresh, self.codes))
         self.counts.zero_()

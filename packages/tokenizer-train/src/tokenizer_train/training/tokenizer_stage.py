@@ -1,4 +1,4 @@
-"""Stage 1: the tokenizer, its discriminator and its companion prior, in the order that the phases give."""
+"""Stage 1: training the tokenizer, its discriminator and its companion prior, in the order that the phases give."""
 
 import dataclasses
 import logging
@@ -14,34 +14,40 @@ from tokenizer_train.evaluation.monitor import Monitor
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.prior import Prior
 from tokenizer_train.models.tokenizer import Tokenizer
+from tokenizer_train.phases.parsing import Target, parse_phases, parse_training_config_from_phases
+from tokenizer_train.phases.plan import Plan
 from tokenizer_train.stored import describe
-from tokenizer_train.training.finetune import read_networks, start_from
+from tokenizer_train.training.finetune import read_networks, start_with_classes
 from tokenizer_train.training.gan import Adversary, adaptive_weight
 from tokenizer_train.training.perceptual import PerceptualLoss
-from tokenizer_train.training.phases import Plan, Target, parse_phases, parse_training_config_from_phases
 from tokenizer_train.training.restarts import CodeRestarts
 from tokenizer_train.training.stage import Stage
 from tokenizer_train.training.updater import Updater
 from trainkeel.checkpoints import read_tree, write_tree
 from trainkeel.errors import UserError
 from trainkeel.seeding import seed_globals
-from trainkeel.torch import Batches, Runtime, evaluating, mean_of
+from trainkeel.torch import Runtime, evaluating, mean_of
 from trainkeel.vision import ImageData
-from trainkeel.vision.data import data_identity
+from trainkeel.vision.data import data_identity, workers_for
 
 log = logging.getLogger(__name__)
-MOVES: dict[str, Callable[[int, Target], bool]] = {
-    "tokenizer": lambda _, t: t.DO_L1 or t.DO_L2 or t.DO_LPIPS or t.DO_GAN_G or t.DO_PRIOR_ENC,
-    "discriminator": lambda _, t: t.DO_GAN_D,
-    "prior": lambda _, t: t.DO_PRIOR_AR,
+# For each network, whether a step with a given target updates it.
+UPDATES: dict[str, Callable[[Target], bool]] = {
+    "tokenizer": lambda t: t.DO_L1 or t.DO_L2 or t.DO_LPIPS or t.DO_GAN_G or t.DO_PRIOR_ENC,
+    "discriminator": lambda t: t.DO_GAN_D,
+    "prior": lambda t: t.DO_PRIOR_AR,
 }
 
 
 class _Carried:
-    """The detached outputs that a cycle's later steps reuse, by chunk. A checkpoint can fall inside a cycle."""
+    """The tokens and reconstructions that later steps of a cycle reuse, detached, for each accumulation chunk.
+
+    They are part of the run's state, because a checkpoint can fall inside a cycle.
+    """
 
     def __init__(self, runtime: Runtime, chunk: int, chunks: int) -> None:
-        self.runtime, self.name = runtime, f"rank{runtime.rank}-of-{runtime.size}-{chunks}x{chunk}"
+        self.runtime = runtime
+        self.name = f"rank{runtime.rank}-of-{runtime.size}-{chunks}x{chunk}"
         self.chunks: list[dict[str, Tensor]] = [{} for _ in range(chunks)]
 
     def clear(self) -> None:
@@ -51,35 +57,47 @@ class _Carried:
         write_tree(folder, self.name, self.chunks)
 
     def load_from(self, folder: Path) -> None:
-        if (folder / f"{self.name}.json").exists():  # With the batch split in another way they are computed again.
+        # If the batch is now split in another way, there is no such file, and the outputs are computed again.
+        if (folder / f"{self.name}.json").exists():
             saved = read_tree(folder, self.name)
             self.chunks = [{key: x.to(self.runtime.device) for key, x in chunk.items()} for chunk in saved]
 
 
 def _warn_of_idle_networks(config: TrainConfig, plan: Plan) -> None:
+    """Warn of each network that the model or a loss uses, but that no phase trains."""
+    if config.run.init_from is not None:
+        return
     flags = {flag for phase in plan.phases for target in phase.targets for flag, on in target._asdict().items() if on}
-    needs = {
-        "DO_PRIOR_ENC": config.model.has_prologue,
-        "DO_PRIOR_AR": "DO_PRIOR_ENC" in flags,
-        "DO_GAN_D": "DO_GAN_G" in flags,
-    }
-    networks = {"DO_PRIOR_ENC": "prologue", "DO_PRIOR_AR": "companion prior", "DO_GAN_D": "discriminator"}
-    for flag in (flag for flag, needed in needs.items() if needed and flag not in flags):
-        if config.run.init_from is None:
-            log.warning("phases has no %s, so the %s stays random", flag, networks[flag])
+    for network, is_used, flag in (
+        ("prologue", config.model.has_prologue, "DO_PRIOR_ENC"),
+        ("companion prior", "DO_PRIOR_ENC" in flags, "DO_PRIOR_AR"),
+        ("discriminator", "DO_GAN_G" in flags, "DO_GAN_D"),
+    ):
+        if is_used and flag not in flags:
+            log.warning("phases has no %s, so the %s stays random", flag, network)
 
 
 class TokenizerStage(Stage):
+    """Trains a tokenizer. Each step has the losses of one `Target`, and updates the networks that they train.
+
+    Args:
+        config: The config of `train`.
+        data: The training and held-out images.
+        runtime: The device and the ranks.
+        preset: The preset's name, to store with the model.
+    """
+
     def __init__(self, config: TrainConfig, data: ImageData, runtime: Runtime, preset: str | None = None) -> None:
         super().__init__(config, runtime)
         self.config = config = dataclasses.replace(config, run=runtime.config, data=data.config)
-        self.classes, device, phases = data.classes, runtime.device, parse_phases(config.phases)
+        self.classes, device = data.classes, runtime.device
+        phases = parse_phases(config.phases)
         _, with_prior, with_perceptual, with_gan, _ = parse_training_config_from_phases(phases)
         self.plan = Plan(phases, config.planned_steps, config.loss.gan_start)
-        totals = {name: self.plan.count(moves, self.plan.steps) for name, moves in MOVES.items()}
+        totals = {name: self._updates_until(name, self.plan.steps) for name in UPDATES}
         _warn_of_idle_networks(config, self.plan)
 
-        seed_globals(config.run.seed, "init")  # Without the rank: all start from the same weights.
+        seed_globals(config.run.seed, "init")  # The seed leaves out the rank, so all ranks start from the same weights.
         self.tokenizer = tokenizer = Tokenizer(config.model, data.train.shape, len(self.classes)).to(device)
         if config.model.variant == "post":
             for frozen in (tokenizer.enc, tokenizer.quantizer, tokenizer.dec):
@@ -101,15 +119,15 @@ class TokenizerStage(Stage):
         self.updaters = {updater.name: updater for updater in updaters}
         self._quantize, self._render = runtime.compiled(tokenizer.quantize), runtime.compiled(tokenizer.render)
         books = {"codes": tokenizer.quantizer}
-        books |= {"prologue_codes": tokenizer.semantic_quantizer} if config.model.has_prologue else {}
+        if config.model.has_prologue:
+            books["prologue_codes"] = tokenizer.semantic_quantizer
         self.restarts = {
             name: CodeRestarts(name, book, config.restart, totals["tokenizer"], runtime) for name, book in books.items()
         }
         self.carried = _Carried(runtime, self.chunk, config.accumulation)
 
-        loading: dict[str, Any] = {"workers": data.config.workers, "device": device, "ranks": runtime}
-        self.batches: Batches = Batches(data.train, config.batch_size, seed=config.run.seed, **loading)
-        self._batch: tuple[int, dict[str, Tensor]] = (0, {})
+        self.open_batches(data.train, workers_for(data.train, data.config.workers))
+        self._batch: tuple[int, dict[str, Tensor]] = (0, {})  # The number of the current batch, and the batch.
         self.check_sampling(tokenizer)
         self.monitor = Monitor(config, runtime, data.validation, tokenizer.shape, config.eval.reconstruction_reference)
 
@@ -128,14 +146,18 @@ class TokenizerStage(Stage):
         parts, classes = read_networks(path, self.updaters)
         if "tokenizer" not in parts:
             raise UserError(f"run.init_from={path} holds no tokenizer")
-        parts = {name: weights for name, weights in parts.items() if name in wanted | {"tokenizer"}}
-        halves = parts.pop("tokenizer").items()
-        if weights := {key: x for key, x in halves if ("decoder" if key.startswith("dec.") else "encoder") in wanted}:
-            parts["tokenizer"] = weights
+        tokenizer_weights = {
+            key: x
+            for key, x in parts.pop("tokenizer").items()
+            if ("decoder" if key.startswith("dec.") else "encoder") in wanted
+        }
+        parts = {name: weights for name, weights in parts.items() if name in wanted}
+        if tokenizer_weights:
+            parts["tokenizer"] = tokenizer_weights
         for name, updater in self.updaters.items():
             anew = [f"all of the {name}"]
             if name in parts:
-                anew = start_from(updater.model, self.classes, name, path, parts[name], classes.get(name, ()))
+                anew = start_with_classes(updater.model, self.classes, name, path, parts[name], classes.get(name, ()))
                 updater.restart_average()
             self.initialised_anew[name] = anew
         if self.config.model.variant == "post":
@@ -143,40 +165,47 @@ class TokenizerStage(Stage):
                 if key in self.tokenizer.state_dict() and not key.startswith("semantic_"):
                     raise UserError(f"run.init_from={path} has no fitting {key}, which the variant post keeps frozen")
 
+    def _updates_until(self, network: str, step: int) -> int:
+        """Count the steps from 1 to `step` that update a network."""
+        return self.plan.count(lambda _, target: UPDATES[network](target), step)
+
     def prepare(self, folder: Path | None) -> None:
-        for name, updater in self.updaters.items():  # Now that the plan knows how far the run has come.
-            updater.total = self.plan.count(MOVES[name], self.plan.steps)
+        # Restoring an extended run can have moved the plan's boundaries, and with them the lengths of the schedules.
+        for name, updater in self.updaters.items():
+            updater.total = self._updates_until(name, self.plan.steps)
         for restarts in self.restarts.values():
             restarts.total = self.updaters["tokenizer"].total
 
     def step(self, step: int) -> Mapping[str, Any]:
-        entry, target = self.plan.at(step)
+        _, target = self.plan.at(step)
         self.plan.done = step
-        number = self.plan.count(lambda entry, _: entry == 0, step)
-        if self._batch[0] != number:
-            self._batch = number, self.batches.at(number)
+        batch_number = self.plan.count(lambda entry, _: entry == 0, step)
+        if self._batch[0] != batch_number:
+            self._batch = batch_number, self.batches.at(batch_number)
         batch = self._batch[1]
         labels = self.drop_labels(batch["labels"], len(self.classes))
         chunks = zip(batch["images"].split(self.chunk), labels.split(self.chunk), self.carried.chunks, strict=True)
         values = mean_of([self._gradients(target, step, *chunk) for chunk in chunks])
-        for name, moves in MOVES.items():
-            if moves(entry, target):
-                count = self.plan.count(moves, step)
-                values |= self.update(self.updaters[name], count, step)
-                for restarts in self.restarts.values() if name == "tokenizer" else ():
+        for name, is_updated in UPDATES.items():
+            if not is_updated(target):
+                continue
+            count = self._updates_until(name, step)
+            values |= self.update(self.updaters[name], count, step)
+            if name == "tokenizer":
+                for restarts in self.restarts.values():
                     values |= restarts.after_update(count)
-        if step == self.plan.steps or self.plan.at(step + 1)[0] == 0:
+        if step == self.plan.steps or self.plan.at(step + 1)[0] == 0:  # The next step draws a new batch.
             self.carried.clear()
         return values
 
     def _gradients(
         self, target: Target, step: int, images: Tensor, labels: Tensor, carried: dict[str, Tensor]
     ) -> dict[str, Tensor]:
-        """Add one chunk's gradients to each network that the target moves."""
+        """Accumulate one chunk's gradients in each network that the target updates, and return the values to log."""
         values: dict[str, Tensor] = {}
         losses: dict[str, Tensor] = {}
         with self.runtime.autocast():
-            if MOVES["tokenizer"](0, target):
+            if UPDATES["tokenizer"](target):
                 losses["tokenizer"] = self._tokenizer_loss(target, images, labels, carried, values)
             with torch.no_grad():
                 if "tokens" not in carried and (target.DO_GAN_D or target.DO_PRIOR_AR):
@@ -188,16 +217,13 @@ class TokenizerStage(Stage):
                 found = self.adversary.discriminator_loss(images, carried["fake"], with_r1)
                 losses["discriminator"] = self.config.discriminator.weight * found.total
                 values |= {"loss/discriminator": found.adversarial, "loss/lecam": found.lecam}
-                values |= {
-                    "discriminator/real": found.real_logits.mean(),
-                    "discriminator/fake": found.fake_logits.mean(),
-                }
-                values |= {} if found.r1 is None else {"loss/r1": found.r1}
+                values["discriminator/real"] = found.real_logits.mean()
+                values["discriminator/fake"] = found.fake_logits.mean()
+                if found.r1 is not None:
+                    values["loss/r1"] = found.r1
             if target.DO_PRIOR_AR:
-                tokens = carried["tokens"]
-                losses["prior"] = values["loss/prior"] = self._nats(
-                    tokens, labels, None, self.hidden_rows(tokens)
-                ).mean()
+                nats = self._nats(carried["tokens"], labels, None, self.draw_visual_dropout(carried["tokens"]))
+                losses["prior"] = values["loss/prior"] = nats.mean()
         for name, loss in losses.items():
             self.updaters[name].backward(loss / self.config.accumulation)
         return values
@@ -205,7 +231,9 @@ class TokenizerStage(Stage):
     def _tokenizer_loss(
         self, target: Target, images: Tensor, labels: Tensor, carried: dict[str, Tensor], values: dict[str, Tensor]
     ) -> Tensor:
-        weights, encoding = self.config.loss, self._quantize(images, labels)
+        """Return the tokenizer's weighted loss. Its terms are put into `values`, and its outputs into `carried`."""
+        weights = self.config.loss
+        encoding = self._quantize(images, labels)
         carried["tokens"] = tokens = encoding.tokens
 
         def term(name: str, weight: float | Tensor, value: Tensor) -> Tensor:
@@ -215,8 +243,9 @@ class TokenizerStage(Stage):
         loss = images.new_zeros(())
         if target.DO_AE:
             fake = self._render(encoding.visual.codes, labels)
-            carried["fake"], error = fake.detach().contiguous(), fake - images
-            if weights.forgive_overshoot:  # Every use of the output clamps it.
+            carried["fake"] = fake.detach().contiguous()
+            error = fake - images
+            if weights.forgive_overshoot:  # Passing black or white does no harm, since every use clamps the output.
                 error = error.masked_fill((images.abs() >= 1) & (error * images > 0), 0)
             if target.DO_L2:
                 loss = loss + term("l2", weights.l2, error.square().mean())
@@ -225,18 +254,21 @@ class TokenizerStage(Stage):
             if target.DO_LPIPS:
                 loss = loss + term("perceptual", weights.perceptual, self.perceptual(fake, images))
             if target.DO_GAN_G:
-                fooling, last = self.adversary.generator_loss(fake), self.tokenizer.dec.get_parameter("out.weight")
-                balance = adaptive_weight(loss, fooling, last) if weights.adaptive_gan and loss.requires_grad else 1.0
-                loss = loss + term("gan", weights.gan * balance, fooling)
+                gan_loss = self.adversary.generator_loss(fake)
+                balance: float | Tensor = 1.0
+                if weights.adaptive_gan and loss.requires_grad:
+                    balance = adaptive_weight(loss, gan_loss, self.tokenizer.dec.get_parameter("out.weight"))
+                loss = loss + term("gan", weights.gan * balance, gan_loss)
             loss = loss + term("quantizer", weights.quantizer, encoding.visual.loss)
             self.restarts["codes"].observe(encoding.visual)
         if target.DO_PRIOR_ENC:
             assert encoding.prologue is not None
             self.restarts["prologue_codes"].observe(encoding.prologue)
-            nats = self._nats(tokens, labels, encoding.prologue.one_hot, self.hidden_rows(tokens))
-            shares, split = nats.mean(0) / nats.shape[1], nats.shape[1] - self.tokenizer.layout.visual_length
-            loss = loss + term("prior_prologue", weights.prior_prologue, shares[:split].sum())
-            loss = loss + term("prior_visual", weights.prior_visual, shares[split:].sum())
+            nats = self._nats(tokens, labels, encoding.prologue.one_hot, self.draw_visual_dropout(tokens))
+            shares = nats.mean(0) / nats.shape[1]  # Each position's share of the mean loss, [length].
+            prologue_length = len(shares) - self.tokenizer.layout.visual_length
+            loss = loss + term("prior_prologue", weights.prior_prologue, shares[:prologue_length].sum())
+            loss = loss + term("prior_visual", weights.prior_visual, shares[prologue_length:].sum())
             if weights.prologue_diversity:
                 information = self.tokenizer.semantic_quantizer.information(encoding.prologue.latents)
                 loss = loss + term("prologue_diversity", weights.prologue_diversity, -information)
@@ -249,6 +281,6 @@ class TokenizerStage(Stage):
                 return self.monitor.tokenizer(tokenizer)
         prior = self.updaters["prior"].best
         with evaluating(tokenizer, prior):
-            # A companion that never saw a label can only be asked for the null class.
+            # A companion prior that has never seen a label can only be asked for the null class.
             classes = self.classes if self.config.label_dropout < 1 else ()
             return self.monitor.tokenizer(tokenizer, ImageGenerator(tokenizer, prior, classes, self.config.sampling))

@@ -1,8 +1,12 @@
-"""Sharded tensors on disk, through Distributed Checkpoint. Any number of ranks reads what any other wrote."""
+"""Saving and loading sharded tensors with torch's Distributed Checkpoint.
+
+A checkpoint can be read by another number of ranks than wrote it.
+"""
 
 import pickle
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +18,8 @@ from torch.distributed import tensor as distributed
 from trainkeel.errors import RunError, UserError
 from trainkeel.torch.distributed.fsdp import mesh, split_like
 
-_RECORDS = {
+# The types that a metadata file may name, by module.
+_METADATA_TYPES = {
     "torch.distributed.checkpoint.metadata": {
         *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
         *("ChunkStorageMetadata", "TensorStorageMetadata"),
@@ -26,6 +31,7 @@ _RECORDS = {
 
 
 def write_shards(folder: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Write this rank's shards of the tensors into `folder`. Every rank must call this."""
     try:
         dcp.save(dict(tensors), storage_writer=_Writer(folder), planner=dcp.DefaultSavePlanner(False))
     except dcp.CheckpointException as error:
@@ -33,14 +39,19 @@ def write_shards(folder: Path, tensors: Mapping[str, Tensor]) -> None:
 
 
 def read_shards(folder: Path, sharded: bool) -> dict[str, Tensor]:
-    """All tensors: whole on the host, or split over the present ranks. No rank waits for another."""
+    """Read all tensors in `folder`. No rank waits for another.
+
+    With `sharded`, they are split over the current ranks. Otherwise, they are whole and on the host.
+    """
     reader = _Reader(folder)
     tensors: dict[str, Tensor] = {}
-    for key, about in reader.read_metadata().state_dict_metadata.items():
-        placed: dict[str, Any] = {"device_mesh": mesh(), "placements": [distributed.Shard(0)]} if sharded else {}
-        tensors[key] = (distributed if sharded else torch).empty(about.size, dtype=about.properties.dtype, **placed)
+    empty: Any = torch.empty
+    if sharded:
+        empty = partial(distributed.empty, device_mesh=mesh(), placements=[distributed.Shard(0)])
+    for key, metadata in reader.read_metadata().state_dict_metadata.items():
+        tensors[key] = empty(metadata.size, dtype=metadata.properties.dtype)
     try:
-        with warnings.catch_warnings(action="ignore"):  # That it loads in a single process.
+        with warnings.catch_warnings(action="ignore"):  # torch warns that it loads in a single process.
             dcp.load(tensors, storage_reader=reader, planner=dcp.DefaultLoadPlanner(False), no_dist=True)
     except dcp.CheckpointException as error:
         raise UserError(f"{folder} cannot be read: {_cause(error)}") from None
@@ -48,33 +59,39 @@ def read_shards(folder: Path, sharded: bool) -> dict[str, Tensor]:
 
 
 def placed_like(part: object, state: Any) -> Any:
-    """A model's or an optimizer's saved state, with what was saved whole split as the part's weights are."""
+    """Return a model's or an optimizer's saved state, with whole tensors sharded as the weights of `part` are."""
     if isinstance(part, nn.Module):
         own = part.state_dict()
         return {name: split_like(own.get(name), x) for name, x in state.items()}
     if isinstance(part, torch.optim.Optimizer):
         weights = [p for group in part.param_groups for p in group["params"]]
-        moments = {i: {k: split_like(weights[i], x) for k, x in kept.items()} for i, kept in state["state"].items()}
+        moments = {
+            index: {name: split_like(weights[index], x) for name, x in saved.items()}
+            for index, saved in state["state"].items()
+        }
         return state | {"state": moments}
     return state
 
 
 def _cause(error: Any) -> str:
+    """Return the message of the first rank's failure in a `CheckpointException`."""
     cause = next(iter(error.failures.values()))[0]
     return str(cause.__context__ if isinstance(cause.__context__, OSError) else cause)
 
 
 class _Writer(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
-        """It would add the folder's path and a random id, so that equal states gave different files."""
+        """Leave out the folder's path and a random id, so that equal states give equal files."""
 
 
 class _Reader(dcp.FileSystemReader):
+    """Reads a checkpoint without trusting its metadata file."""
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         path = Path(self.path, ".metadata")
         with path.open("rb") as file:
             try:
-                metadata = _Records(file).load()
+                metadata = _MetadataUnpickler(file).load()
             except pickle.UnpicklingError as error:
                 raise UserError(f"{path} is refused: {error}") from None
         if any(Path(x.relative_path).name != x.relative_path for x in metadata.storage_data.values()):
@@ -82,10 +99,10 @@ class _Reader(dcp.FileSystemReader):
         return metadata
 
 
-class _Records(pickle.Unpickler):
-    """torch's own reader would run whatever the file names."""
+class _MetadataUnpickler(pickle.Unpickler):
+    """Unpickles only the types that checkpoint metadata needs. torch's own reader would run any code in the file."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if name not in _RECORDS.get(module, ()):
+        if name not in _METADATA_TYPES.get(module, ()):
             raise pickle.UnpicklingError(f"it would run {module}.{name}")
         return super().find_class(module, name)

@@ -1,4 +1,4 @@
-"""FSDP2: each rank holds a slice of every weight, and a block is whole only while it runs."""
+"""Sharding with FSDP2. Each rank holds a slice of every weight, and a block is whole only while it runs."""
 
 import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -17,31 +17,43 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def shard(model: M, blocks: Iterable[nn.Module], ranks: Ranks, replicated: Collection[nn.Parameter] = ()) -> M:
-    """Under `run.strategy=fsdp` on several ranks, shard `model` in place. All ranks must then call it equally often.
+    """Shard a model in place, if `run.strategy` is `fsdp` and there are several ranks.
+
+    All ranks must then call the model equally often.
 
     Args:
-        blocks: Gathered one at a time, inner ones first; the other weights together. Only a block's own `forward`
-            may read its weights. They may still be on the host, and move to the device as they are sharded.
+        model: The model. Its weights may still be on the host; they move to the device as they are sharded.
+        blocks: The submodules that are gathered one at a time, inner ones first. Only a block's own `forward` may read
+            its weights. The weights outside all blocks are gathered together.
+        ranks: The ranks, usually a `Runtime`.
         replicated: Weights that stay whole on every rank.
 
     Returns:
-        A model on the same shards, for optimizers, averages and checkpoints; `model` itself if nothing is sharded.
+        A second model on the same shards, to give to optimizers, averages and checkpoints. If nothing is sharded, this
+        is `model` itself.
     """
     if not ranks.sharded:
         return model
     from torch.distributed.fsdp import fully_shard
 
-    # FSDP's modules cannot be copied, and swap their weights as they run.
-    view = _copy_with(model, {name: nn.Parameter(p.to("meta")) for name, p in model.named_parameters()})
+    # FSDP's modules cannot be copied and swap their weights as they run, so a plain skeleton is copied first.
+    skeleton = _copy_with(model, {name: nn.Parameter(p.to("meta")) for name, p in model.named_parameters()})
     units: list[nn.Module] = [*blocks, model]
     for module in units:
         module.register_forward_hook(_without_views)
         fully_shard(module, mesh=mesh(), ignored_params=set(replicated))
-    return _copy_with(view, dict(model.named_parameters()), dict(model.named_buffers()))
+    return _copy_with(skeleton, dict(model.named_parameters()), dict(model.named_buffers()))
 
 
 def unsharded(model: M) -> M:
-    """A frozen, whole copy of what `shard` has returned, or the model itself if it is whole. Every rank calls it."""
+    """Gather a sharded model, for example to evaluate it. Every rank must call this.
+
+    Args:
+        model: What `shard` has returned, or a copy of it.
+
+    Returns:
+        A frozen copy with whole weights, or the model itself if it is not sharded.
+    """
     if not any(map(is_sharded, model.parameters())):
         return model
     weights: dict[str, Any] = {name: p.detach() for name, p in model.named_parameters()}
@@ -51,7 +63,7 @@ def unsharded(model: M) -> M:
 
 @contextmanager
 def outer_weights(model: Any) -> Iterator[None]:
-    """Keep the weights outside a sharded model's blocks whole, so that other methods than `forward` can run."""
+    """Gather the weights outside a sharded model's blocks, so that methods other than `forward` can use them."""
     if not hasattr(model, "unshard"):
         yield
         return
@@ -61,7 +73,12 @@ def outer_weights(model: Any) -> Iterator[None]:
 
 
 def load_whole(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """`load_state_dict` of whole weights, into a model that may be sharded."""
+    """Load whole weights into a model that may be sharded.
+
+    Args:
+        model: The model. If it is sharded, each rank keeps its own slice.
+        weights: A state dict with exactly the model's names and shapes.
+    """
     own = model.state_dict()
     model.load_state_dict({name: split_like(own.get(name), x) for name, x in weights.items()})
 
@@ -71,12 +88,12 @@ def is_sharded(tensor: object) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's slice, which shares its memory."""
+    """Return this rank's slice of a tensor, sharing its memory. A whole tensor is returned as it is."""
     return cast(Tensor, tensor.detach().to_local() if is_sharded(tensor) else tensor)
 
 
 def split_like(own: Any, given: Any) -> Any:
-    """This rank's slice of `given`, if that is a whole tensor with the shape of the sharded `own`."""
+    """Shard `given` as `own` is sharded, if it is a whole tensor of the same shape. Otherwise, return it as it is."""
     if not is_sharded(own) or is_sharded(given) or not isinstance(given, Tensor) or given.shape != own.shape:
         return given
     from torch.distributed.tensor import distribute_tensor
@@ -86,19 +103,20 @@ def split_like(own: Any, given: Any) -> Any:
 
 @cache
 def mesh() -> Any:
+    """Return the one-dimensional device mesh of all ranks."""
     from torch.distributed.device_mesh import init_device_mesh
 
     return init_device_mesh("cpu" if dist.get_backend() == "gloo" else "cuda", (dist.get_world_size(),))
 
 
 def _without_views(module: nn.Module, inputs: Any, outputs: Any) -> Any:
-    """FSDP hangs its backward hook on the outputs, and a view that is later written to would lose it."""
+    """Clone outputs that are views. FSDP puts its backward hook on them, and writing to a view would drop the hook."""
     return tree_map_only(Tensor, lambda x: x if x._base is None else x.clone(), outputs)
 
 
 @torch.no_grad()
 def _copy_with(model: M, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor] | None = None) -> M:
-    """A copy of the modules alone, with these tensors in their places. By default it shares the buffers."""
+    """Copy a model's modules, with the given tensors in place of its own. By default, the buffers are shared."""
     memo = {id(p): parameters[name] for name, p in model.named_parameters()}
     memo |= {id(x): x if buffers is None else buffers[name] for name, x in model.named_buffers()}
     return copy.deepcopy(model, memo)

@@ -1,4 +1,4 @@
-"""Gradients across ranks, and their size."""
+"""Averaging gradients over ranks, and measuring their norms."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
@@ -15,22 +15,29 @@ BUCKET_BYTES = 2**27
 
 @torch.no_grad()
 def average_gradients(parameters: Iterable[Tensor]) -> None:
-    """Replace each gradient by its mean over ranks; a missing one counts as zero. Nothing happens on one process.
+    """Replace each gradient by its mean over all ranks. In a single process, this does nothing.
 
-    Unlike DistributedDataParallel's, the buckets are the same from the first step on, so a resume is exact on any
-    number of ranks, and it does not matter which methods or losses led to the gradients.
+    Unlike those of DistributedDataParallel, the buckets are the same from the first step on. So a resumed run is exact
+    on any number of ranks, and it does not matter which methods or losses produced the gradients.
+
+    Args:
+        parameters: The same parameters, in the same order, on every rank. A missing gradient counts as zero.
     """
     if _alone():
         return
     for bucket in _buckets([p for p in parameters if p.requires_grad]):
         flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in bucket])
         dist.all_reduce(flat)
-        for p, grad in zip(bucket, flat.div_(dist.get_world_size()).split([p.numel() for p in bucket]), strict=True):
+        means = flat.div_(dist.get_world_size()).split([p.numel() for p in bucket])
+        for p, grad in zip(bucket, means, strict=True):
             p.grad = (torch.empty_like(p) if p.grad is None else p.grad).copy_(grad.view(p.shape))
 
 
 def used_on_any_rank(parameters: Sequence[Tensor]) -> list[Tensor]:
-    """Those with a gradient. Ranks can differ in that, as under layer drop; they agree on the host, not the device."""
+    """Return the parameters that have a gradient on at least one rank.
+
+    Ranks can differ in this, for example under layer drop. They compare on the host, so that none waits for its GPU.
+    """
     used = [p.grad is not None for p in parameters]
     if parameters and not _alone():
         group = control_group()
@@ -45,6 +52,7 @@ def _alone() -> bool:
 
 
 def _buckets(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Split parameters into consecutive groups of about `BUCKET_BYTES`."""
     start = size = 0
     for end, parameter in enumerate(parameters, 1):
         size += parameter.nbytes
@@ -54,18 +62,27 @@ def _buckets(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def gradient_norms(model: nn.Module) -> dict[str, Tensor]:
-    """The L2 norm of each parameter's gradient, left on its device."""
+    """Measure each parameter's gradient.
+
+    Args:
+        model: A model after a backward pass. If it is sharded, every rank must call this.
+
+    Returns:
+        The L2 norm of each gradient by parameter name, as scalars on the model's device. Parameters without a gradient
+        are left out.
+    """
     grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return dict(zip(grads, gradient_norms_of(list(grads.values())), strict=True)) if grads else {}
 
 
 def gradient_norms_of(gradients: list[Tensor]) -> Tensor:
-    """[len(gradients)]. If some are sharded, those that are whole must be the same on every rank."""
+    """Return the L2 norms, [len(gradients)]. If some gradients are sharded, the whole ones must agree on all ranks."""
     norms = torch.stack(torch._foreach_norm([local(gradient) for gradient in gradients]))
     if any(map(is_sharded, gradients)):
         norms.square_()
-        for index in (index for index, gradient in enumerate(gradients) if not is_sharded(gradient)):
-            norms[index] /= dist.get_world_size()
+        for index, gradient in enumerate(gradients):
+            if not is_sharded(gradient):  # Every rank adds it, but it must count once.
+                norms[index] /= dist.get_world_size()
         dist.all_reduce(norms)
         norms.sqrt_()
     return norms

@@ -1,4 +1,4 @@
-"""Joining the other ranks of a launcher, also after it has restarted them."""
+"""Joining the process group of a launcher, also after the launcher has restarted its ranks."""
 
 import atexit
 import os
@@ -14,22 +14,25 @@ import torch.distributed as dist
 
 from trainkeel.errors import RunError
 
-_control: list[Any] = []  # The only reference, so that the group can end before the interpreter does.
+_control: list[Any] = []  # This is the group's only reference, so clearing the list ends the group.
 
 
 def control_group() -> Any:
-    """A group on the CPU, for agreeing on things without waiting for a GPU. None if the caller joined the ranks."""
+    """Return a process group on the CPU, in which ranks can agree on something without waiting for a GPU.
+
+    It is None if the process group was set up by the user's code and not by `join`.
+    """
     return _control[0] if _control else None
 
 
 @cache
 def join(cpu: bool) -> torch.device:
-    """This rank's device."""
+    """Join the other ranks, and return this rank's device."""
     from accelerate import PartialState
 
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and not dist.is_initialized():
         store, rank, size = next(dist.rendezvous("env://"))
-        fresh = dist.PrefixStore(_attempt(store, rank, size), store)
+        fresh = dist.PrefixStore(_attempt_name(store, rank, size), store)
         dist.init_process_group("gloo" if cpu else "nccl", store=fresh, rank=rank, world_size=size)
     state = PartialState(cpu=cpu)  # Without `cpu`, every rank of a CPU job believes that it is alone.
     if state.num_processes != int(os.environ["WORLD_SIZE"]):
@@ -41,20 +44,24 @@ def join(cpu: bool) -> torch.device:
 
 
 def _leave(state: Any, cpu: bool) -> None:
-    # After an error the others may be inside a collective, and NCCL's orderly shutdown would wait for them.
+    """Shut the process groups down as Python exits."""
+    # After an error, the other ranks may be inside a collective, and NCCL's orderly shutdown would wait for them.
     if cpu or not hasattr(sys, "last_value"):
         state.destroy_process_group()
-    _control.clear()  # This joins its threads. One that freed a tensor during Python's exit would abort the process.
+    # This joins the group's threads. A thread that freed a tensor during Python's exit would abort the process.
+    _control.clear()
 
 
-def _attempt(store: dist.Store, rank: int, size: int) -> str:
-    """A name that the live ranks share, and that no earlier start has used.
+def _attempt_name(store: dist.Store, rank: int, size: int) -> str:
+    """Agree with the other live ranks on a name that no earlier start has used.
 
-    torchrun keeps its store over a restart, so a rank that is early would find a dead rank's address there and hang.
-    Its count of restarts cannot tell starts apart, since it differs between nodes.
+    torchrun keeps its store across a restart, so an early rank would find a dead rank's address there and hang.
+    torchrun's restart count cannot tell the starts apart, since it differs between nodes. So each rank posts a random
+    name, and rank 0 answers each of them with its own until all have joined.
     """
-    name, deadline = uuid.uuid4().hex, time.monotonic() + store.timeout.total_seconds()  # type: ignore[attr-defined]
-    if rank:
+    name = uuid.uuid4().hex
+    deadline = time.monotonic() + store.timeout.total_seconds()  # type: ignore[attr-defined]
+    if rank > 0:
         store.set(f"trainkeel/asks/{rank}", name)
         attempt = store.get(f"trainkeel/answer/{name}").decode()
         store.add(f"trainkeel/joined/{attempt}", 1)

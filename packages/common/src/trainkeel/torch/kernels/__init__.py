@@ -1,4 +1,8 @@
-"""Fast paths that several packages share, behind one switch."""
+"""Fast paths that several packages share.
+
+Each one asks `use_fast_path`, and stands beside a plain form that the tests compare it with. A fast path is worth
+keeping only if it shortens a whole training step by a tenth or more.
+"""
 
 import lazy_loader
 

@@ -1,6 +1,7 @@
 """The one switch for all hand-tuned fast paths."""
 
 import os
+from functools import cache
 
 import torch
 
@@ -20,6 +21,18 @@ def use_fast_path(*private_operators: str) -> bool:
         False if fast paths are turned off, or if one of the operators is missing.
     """
     return os.environ.get(VARIABLE) != "0" and all(_has_operator(name) for name in private_operators)
+
+
+@cache
+def is_amd_with_avx512() -> bool:
+    """Say whether this is an AMD CPU with AVX-512, on which oneDNN outruns torch's default libraries.
+
+    Older releases of torch cannot name the CPU, and so take the plain forms.
+    """
+    if not (hasattr(torch.cpu, "get_capabilities") and torch.backends.mkldnn.is_available()):
+        return False
+    name = torch.cpu.get_capabilities().get("cpu_name", "")
+    return "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _has_operator(name: str) -> bool:

@@ -1,4 +1,8 @@
-"""Optimizers, learning-rate schedules and weight averages."""
+"""Optimizers, learning-rate schedules and moving averages of weights.
+
+A new optimizer gets a branch in `optimizers.make_optimizer`, and a new schedule goes in `schedules.py`. A package
+offers either one by adding its name to the choices in its config.
+"""
 
 import lazy_loader
 

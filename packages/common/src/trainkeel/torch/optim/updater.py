@@ -1,4 +1,4 @@
-"""A network with its optimizers and its average."""
+"""A model together with its optimizers and its moving average."""
 
 from collections.abc import Mapping
 from typing import Generic, TypeVar
@@ -15,12 +15,23 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class Updater(Generic[M]):
-    """Turns a model's gradients into an update. A package fills `optimizers` and sets their rates.
+    """Turns a model's gradients into weight updates, on any number of ranks.
+
+    The caller fills `optimizers` and sets their learning rates. One update is `backward` for each accumulation chunk,
+    then `gather_gradients`, then `apply`.
 
     Args:
-        name: Of its parts in a checkpoint.
-        model: Under FSDP, what `shard` has returned.
-        ema_half_life: In updates; 0 keeps no average.
+        name: The model's name in a checkpoint. The names of its optimizers and its average begin with it.
+        model: The model to train. Under FSDP, pass what `shard` has returned.
+        ema_half_life: The half-life of the moving average, in updates. With 0, no average is kept.
+
+    Example:
+        >>> updater = Updater("model", nn.Linear(2, 1))
+        >>> updater.optimizers["sgd"] = torch.optim.SGD(updater.parameters, lr=0.1)
+        >>> updater.backward(updater.model(torch.ones(2)).sum())
+        >>> updater.apply(1, updater.gather_gradients(), clip=1.0)
+        >>> list(updater.state)
+        ['model', 'model_sgd']
     """
 
     def __init__(self, name: str, model: M, ema_half_life: float = 0) -> None:
@@ -33,33 +44,57 @@ class Updater(Generic[M]):
 
     @property
     def best(self) -> M:
-        """The weights to evaluate. If they are sharded this gathers a whole copy, so every rank must ask."""
+        """The model to evaluate: the one with the EMA weights if they are kept, and else the trained one.
+
+        If the weights are sharded, this gathers a whole copy, so every rank must read it.
+        """
         return unsharded(self.ema.average if self.ema else self.model)
 
     @property
     def state(self) -> Mapping[str, Part]:
-        optimizers = {f"{self.name}_{kind}": optimizer for kind, optimizer in self.optimizers.items()}
-        return {self.name: self.model, **optimizers, **({f"{self.name}_ema": self.ema.average} if self.ema else {})}
+        """The model, its optimizers and its average, by their names in a checkpoint."""
+        parts: dict[str, Part] = {self.name: self.model}
+        parts |= {f"{self.name}_{kind}": optimizer for kind, optimizer in self.optimizers.items()}
+        if self.ema:
+            parts[f"{self.name}_ema"] = self.ema.average
+        return parts
 
     def restart_average(self) -> None:
+        """Set the moving average to the model's current weights, such as after loading them."""
         if self.ema:
             self.ema.average.load_state_dict(self.model.state_dict())
 
     def backward(self, loss: Tensor) -> None:
-        """Gradients for this model alone: the others that the loss passes through stay frozen."""
-        loss.backward(inputs=None if self._sharded else self.parameters)  # Shards are no part of the graph.
+        """Accumulate gradients for this model alone. Other models that the loss depends on get none.
+
+        Args:
+            loss: A scalar.
+        """
+        # Shards are not in the autograd graph, so they cannot be named as its inputs.
+        loss.backward(inputs=None if self._sharded else self.parameters)
 
     def gather_gradients(self) -> Tensor:
-        """Average the gradients over ranks, and return their norm."""
-        average_gradients(used_on_any_rank(self._replicas))  # The backward pass has averaged the shards.
+        """Average the gradients over all ranks. Every rank must call this.
+
+        Returns:
+            The L2 norm of all gradients together, as a scalar on the model's device.
+        """
+        average_gradients(used_on_any_rank(self._replicas))  # FSDP has already averaged the sharded ones.
         gradients = [p.grad for p in self.parameters if p.grad is not None]
         if any(map(is_sharded, gradients)):
             return gradient_norms_of(gradients).square().sum().sqrt()
         return nn.utils.get_total_norm(gradients, foreach=not self.parameters[0].is_mps)
 
     def apply(self, count: int, norm: Tensor, clip: float = 0) -> None:
-        """Do update number `count`, from 1, with the gradients' `norm` cut to `clip` unless that is 0."""
-        if clip and (gradients := [local(p.grad) for p in self.parameters if p.grad is not None]):
+        """Clip the gradients, step the optimizers, clear the gradients and update the moving average.
+
+        Args:
+            count: The number of this update, from 1.
+            norm: What `gather_gradients` has returned.
+            clip: The largest allowed norm of the gradients. With 0, they are not clipped.
+        """
+        gradients = [local(p.grad) for p in self.parameters if p.grad is not None] if clip else []
+        if gradients:
             torch._foreach_mul_(gradients, (clip / (norm + 1e-6)).clamp(max=1))
         for optimizer in self.optimizers.values():
             optimizer.step()

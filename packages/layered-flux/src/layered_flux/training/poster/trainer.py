@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from layered_flux.config import TrainConfig
+from layered_flux.data.sources import Designs, spread
 from layered_flux.designs.design import Design
 from layered_flux.designs.frame import Frame
 from layered_flux.designs.sheets import design_rows
@@ -20,12 +21,11 @@ from layered_flux.stored import INFO, PART, Stored
 from layered_flux.synthesis.generator import DesignGenerator
 from layered_flux.training.poster.examples import Example, Lesson
 from layered_flux.training.poster.losses import finder_losses, matting_losses
-from layered_flux.data.sources import Designs, spread
 from layered_flux.training.updater import Updater
 from trainkeel.errors import UserError
 from trainkeel.logs import Image
 from trainkeel.seeding import batch_at, derive_seed, seed_globals
-from trainkeel.torch import Runtime
+from trainkeel.torch import Runtime, start_from
 from trainkeel.training import Trainer
 
 WINDOW = 96  # A design's uses are spread over the time in which so many others are read.
@@ -61,7 +61,7 @@ class PosterTrainer(Trainer):
             stored = Stored(origin)
             if stored.config.model.codec != "poster":
                 raise UserError(f"run.init_from={origin} has the {stored.config.model.codec} codec, not poster")
-            self.networks.load_state_dict(stored.read(PART))
+            start_from(self.networks, stored.read(PART), PART, origin)
         elif self.config.poster.pretrained:
             self.networks.load_state_dict(shipped_weights())
 

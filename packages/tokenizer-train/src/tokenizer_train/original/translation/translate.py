@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from tokenizer_train.config import PriorTrainConfig, TrainConfig
 from tokenizer_train.original.translation import keys
 from tokenizer_train.original.translation.yaml_files import merge, split_override
-from tokenizer_train.training.phases import parse_phases
+from tokenizer_train.phases.parsing import parse_phases
 from trainkeel.config import flatten, read_yaml
 from trainkeel.errors import UserError
 

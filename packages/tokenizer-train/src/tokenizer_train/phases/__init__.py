@@ -1,0 +1,1 @@
+"""The phases of tokenizer training, which say which losses each step has."""
