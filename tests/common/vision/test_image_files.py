@@ -11,7 +11,7 @@ from PIL import Image, ImageCms, ImageOps
 from trainkeel.vision import DataConfig, open_data, open_images, read_image
 
 
-def png(values, colour_type, size=None):
+def png(values, colour_type, size=None, transparent=None):
     """A 16-bit PNG, written from the specification: Pillow cannot write most of them."""
 
     def chunk(kind, body):
@@ -19,7 +19,10 @@ def png(values, colour_type, size=None):
 
     header = struct.pack(">IIBBBBB", *(size or values.shape[1::-1]), 16, colour_type, 0, 0, 0)
     rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
-    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    key = b"" if transparent is None else chunk(b"tRNS", struct.pack(">HHH", *transparent))
+    return (
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + key + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    )
 
 
 @pytest.mark.parametrize("name", ["a.PNG", "ü 猫.bmp", "a.TIFF", "a.webp", "a.ppm", "a.gif"])
@@ -59,6 +62,8 @@ def test_transparency_is_on_white(put):
         (put("f.png", png(np.array([[[0, 13107]]]), 4)), [204] * 3),
         (put("g.png", png(np.array([[[65535, 0, 0, 13107]]]), 6)), [255, 204, 204]),
         (put("h.png", np.array([[700]], np.uint16), transparency=700), [255] * 3),
+        (put("i.png", png(np.array([[[1, 2, 3]]]), 2, transparent=(1, 2, 3))), [255] * 3),
+        (put("j.png", png(np.array([[[257, 2, 3]]]), 2, transparent=(1, 2, 3))), [1, 0, 0]),
     ]
     assert [read_image(path)[0, 0].tolist() for path, _ in cases] == [expected for _, expected in cases]
 
@@ -90,6 +95,8 @@ def test_icc_profile_is_applied(put):
 def test_bad_files_are_named(put, rng, tmp_path, refused):
     whole = put("whole.jpg", rng.integers(0, 256, (64, 64, 3), np.uint8)).read_bytes()
     refused("cut.jpg.*truncated", read_image, put("cut.jpg", whole[: len(whole) // 2]))
+    deep = png(rng.integers(0, 65536, (64, 64, 3)), 2)
+    refused("cut.png cannot be read", read_image, put("cut.png", deep[: len(deep) // 2]))
     refused("text.png.*damaged", read_image, put("text.png", "<html>"))
     refused("empty.tif", read_image, put("empty.tif", b"II*\0"))
     refused("absent.png.*No such file", read_image, tmp_path / "absent.png")
@@ -102,6 +109,7 @@ WRITERS = {
     "colour png": (3, "png", lambda path, x: path.write_bytes(png(x, 2))),
     "grey tiff": (1, "tif", lambda path, x: tifffile.imwrite(path, x[..., 0], byteorder=">")),
     "lzw tiff": (1, "tif", lambda path, x: Image.fromarray(x[..., 0]).save(path, compression="tiff_lzw")),
+    "lzw colour": (3, "tif", lambda path, x: tifffile.imwrite(path, x, photometric="rgb", compression="lzw")),
     "four samples": (4, "tif", lambda path, x: tifffile.imwrite(path, x, photometric="rgb")),
     "imagej": (2, "tif", lambda path, x: tifffile.imwrite(path, x.transpose(2, 0, 1), imagej=True)),
     "float hwc": (5, "tif", lambda path, x: tifffile.imwrite(path, x.astype(np.float32), compression="zlib")),

@@ -171,6 +171,8 @@ def test_shards(tmp_path, pixels, refused, monkeypatch):
         assert images.labels.tolist() == [2, 0] and pixels(images)[:, 0, 0, 0].tolist() == [1, 2]
     refused("no file matches s-11.tar", open_images, "s-{09..11}.tar")
     refused("from 1 to", open_images, "s-{0..99999999999}.tar")
+    refused("from 1 to", open_images, "s-{a,{0..9999}{0..9999}}.tar")
+    refused("braces do not match", open_images, "s-{0..1.tar")
     assert open_images(write_tar("plain.tar", {"x/1.png": grey(0), "y/1.png": grey(0)})).classes == ("x", "y")
 
 

@@ -1,4 +1,4 @@
-"""A model's images as a picture or an .npz file."""
+"""Write a model's images as a .png grid or an .npz file."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,8 +12,7 @@ from trainkeel.io.atomic import PathLike, atomic_file, check_output
 from trainkeel.logs.media import Image
 from trainkeel.vision.data.display import image_grid, to_pixels
 
-MAX_GRID_VALUES = 2**27
-MAX_SAMPLES = 10**8
+MAX_GRID_VALUES = 2**27  # The most values, over all images and channels, in one .png grid.
 
 
 def check_image_file(
@@ -35,18 +34,21 @@ def finite_images(chunks: Iterable[np.ndarray], what: str) -> Iterator[np.ndarra
 
 
 def write_images(
-    out: Path, images: Iterable[np.ndarray], count: int, columns: int, limits: Sequence[float], **others: Any
+    out: Path, images: Iterable[np.ndarray], count: int, columns: int, intensity_range: Sequence[float], **others: Any
 ) -> None:
-    """Chunks of images [B, C, H, W] in [−1, 1] as a .png grid, or as `arr_0` [n, H, W, C] of an .npz."""
+    """Write chunks of images [B, C, H, W] in [-1, 1] as a .png grid, or as `arr_0` [n, H, W, C] of an .npz.
+
+    An .npz file is streamed. It holds values in the `intensity_range`, and the `others` arrays beside them.
+    """
     if out.suffix.lower() == ".npz":
-        write_npz(out, "arr_0", count, (to_pixels(chunk, limits) for chunk in images), others)
+        write_npz(out, "arr_0", count, (to_pixels(chunk, intensity_range) for chunk in images), others)
         return
     with atomic_file(out) as file:
         file.write(Image(image_grid(np.concatenate(list(images)), columns)).data)
 
 
 def pairs_in_rows(pairs: np.ndarray, columns: int) -> np.ndarray:
-    """Pairs [n, 2, C, H, W] ordered for a grid: a row of images above the row of their reconstructions."""
+    """Order pairs [n, 2, C, H, W] for a grid, so that each row of images is above their reconstructions."""
     blanks = np.ones((-len(pairs) % columns, *pairs.shape[1:]), pairs.dtype)
     rows = np.concatenate([pairs, blanks]).reshape(-1, columns, *pairs.shape[1:])
     return rows.swapaxes(1, 2).reshape(-1, *pairs.shape[2:])

@@ -1,4 +1,4 @@
-"""The `reconstruct` command of every image package, given its autoencoder. This imports torch."""
+"""Write an autoencoder's reconstructions, for the `reconstruct` command. This module needs torch."""
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -17,42 +17,58 @@ from trainkeel.vision.data.subsets import Subset
 from trainkeel.vision.metrics.similarity import psnr
 from trainkeel.vision.sources.selection import without_built_in
 
-ROW = 8  # Pairs in a row of the picture.
-PICTURED = 32
+GRID_COLUMNS = 8
+GRID_IMAGES = 32  # The default number of images for a .png.
 
 
 def check_reconstruct_request(out: PathLike | None, n: int | None, inputs: Iterable[object]) -> Path | None:
+    """Check `--n` and `--out` before any work is done, and return `out` as a path."""
     if n is not None and n < 1:
         raise UserError(f"--n must be at least 1, got {n}")
     return None if out is None else check_output(out, ".npz", ".png", inputs=without_built_in(inputs))
 
 
 def write_reconstructions(
-    whole: ImageSet, n: int | None, out: Path | None, runtime: Runtime, trips: Callable[[Subset], Iterator[Tensor]]
+    whole: ImageSet,
+    n: int | None,
+    out: Path | None,
+    runtime: Runtime,
+    reconstruct: Callable[[Subset], Iterator[Tensor]],
 ) -> dict[str, Any]:
-    """Reconstruct at most `n` images into `out`; without it, return them as `images`.
+    """Reconstruct images across the ranks, and write the results to `out` or return them.
 
     Args:
-        trips: Gives this rank's batches of images and their reconstructions, [B, 2, C, H, W].
-    """
-    picture = out is not None and out.suffix.lower() == ".png"
-    images, scores = Subset(whole, n or (PICTURED if picture else None)), []
-    check_image_file(out, 2 * len(images), whole.shape)
+        whole: The images to choose from.
+        n: The most images to use, evenly spaced. None means 32 for a .png, and else all.
+        out: A file that `check_reconstruct_request` has accepted, or None.
+        runtime: The ranks that share the work.
+        reconstruct: Yields this rank's batches of images and their reconstructions, [B, 2, C, H, W].
 
-    def scored() -> Iterator[np.ndarray]:
-        for pairs in finite_images(in_turns(trips(images), len(images), runtime, "reconstructing"), "reconstructions"):
+    Returns:
+        `data`, `n`, the mean `psnr`, and `path` or, without `out`, the pixels [n, H, W, C] as `images`.
+    """
+    as_grid = out is not None and out.suffix.lower() == ".png"
+    images = Subset(whole, n or (GRID_IMAGES if as_grid else None))
+    count = len(images)
+    check_image_file(out, 2 * count, whole.shape)
+    scores = []
+
+    def scored_pairs() -> Iterator[np.ndarray]:
+        for pairs in finite_images(in_turns(reconstruct(images), count, runtime, "reconstructing"), "reconstructions"):
             scores.append(psnr(pairs[:, 0], pairs[:, 1]))
             yield pairs
 
-    results: dict[str, Any] = {"data": whole.name, "n": len(images)}
+    results: dict[str, Any] = {"data": whole.name, "n": count}
+    chunks: Iterator[np.ndarray] = (pairs[:, 1] for pairs in scored_pairs())
     if out is None:
-        results["images"] = np.concatenate([to_pixels(pairs[:, 1], whole.intensity_range) for pairs in scored()])
+        results["images"] = np.concatenate([to_pixels(chunk, whole.intensity_range) for chunk in chunks])
     else:
-        columns, results["path"] = min(ROW, len(images)), out
+        columns = min(GRID_COLUMNS, count)
+        if as_grid:
+            chunks = iter([pairs_in_rows(np.concatenate(list(scored_pairs())), columns)])
         names = [whole.item_name(index) for index in images.indices.tolist()]
-        chunks = (
-            iter([pairs_in_rows(np.concatenate(list(scored())), columns)]) if picture else (p[:, 1] for p in scored())
+        runtime.stream_to_main(
+            chunks, lambda x: write_images(out, x, count, columns, whole.intensity_range, names=names)
         )
-        layout = len(images), columns, whole.intensity_range
-        runtime.stream_to_main(chunks, lambda chunks: write_images(out, chunks, *layout, names=names))
+        results["path"] = out
     return results | {"psnr": float(np.concatenate(scores).mean())}

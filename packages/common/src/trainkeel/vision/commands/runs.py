@@ -1,4 +1,4 @@
-"""Where a run on images may be written, and what it knows of its data."""
+"""Check where a run on images may be written, and read what it has stored about its data."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -31,13 +31,15 @@ def check_run_folder(out: PathLike, config: object, path_keys: Mapping[str, Sequ
     named = (getattr(getattr(config, name, None), key, None) for name, keys in path_keys.items() for key in keys)
     paths = without_built_in([*named, *others])
     folder = check_output(out, folder=True, inputs=paths)
-    # The readers of folders pass over a run, so these images would drop out of the data.
-    if folder.is_dir() and (source := _folder_around(folder, paths)):
+    # A folder source skips run folders, so images in this one would drop out of the data.
+    source = _folder_around(folder, paths) if folder.is_dir() else None
+    if source:
         for name in walk(folder):
             if suffix(name) in READABLE | {"tar"}:
                 raise UserError(f"{out} holds images of {source}, such as {name}; give the run a folder of its own")
 
 
 def _folder_around(folder: Path, paths: Iterable[object]) -> object:
+    """Return the first of the `paths` that contains `folder`, or None."""
     places = folder.resolve().parents
     return next((x for x in paths if isinstance(x, str | os.PathLike) and Path(x).resolve() in places), None)

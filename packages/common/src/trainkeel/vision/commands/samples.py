@@ -11,8 +11,10 @@ from torch import Tensor
 from trainkeel.errors import UserError
 from trainkeel.seeding import derive_seed
 from trainkeel.torch import Runtime, in_turns
-from trainkeel.vision.commands.output import MAX_SAMPLES, finite_images, write_images
+from trainkeel.vision.commands.output import finite_images, write_images
 from trainkeel.vision.data.display import to_pixels
+
+MAX_SAMPLES = 10**8
 
 
 def check_sample_count(count: int) -> None:

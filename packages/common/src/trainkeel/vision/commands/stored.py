@@ -1,4 +1,4 @@
-"""A trained image model on disk, as the commands that read it need it. This imports torch."""
+"""Open a trained image model and its data, for the commands that read one. This module needs torch."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -51,19 +51,21 @@ class ImageModel(StoredModel[C]):
         return without_built_in(super().inputs)
 
     def read_source(self, path: Path) -> Store | None:
-        """The package's own kinds of data file, if it has any."""
+        """Open a path in one of the package's own kinds of data file, or return None. Subclasses override this."""
         return None
 
     @property
     def intensity_range(self) -> tuple[float, float]:
+        """The stored values that the model's -1 and 1 stand for."""
         limits = self.config.data.intensity_range
         return EIGHT_BIT if limits == "auto" else limits
 
     def code_at(self, key: str) -> str | None:
         name = flatten(to_dict(self.config))[key]
-        return name if name and is_factory(name) and name.partition(":")[0] != "sample" else None
+        return name if name and _is_user_code(name) else None
 
     def refuse_fid_keys_without(self, features: str | None) -> None:
+        """Refuse overrides of the FID's keys if no feature network is named, since they would do nothing."""
         if not features:
             refuse_idle(self.changed, FID_KEYS, "without eval.features, the network of the FID, such as inception")
 
@@ -71,21 +73,29 @@ class ImageModel(StoredModel[C]):
         return Runtime(self.config.run)
 
     def open_splits(self, data: object | None = None) -> ImageData:
-        """The splits of the model's data, or of other `data`."""
+        """Open the splits of the model's own data, or of `data` in its place."""
         config = self.config.data
         if data is not None and config.source != PYTHON_OBJECT and "data.eval_source" not in self.named:
             config = replace(config, eval_source=None)
-        self.refuse_unnamed_code(["data.eval_source"] * bool(config.eval_source) + ["data.source"] * (data is None))
+        if config.eval_source:
+            self.refuse_unnamed_code(["data.eval_source"])
+        if data is None:
+            self.refuse_unnamed_code(["data.source"])
         identity = self.checkpoint.about.get("identity", {})
-        seen = identity.get("data.source")
+        trained_on = identity.get("data.source")
         if self.trained.data.eval_source and config.eval_source is None:  # Then training held none of its source out.
             opened = open_run_data(replace(config, eval_fraction=0), data, self.read_source, identity)
-            if opened.fingerprint == seen:
+            if opened.fingerprint == trained_on:
                 log.warning("all of %s was trained on, so none of it is held out", opened.train.name)
                 return opened
         opened = open_run_data(config, data, self.read_source, identity)
-        other = data is not None or "data.source" in self.changed
-        if other and opened.fingerprint != seen and config.eval_source is None and opened.test is opened.validation:
+        replaced = data is not None or "data.source" in self.changed
+        if (
+            replaced
+            and opened.fingerprint != trained_on
+            and config.eval_source is None
+            and opened.test is opened.validation
+        ):
             # The model has seen none of it, so all of it is for testing.
             whole = open_images(config.source if data is None else data, config, reader=self.read_source)
             opened = replace(opened, test=whole)
@@ -99,10 +109,10 @@ class ImageModel(StoredModel[C]):
         """
         if scored.name not in ("train", opened.train.name) and not repeats_training_images(opened):
             return opened.train
-        identity, config = self.checkpoint.about.get("identity", {}), self.trained.data
-        seen = identity.get("data.source")
-        is_code = is_factory(config.source) and config.source.partition(":")[0] != "sample"
-        if seen in (None, opened.fingerprint) or (is_code and not self.allow_code):
+        config = self.trained.data
+        identity = self.checkpoint.about.get("identity", {})
+        trained_on = identity.get("data.source")
+        if trained_on in (None, opened.fingerprint) or (_is_user_code(config.source) and not self.allow_code):
             return None
         if config.eval_source is not None:
             config = replace(config, eval_source=None, eval_fraction=0)
@@ -111,16 +121,25 @@ class ImageModel(StoredModel[C]):
         except UserError as error:
             log.info("the model's own training images cannot be opened: %s", error)
             return None
-        return own.train if own.fingerprint == seen and own.train.name != scored.name else None
+        return own.train if own.fingerprint == trained_on and own.train.name != scored.name else None
 
     def open_split(self, source: object | None, split: str | None, default: str) -> ImageSet:
-        """All of a source that the caller names, else one split of the model's data."""
+        """Open one split of `source` or of the model's data.
+
+        Without `split`, this opens all of a source that the caller has named, and else the `default` split.
+        """
         if split is not None and split not in (*SPLITS, "all"):
             raise UserError(f"split: expected {', '.join(SPLITS)} or all, got {split!r}")
         split = split or ("all" if source is not None or "data.source" in self.changed else default)
         if split != "all":
             images: ImageSet = getattr(self.open_splits(source), split)
             return images
-        self.refuse_unnamed_code(["data.source"] * (source is None))
-        config = self.config.data
-        return open_images(config.source if source is None else source, config, reader=self.read_source)
+        if source is None:
+            self.refuse_unnamed_code(["data.source"])
+            source = self.config.data.source
+        return open_images(source, self.config.data, reader=self.read_source)
+
+
+def _is_user_code(source: str) -> bool:
+    """Return whether a source is a `module:factory`. The built-in `sample:test` only looks like one."""
+    return is_factory(source) and source.partition(":")[0] != "sample"

@@ -1,4 +1,4 @@
-"""From a source to batches: splits, preprocessing and crops."""
+"""Turn a source into batches for a model: the config, splits, preprocessing and crops."""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""The `data.` section of every image package, and the limits on what is read. Imports nothing heavy."""
+"""The `data.` section of every image package, and the limits on what is read. This module imports nothing heavy."""
 
 import math
 from dataclasses import dataclass, field
@@ -8,15 +8,22 @@ from trainkeel.errors import UserError
 
 EIGHT_BIT = (0.0, 255.0)
 
-MAX_PIXELS = 2**27  # In one stored image.
-MAX_IMAGE_BYTES = 2**31  # Of one image, encoded or decoded.
-MAX_SIDE = 8192  # Of data.image_size.
+MAX_PIXELS = 2**27  # The most pixels in one stored image.
+MAX_IMAGE_BYTES = 2**31  # The most bytes of one image, encoded or decoded.
+MAX_SIDE = 8192  # The largest data.image_size.
 MAX_CLASSES = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
-    # A folder, .zip, .npz, .npy, TIFF stack, IDX files, tar shards, fashion-mnist, sample or module:factory.
+    """The `data.` section of a config: which images to read, and how to prepare them.
+
+    Raises:
+        UserError: A value is out of range.
+    """
+
+    # The images: a folder, .zip, .npz, .npy, TIFF stack, IDX files, tar shards, fashion-mnist, sample or
+    # module:factory.
     source: str = "sample"
     # Keyword arguments for a source that is a module:factory.
     source_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -24,17 +31,17 @@ class DataConfig:
     eval_source: str | None = None
     # The share of `source` that is held out when there is no `eval_source`.
     eval_fraction: float = 0.05
-    # A side, or (height, width). auto: the size that all images share.
+    # The size that the model sees, as one side or (height, width). auto takes the size that all images share.
     image_size: int | tuple[int, int] | Literal["auto"] = "auto"
-    # auto: 1 if all pictures are grey, else 3; scientific data keeps its own count.
+    # The number of channels. auto is 1 if all pictures are grey and else 3; scientific data keeps its own count.
     channels: int | Literal["auto"] = "auto"
-    # The stored values that become -1 and 1. auto: (0, 255) for 8 bits, else measured on the training images.
+    # The stored values that become -1 and 1. auto is (0, 255) for 8 bits, and else measured on the training images.
     intensity_range: tuple[float, float] | Literal["auto"] = "auto"
-    # How a training image gets its size; none resizes all of it. Evaluation uses center in place of random.
+    # How a training image is cut to size. none resizes the whole image. Evaluation uses center in place of random.
     crop: Literal["center", "random", "none"] = "center"
-    # Mirror half of the training images, left to right.
+    # Whether to mirror half of the training images, left to right.
     flip: bool = False
-    # Loader processes. auto: none for a set that is in memory, else one per core, up to 8.
+    # The number of loader processes. auto is 0 for images that are in memory, and else one per core, up to 8.
     workers: int | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:

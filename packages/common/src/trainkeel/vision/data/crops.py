@@ -1,4 +1,4 @@
-"""Resizing and cropping of one image, [H, W, C] in uint8 or float32, by the recipes of Dhariwal and Nichol (2021)."""
+"""Resize and crop one image, [H, W, C] in uint8 or float32, as Dhariwal and Nichol (2021) do."""
 
 import math
 
@@ -16,7 +16,10 @@ def center_crop(image: np.ndarray, size: Size) -> np.ndarray:
 
 
 def random_crop(image: np.ndarray, size: Size, draws: np.ndarray) -> np.ndarray:
-    """Cover a size between `size` and `size` / 0.8, and cut anywhere. `draws` are three numbers in [0, 1)."""
+    """Resize the image to cover between 1 and 1.25 times `size`, and cut out `size` at a random position.
+
+    `draws` are three numbers in [0, 1), which choose the zoom, the top and the left.
+    """
     side = min(size)
     zoomed = side + int(draws[0] * (min(largest_zoom(size)) - side + 1))
     image = _cover(image, (size[0] * zoomed // side, size[1] * zoomed // side))
@@ -26,11 +29,11 @@ def random_crop(image: np.ndarray, size: Size, draws: np.ndarray) -> np.ndarray:
 
 
 def ten_crops(image: np.ndarray, size: Size) -> np.ndarray:
-    """The corners and the middle of a centre crop at 1.1 × `size`, then those of its mirror image: [10, H, W, C]."""
+    """Return the corners and the middle of a centre crop at 1.1 × `size`, then its mirror image's: [10, H, W, C]."""
     height, width = size
     large = center_crop(image, (height * 11 // 10, width * 11 // 10))
-    low, right = large.shape[0] - height, large.shape[1] - width
-    corners = [(0, 0), (0, right), (low, 0), (low, right), (round(low / 2), round(right / 2))]
+    bottom, right = large.shape[0] - height, large.shape[1] - width
+    corners = [(0, 0), (0, right), (bottom, 0), (bottom, right), (round(bottom / 2), round(right / 2))]
     return np.stack([view[y : y + height, x : x + width] for view in (large, large[:, ::-1]) for y, x in corners])
 
 
@@ -40,14 +43,14 @@ def resize_whole(image: np.ndarray, size: Size) -> np.ndarray:
 
 
 def largest_zoom(size: Size) -> Size:
-    """The largest size that a crop to `size` is cut from. Halving down to it first changes no crop."""
+    """Return the largest size that a crop to `size` is cut from. Halving down to it first changes no crop."""
     side = min(size)
     zoomed = math.ceil(side * 5 / 4)
     return size[0] * zoomed // side, size[1] * zoomed // side
 
 
 def halvings(stored: Size, size: Size) -> list[Size]:
-    """The sizes that an image goes through while it is at least twice as large as `size`."""
+    """Return the sizes that `halve` takes an image through."""
     height, width = stored
     steps = []
     while height >= 2 * size[0] and width >= 2 * size[1]:
@@ -57,12 +60,14 @@ def halvings(stored: Size, size: Size) -> list[Size]:
 
 
 def halve(image: np.ndarray, size: Size) -> np.ndarray:
+    """Halve the image with a box filter while it is at least twice as large as `size`."""
     for step in halvings((image.shape[0], image.shape[1]), size):
         image = _resize(image, step, Image.Resampling.BOX)
     return image
 
 
 def _cover(image: np.ndarray, size: Size) -> np.ndarray:
+    """Resize the image, keeping its aspect ratio, until it just covers `size`."""
     image = halve(image, size)
     height, width = image.shape[:2]
     scale = max(size[0] / height, size[1] / width)

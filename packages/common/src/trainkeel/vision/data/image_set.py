@@ -1,4 +1,4 @@
-"""Some images of a source, as batches for a model."""
+"""Load a split of a source as batches for a model."""
 
 import hashlib
 import math
@@ -17,13 +17,13 @@ CACHE_BYTES = 2**28  # A source that is no larger, once resized, is decoded once
 
 
 class ImageSet:
-    """Images of one shape, by index. Made by `open_data` and `open_images`; it can be pickled for workers.
+    """Images of one shape, by index. `open_data` and `open_images` make these. A set can be pickled for workers.
 
     Attributes:
         name: What to call the set beside a score, such as "fashion-mnist:test".
-        shape: C, H, W.
-        labels: int64 [n], or None.
-        classes: The names of the labels; empty without labels.
+        shape: The shape (C, H, W) of every image.
+        labels: The images' class ids, int64 [n], or None.
+        classes: The names of the classes. It is empty without labels.
         intensity_range: The stored values that -1 and 1 stand for.
         in_memory: Whether batches are cheap enough to need no worker processes.
     """
@@ -35,37 +35,40 @@ class ImageSet:
         survey: Survey,
         rows: np.ndarray,
         labels: Labels | None,
-        recipe: Preprocessing,
+        preprocessing: Preprocessing,
         crop: str,
         flip: bool = False,
     ) -> None:
         self.name = name
-        self.shape = (recipe.channels, *recipe.size)
+        self.shape = (preprocessing.channels, *preprocessing.size)
         self.labels = None if labels is None else labels.ids[rows]
         self.classes = () if labels is None else labels.classes
-        self.intensity_range = recipe.intensity_range
-        self._store, self._rows, self._recipe, self._crop, self._flip = store, rows, recipe, crop, flip
-        self._fitted: np.ndarray | None = None  # Every image at its final size, [n, H, W, C].
-        self._halved: list[np.ndarray] | None = None  # Every image at the size that random crops start from.
+        self.intensity_range = preprocessing.intensity_range
+        self._store, self._rows = store, rows
+        self._preprocessing, self._crop, self._flip = preprocessing, crop, flip
+        self._cached_final: np.ndarray | None = None  # Every image at its final size, [n, H, W, C].
+        self._cached_halved: list[np.ndarray] | None = None  # Every image at the size that random crops start from.
 
         deep = any(header.deep for header in survey)
+        # An array of the right size needs no decoding or resizing, so its batches are sliced straight out of it.
         self._fits_as_stored = (
             isinstance(store, ArrayStore)
-            and store.images.shape[1:3] == recipe.size
-            and store.header.channels <= recipe.channels
+            and store.images.shape[1:3] == preprocessing.size
+            and store.header.channels <= preprocessing.channels
             and store.images.dtype != np.bool_
-            and not recipe.as_pictures
+            and not preprocessing.as_pictures
         )
-        # By the whole source, so that the held-out share of a large one does not grow in memory with it.
+        # The whole source's size decides, so that the held-out share of a large one does not grow in memory with it.
         count = len(rows) if self._fits_as_stored else len(store)
-        small = count * self._kept_pixels(survey) * recipe.channels * (4 if deep else 1) <= CACHE_BYTES
+        pixel_bytes = preprocessing.channels * (4 if deep else 1)
+        small = count * self._cached_pixels(survey) * pixel_bytes <= CACHE_BYTES
         direct = self._fits_as_stored and crop != "random"
         self.in_memory = small or (direct and isinstance(store, ArrayStore) and isinstance(store.data, np.ndarray))
         if small and self._fits_as_stored and deep:
-            self._stored(np.arange(len(rows)))  # Finds a NaN now, and not in the middle of a run.
-        # A user's dataset may augment its images, which keeping them would undo.
+            self._stored(np.arange(len(rows)))  # This finds a NaN now, and not in the middle of a run.
+        # A user's dataset may augment its images, which a cache would undo.
         if small and not self._fits_as_stored and not isinstance(store, DatasetStore):
-            self._keep(deep)
+            self._fill_cache(deep)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -74,15 +77,29 @@ class ImageSet:
         return f"ImageSet({self.name!r}, {len(self)} images of {self.shape}, {len(self.classes)} classes)"
 
     def item_name(self, index: int) -> str:
-        """The file's relative name, or the source's name and the index in it."""
+        """Name one of the images.
+
+        Args:
+            index: The image's index in this set.
+
+        Returns:
+            The file's relative name, or else the source's name and the image's index in it.
+        """
         return self._store.item_name(int(self._rows[index]))
 
     def load_batch(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> dict[str, np.ndarray]:
-        """Load "images", float32 [B, C, H, W] in [-1, 1], and "labels", int64 [B] (-1 without labels).
+        """Load, crop and normalise some of the images.
 
         Args:
-            indices: Which images, [B].
-            seeds: uint64 [B]. An image's crop and flip depend on its seed alone. None: no augmentation.
+            indices: The images to load, [B].
+            seeds: One seed per image, uint64 [B], on which alone its crop and flip depend. None turns those off.
+
+        Returns:
+            "images", float32 [B, C, H, W] in [-1, 1], and "labels", int64 [B], which are -1 without labels.
+
+        Raises:
+            ValueError: The indices are not whole numbers, or the number of seeds differs from theirs.
+            UserError: An image cannot be decoded, or holds NaN or infinity.
         """
         indices = np.asarray(indices)
         if indices.size and indices.dtype.kind not in "iu":  # A cast would turn a mask into the indices 0 and 1.
@@ -90,19 +107,22 @@ class ImageSet:
         indices = indices.astype(np.int64, copy=False)
         if seeds is not None and len(seeds) != len(indices):
             raise ValueError(f"expected one seed per image, got {len(seeds)} for {len(indices)}")
+        # Each image gets four random numbers: the first for its flip, and the others for its crop.
         draws = uniform(seeds, 4) if seeds is not None and (self._flip or self._crop == "random") else None
-        cuts = draws[:, 1:] if draws is not None and self._crop == "random" else None
-        if self._fitted is not None:
-            images = self._finish(self._fitted[indices])
-        elif self._fits_as_stored and cuts is None:
+        crop_draws = draws[:, 1:] if draws is not None and self._crop == "random" else None
+        if self._cached_final is not None:
+            images = self._to_model_input(self._cached_final[indices])
+        elif self._fits_as_stored and crop_draws is None:
             stored = self._stored(indices)
-            images = self._finish(stored if stored.dtype == np.uint8 else self._recipe.normalise(stored))
+            images = self._to_model_input(stored if stored.dtype == np.uint8 else self._preprocessing.normalise(stored))
         else:
-            images, foreign = np.empty((len(indices), *self.shape), np.float32), isinstance(self._store, DatasetStore)
+            images = np.empty((len(indices), *self.shape), np.float32)
             for place, index in enumerate(indices):
+                seed = int(index if seeds is None else seeds[place])
                 # A user's dataset may draw from the global generators.
-                with seeded(int(index if seeds is None else seeds[place])) if foreign else nullcontext():
-                    images[place] = self._finish(self._fit(index, None if cuts is None else cuts[place]))
+                with seeded(seed) if isinstance(self._store, DatasetStore) else nullcontext():
+                    image = self._cropped(index, None if crop_draws is None else crop_draws[place])
+                images[place] = self._to_model_input(image)
         if draws is not None and self._flip:
             mirrored = draws[:, 0] < 0.5
             images[mirrored] = images[mirrored, :, :, ::-1]
@@ -110,56 +130,71 @@ class ImageSet:
         return {"images": images, "labels": labels}
 
     def ten_crop(self, indices: np.ndarray) -> np.ndarray:
-        """The corners and the middle of each image at 1.1 × its size, then their mirrors: float32 [B, 10, C, H, W]."""
+        """Cut ten crops out of each image, after resizing it to 1.1 times the set's size.
+
+        Args:
+            indices: The images to load, [B].
+
+        Returns:
+            The four corners and the middle, then those of the mirror image, float32 [B, 10, C, H, W] in [-1, 1].
+        """
         images = np.empty((len(indices), 10, *self.shape), np.float32)
         for place, index in enumerate(indices):
-            images[place] = self._finish(crops.ten_crops(self._prepared(index), self._recipe.size))
+            images[place] = self._to_model_input(crops.ten_crops(self._prepared(index), self._preprocessing.size))
         return images
 
     def _stored(self, indices: np.ndarray) -> np.ndarray:
+        """Slice images [B, H, W, C] out of a source that is an array."""
         assert isinstance(self._store, ArrayStore)
         images: np.ndarray = self._store.images[self._rows[indices]]
         check_finite(images, lambda place: self.item_name(indices[place]))
         return images
 
     def _prepared(self, index: int) -> np.ndarray:
-        if self._halved is not None:
-            return self._halved[index]
+        """Return one image [H, W, C], decoded and ready to be cropped."""
+        if self._cached_halved is not None:
+            return self._cached_halved[index]
         row = int(self._rows[index])
-        return self._recipe.prepare(self._store.read(row, max(self._recipe.size)), self._store.where(row))
+        return self._preprocessing.prepare(self._store.read(row, max(self._preprocessing.size)), self._store.where(row))
 
-    def _fit(self, index: int, cut: np.ndarray | None = None) -> np.ndarray:
-        image, size = self._prepared(index), self._recipe.size
-        if cut is not None:
-            return crops.random_crop(image, size, cut)
+    def _cropped(self, index: int, draws: np.ndarray | None = None) -> np.ndarray:
+        """Return one image at its final size. The crop is random if there are `draws` for it."""
+        image = self._prepared(index)
+        size = self._preprocessing.size
+        if draws is not None:
+            return crops.random_crop(image, size, draws)
         return crops.resize_whole(image, size) if self._crop == "none" else crops.center_crop(image, size)
 
-    def _finish(self, images: np.ndarray) -> np.ndarray:
-        """From prepared [..., H, W, C] to a new float32 [..., C, H, W]."""
+    def _to_model_input(self, images: np.ndarray) -> np.ndarray:
+        """Turn prepared images [..., H, W, C] into a new float32 array [..., C, H, W] in [-1, 1]."""
         images = np.moveaxis(images, -1, -3)
         images = np.broadcast_to(images, (*images.shape[:-3], *self.shape))
         if images.dtype == np.uint8:
-            return self._recipe.normalise(images)
+            return self._preprocessing.normalise(images)
         return np.ascontiguousarray(images.clip(-1, 1))  # Bicubic resizing overshoots.
 
-    def _kept_pixels(self, survey: Survey) -> float:
-        """The mean number of pixels that keeping an image takes."""
+    def _cached_pixels(self, survey: Survey) -> float:
+        """Return the mean number of pixels that an image takes in the cache."""
         if self._crop != "random":
-            return math.prod(self._recipe.size)
-        zoom = crops.largest_zoom(self._recipe.size)
-        pixels = [math.prod([header[:2], *crops.halvings(header[:2], zoom)][-1]) for header in survey]
+            return math.prod(self._preprocessing.size)
+        zoom = crops.largest_zoom(self._preprocessing.size)
+        sizes = [(header.height, header.width) for header in survey]
+        pixels = [math.prod(min(crops.halvings(size, zoom), default=size)) for size in sizes]
         return float(np.average(pixels, weights=[group.count for group in survey.values()]))
 
-    def _keep(self, deep: bool) -> None:
+    def _fill_cache(self, deep: bool) -> None:
+        """Decode every image once, and keep it as small as the kind of crop allows."""
         indices = range(len(self))
         if self._crop == "random":
-            zoom = crops.largest_zoom(self._recipe.size)
-            self._halved = list(self._store.map(lambda index: crops.halve(self._prepared(index), zoom), indices))
+            zoom = crops.largest_zoom(self._preprocessing.size)
+            self._cached_halved = list(self._store.map(lambda index: crops.halve(self._prepared(index), zoom), indices))
             return
-        fitted = np.empty((len(self), *self._recipe.size, self._recipe.channels), np.float32 if deep else np.uint8)
-        for index, image in enumerate(self._store.map(self._fit, indices)):
-            fitted[index] = self._recipe.normalise(image) if deep and image.dtype == np.uint8 else image
-        self._fitted = fitted
+        cached = np.empty(
+            (len(self), *self._preprocessing.size, self._preprocessing.channels), np.float32 if deep else np.uint8
+        )
+        for index, image in enumerate(self._store.map(self._cropped, indices)):
+            cached[index] = self._preprocessing.normalise(image) if deep and image.dtype == np.uint8 else image
+        self._cached_final = cached
 
 
 def content_fingerprint(images: ImageSet) -> str:

@@ -15,36 +15,62 @@ from trainkeel.errors import UserError
 from trainkeel.seeding import held_out_mask
 from trainkeel.vision.data.config import DataConfig
 from trainkeel.vision.data.image_set import ImageSet, content_fingerprint
-from trainkeel.vision.data.preprocessing import resolve
+from trainkeel.vision.data.preprocessing import choose_preprocessing
+from trainkeel.vision.data.subsets import workers_for
 from trainkeel.vision.sources.labels import relabel
 from trainkeel.vision.sources.selection import open_store
-from trainkeel.vision.sources.store import Store, Survey, usable_cores
+from trainkeel.vision.sources.store import Store, Survey
 
 logger = logging.getLogger(__name__)
 
 DEFAULTS = DataConfig()
-Reader = Callable[[Path], Store | None]  # None for a path that is not of its kind.
+Reader = Callable[[Path], Store | None]  # A reader returns None for a path that is not of its kind.
 
 
 @dataclass(frozen=True)
 class ImageData:
-    train: ImageSet  # With the configured crop and flip.
-    validation: ImageSet  # `eval_source`, else the held-out fraction, else the training images, named "train".
-    test: ImageSet  # `eval_source`, else the source's own test split, else `validation`.
-    config: DataConfig  # With every `auto` resolved.
-    classes: tuple[str, ...]  # Empty without labels.
-    fingerprint: str  # Changes with the training images and their labels, but not with their place.
-    held_fingerprint: str = ""  # Of `data.eval_source`.
+    """The splits of a source, as `open_data` returns them.
+
+    Args:
+        train: The training images, with the configured crop and flip.
+        validation: `eval_source`, else the held-out fraction, else the training images under the name "train".
+        test: `eval_source`, else the source's own test split, else `validation`.
+        config: The config with every `auto` resolved.
+        classes: The names of the classes. It is empty without labels.
+        fingerprint: A hash that changes with the training images and their labels, but not when they are moved.
+        held_fingerprint: The same hash of `eval_source`, or empty without one.
+    """
+
+    train: ImageSet
+    validation: ImageSet
+    test: ImageSet
+    config: DataConfig
+    classes: tuple[str, ...]
+    fingerprint: str
+    held_fingerprint: str = ""
 
 
 def open_data(config: DataConfig, source: object | None = None, reader: Reader | None = None) -> ImageData:
-    """Open and check the images that `config` names. Nothing is written.
+    """Open and check the images that `config` names, and split them. Nothing is written.
 
     Args:
         config: The `data.` section.
-        source: Replaces `config.source`: a path, an array, an (images, labels) pair, or a map-style dataset of
-            images or (image, label) pairs, where an image is a PIL image, an array or a tensor.
-        reader: Is asked first about each path, for a package's own kinds of file.
+        source: Replaces `config.source`. It is a path, an array, an (images, labels) pair, or a map-style dataset of
+            images or (image, label) pairs. An image is a PIL image, an array or a tensor.
+        reader: A function that is asked first about each path, so that a package can read its own kinds of file.
+
+    Returns:
+        The training, validation and test images, and the config with every `auto` resolved.
+
+    Raises:
+        UserError: The source cannot be read, or its images do not fit the config.
+
+    Example:
+        >>> data = open_data(DataConfig(source="sample"))
+        >>> data.train.load_batch(np.arange(8))["images"].shape
+        (8, 1, 28, 28)
+        >>> data.test.name, len(data.test)
+        ('sample:test', 1000)
     """
     return open_run_data(config, source, reader, {})
 
@@ -52,7 +78,7 @@ def open_data(config: DataConfig, source: object | None = None, reader: Reader |
 def open_run_data(
     config: DataConfig, source: object | None, reader: Reader | None, identity: Mapping[str, str]
 ) -> ImageData:
-    """Do as `open_data` for a run with this stored `data_identity`, which goes on reading its sources as it began."""
+    """Do as `open_data` for a run whose stored `data_identity` is `identity`, reading its sources as it began."""
     if source is not None:
         config = replace(config, source=os.fspath(source) if isinstance(source, str | os.PathLike) else PYTHON_OBJECT)
     store = _open(config.source if source is None else source, "data.source", config, reader)
@@ -62,27 +88,24 @@ def open_run_data(
     if held_store is not None:
         held_store = _as_the_run_read_it(held_store, 0, identity.get("data.eval_source"))
     held = _held_out(store, fraction)
-    rows, survey = np.flatnonzero(~held), _survey(store)
-    recipe = resolve(config, store, survey, rows)
-    height, width = recipe.size
-    config = replace(
-        config,
-        image_size=(height if height == width else recipe.size) if config.image_size == "auto" else config.image_size,
-        channels=recipe.channels,
-        intensity_range=recipe.intensity_range,
-    )
-    train = ImageSet(store.name, store, survey, rows, store.labels, recipe, config.crop, config.flip)
+    rows = np.flatnonzero(~held)
+    survey = _survey(store)
+    preprocessing = choose_preprocessing(config, store, survey, rows)
+    if config.image_size == "auto":
+        height, width = preprocessing.size
+        config = replace(config, image_size=height if height == width else preprocessing.size)
+    config = replace(config, channels=preprocessing.channels, intensity_range=preprocessing.intensity_range)
+    train = ImageSet(store.name, store, survey, rows, store.labels, preprocessing, config.crop, config.flip)
     if held_store is not None:
-        validation = test = _whole(held_store, config, train.classes)
+        validation = test = _all_images(held_store, config, train.classes)
     else:
         name = f"{store.name} (held-out {100 * config.eval_fraction:g}%)" if held.any() else "train"
         scored = np.flatnonzero(held) if held.any() else rows
-        validation = ImageSet(name, store, survey, scored, store.labels, recipe, _plain_crop(config))
-        test = validation if store.test is None else _whole(store.test, config, train.classes)
-    if config.workers == "auto":
-        config = replace(config, workers=0 if train.in_memory else min(8, usable_cores()))
-    other = "" if held_store is None else _fingerprint(held_store, np.arange(len(held_store)))
-    data = ImageData(train, validation, test, config, train.classes, _fingerprint(store, rows), other)
+        validation = ImageSet(name, store, survey, scored, store.labels, preprocessing, _evaluation_crop(config))
+        test = validation if store.test is None else _all_images(store.test, config, train.classes)
+    config = replace(config, workers=workers_for(train, config.workers))
+    held_fingerprint = "" if held_store is None else _fingerprint(held_store, np.arange(len(held_store)))
+    data = ImageData(train, validation, test, config, train.classes, _fingerprint(store, rows), held_fingerprint)
     if repeats_training_images(data):
         logger.warning("data.eval_source holds the very images of data.source, so none of them is held out")
     return data
@@ -98,30 +121,48 @@ def repeats_training_images(data: ImageData) -> bool:
 def open_images(
     source: object, config: DataConfig = DEFAULTS, classes: Sequence[str] | None = None, reader: Reader | None = None
 ) -> ImageSet:
-    """All images of a source, in its own order and without augmentation.
+    """Open all images of a source, in its own order and without a split or augmentation.
 
     Args:
         source: Anything that `open_data` takes, one image file, or a split such as "sample:test".
-        config: The size, channels, intensity range and crop; usually a run's `ImageData.config`.
-        classes: Labels become ids of these classes, by name. None keeps the source's own; empty drops the labels.
+        config: Gives the size, channels, intensity range and crop. It is usually a run's `ImageData.config`.
+        classes: The labels become ids of these classes, matched by name. None keeps the source's own classes, and an
+            empty sequence drops the labels.
+        reader: As in `open_data`.
+
+    Returns:
+        The images.
+
+    Raises:
+        UserError: The source cannot be read, does not fit the config, or has a class that is not in `classes`.
+
+    Example:
+        >>> open_images(np.zeros((5, 16, 16, 3), np.uint8), DataConfig(image_size=8))
+        ImageSet('ndarray', 5 images of (3, 8, 8), 0 classes)
     """
-    return _whole(_open(source, "source", config, reader), config, classes)
+    return _all_images(_open(source, "source", config, reader), config, classes)
 
 
 def _open(source: object, key: str, config: DataConfig, reader: Reader | None) -> Store:
-    if reader and isinstance(source, str | os.PathLike) and (store := reader(Path(source).expanduser())) is not None:
-        return store
+    if reader and isinstance(source, str | os.PathLike):
+        store = reader(Path(source).expanduser())
+        if store is not None:
+            return store
     kwargs = config.source_kwargs if isinstance(source, str) and source == config.source else {}
     return open_store(source, key, None if config.channels == "auto" else config.channels, kwargs)
 
 
-def _whole(store: Store, config: DataConfig, classes: Sequence[str] | None) -> ImageSet:
+def _all_images(store: Store, config: DataConfig, classes: Sequence[str] | None) -> ImageSet:
     labels = store.labels if classes is None else relabel(store.labels, classes, store.name)
-    rows, survey = np.arange(len(store)), _survey(store)
-    return ImageSet(store.name, store, survey, rows, labels, resolve(config, store, survey, rows), _plain_crop(config))
+    rows = np.arange(len(store))
+    survey = _survey(store)
+    preprocessing = choose_preprocessing(config, store, survey, rows)
+    return ImageSet(store.name, store, survey, rows, labels, preprocessing, _evaluation_crop(config))
 
 
 def _as_the_run_read_it(store: Store, fraction: float, fingerprint: str | None) -> Store:
+    """Return `store`, or its `earlier_reading` if only that has the `fingerprint` that a run has stored."""
+
     def matches(found: Store) -> bool:
         try:
             return _fingerprint(found, np.flatnonzero(~_held_out(found, fraction))) == fingerprint
@@ -149,20 +190,20 @@ def _survey(store: Store) -> Survey:
     survey = store.survey()
     for part in sorted({header.left_out for header in survey} - {""}):
         groups = [group for header, group in survey.items() if header.left_out == part]
-        count, example = sum(group.count for group in groups), store.where(groups[0].first)
-        logger.warning("in %d file(s) such as %s, %s", count, example, part)
+        count = sum(group.count for group in groups)
+        logger.warning("in %d file(s) such as %s, %s", count, store.where(groups[0].first), part)
     return survey
 
 
-def _plain_crop(config: DataConfig) -> str:
+def _evaluation_crop(config: DataConfig) -> str:
     return "none" if config.crop == "none" else "center"
 
 
 def _held_out(store: Store, fraction: float) -> np.ndarray:
-    """Which images are held out, bool [n]. Each image's side follows from its own name, so new files move none.
+    """Return which images are held out, bool [n]. That follows from each image's name, so new files move none.
 
-    Where that leaves a side empty, the image nearest to it stands in. That one image alone can move later: it
-    returns to its own side when a new file has the better claim.
+    If either split would be empty, the image that comes nearest to it is put there. Only that image can move later: it
+    returns to its own split when a new file comes nearer.
     """
     if fraction == 0 or len(store) == 1:
         return np.zeros(len(store), bool)
@@ -170,6 +211,7 @@ def _held_out(store: Store, fraction: float) -> np.ndarray:
 
 
 def _fingerprint(store: Store, rows: np.ndarray) -> str:
+    """Hash the images at `rows` and their labels. Runs store this hash, so it must not change."""
     digest = hashlib.sha256(str(len(rows)).encode())
     for part in store.identity(rows):
         digest.update(part)
@@ -179,7 +221,7 @@ def _fingerprint(store: Store, rows: np.ndarray) -> str:
 
 
 def data_identity(data: ImageData) -> Mapping[str, str]:
-    """What a run's data must keep; the settings come first, so that a refusal names the one that changed."""
+    """Return what must stay the same for a run to resume. Settings come first, so that a refusal names them."""
     config = data.config
     held_out = {"data.eval_fraction": str(config.eval_fraction), "data.eval_source": ""}
     if config.eval_source is not None:  # Scores on another set could not be ranked with those so far.

@@ -1,20 +1,19 @@
-"""A part of a set of examples, and how many processes should load it."""
+"""Take a part of a set of examples, and choose how many processes load it."""
 
 from typing import Any
 
 import numpy as np
 
 from trainkeel.vision.data.image_set import ImageSet
-from trainkeel.vision.sources.store import usable_cores
+from trainkeel.vision.sources.store import spread, usable_cores
 
 
 class Subset:
-    """At most `limit` examples, evenly spread: a folder is sorted by class, so its first ones would not do."""
+    """At most `limit` examples of a dataset. They are evenly spaced, since a folder is sorted by class."""
 
     def __init__(self, dataset: Any, limit: int | None) -> None:
-        self.dataset, self.name, total = dataset, dataset.name, len(dataset)
-        count = total if limit is None else min(limit, total)
-        self.indices = np.arange(count) * total // max(count, 1)
+        self.dataset, self.name = dataset, dataset.name
+        self.indices = spread(np.arange(len(dataset)), len(dataset) if limit is None else limit)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -24,6 +23,7 @@ class Subset:
 
 
 def workers_for(images: ImageSet, configured: int | str) -> int:
+    """Return the number of loader processes for `images`, given the value of `data.workers`."""
     if isinstance(configured, int):
         return configured
     return 0 if images.in_memory else min(8, usable_cores())

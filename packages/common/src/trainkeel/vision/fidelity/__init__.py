@@ -13,9 +13,9 @@ from trainkeel.vision.fidelity.feature_networks import to_uint8 as to_uint8
 from trainkeel.vision.fidelity.inputs import open_pair as open_pair
 from trainkeel.vision.fidelity.scorer import Scorer
 from trainkeel.vision.fidelity.scorer import cached_statistics as cached_statistics
-from trainkeel.vision.fidelity.statistics import FeatureStatistics
-from trainkeel.vision.fidelity.statistics import FeatureStatistics as Side  # Its released name, which keeps working.
+from trainkeel.vision.fidelity.statistics import FeatureStatistics as FeatureStatistics
+from trainkeel.vision.fidelity.statistics import FeatureStatistics as Side  # This is its public name.
 from trainkeel.vision.fidelity.statistics import write_statistics as write_statistics
 
 # The public names. The others above are for the packages of this repository.
-__all__ = ["FeatureStatistics", "Scorer", "Side"]
+__all__ = ["Scorer", "Side"]

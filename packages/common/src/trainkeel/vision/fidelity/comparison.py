@@ -1,4 +1,4 @@
-"""The scores of one side against another."""
+"""Score the feature statistics of samples against those of a reference."""
 
 import logging
 from typing import Any
@@ -6,15 +6,15 @@ from typing import Any
 import torch
 
 from trainkeel.errors import UserError
-from trainkeel.vision import frechet_distance
 from trainkeel.vision.fidelity.scores import NEIGHBOURS, precision_recall
 from trainkeel.vision.fidelity.statistics import FeatureStatistics
+from trainkeel.vision.metrics.frechet import frechet_distance
 
 log = logging.getLogger(__name__)
 
 
 def distance(samples: FeatureStatistics, reference: FeatureStatistics) -> float:
-    """FID alone."""
+    """Return the FID, after checking that both sets of statistics come from the same network."""
     reference.require_network(samples.network, samples.fingerprint)
     if len(samples.mean) != len(reference.mean):
         raise UserError(f"{samples.name} has {len(samples.mean)} features, but {reference.name} {len(reference.mean)}")
@@ -25,15 +25,20 @@ def distance(samples: FeatureStatistics, reference: FeatureStatistics) -> float:
 
 
 def compare(samples: FeatureStatistics, reference: FeatureStatistics, device: torch.device) -> dict[str, Any]:
-    scores: dict[str, Any] = {"fid": distance(samples, reference), **_coverage(samples, reference, device)}
+    """Return the scores that `Scorer.compare` lists. Precision and recall are computed on `device`."""
+    scores: dict[str, Any] = {"fid": distance(samples, reference), **_precision_and_recall(samples, reference, device)}
     if samples.inception_score is not None:
         scores["inception_score"] = samples.inception_score
     return scores | {"features": samples.network, "samples": samples.describe(), "reference": reference.describe()}
 
 
-def _coverage(samples: FeatureStatistics, reference: FeatureStatistics, device: torch.device) -> dict[str, Any]:
+def _precision_and_recall(
+    samples: FeatureStatistics, reference: FeatureStatistics, device: torch.device
+) -> dict[str, Any]:
+    """Return precision and recall, or None for both and the reason why they were skipped."""
     if samples.features is None or reference.features is None:
-        reason = f"{(samples if samples.features is None else reference).name} holds statistics only"
+        without_features = samples if samples.features is None else reference
+        reason = f"{without_features.name} holds statistics only"
     elif (fewest := min(len(samples.features), len(reference.features))) <= NEIGHBOURS:
         reason = f"each side needs at least {NEIGHBOURS + 1} images, and one has {fewest}"
     else:

@@ -1,4 +1,4 @@
-"""The scores besides FID: precision and recall (Kynkäänniemi et al., 2019), and IS (Salimans et al., 2016)."""
+"""Precision and recall (Kynkäänniemi et al., 2019), and the Inception Score (Salimans et al., 2016)."""
 
 from collections.abc import Iterator
 
@@ -10,13 +10,13 @@ from torch import Tensor
 from trainkeel.torch.evaluation import exact_float32
 
 NEIGHBOURS = 3
-BLOCK = 2048
-SPLIT = 5000
-ROUNDING = 2e-6  # Of a squared distance in float32, relative to the squared lengths.
+BLOCK = 2048  # Distances are computed between so many rows of each set at a time.
+SPLIT = 5000  # The Inception Score is averaged over splits of so many images.
+ROUNDING = 2e-6  # The error of a squared distance in float32, relative to the squared lengths.
 
 
 def inception_score(logits: np.ndarray, split: int = SPLIT) -> float:
-    """exp of the mean KL(p(y|x) ‖ p(y)), averaged over consecutive splits of the logits [n, K]."""
+    """Return exp of the mean KL(p(y|x) ‖ p(y)), averaged over consecutive splits of the logits [n, K]."""
     scores = []
     for start in range(0, len(logits), split):
         probabilities = softmax(logits[start : start + split].astype(np.float64), axis=1)
@@ -27,7 +27,7 @@ def inception_score(logits: np.ndarray, split: int = SPLIT) -> float:
 def precision_recall(
     samples: np.ndarray, reference: np.ndarray, device: torch.device, block: int = BLOCK
 ) -> tuple[float, float]:
-    """The share of samples inside a ball of the reference, and of the reference inside a ball of the samples.
+    """Return the share of samples inside a ball of the reference, and of the reference inside one of the samples.
 
     Each row of the features [n, D] has a ball that reaches its third-nearest neighbour in its own set.
     """
@@ -46,6 +46,7 @@ def precision_recall(
 
 
 def _squared_radii(points: Tensor, block: int) -> Tensor:
+    """Return the squared radius of each point's ball, [n]."""
     nearest = points.new_full((len(points), NEIGHBOURS + 1), torch.inf)  # The first is the point itself.
     for rows, _, distances in _squared_distances(points, points, block):
         nearest[rows] = torch.cat([nearest[rows], distances], 1).topk(NEIGHBOURS + 1, largest=False).values
@@ -54,6 +55,7 @@ def _squared_radii(points: Tensor, block: int) -> Tensor:
 
 
 def _squared_distances(a: Tensor, b: Tensor, block: int) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Yield the matrix of squared distances between the rows of `a` and `b` in blocks, with their positions."""
     lengths_a, lengths_b = a.square().sum(1), b.square().sum(1)
     for rows in (slice(start, start + block) for start in range(0, len(a), block)):
         for columns in (slice(start, start + block) for start in range(0, len(b), block)):

@@ -1,4 +1,8 @@
-"""One decoder for each kind of image file."""
+"""Decoders, one for each kind of image file.
+
+`image_file` recognises a file by its first bytes and calls the decoder. To add a file format, write its decoder here,
+call it from `read_header` and `decode`, and add its extension to `READABLE` in `sources/listing.py`.
+"""
 
 import lazy_loader
 

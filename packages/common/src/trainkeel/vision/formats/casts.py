@@ -1,4 +1,4 @@
-"""A caller's values as NumPy arrays, without the losses that `np.asarray` allows."""
+"""Convert a caller's values to NumPy arrays, without the silent losses that `np.asarray` allows."""
 
 from typing import Any
 
@@ -14,7 +14,8 @@ def plain_array(value: Any, name: str) -> np.ndarray:
         # NumPy lacks these types, and float32 holds all their values.
         widened = any(kind in str(value.dtype) for kind in ("bfloat16", "float8"))
         return np.asarray((value.float() if widened else value).numpy())
-    if any(map(np.ma.is_masked, value if isinstance(value, list | tuple) else [value])):
+    parts = value if isinstance(value, list | tuple) else [value]
+    if any(np.ma.is_masked(part) for part in parts):
         raise UserError(f"{name}: some values are masked; fill them with .filled(VALUE), or leave those examples out")
     return np.asarray(value)
 

@@ -1,4 +1,4 @@
-"""From a picture's own colour profile (ICC) to sRGB."""
+"""Convert pictures from their own ICC colour profile to sRGB."""
 
 import io
 import logging
@@ -33,14 +33,16 @@ def srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | No
 def in_srgb(values: np.ndarray, profile: bytes | None) -> np.ndarray:
     """Return grey or RGB values [H, W, C] in sRGB, in their own type. A second or fourth channel stays as it is."""
     colours = 1 if values.shape[2] < 3 else 3
-    transform = srgb_transform(profile, "L" if colours == 1 else "RGB") if profile and values.shape[2] <= 4 else None
+    mode = "L" if colours == 1 else "RGB"
+    transform = srgb_transform(profile, mode) if profile and values.shape[2] <= 4 else None
     if transform is None:
         return values
     if values.dtype.kind != "u" or values.dtype.itemsize > 2:  # Other types have no value that stands for white.
         _warn_of_unused_profile(values.dtype.name)
         return values
     convert = _eight_bits if values.dtype == np.uint8 else _sixteen_bits
-    result, rows = values.copy(), max(1, BAND_PIXELS // values.shape[1])
+    result = values.copy()
+    rows = max(1, BAND_PIXELS // values.shape[1])
     for top in range(0, len(values), rows):
         result[top : top + rows, :, :colours] = convert(values[top : top + rows, :, :colours], transform)
     return result
@@ -55,7 +57,9 @@ def _sixteen_bits(values: np.ndarray, transform: ImageCms.ImageCmsTransform) -> 
     """Interpolate between the nearest 8-bit colours (tetrahedrally), since Pillow converts only those."""
     _log_precision()
     below, remainders = np.divmod(values, 257)  # 257 levels of 16 bits lie between two of 8 bits.
-    result, covered = np.zeros(values.shape, np.int32), np.zeros((*values.shape[:2], 1), np.int32)
+    result = np.zeros(values.shape, np.int32)
+    covered = np.zeros((*values.shape[:2], 1), np.int32)
+    # The sorted remainders cut 0..257 into spans. Each span's length is the weight of one corner of the tetrahedron.
     for limit in (*np.split(np.sort(remainders), values.shape[2], axis=2), np.full_like(covered, 257)):
         corner = (below + (remainders > covered)).astype(np.uint8)
         result += (limit - covered) * _eight_bits(corner, transform)

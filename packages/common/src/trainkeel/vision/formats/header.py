@@ -1,4 +1,4 @@
-"""What a stored image is: its size, its number type and which axis holds the channels."""
+"""Describe a stored image: its size, its number type and which axis holds its channels."""
 
 import math
 from collections.abc import Sequence
@@ -14,15 +14,17 @@ MORE_BITS = "only 8 of the stored bits are read"
 
 
 class Header(NamedTuple):
+    """What is known of an image before it is decoded."""
+
     height: int
     width: int
     channels: int
-    deep: bool  # Anything but 8-bit values.
-    left_out: str = ""  # What the file holds and reading drops, for the log.
+    deep: bool  # Whether the values are anything but 8-bit or boolean, such as 16-bit or float.
+    left_out: str = ""  # A phrase for the log that says what decoding drops of the file, if anything.
 
     @classmethod
     def checked(cls, shape: Sequence[int], dtype: np.dtype[Any], name: str) -> "Header":
-        """The header of an image of `shape` [H, W, C], if it is within the limits."""
+        """Return the header of an image of `shape` [H, W, C], and refuse one that is empty or too large."""
         height, width, channels = shape
         if dtype.kind not in "buif":
             raise UserError(f"{name} holds values of type {dtype}, not real numbers")
@@ -36,8 +38,9 @@ class Header(NamedTuple):
 
 
 def channels_first(shape: Sequence[int], channels: int | None, name: str) -> bool:
-    """Whether the three axes of an image are CHW and not HWC. `channels` is the configured count, if any."""
+    """Return whether an image's three axes are CHW and not HWC. `channels` is the configured count, if any."""
     first, middle, last = shape
+    # Each clue says whether the first axis, and whether the last, looks like the channels. The strongest comes first.
     clues = [
         (first == channels, last == channels),
         (first in (1, 3), last in (1, 3)),
@@ -53,24 +56,24 @@ def channels_first(shape: Sequence[int], channels: int | None, name: str) -> boo
 
 
 def image_shape(shape: Sequence[int], channels: int | None, name: str) -> tuple[int, int, int]:
-    """[H, W, C] of an image that is stored as HW, HWC or CHW."""
+    """Return (H, W, C) for an image that is stored as HW, HWC or CHW."""
     if len(shape) == 2:
         return shape[0], shape[1], 1
     if len(shape) != 3:
         raise UserError(f"{name} has the shape {tuple(shape)}; one image is [H, W], [H, W, C] or [C, H, W]")
-    a, b, c = shape
-    return (b, c, a) if channels_first(shape, channels, name) else (a, b, c)
+    first, middle, last = shape
+    return (middle, last, first) if channels_first(shape, channels, name) else (first, middle, last)
 
 
 def channels_last(image: np.ndarray, channels: int | None, name: str) -> np.ndarray:
-    """A view [H, W, C] of an image that is stored as HW, HWC or CHW."""
+    """Return a view [H, W, C] of an image that is stored as HW, HWC or CHW."""
     if image_shape(image.shape, channels, name) == image.shape:
         return image
     return image[..., None] if image.ndim == 2 else image.transpose(1, 2, 0)
 
 
 def is_one_image(shape: tuple[int, ...], channels: int | None) -> bool:
-    """Whether an array is a single image and not a stack of grey ones."""
+    """Return whether an array of this shape is a single image and not a stack of grey ones."""
     if len(shape) == 3:
         return shape[2] <= 3 or (channels != 1 and channels in shape[::2])
     return len(shape) == 2

@@ -1,4 +1,4 @@
-"""One image file of any format, recognised by its content."""
+"""Read one image file of any format. The format is recognised by the file's content, not by its name."""
 
 from pathlib import Path
 from typing import IO
@@ -16,10 +16,26 @@ NPY_MAGIC = b"\x93NUM"
 
 
 def read_image(path: PathLike) -> np.ndarray:
-    """The picture as a viewer shows it, uint8 [H, W, 3].
+    """Read a picture as a viewer shows it.
 
-    That is its first frame, turned by its EXIF orientation, in sRGB, with transparency on white and with 16 bits
-    scaled down to 8. A file that cannot be read is a `UserError` that names it.
+    That is its first frame, turned by its EXIF orientation, in sRGB, with transparency on white and with 16 bits scaled
+    down to 8.
+
+    Args:
+        path: An image file or a .npy file.
+
+    Returns:
+        RGB pixels, uint8 [H, W, 3].
+
+    Raises:
+        UserError: The file is missing, damaged, too large or in an unknown format.
+
+    Example:
+        >>> from PIL import Image
+        >>> Image.new("RGBA", (3, 2), (255, 0, 0, 51)).save("faint.png")
+        >>> pixels = read_image("faint.png")
+        >>> pixels.shape, pixels[0, 0].tolist()
+        ((2, 3, 3), [255, 204, 204])
     """
     name = str(path)
     with reading(name, "an image"), Path(path).open("rb") as file:
@@ -36,7 +52,7 @@ def read_image(path: PathLike) -> np.ndarray:
 
 
 def read_header(file: IO[bytes], name: str, channels: int | None = None) -> Header:
-    """What `decode` would return, from the start of the file. `channels` settles an unclear order of axes."""
+    """Describe what `decode` would return, without decoding. `channels` settles an unclear order of axes."""
     magic = _magic(file)
     if magic == NPY_MAGIC:
         shape, _, dtype = npy_header(file, name)
@@ -48,7 +64,7 @@ def read_header(file: IO[bytes], name: str, channels: int | None = None) -> Head
 
 
 def decode(file: IO[bytes], name: str, channels: int | None = None, needed: int | None = None) -> np.ndarray:
-    """The stored values, [H, W, C] at full precision."""
+    """Return the stored values [H, W, C] at full precision. `needed` is as in `decode_picture`."""
     magic = _magic(file)
     if magic == NPY_MAGIC:
         read_header(file, name, channels)

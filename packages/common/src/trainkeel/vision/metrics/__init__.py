@@ -1,4 +1,4 @@
-"""Scores of images that need no pretrained network."""
+"""Scores of images that need no pretrained network: PSNR, SSIM and Fréchet distances."""
 
 import lazy_loader
 

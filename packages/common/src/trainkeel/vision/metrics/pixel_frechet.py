@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 COMPONENTS = 64
 LARGEST_SIDE = 32
-LOADED_IMAGES = 1000  # Per batch.
+LOADED_IMAGES = 1000  # Images are loaded this many at a time.
 MOMENT_ROWS = 4096  # Rows are converted to float64 this many at a time.
 
 

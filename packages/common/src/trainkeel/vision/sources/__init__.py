@@ -1,4 +1,13 @@
-"""The places that images come from, and how a name picks one."""
+"""Image sources: the places that images come from, one module for each kind.
+
+To add a kind of source:
+
+1. Write a module here with a subclass of `store.Store`. `arrays.ArrayStore` already serves anything that is one array,
+   and `folders.FileStore` anything that holds one encoded file per image. `idx.py` is a short example.
+2. Let `selection.py` choose it: in `_open_file` by extension, in `_open_folder` by content, or in `BUILT_IN` by name.
+
+Splits, crops, batches and resuming then work for it. `listing`, `labels` and `label_tables` are helpers of the sources.
+"""
 
 import lazy_loader
 

@@ -20,10 +20,10 @@ from trainkeel.vision.sources.store import Group, Labels, Store, Survey, spread
 
 logger = logging.getLogger(__name__)
 
-HASHED_BYTES = 2**26  # Of a larger array, the fingerprint covers evenly spaced images.
+HASHED_BYTES = 2**26  # The fingerprint of a larger array covers only evenly spaced images.
 MAPPED_BYTES = 2**26  # A smaller member of a .npz file is read whole, which also checks its CRC.
 
-# The names that images have in a .npz file, each with the names of their labels.
+# Maps each name that the images may have in a .npz file to the names that their labels may have.
 Keys = dict[str, tuple[str, ...]]
 TRAIN_KEYS: Keys = {
     "x_train": ("y_train",),
@@ -36,7 +36,7 @@ CLASS_KEYS = ("classes", "class_names")
 
 @dataclass(frozen=True)
 class Mapped:
-    """An array in a file. It is pickled as its place, and each process maps it for itself."""
+    """A memory-mapped array. Only its location is pickled, and each process maps the file for itself."""
 
     path: Path
     offset: int
@@ -69,7 +69,7 @@ class ArrayStore(Store):
 
     @property
     def images(self) -> np.ndarray:
-        """A view [N, H, W, C]."""
+        """The images as a view [N, H, W, C]."""
         array = _array(self.data)
         if array.ndim == 3:
             return array[..., None]
@@ -93,46 +93,53 @@ class ArrayStore(Store):
 
 
 def map_npy(path: Path) -> Mapped:
+    """Check the header of a .npy file, and return its array without reading it."""
     with reading(path, "a .npy file"), path.open("rb") as file:
         shape, fortran, dtype = npy_header(file, str(path), path.stat().st_size)
         return Mapped(path.absolute(), file.tell(), shape, fortran, dtype)
 
 
 def map_member(npz: Npz, key: str) -> np.ndarray | Mapped:
-    """An array of a .npz file: mapped if it is large and uncompressed, else read whole."""
+    """Return an array of a .npz file. It is memory-mapped if it is large and uncompressed, and else read whole."""
     info, path = npz.info(key), Path(npz.path)
     if info.compress_type != zipfile.ZIP_STORED or info.file_size <= MAPPED_BYTES:
         return npz.read(key, "; save it uncompressed")
     with npz.open(key) as (file, header), path.open("rb") as raw:
-        raw.seek(info.header_offset + 26)  # The member follows a local header of 30 bytes, its name and an extra field.
+        # The member follows a local header of 30 bytes, a name and an extra field. The header ends with their lengths.
+        raw.seek(info.header_offset + 26)
         start = info.header_offset + 30 + sum(struct.unpack("<HH", raw.read(4))) + file.tell()
     return Mapped(path.absolute(), start, *header)
 
 
 def open_npz_images(path: Path, channels: int | None, name: str | None = None) -> ArrayStore:
-    """The file's images, with its test split if it has one. `name` replaces the path in the names of the splits."""
+    """Open the file's images, and its test split if it has one. `name` replaces the path in the stores' names."""
+    name = name or str(path)
     used = set()
     with open_npz(path) as npz:
 
-        def find(keys: Sequence[str]) -> str | None:
-            if (key := npz.first_of(keys)) is not None:
+        def use_first(keys: Sequence[str]) -> str | None:
+            key = npz.first_of(keys)
+            if key is not None:
                 used.add(npz.info(key).filename)
             return key
 
         def load(keys: tuple[str, ...]) -> np.ndarray | None:
-            return None if (key := find(keys)) is None else npz.read(key)
+            key = use_first(keys)
+            return None if key is None else npz.read(key)
 
         def split(keys: Keys, title: str) -> ArrayStore | None:
-            if (key := find(list(keys))) is None:
+            key = use_first(list(keys))
+            if key is None:
                 return None
             store = ArrayStore(title, map_member(npz, key), channels)
-            if (values := load(keys[key])) is not None:
-                store.labels = array_labels(values, len(store), title, load(CLASS_KEYS))
+            labels = load(keys[key])
+            if labels is not None:
+                store.labels = array_labels(labels, len(store), title, load(CLASS_KEYS))
             return store
 
-        test = split(TEST_KEYS, f"{name or path}:test")
+        test = split(TEST_KEYS, f"{name}:test")
         keys: Keys = dict.fromkeys(npz.members, ()) if len(npz.members) == 1 else TRAIN_KEYS
-        train = split(keys, f"{name or path}:train" if test else name or str(path))
+        train = split(keys, f"{name}:train" if test else name)
     if train is None:
         raise npz.lacks(list(TRAIN_KEYS))
     if unused := [key for key, info in npz.members.items() if info.filename not in used]:
@@ -142,7 +149,7 @@ def open_npz_images(path: Path, channels: int | None, name: str | None = None) -
 
 
 def array_labels(values: np.ndarray, count: int, name: str, classes: np.ndarray | None = None) -> Labels | None:
-    """Labels from [n], [n, 1] or one-hot [n, classes]."""
+    """Return the labels of `count` images from an array [n], [n, 1] or one-hot [n, classes]."""
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     elif values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all():

@@ -23,21 +23,24 @@ from trainkeel.vision.sources.listing import READABLE, is_ignored, portable, sel
 from trainkeel.vision.sources.store import Labels, Store, Survey, group_headers, spread
 
 MAX_LABEL_BYTES = 2**28
-HASHED_FILES, HASHED_BYTES = 256, 2**26  # The content of so many evenly spaced files tells a run's data apart.
+# A run recognises its data by the content of evenly spaced files, up to about these limits.
+HASHED_FILES, HASHED_BYTES = 256, 2**26
 FOLDED_LABEL_FILES = {name.lower() for name in LABEL_FILES}
 
 
 class FileStore(Store):
-    """Encoded images with relative names. `channels` is the configured count, if any."""
+    """Encoded image files with relative names and sizes in bytes. `channels` is the configured count, if any."""
 
     def __init__(self, name: str, names: list[str], sizes: Sequence[int], channels: int | None) -> None:
-        self.name, self.names, self.sizes, self.channels = name, names, np.array(sizes, np.int64), channels
+        self.name, self.names, self.channels = name, names, channels
+        self.sizes = np.array(sizes, np.int64)
         if self.sizes.max() > MAX_IMAGE_BYTES:
             largest = self.where(int(self.sizes.argmax()))
             raise UserError(f"{largest} is larger than the limit of {MAX_IMAGE_BYTES:,} bytes for one image")
 
     @abstractmethod
-    def open(self, index: int) -> IO[bytes]: ...
+    def open(self, index: int) -> IO[bytes]:
+        """Open an image's encoded bytes as a seekable file."""
 
     def __len__(self) -> int:
         return len(self.names)
@@ -60,7 +63,7 @@ class FileStore(Store):
             yield b"%s\0%d\0" % (self._key(row), self.sizes[row])
 
     def content(self, rows: np.ndarray) -> Iterator[bytes]:
-        # Uncompressed files keep their sizes whatever they show.
+        # `identity` misses an edit of an uncompressed file, which keeps its size.
         count = min(HASHED_FILES, max(4, HASHED_BYTES // max(1, int(self.sizes[rows].max()))))
         for row in spread(rows, count).tolist():
             with reading(self.where(row), "an image"), self.open(row) as file:
@@ -69,6 +72,7 @@ class FileStore(Store):
 
     def lots(self) -> np.ndarray:
         digests = b"".join(hashlib.sha256(self._key(index)).digest()[:8] for index in range(len(self)))
+        # The top 53 bits of a hash fill a float64 exactly.
         return np.asarray((np.frombuffer(digests, ">u8") >> np.uint64(11)) / 2.0**53)
 
     def _key(self, index: int) -> bytes:
@@ -86,11 +90,11 @@ class LabelledFolder(FileStore):
 
     @abstractmethod
     def _find(self, name: str, parents: int) -> tuple[str, str] | None:
-        """Return the place and the text of a file in this folder or in one of so many above it, or None."""
+        """Return the path and the text of a file in this folder or up to `parents` levels above it, or None."""
 
     @cached_property
     def labels(self) -> Labels | None:  # type: ignore[override]
-        # Read when first asked for, so that a faulty table does not stop a run that never used it.
+        # The labels are read on first use, so that a faulty table does not stop a run that never used it.
         return labels_for_files(self.names, self.name, self._find, self.tables)
 
     def earlier_reading(self) -> Store | None:
@@ -102,6 +106,8 @@ class LabelledFolder(FileStore):
 
 
 class FolderStore(LabelledFolder):
+    """The images below a folder on disk. `sizes` is the result of `walk`."""
+
     def __init__(self, root: Path, sizes: dict[str, int], channels: int | None) -> None:
         self.tables = label_tables(sizes)
         names = select_images(sizes, str(root), (*LABEL_FILES, *self.tables))
@@ -121,6 +127,8 @@ class FolderStore(LabelledFolder):
 
 
 class SingleFile(FileStore):
+    """A source of one image file."""
+
     def __init__(self, path: Path, channels: int | None) -> None:
         self.path = path.absolute()
         super().__init__(str(path), [path.name], [path.stat().st_size], channels)
@@ -133,14 +141,15 @@ class SingleFile(FileStore):
 
 
 class ZipStore(LabelledFolder):
-    """The images below `inner`. The archive is only read, through one handle per process."""
+    """The images below the folder `inner` of a zip archive. Each process reads through a handle of its own."""
 
     def __init__(self, path: Path, inner: str, channels: int | None) -> None:
         self.path = path.absolute()
         self._handle: tuple[int, zipfile.ZipFile] | None = None
         with reading(path, "a zip archive"):
             members = {name: info for name, info in zip_members(self._archive(), path).items() if not is_ignored(name)}
-        if not inner and len(tops := {name.partition("/")[0] for name in members}) == 1 and not tops & set(members):
+        tops = {name.partition("/")[0] for name in members}
+        if not inner and len(tops) == 1 and tops.isdisjoint(members):
             inner = tops.pop()  # Zipping a folder wraps its content in its name.
         prefix = f"{inner}/" if inner else ""
         inside = {name.removeprefix(prefix): info for name, info in members.items() if name.startswith(prefix)}
@@ -152,14 +161,16 @@ class ZipStore(LabelledFolder):
         super().__init__(str(path / inner), names, [inside[name].file_size for name in names], channels)
         self.members = [inside[name].filename for name in names]
         warn_of_repeats(filter(set(self.members).__contains__, self._archive().namelist()), str(path))
-        self._shown, self._inner = path, PurePosixPath(inner)
+        self._given_path, self._inner = path, PurePosixPath(inner)
         self._others = {name.lower(): (name, info) for name, info in members.items() if suffix(name) not in READABLE}
 
     def _find(self, name: str, parents: int) -> tuple[str, str] | None:
         for folder in [self._inner, *self._inner.parents][: parents + 1]:
             if found := self._others.get(str(folder / name).lower()):
-                with reading(where := str(self._shown / found[0]), "text"):
-                    return where, decode_text(read_member(self._archive(), found[1], where, MAX_LABEL_BYTES), where)
+                spelling, info = found
+                where = str(self._given_path / spelling)
+                with reading(where, "text"):
+                    return where, decode_text(read_member(self._archive(), info, where, MAX_LABEL_BYTES), where)
         return None
 
     def open(self, index: int) -> IO[bytes]:

@@ -20,15 +20,17 @@ TEST = re.compile(r"t10k|test", re.IGNORECASE)
 
 
 def idx_files(folder: Path) -> list[Path]:
-    """The folder's image files. Of one that is there both plain and gzipped, only the first."""
+    """Return the folder's IDX images files. A file that is there both plain and gzipped is listed once."""
     found: dict[str, Path] = {}
     for path in sorted(folder.iterdir()):
-        if (match := IMAGES.fullmatch(path.name)) and not is_ignored(path.name) and path.is_file():
+        match = IMAGES.fullmatch(path.name)
+        if match and not is_ignored(path.name) and path.is_file():
             found.setdefault(match[1], path)
     return list(found.values())
 
 
 def open_idx_folder(folder: Path, channels: int | None) -> ArrayStore:
+    """Open the one data set in a folder, with its test split if it has one."""
     files = idx_files(folder)
     tests = [path for path in files if TEST.search(path.name)] if len(files) > 1 else []
     trains = [path for path in files if path not in tests]
@@ -40,7 +42,7 @@ def open_idx_folder(folder: Path, channels: int | None) -> ArrayStore:
 
 
 def open_idx(path: Path, channels: int | None) -> ArrayStore:
-    """An images file, with the labels file of the same prefix if there is one beside it."""
+    """Open an images file, with the labels file of the same prefix if there is one beside it."""
     store = ArrayStore(str(path), read_idx(path), channels)
     if match := IMAGES.fullmatch(path.name):
         pattern = re.compile(re.escape(match[1]) + r"labels[-._]idx1(-\w+)?(\.gz)?", re.IGNORECASE)
@@ -51,21 +53,25 @@ def open_idx(path: Path, channels: int | None) -> ArrayStore:
 
 
 def read_idx(path: Path) -> np.ndarray | Mapped:
+    """Return the array in an IDX file. A plain file is memory-mapped, and a gzipped one is read whole."""
     with reading(path, "an IDX file"), path.open("rb") as raw:
         zipped = raw.peek(2).startswith(b"\x1f\x8b")
         file = gzip.GzipFile(fileobj=raw) if zipped else raw
         zero, code, axes = struct.unpack(">HBB", file.read(4))
         if zero or code not in TYPES:
             raise UserError(f"{path} is not an IDX file: it starts with other bytes")
-        shape, dtype = struct.unpack(f">{axes}I", file.read(4 * axes)), np.dtype(TYPES[code])
+        shape = struct.unpack(f">{axes}I", file.read(4 * axes))
+        dtype = np.dtype(TYPES[code])
         size = math.prod(shape) * dtype.itemsize
         if zipped and size > MAX_ARRAY_BYTES:
             raise UserError(f"{path} unpacks to more than the limit of {MAX_ARRAY_BYTES:,} bytes; unpack it first")
         # Deflate packs at most 1032 bytes into one, so a false size is refused before memory is taken for it.
-        if size <= (1032 * path.stat().st_size if zipped else path.stat().st_size - file.tell()):
+        capacity = 1032 * path.stat().st_size if zipped else path.stat().st_size - file.tell()
+        if size <= capacity:
             if not zipped:
                 return Mapped(path.absolute(), file.tell(), shape, False, dtype)
-            if len(values := file.read(size)) == size:
+            values = file.read(size)
+            if len(values) == size:
                 file.read(1)  # Reaching the end checks the CRC.
                 return np.frombuffer(values, dtype).reshape(shape)
     raise UserError(f"{path} is cut short: it does not hold an array of the shape {shape}")

@@ -1,4 +1,4 @@
-"""The metadata.csv or metadata.jsonl of a Hugging Face image folder, which may give each file its label."""
+"""Read labels from the metadata.csv or metadata.jsonl of a Hugging Face image folder."""
 
 import csv
 import io
@@ -52,7 +52,7 @@ def _json_rows(where: str, text: str) -> Iterator[Row]:
 
 
 def _csv_rows(where: str, text: str) -> Iterator[Row]:
-    """The header is the first line that has the column of file names, and its separator is the table's."""
+    """Yield the rows below the header, which is the first line with the column of file names and any separator."""
     lines = io.StringIO(text)
     for start, first in enumerate(lines, 1):
         for separator in SEPARATORS:

@@ -1,4 +1,4 @@
-"""Class labels: from values, dataset.json, metadata.csv, folder names or Kaggle's ImageNet files."""
+"""Find the images' class labels in given values, dataset.json, metadata tables, folder names or Kaggle's files."""
 
 import logging
 import re
@@ -18,15 +18,20 @@ from trainkeel.vision.sources.store import Labels
 
 logger = logging.getLogger(__name__)
 
-LABEL_FILES = MANIFEST, SOLUTION, SYNSETS = "dataset.json", "LOC_val_solution.csv", "LOC_synset_mapping.txt"
+MANIFEST = "dataset.json"
+SOLUTION, SYNSETS = "LOC_val_solution.csv", "LOC_synset_mapping.txt"  # The labels of Kaggle's ImageNet.
+LABEL_FILES = (MANIFEST, SOLUTION, SYNSETS)
 SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "eval", "test", "testing"}
 
-# Given a file's name and how many parent folders to search too: where it was found and its text, or None.
+# A finder takes a file's name and how many parent folders to search too. It returns the path and the text, or None.
 Finder = Callable[[str, int], tuple[str, str] | None]
 
 
 def labels_from_values(values: Sequence[Any], where: str, classes: Sequence[Any] | None = None) -> Labels | None:
-    """Whole numbers are class ids, named by `classes` or else by themselves. Names are numbered in sorted order."""
+    """Turn one value per image into labels, or into None if all values are -1.
+
+    Whole numbers are class ids, which are named by `classes` or else by themselves. Names are numbered in sorted order.
+    """
     if wrong := [value for value in values if not isinstance(value, str | bytes | int | float)]:
         raise UserError(f"{where}: the label {wrong[0]!r:.40} is neither a class number nor a class name")
     texts = {value: _text(value) for value in set(values)}
@@ -39,7 +44,7 @@ def labels_from_values(values: Sequence[Any], where: str, classes: Sequence[Any]
     if all(numbers.values()):
         ids = {value: int(match[1]) for value, match in numbers.items() if match}
         low, high = min(ids.values()), max(ids.values())
-        if low == high == -1:
+        if low == high == -1:  # This is how unlabelled images are commonly marked.
             return None
         limit = MAX_CLASSES if classes is None else len(classes)
         if low < 0 or high >= limit:
@@ -54,7 +59,7 @@ def labels_from_values(values: Sequence[Any], where: str, classes: Sequence[Any]
 
 
 def relabel(labels: Labels | None, classes: Sequence[str], source: str) -> Labels | None:
-    """The same labels as ids of `classes`, matched by name. Without classes there are no labels."""
+    """Return the same labels as ids of `classes`, matched by name. Without classes there are no labels."""
     if labels is None or not len(classes):
         return None
     if labels.classes == tuple(classes):  # Two classes may share a name, as ImageNet's two cranes do.
@@ -73,15 +78,17 @@ def label_tables(names: Iterable[str]) -> list[str]:
 
 
 def labels_for_files(names: Sequence[str], source: str, find: Finder, tables: Sequence[str] = ()) -> Labels | None:
-    """Labels from dataset.json, else from the `label_tables`, else from top folders, else from Kaggle's files."""
+    """Return labels from dataset.json, else from the `tables`, else from top folders, else from Kaggle's files."""
     if manifest := find(MANIFEST, 0):
         if tables:
             logger.warning("%s/%s is not used: %s comes first", source, tables[0], MANIFEST)
         return _from_manifest(names, *manifest)
     if rows := [row for table in tables for row in _table_rows(table, find)]:
         _refuse_splits(*_without_wrappers(names, source))
-        logger.info("%s: the labels are those of %s", source, ", ".join(tables[:3]) + ", ..." * (len(tables) > 3))
-        return _from_rows(names, f"{source}/{tables[0] if len(tables) == 1 else '**/metadata.*'}", rows)
+        shown = tables if len(tables) <= 3 else [*tables[:3], "..."]
+        logger.info("%s: the labels are those of %s", source, ", ".join(shown))
+        where = tables[0] if len(tables) == 1 else "**/metadata.*"
+        return _from_rows(names, f"{source}/{where}", rows)
     if any("/" in name for name in names):
         return labels_from_folders(names, source)
     if solution := find(SOLUTION, 4):  # Kaggle's images are in ILSVRC/Data/CLS-LOC/val.
@@ -90,6 +97,7 @@ def labels_for_files(names: Sequence[str], source: str, find: Finder, tables: Se
 
 
 def labels_from_folders(names: Sequence[str], source: str) -> Labels | None:
+    """Take each image's top folder for its class. Return None if any image lies outside the folders."""
     paths, inner = _without_wrappers(names, source)
     if inner != source:
         logger.info("the class folders are those in %s", inner)
@@ -108,14 +116,16 @@ def labels_from_folders(names: Sequence[str], source: str) -> Labels | None:
 
 
 def _without_wrappers(names: Sequence[str], source: str) -> tuple[list[str], str]:
-    """Return the names below, and the place of, the innermost lone folder around further folders: it is no class."""
+    """Strip leading folders that only wrap further folders. Return the shortened names and their new root."""
     paths = [portable(name) for name in names]
     while len({path.partition("/")[0] for path in paths}) == 1 and all(path.count("/") > 1 for path in paths):
-        source, paths = f"{source}/{paths[0].partition('/')[0]}", [path.partition("/")[2] for path in paths]
+        source += "/" + paths[0].partition("/")[0]
+        paths = [path.partition("/")[2] for path in paths]
     return paths, source
 
 
 def _refuse_splits(paths: Sequence[str], source: str) -> None:
+    """Refuse top folders such as train and val, which would be taken for classes."""
     tops = sorted({path.partition("/")[0] for path in paths})
     if len(tops) > 1 and all(name.lower() in SPLIT_NAMES for name in tops):
         train = next((name for name in tops if name.lower().startswith("train")), tops[0])
@@ -126,7 +136,7 @@ def _refuse_splits(paths: Sequence[str], source: str) -> None:
 
 
 def _check_garbled(texts: dict[Any, str], where: str) -> None:
-    """Labels stored as bytes are read as UTF-8. In another encoding, two may differ only in the bytes that are lost."""
+    """Warn of labels in bytes that are not UTF-8, and refuse them if decoding makes two of them equal."""
     garbled = sorted(value for value, text in texts.items() if isinstance(value, bytes) and "\ufffd" in text)
     if len({texts[value] for value in garbled}) < len(garbled):
         raise UserError(f"{where}: labels such as {garbled[0]!r} are not UTF-8 and cannot be told apart; save text")
@@ -141,9 +151,11 @@ def _text(value: Any) -> str:
 
 
 def _from_manifest(names: Sequence[str], where: str, text: str) -> Labels | None:
+    """Read the labels in the `text` of a dataset.json."""
     content = parse_json(text, where)
     fields = {key.strip().lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
-    if content is None or (rows := fields.get("labels", ...)) is None:
+    rows = fields.get("labels")
+    if content is None or ("labels" in fields and rows is None):
         return None
     if isinstance(rows, dict):
         rows = [list(row) for row in rows.items()]
@@ -187,9 +199,11 @@ def _from_rows(names: Sequence[str], where: str, rows: Iterable[tuple[str, str, 
 
 
 def _from_kaggle(names: Sequence[str], where: str, text: str, mapping: tuple[str, str] | None) -> Labels | None:
+    """Read the labels in the `text` of Kaggle's solution file. `mapping` is the path and text of its class list."""
     # Words are recognised by what they are, not by their column, so no separator, quoting or header matters.
     stems = [PurePosixPath(name).stem.lower() for name in names]
-    wanted, synset_of = set(stems), {}
+    wanted = set(stems)
+    synset_of = {}
     for line in text.lower().splitlines():
         stem = next((word for word in re.findall(r"[\w-]+", line) if word in wanted), None)
         if stem and (synset := re.search(r"\bn\d+\b", line)):

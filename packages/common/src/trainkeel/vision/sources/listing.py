@@ -1,4 +1,4 @@
-"""Which files of a folder or an archive count, and which of those are images."""
+"""List the files of a folder or an archive, and tell which of them are images."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ READABLE = {
     *("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "avif", "gif", "bmp", "tga", "jp2"),
     *("tif", "tiff", "ppm", "pgm", "pbm", "pnm", "npy"),
 }
-# Skipping these would quietly train on a part of the user's pictures.
+# These formats are refused, since skipping them would quietly train on only a part of the user's pictures.
 UNREADABLE = {
     *("heic", "heif", "hif", "jxl", "exr", "psd", "dcm", "fits", "czi", "nd2"),
     *("raw", "dng", "cr2", "cr3", "crw", "nef", "nrw", "arw", "orf", "raf", "rw2", "pef", "srw"),
@@ -25,39 +25,42 @@ SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}
 
 
 def suffix(name: str) -> str:
-    """The last extension in lower case, without its dot."""
+    """Return a name's last extension in lower case, without its dot."""
     _, dot, extension = name.rpartition("/")[2].rpartition(".")
     return extension.lower() if dot else ""
 
 
 def portable(name: str) -> str:
-    """A name as it is on every system: macOS stores accents as characters of their own."""
+    """Return a name in the form that is the same on every system. macOS stores accents as separate characters."""
     return unicodedata.normalize("NFC", name)
 
 
 def is_ignored(name: str) -> bool:
+    """Return whether a relative name is hidden or belongs to the operating system, or lies in such a folder."""
     return any(part.startswith(".") or part.lower() in SYSTEM_FILES for part in name.split("/"))
 
 
 def walk(root: Path) -> dict[str, int]:
-    """The size of each file below `root`, by relative name. Links are followed, but not back to a folder above."""
+    """Return the size of each file below `root`, by relative name. Links are followed, but not to a folder above."""
     sizes = {}
     resolved = root.resolve()
-    own = RUN_CONTENTS if _is_run(root) else ()  # A run may have been written into its data folder itself.
+    # A run that is written into its data folder, or below it, must not train on the pictures that it logs.
+    run_files = RUN_CONTENTS if is_run_folder(root) else ()
+    # Each entry is a folder's relative name and the inodes of the folders above it, which reveal a cycle of links.
     pending = [("", {_inode(folder) for folder in (resolved, *resolved.parents)})]
     while pending:
         prefix, above = pending.pop()
         try:
             with os.scandir(root / prefix) as entries:
                 for entry in entries:
-                    if is_ignored(entry.name) or prefix + entry.name in own:
+                    if is_ignored(entry.name) or prefix + entry.name in run_files:
                         continue
                     if not entry.is_dir():
                         if entry.is_symlink() and not Path(entry).exists():
                             sizes[prefix + entry.name] = 0  # If it is an image, reading it will name it.
                         elif entry.is_file():
                             sizes[prefix + entry.name] = entry.stat().st_size
-                    elif (inode := _inode(Path(entry))) not in above and not _is_run(Path(entry)):
+                    elif (inode := _inode(Path(entry))) not in above and not is_run_folder(Path(entry)):
                         pending.append((f"{prefix}{entry.name}/", above | {inode}))
         except OSError as error:
             raise UserError(f"{error.filename or root / prefix}: {error.strerror}") from error
@@ -65,8 +68,9 @@ def walk(root: Path) -> dict[str, int]:
 
 
 def select_images(names: Iterable[str], source: str, used: Iterable[str] = ()) -> list[str]:
-    """The images among `names`, sorted. Other files are counted in the log, except those named in `used`."""
-    images, others, quiet = [], [], {name.lower() for name in used}
+    """Return the images among `names`, sorted. Other files are counted in the log, except those in `used`."""
+    images, others = [], []
+    quiet = {name.lower() for name in used}
     for name in sorted(names, key=portable):
         if is_image(name, source):
             images.append(name)
@@ -79,13 +83,15 @@ def select_images(names: Iterable[str], source: str, used: Iterable[str] = ()) -
 
 
 def is_image(name: str, folder: object) -> bool:
-    """Whether the file is an image by its extension. One in a format that cannot be read is an error."""
-    if (extension := suffix(name)) in UNREADABLE:
+    """Return whether the file has an image's extension. An image in a format that cannot be read is refused."""
+    extension = suffix(name)
+    if extension in UNREADABLE:
         raise UserError(f"{folder}/{name}: .{extension} images cannot be read; convert them to JPEG, PNG or TIFF")
     return extension in READABLE
 
 
 def log_skipped(names: list[str], source: str) -> None:
+    """Log how many files of a source are not used, and warn of one that may hold labels."""
     if names:
         logger.info("%s: skipped %d other file(s), such as %s", source, len(names), names[0])
     if table := next((name for name in names if name.rpartition("/")[2].lower() == "metadata.parquet"), None):
@@ -99,11 +105,6 @@ def warn_of_repeats(names: Iterable[str], archive: str) -> None:
             "%s holds %d name(s) more than once, such as %s; only the last of each is read",
             *(archive, len(repeated), repeated[0]),
         )
-
-
-def _is_run(folder: Path) -> bool:
-    """A run that is written into its own data folder must not train on its pictures."""
-    return is_run_folder(folder)
 
 
 def _inode(path: Path) -> tuple[int, int]:

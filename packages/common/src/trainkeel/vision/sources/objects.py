@@ -1,4 +1,4 @@
-"""A Python caller's own data: an array, an (images, labels) pair or a map-style dataset."""
+"""Sources that are Python objects: an array, an (images, labels) pair or a map-style dataset."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,15 +20,17 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-SURVEYED_ITEMS = 1024
+SURVEYED_ITEMS = 1024  # So many evenly spaced items of a dataset are checked when it is opened.
 
 
 def open_object(source: Any, name: str, channels: int | None) -> Store:
+    """Return the store for a Python object. Messages call it `name`."""
     if isinstance(source, Image.Image):
         source = [source]
     if _is_pair(source):
-        store = open_object(source[0], name, channels)
-        labels = None if source[1] is None else plain_array(source[1], f"the labels of {name}")
+        images, labels = source
+        store = open_object(images, name, channels)
+        labels = None if labels is None else plain_array(labels, f"the labels of {name}")
         store.labels = None if labels is None else array_labels(labels, len(store), name)
         return store
     if isinstance(source, np.ndarray) or hasattr(source, "detach"):
@@ -42,7 +44,7 @@ def open_object(source: Any, name: str, channels: int | None) -> Store:
 
 
 class DatasetStore(Store):
-    """Items are images, (image, label) pairs or dicts with those keys. They are fetched anew for every batch."""
+    """A dataset of images, (image, label) pairs or dicts with those keys. Items are fetched anew for every batch."""
 
     def __init__(self, name: str, dataset: Any, channels: int | None) -> None:
         self.name, self.dataset, self.channels = name, dataset, channels
@@ -57,8 +59,10 @@ class DatasetStore(Store):
                 seen = {row: seen.get(row) or self._describe(row) for row in range(len(self))}
                 values = [label for _, label in seen.values()]
             self.labels = labels_from_values(values, name, getattr(dataset, "classes", None))
-        elif isinstance(item := dataset[0], Mapping) and (unused := sorted(map(str, item.keys() - {"image", "img"}))):
-            logger.info('%s has no labels: its items have no "label", and %s is not used', name, ", ".join(unused))
+        elif isinstance(item := dataset[0], Mapping):
+            unused = ", ".join(sorted(map(str, item.keys() - {"image", "img"})))
+            if unused:
+                logger.info('%s has no labels: its items have no "label", and %s is not used', name, unused)
         self._survey = group_headers((row, header) for row, (header, _) in seen.items())
 
     def __len__(self) -> int:
@@ -71,6 +75,7 @@ class DatasetStore(Store):
         return self._survey
 
     def identity(self, rows: np.ndarray) -> Iterator[bytes]:
+        # Reading the images twice shows whether the dataset augments them.
         first, second = ([self.read(int(row)).tobytes() for row in spread(rows, 32)] for _ in range(2))
         if first == second:
             yield from first
@@ -85,11 +90,15 @@ class DatasetStore(Store):
         return Header.checked(image.shape, image.dtype, self.item_name(index)), label
 
     def _item(self, index: int) -> tuple[np.ndarray, Any]:
-        image, label, name = self.dataset[index], None, self.item_name(index)
+        """Fetch an item, and return its image [H, W, C] and its label or None."""
+        name = self.item_name(index)
+        image, label = self.dataset[index], None
         if isinstance(image, Mapping):
             image, label = image.get("image", image.get("img")), image.get("label")
-        elif isinstance(image, tuple | list) and len(image) in (1, 2):
-            image, label = (*image, None)[:2]
+        elif isinstance(image, tuple | list) and len(image) == 2:
+            image, label = image
+        elif isinstance(image, tuple | list) and len(image) == 1:
+            image = image[0]
         if hasattr(label, "tolist"):
             label = plain_array(label, f"the label of {name}").squeeze().tolist()
         if isinstance(image, Image.Image):

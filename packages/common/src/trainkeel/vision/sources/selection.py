@@ -1,8 +1,10 @@
-"""From what the user named to the store that reads it."""
+"""Choose the store that reads what the user named. A new kind of source is added to the choices here."""
 
 import difflib
 import glob
+import itertools
 import logging
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -10,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkeel.commands.user_code import PYTHON_OBJECT, call_factory, is_factory
-from trainkeel.errors import UserError
+from trainkeel.errors import UserError, import_extra
 from trainkeel.vision.formats.header import is_one_image
 from trainkeel.vision.sources import idx
 from trainkeel.vision.sources.arrays import ArrayStore, map_npy, open_npz_images
@@ -60,6 +62,7 @@ def without_built_in(sources: Iterable[object]) -> list[object]:
 
 
 def _open_path(path: Path, key: str, channels: int | None) -> Store:
+    """Open a folder, a file, a folder inside a zip archive, or a pattern of tar shards."""
     try:
         if path.is_dir():
             return _open_folder(path, channels)
@@ -76,6 +79,7 @@ def _open_path(path: Path, key: str, channels: int | None) -> Store:
 
 
 def _open_folder(folder: Path, channels: int | None) -> Store:
+    """Choose a store by what the folder holds."""
     if idx.idx_files(folder):
         return idx.open_idx_folder(folder, channels)
     sizes = walk(folder)
@@ -88,6 +92,7 @@ def _open_folder(folder: Path, channels: int | None) -> Store:
 
 
 def _open_file(path: Path, channels: int | None) -> Store:
+    """Choose a store by the file's name."""
     kind = suffix(path.name)
     if kind == "zip":
         return ZipStore(path, "", channels)
@@ -99,8 +104,10 @@ def _open_file(path: Path, channels: int | None) -> Store:
         return open_npz_images(path, channels)
     if kind == "idx" or idx.IMAGES.fullmatch(path.name):
         return idx.open_idx(path, channels)
-    if kind == "npy" and not is_one_image((mapped := map_npy(path)).shape, channels):
-        return ArrayStore(str(path), mapped, channels)
+    if kind == "npy":
+        mapped = map_npy(path)
+        if not is_one_image(mapped.shape, channels):
+            return ArrayStore(str(path), mapped, channels)
     if kind in ("tif", "tiff"):
         return open_tiff_source(path, channels)
     if not is_image(path.name, path.parent):
@@ -109,9 +116,11 @@ def _open_file(path: Path, channels: int | None) -> Store:
 
 
 def _matching_shards(pattern: str, key: str) -> list[Path]:
+    """Return the tar files that match a pattern with braces or wildcards, each once."""
     paths = []
     for part in _expand_braces(pattern, key):
-        if not (found := sorted(glob.glob(part, recursive=True))):  # noqa: PTH207 (the pattern may be absolute)
+        found = sorted(glob.glob(part, recursive=True))  # noqa: PTH207 (the pattern may be absolute)
+        if not found:
             raise UserError(f"{key}={pattern}: no file matches {part}")
         paths += [Path(name) for name in found if not is_ignored(Path(name).name)]
     if other := [path for path in paths if suffix(path.name) != "tar"]:
@@ -120,20 +129,22 @@ def _matching_shards(pattern: str, key: str) -> list[Path]:
 
 
 def _expand_braces(pattern: str, key: str) -> list[str]:
-    """Expand {000..127} and {a,b} as a shell does."""
-    names = [""]
-    for place, piece in enumerate(re.split(r"\{([^{}]*)\}", pattern)):
-        span = re.fullmatch(r"(\d{1,12})\.\.(\d{1,12})", piece) if place % 2 else None
-        choices = range(int(span[1]), int(span[2]) + 1) if span else piece.split(",") if place % 2 else [piece]
-        if not 0 < len(names) * len(choices) <= MAX_SHARDS:
-            raise UserError(f"{key}={pattern}: a pattern must name from 1 to {MAX_SHARDS:,} shards")
-        width = len(span[1]) if span else 0
-        names = [name + str(choice).zfill(width) for name in names for choice in choices]
+    """Expand {000..127} and {a,b} as a shell does, to at most `MAX_SHARDS` names."""
+    expand = import_extra("braceexpand", "common", "vision").braceexpand
+    # The library lists each range in memory before it yields a name, so the ranges are measured first.
+    ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)
+    count = math.prod(abs(float(last) - float(first)) + 1 for first, last in ranges)
+    try:
+        names = list(itertools.islice(expand(pattern, escape=False), MAX_SHARDS + 1)) if count <= MAX_SHARDS else []
+    except ValueError as error:
+        raise UserError(f"{key}={pattern}: no such file or folder, and as a pattern its braces do not match") from error
+    if not 0 < len(names) <= MAX_SHARDS:
+        raise UserError(f"{key}={pattern}: a pattern must name from 1 to {MAX_SHARDS:,} shards")
     return names
 
 
 def _near_name(path: Path) -> str:
-    """A suggestion for the first part of `path` that does not exist."""
+    """Suggest a similar name for the first part of `path` that does not exist, or return an empty string."""
     missing = next(part for part in (*reversed(path.parents), path) if not part.exists())
     known = [entry.name for entry in missing.parent.iterdir()] if missing.parent.is_dir() else []
     if len(path.parts) == 1:

@@ -1,4 +1,4 @@
-"""WebDataset tar shards, read at random through an index of offsets."""
+"""WebDataset tar shards. An index of the members' offsets gives random access to them."""
 
 import io
 import logging
@@ -23,34 +23,37 @@ logger = logging.getLogger(__name__)
 PICKLES = {"pkl", "pickle", "pyd", "pth", "pt", "ckpt", "joblib"}
 LABEL_FIELDS = ("label", "cls", "class", "class_id", "category")
 MAX_SIDECAR_BYTES = 2**24
-# From a group's images, its labels by member and the shard's path, to the label (or None) of each image that is used.
+# A group is the members whose names agree up to the first dot. A matcher takes a group's images, its labels by member
+# and the shard's path. It returns the label (or None) of each image that is to be used.
 Matcher = Callable[[list[str], dict[str, Any], Path], dict[str, Any]]
 
 
 class ShardStore(FileStore):
-    """A sample is the members whose names agree up to the first dot: an image, and maybe a .cls or .json label.
+    """The samples in tar shards.
 
-    Where labels' names agree with images' beyond that dot, as in shot_0.25.png and shot_0.25.cls, each is a sample.
+    A sample is the members whose names agree up to the first dot: an image, and maybe a .cls or .json label. If labels'
+    names agree with images' beyond that dot, as in shot_0.25.png and shot_0.25.cls, each such pair is a sample.
     """
 
     def __init__(self, name: str, paths: list[Path], channels: int | None, match: Matcher | None = None) -> None:
         self.paths = [path.absolute() for path in paths]
         self.root = Path(os.path.commonpath([path.parent for path in paths]))
-        names, places, values = [], [], []
+        names, locations, values = [], [], []
         skipped: list[str] = []
         for shard, path in enumerate(paths):
             prefix = path.relative_to(self.root).as_posix()
             for member, info, label in _samples(path, skipped, match or _match):
                 names.append(f"{prefix}/{member}")
-                places.append((shard, info.offset_data, info.size))
+                locations.append((shard, info.offset_data, info.size))
                 values.append(label)
         if not names:
             raise UserError(f"{name} holds no images")
         _log_unused(skipped, name)
-        self._dotted = any(len(_starts(member)) > 1 for member in (*names, *skipped))
-        self.places = np.array(places, np.int64)
-        super().__init__(name, names, self.places[:, 2].tolist(), channels)
-        if (missing := values.count(None)) == 0:
+        self._dotted = any(len(_stems(member)) > 1 for member in (*names, *skipped))
+        self.locations = np.array(locations, np.int64)  # [n, 3]: shard, offset and size.
+        super().__init__(name, names, self.locations[:, 2].tolist(), channels)
+        missing = values.count(None)
+        if missing == 0:
             self.labels = labels_from_values(values, name)
         elif missing < len(values):
             raise UserError(f"{self.where(values.index(None))} has no label, unlike others ({missing} such images)")
@@ -65,14 +68,14 @@ class ShardStore(FileStore):
         return f"{self.root}/{self.names[index]}"
 
     def open(self, index: int) -> IO[bytes]:
-        shard, offset, size = self.places[index]
+        shard, offset, size = self.locations[index]
         with self.paths[shard].open("rb") as file:
             file.seek(offset)
             return io.BytesIO(file.read(size))
 
 
 def _samples(path: Path, skipped: list[str], match: Matcher) -> Iterator[tuple[str, tarfile.TarInfo, Any]]:
-    """The name, the place and the label (or None) of each image in a shard. Unused members join `skipped`."""
+    """Yield the name, the tar header and the label (or None) of each image. Unused members are added to `skipped`."""
     with reading(path, "an uncompressed tar archive"), path.open("rb") as file, tarfile.open(None, "r:", file) as tar:
         groups: dict[str, dict[str, tarfile.TarInfo]] = {}  # The members by their names up to the first dot.
         names = []
@@ -108,30 +111,31 @@ def _match(images: list[str], labels: dict[str, Any], path: Path) -> dict[str, A
 
     A label belongs to the images that share the most dotted parts with its name.
     """
-    starts = {start for name in images for start in _starts(name)}
-    stems = {_starts(name)[0] for name in images}
-    differ = len({(suffix(name), label) for name, label in labels.items()}) > len(set(map(suffix, labels)))
+    all_stems = {stem for name in images for stem in _stems(name)}
+    full_stems = {_stems(name)[0] for name in images}
+    labels_differ = len({(suffix(name), label) for name, label in labels.items()}) > len(set(map(suffix, labels)))
     by_key: dict[str, Any] = {}
-    for name in sorted(labels, key=lambda name: suffix(name) != "cls"):
-        key = next(start for start in _starts(name) if start in starts)
-        # Such as shot_0.50.cls without its image, which must not go to shot_0.25.png.
-        if differ and key != _starts(name)[0] and key not in stems:
+    for name in sorted(labels, key=lambda name: suffix(name) != "cls"):  # A .cls file wins over a .json file.
+        key = next(stem for stem in _stems(name) if stem in all_stems)
+        # If the image of shot_0.50.cls is missing, that label must not go to shot_0.25.png.
+        if labels_differ and key != _stems(name)[0] and key not in full_stems:
             raise UserError(f"{path}/{name} is a label, but no image has its name; rename or remove it")
         by_key.setdefault(key, labels[name])
     samples: dict[str | None, list[str]] = {}
     for name in images:
-        samples.setdefault(next((start for start in _starts(name) if start in by_key), None), []).append(name)
+        label_key = next((stem for stem in _stems(name) if stem in by_key), None)
+        samples.setdefault(label_key, []).append(name)
     return {name: by_key.get(key or "") for key, names in samples.items() for name in _own_images(names)}
 
 
 def _match_by_first_dot(images: list[str], labels: dict[str, Any], path: Path) -> dict[str, Any]:
     """Take the whole group for one sample with one label, as version 0.1 did."""
     label = next((labels[name] for kind in ("cls", "json") for name in labels if suffix(name) == kind), None)
-    ranks = {name: (suffix(name) == "npy", len(_starts(name)) > 1) for name in images}
+    ranks = {name: (suffix(name) == "npy", len(_stems(name)) > 1) for name in images}
     return {name: label for name, rank in ranks.items() if rank == min(ranks.values())}
 
 
-def _starts(name: str) -> list[str]:
+def _stems(name: str) -> list[str]:
     """Return the name up to each dot of its last part, longest first: a/1.mask.png gives a/1.mask and a/1."""
     return [name[:place] for place in range(len(name) - 1, name.rfind("/"), -1) if name[place] == "."]
 
@@ -139,17 +143,17 @@ def _starts(name: str) -> list[str]:
 def _own_images(names: list[str]) -> list[str]:
     """Return a sample's own images: 1.jpg goes before an annotation such as 1.mask.png, and both before 1.npy."""
     pictures = [name for name in names if suffix(name) != "npy"] or names
-    stems = {_starts(name)[0] for name in pictures}
-    return [name for name in pictures if stems.isdisjoint(_starts(name)[1:])]
+    full_stems = {_stems(name)[0] for name in pictures}
+    return [name for name in pictures if full_stems.isdisjoint(_stems(name)[1:])]
 
 
 def _labels(file: IO[bytes], members: dict[str, tarfile.TarInfo], path: Path) -> dict[str, Any]:
-    """Return the label in each .cls or .json member that has one. X.cls spares reading X.json."""
+    """Return the label in each .cls or .json member that has one. X.json is not read if there is an X.cls."""
     labels = {}
-    plain = {_starts(name)[0] for name in members if suffix(name) == "cls"}
+    plain = {_stems(name)[0] for name in members if suffix(name) == "cls"}
     for name, info in members.items():
         kind = suffix(name)
-        if kind not in ("cls", "json") or (kind == "json" and _starts(name)[0] in plain):
+        if kind not in ("cls", "json") or (kind == "json" and _stems(name)[0] in plain):
             continue
         if info.size > MAX_SIDECAR_BYTES:
             raise UserError(f"{path}/{name} is larger than the limit of {MAX_SIDECAR_BYTES:,} bytes")

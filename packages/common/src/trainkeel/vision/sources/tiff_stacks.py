@@ -38,6 +38,8 @@ def open_tiff_source(path: Path, channels: int | None) -> Store:
 
 
 class _TiffSource(Store):
+    """What the stores of a TIFF file share. Version 0.1 read only the file's first series."""
+
     def __init__(self, path: Path, channels: int | None) -> None:
         self.name, self.path, self.channels = str(path), path, channels
 

@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
 from torch import nn
 
-from tokenizer_train import fid
+from tests.common.vision.fidelity.scoring import fid
 from trainkeel import UserError
 from trainkeel.vision import open_images, to_pixels
 from trainkeel.vision.fidelity.feature_networks import FeatureNetwork

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import nn
 from torch_fidelity import feature_extractor_inceptionv3 as library
 
-from tokenizer_train import fid
+from tests.common.vision.fidelity.scoring import fid
 from trainkeel import UserError
 from trainkeel.vision.fidelity.feature_networks import FeatureNetwork
 from trainkeel.vision.fidelity.statistics import read_statistics

@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import softmax
 from scipy.stats import entropy
 
-from tokenizer_train import fid
+from tests.common.vision.fidelity.scoring import fid
 from trainkeel import UserError
 from trainkeel.vision.fidelity import extraction
 from trainkeel.vision.fidelity.scores import inception_score, precision_recall
