@@ -86,23 +86,28 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_ranks_agree_on_a_signal_or_a_deadline_that_one_of_them_sees(folder):
     assert [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(3)] == [[7, 1]] * 3
 
 
+@pytest.mark.slow
 def test_ranks_that_use_different_layers_get_the_same_gradients(folder):
     for rank in range(3):
         assert json.loads((folder / f"branches{rank}.json").read_text()) == pytest.approx([28, 1, 2, 3, None])
 
 
+@pytest.mark.slow
 def test_three_ranks_resume_exactly(folder):
     assert outcome(folder / "stopped") == outcome(folder / "straight")
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_ends_the_evaluation_of_all(folder):
     assert outcome(folder / "evaluating") == outcome(folder / "straight")
 
 
+@pytest.mark.slow
 def test_three_ranks_train_as_one_does(folder, tmp_path):
     train(tmp_path)
     weights = [open_checkpoint(run).read("part0") for run in (folder / "straight", tmp_path)]
@@ -110,11 +115,13 @@ def test_three_ranks_train_as_one_does(folder, tmp_path):
     assert outcome(tmp_path)[0] == [pytest.approx(row) for row in outcome(folder / "straight")[0]]
 
 
+@pytest.mark.slow
 def test_another_number_of_processes_is_reported(folder, caplog):
     assert train(folder / "late")["step"] == 20
     assert "processes changes from 3 to 1: the resume is not exact" in caplog.text
 
 
+@pytest.mark.slow
 def test_an_error_on_one_rank_ends_all(tmp_path):
     done = run(python("-m", __name__, tmp_path, "crash", ranks=2), status=1)
     assert "ZeroDivisionError" in done.stderr and saved_step(tmp_path / "crashed") == 5

@@ -96,6 +96,7 @@ def wandb_history(path):
                 yield {x.key or x.nested_key[0]: json.loads(x.value_json) for x in record.history.item}
 
 
+@pytest.mark.slow
 def test_wandb_gets_the_history_of_a_continued_run_under_one_id(tmp_path):
     out, own = tmp_path / "run", {f"WANDB_{kind}_DIR": str(tmp_path) for kind in ("CONFIG", "CACHE", "DATA")}
     offline = ENV | own | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}

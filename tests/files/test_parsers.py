@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 from PIL import Image
 
-from layered_flux.formats.samples import Sample
 from layered_flux.decomposition.requests import read_boxes
+from layered_flux.formats.samples import Sample
 from mdn_jax.data.folders import read_description
 from mdn_jax.data.tables import read_table
 from tests.files.oversized import Config
@@ -95,7 +95,7 @@ corners = st.tuples(st.integers(-99, 999), st.integers(-99, 999), st.integers(1,
 def test_boxes_come_back_however_their_numbers_were_saved(folder, places, kind, encoding):
     boxes = [(x, y, x + width, y + height) for x, y, width, height in places]
     (folder / "boxes.txt").write_text(json.dumps([{"Box": list(map(kind, box))} for box in boxes], indent=1), encoding)
-    assert [box for box, _ in read_boxes(folder / "boxes.txt")] == boxes
+    assert [entry.box for entry in read_boxes(folder / "boxes.txt")] == boxes
 
 
 @given(st.integers(0, 999), st.integers(0, 7), st.booleans())

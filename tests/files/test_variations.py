@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import layered_flux as lf
-from layered_flux.formats.files import DesignFiles
 from layered_flux.decomposition.requests import read_boxes, read_requests
+from layered_flux.formats.files import DesignFiles
 from lsgm_utils.data.latents import open_latents
 from mdn_jax.config import DataConfig
 from mdn_jax.data.sources import read_source

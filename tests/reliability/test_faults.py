@@ -60,9 +60,9 @@ def test_a_full_disk_is_one_line_and_the_run_continues_once_there_is_room(tmp_pa
 
 
 def test_a_background_save_holds_the_state_of_its_own_step(tmp_path):
-    store, go_on, seal = Checkpoints(tmp_path, keep=3), threading.Event(), sealed.Draft.seal
+    store, go_on, seal = Checkpoints(tmp_path, keep=3), threading.Event(), sealed.AtomicFolder.seal
     state = {"model": {"w": torch.zeros(3), "rows": np.zeros(2), "history": [0]}}
-    with mock.patch.object(sealed.Draft, "seal", lambda *args: go_on.wait() and seal(*args)):
+    with mock.patch.object(sealed.AtomicFolder, "seal", lambda *args: go_on.wait() and seal(*args)):
         for step in (1, 2, 3):
             go_on.clear()
             store.save(step, state, background=True)

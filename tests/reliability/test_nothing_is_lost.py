@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from hypothesis.stateful import run_state_machine_as_test as explore
 
 from tests.common import toys
-from tests.common.test_loop import contents
+from tests.common.training.test_loop import contents
 from trainkeel import Checkpoints, Image, Trainer, UserError, fit, open_checkpoint, read_metrics, write_export
 
 SCORES = {"early": lambda step: -abs(step - 2.2), "wavy": lambda step: step * 7 % 11}

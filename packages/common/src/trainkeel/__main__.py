@@ -22,6 +22,7 @@ def _inspect(args: Namespace) -> Any:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one verb and return its exit status."""
     cli = CommandLine("trainkeel", "Look at training runs.")
     report = cli.add("report", _report, "write one self-contained HTML page; several runs are compared")
     report.add_argument("runs", nargs="+", metavar="DIR", type=Path, help="run folders, or folders that hold them")
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     report.add_argument("--csv", metavar="FILE", type=Path, help="also write the table of runs")
     inspect = cli.add("inspect", _inspect, "show a run's step and checkpoints, and whether each verifies")
     inspect.add_argument("path", metavar="DIR", type=Path, help="a run folder, a checkpoint or an export")
-    inspect.add_argument("--json", action="store_true")
+    inspect.add_argument("--json", action="store_true", help="print JSON instead of a table")
     return cli.main(argv)
 
 

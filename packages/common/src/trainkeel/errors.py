@@ -8,15 +8,15 @@ from types import ModuleType
 
 
 class UserError(ValueError):
-    """Bad input. The message names the cause and the key, file or row; a command exits with 2."""
+    """The user's input is wrong. The message names the cause and the key, file or row, and a command exits with 2."""
 
 
 class RunError(RuntimeError):
-    """A run cannot go on, say for a full disk or a non-finite loss; a command exits with 1."""
+    """A run cannot continue, for example because of a full disk or a non-finite loss. A command exits with 1."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message about the unknown `word`: the nearest known one, or else the first few."""
+    """Return a hint for an unknown `word`: the closest known word, or else the first few known words."""
     known = list(known)
     if close := difflib.get_close_matches(word, known, n=1):
         return f"did you mean {close[0]}?"
@@ -24,11 +24,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def import_extra(module: str, package: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or give the command that installs `extra` of the folder `packages/<package>`."""
+    """Import an optional dependency. If it is missing, the error says how to install that extra of `package`."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        # The command names the extra's libraries: ours are on no index, and there may be no clone to install from.
+        # The advice names the libraries themselves, because our packages are on no index and there may be no clone.
         if needs := _extra_requirements("trainkeel-common" if package == "common" else package, extra):
             advice = "run: pip install " + " ".join(f'"{need}"' for need in needs)
         else:
@@ -38,7 +38,7 @@ def import_extra(module: str, package: str, extra: str) -> ModuleType:
 
 
 def _extra_requirements(distribution: str, extra: str) -> list[str]:
-    """What the installed distribution lists under `extra`, with the core's extras spelt out."""
+    """Return the requirements of an installed distribution's extra, with the core's own extras expanded."""
     from importlib import metadata
 
     try:

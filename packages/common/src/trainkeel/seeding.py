@@ -1,4 +1,4 @@
-"""Randomness derived from the seed and the step, so that there is no generator or loader state to lose."""
+"""Derives all randomness from the seed and the step, so that a checkpoint needs no generator or loader state."""
 
 import hashlib
 import random
@@ -13,16 +13,33 @@ from numpy.typing import ArrayLike, NDArray
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed of its own for each sequence of parts, such as (seed, "dropout", step)."""
+    """Derive an independent seed from a sequence of numbers and words.
+
+    Args:
+        parts: What the seed should depend on, such as `seed, "dropout", step`.
+
+    Returns:
+        A 63-bit seed that is the same on every machine.
+
+    Example:
+        >>> derive_seed(0, "dropout", 1) == derive_seed(0, "dropout", 2)
+        False
+    """
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 def seed_globals(*parts: int | str) -> None:
-    """Seed the global generators of Python, numpy and, if it has been imported, torch."""
-    seed_cpu(seed := derive_seed(*parts))
-    # `manual_seed` also queues a call, with a formatted stack, for each kind of device that is absent.
-    if (torch := sys.modules.get("torch")) is not None and torch.accelerator.is_available():
+    """Seed the global generators of Python, numpy and, if it has been imported, torch.
+
+    Args:
+        parts: What the seed should depend on, as for `derive_seed`.
+    """
+    seed = derive_seed(*parts)
+    seed_cpu(seed)
+    # Without an accelerator, `manual_seed` would only queue a slow call for each kind of absent device.
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.accelerator.is_available():
         torch.manual_seed(seed)
 
 
@@ -36,24 +53,37 @@ def seed_cpu(seed: int) -> None:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed the global CPU generators for a block, such as a user's random augmentation, and put them back after."""
+    """Seed the global CPU generators inside a block, such as a user's augmentation, and restore them afterwards."""
     torch: Any = sys.modules.get("torch")
-    before = random.getstate(), np.random.get_state(), torch.get_rng_state() if torch else None
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch_state = torch.get_rng_state() if torch else None
     seed_cpu(seed)
     try:
         yield
     finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
         if torch:
-            torch.set_rng_state(before[2])
+            torch.set_rng_state(torch_state)
 
 
 def batch_at(step: int, batch_size: int, count: int, seed: int) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
-    """The examples of a step, counted from 1, in an endless row of shuffled epochs over `count` examples.
+    """Return the examples of a training step, taken from an endless sequence of shuffled epochs.
+
+    Args:
+        step: The step, counted from 1.
+        batch_size: The number of examples in a step.
+        count: The number of examples in the data set.
+        seed: The run's seed.
 
     Returns:
-        Their indices, and for each a seed that depends on (seed, epoch, index) only; both [batch_size].
+        The examples' indices and a seed for each example, both [batch_size]. An example's seed depends only on the
+        run's seed, the epoch and its index.
+
+    Example:
+        >>> indices, seeds = batch_at(step=1, batch_size=4, count=4, seed=0)
+        >>> sorted(indices.tolist())
+        [0, 1, 2, 3]
     """
     position, end = (step - 1) * batch_size, step * batch_size
     indices, seeds = [], []
@@ -70,7 +100,7 @@ def _shuffle(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
 
 
 def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finaliser: neighbouring numbers give unrelated bits."""
+    """Apply SplitMix64's finaliser, which turns neighbouring numbers into unrelated bits."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))

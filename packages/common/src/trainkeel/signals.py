@@ -13,7 +13,7 @@ _current: ContextVar["Signals | None"] = ContextVar("signals", default=None)  # 
 
 
 class Interrupted(KeyboardInterrupt):
-    """A first signal has ended an evaluation, on every rank. The training state is whole and can be saved."""
+    """A signal has ended an evaluation on every rank. The training state is intact and can be saved."""
 
 
 class WorkerLost(RunError):
@@ -21,12 +21,13 @@ class WorkerLost(RunError):
 
 
 class Signals:
-    """A context in which SIGINT and SIGTERM are noted in `received`. A second Ctrl-C interrupts at once.
+    """A context that records SIGINT and SIGTERM in `received`. A second Ctrl-C interrupts at once.
 
     Attributes:
-        mode: What a first signal does besides. `wait`: nothing. `abort`: it raises KeyboardInterrupt. `interrupt`: it
-            raises `Interrupted`. `agree`: the ranks raise `Interrupted` together, when they next exchange results.
-        fault: An error that left the state whole, so that the run may stop as it does for a signal.
+        mode: What else the first signal does. With `wait` it does nothing, with `abort` it raises KeyboardInterrupt,
+            and with `interrupt` it raises `Interrupted`. With `agree`, all ranks raise `Interrupted` when they next
+            exchange results.
+        fault: An error that left the state intact, so that the run can save and stop as it does for a signal.
     """
 
     def __init__(self) -> None:
@@ -52,7 +53,7 @@ class Signals:
         self.received.append(number)
         if len(self.received) == 1:
             with suppress(OSError):  # Ctrl-C also ends the `tee` that was reading.
-                # Not through logging, whose lock the interrupted code may hold.
+                # This bypasses logging, whose lock the interrupted code may hold.
                 os.write(2, b"\nstopping after this step, with a checkpoint\n")
         if self.mode == "interrupt":
             self.mode = "wait"  # A further signal must not cut the cleaning up short.

@@ -1,4 +1,4 @@
-"""Folders that are complete or invisible, with a manifest of every file's checksum."""
+"""Atomic folders, which are either complete or absent and have a manifest of every file's checksum."""
 
 import json
 import logging
@@ -27,30 +27,33 @@ def write_sealed(target: Path, kind: str, fill: Callable[[Path], object], ranks:
     An earlier `target` is deleted only if its manifest lists all that it holds. Any other is kept as `replaced-NAME`.
     """
     ranks = ranks or Ranks()
-    draft = Draft(target, ranks)
+    draft = AtomicFolder(target, ranks)
     draft.fill(fill)
     ranks.on_main(lambda: draft.seal(kind))
 
 
-class Draft:
-    """`write_sealed` in two steps, of which the second needs only rank 0 and may run in another thread."""
+class AtomicFolder:
+    """A folder under a temporary name. All ranks `fill` it, and then rank 0 can `seal` it, also in another thread."""
 
     def __init__(self, target: Path, ranks: Ranks) -> None:
         self.target, self.ranks = target.resolve(), ranks
         self.folder = ranks.on_main(lambda: temporary_beside(self.target))
 
     def fill(self, fill: Callable[[Path], object]) -> None:
+        """Let every rank write into the temporary folder."""
         with self._or_nothing():
             self.ranks.on_main(lambda: self.folder.mkdir(parents=True, exist_ok=True))
             self.ranks.on_all(lambda: fill(self.folder))
 
     def seal(self, kind: str, finish: Callable[[Path], object] = lambda folder: None) -> None:
+        """Let `finish` write the last files, add the manifest, and rename the folder to its target."""
         with self._or_nothing():
             finish(self.folder)
             _seal(self.folder, self.target, kind)
 
     @contextmanager
     def _or_nothing(self) -> Iterator[None]:
+        """Delete the temporary folder if the block fails."""
         try:
             yield
         except BaseException as error:
@@ -113,7 +116,7 @@ def share_earlier(*paths: Path) -> bool:
 
 
 def _shared_checksums(folder: Path) -> dict[str, str]:
-    """Of the files that `share_earlier` has just verified."""
+    """Return the checksums of the files that `share_earlier` has linked and verified, to spare hashing them again."""
     found: dict[str, str] = {}
     for earlier in sorted(folder.parent.glob("step_*"), key=lambda path: (len(path.name), path.name))[-2:]:
         _, files = read_manifest(earlier) or ("", {})
@@ -126,7 +129,7 @@ def _same(a: Path, b: Path) -> bool:
 
 
 def find_damage(folder: Path, unread: Collection[str] = ()) -> str | None:
-    """What is wrong with a sealed folder, or None if every file verifies. Sub-folders in `unread` are passed over."""
+    """Return an atomic folder's first verification error, or None. Sub-folders in `unread` are not checked."""
     manifest = read_manifest(folder)
     if manifest is None:
         return f"{MANIFEST} is missing or unreadable"

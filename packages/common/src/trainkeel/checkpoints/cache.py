@@ -1,4 +1,4 @@
-"""Rows that are computed from images once and kept in a run folder."""
+"""Caches rows that are costly to compute, such as tokens or latents, in a run folder."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -15,7 +15,10 @@ from trainkeel.ranks import Ranks
 def cached_rows(
     folder: Path | None, key: object, count: int, make: Callable[[], Iterator[np.ndarray]], ranks: Ranks
 ) -> np.ndarray | Path:
-    """The rows that `make` gives, as a .npy file in `folder`, which is reused while it verifies and has this key."""
+    """Return a .npy file in `folder` with the rows that `make` yields, or the array itself if `folder` is None.
+
+    The file is reused for as long as it verifies and `key` is the same. Every rank calls this.
+    """
     if folder is None:
         return np.concatenate(list(make()))
     text = json.dumps(key)

@@ -1,4 +1,4 @@
-"""What a run folder holds, and whether it is whole."""
+"""Lists and verifies what a run folder holds."""
 
 import math
 from pathlib import Path
@@ -12,7 +12,18 @@ from trainkeel.io.atomic import PathLike, refuse_url
 
 
 def inspect_run(path: PathLike) -> dict[str, Any]:
-    """Verify every checkpoint of a run, or one checkpoint or export. `step` is where the run would continue."""
+    """Verify every checkpoint of a run, or a single checkpoint or export.
+
+    Args:
+        path: A run folder, a checkpoint or an export.
+
+    Returns:
+        The `path`, the `step` from which the run would continue, the `best_metric`, and a list of `checkpoints`. Each
+        of those has `name`, `step`, `verified`, `problem`, `best`, `bytes`, `parts` and `metrics`.
+
+    Raises:
+        UserError: If the path is none of these.
+    """
     path = Path(refuse_url(path))
     if not (path / "checkpoints").is_dir() and not (path / MANIFEST).is_file():
         raise UserError(f"{path} is not a run folder, a checkpoint or an export")
@@ -49,13 +60,11 @@ def _row(path: Path, in_run: bool) -> dict[str, Any] | None:
 
 
 def describe(found: dict[str, Any]) -> str:
+    """Format the result of `inspect_run` with one line for each checkpoint."""
     lines = [f"{found['path']}: step {found['step']}" + ("" if found["checkpoints"] else ", no checkpoint yet")]
     for row in found["checkpoints"]:
-        cells = [
-            row["name"],
-            f"{row['bytes'] / 1e6:.1f} MB",
-            "verified" if row["verified"] else f"DAMAGED: {row['problem']}",
-        ]
+        verdict = "verified" if row["verified"] else f"DAMAGED: {row['problem']}"
+        cells = [row["name"], f"{row['bytes'] / 1e6:.1f} MB", verdict]
         if (value := row["metrics"].get(found["best_metric"])) is not None:
             cells.append(f"{found['best_metric']} {value:.5g}" + " (best)" * row["best"])
         lines.append("  " + "  ".join(cells))

@@ -1,4 +1,4 @@
-"""Checkpoints and exports: sealed folders of named parts, with the config that made them."""
+"""Saves, finds, verifies and prunes checkpoints, and writes exports."""
 
 import json
 import logging
@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-from trainkeel.checkpoints.atomic_folder import MANIFEST, Draft, find_damage, read_manifest, sharing
+from trainkeel.checkpoints.atomic_folder import MANIFEST, AtomicFolder, find_damage, read_manifest, sharing
 from trainkeel.checkpoints.read_locks import hold, withdraw
 from trainkeel.checkpoints.serialization import FolderState, Snapshot, State, load_part, read_tree
 from trainkeel.errors import UserError
@@ -29,14 +29,18 @@ Buffers = dict[str, dict[str, Any]]  # Copies of tensors, by part and key.
 
 
 class Checkpoint:
-    """One checkpoint or export, to read. `open_checkpoint` finds one that verifies."""
+    """One checkpoint or export, for reading. Use `open_checkpoint` to find and verify one.
+
+    Args:
+        path: Its folder.
+    """
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
 
     @cached_property
     def about(self) -> dict[str, Any]:
-        """Its `step`, `parts`, `metrics`, `config` and `info`; empty if they cannot be read."""
+        """The metadata: `step`, `parts`, `metrics`, `config` and `info`. It is empty if it cannot be read."""
         try:
             return dict(json.loads((self.path / ABOUT).read_bytes()))
         except (OSError, ValueError, TypeError):
@@ -44,27 +48,60 @@ class Checkpoint:
 
     @property
     def step(self) -> int:
+        """The training step at which it was saved."""
         named = re.fullmatch(r"step_(\d+)", self.path.name)
         return int(named[1] if named else self.about["step"])
 
     def damage(self, unread: Collection[str] = ()) -> str | None:
-        """What is wrong with it, or None if it verifies."""
+        """Verify every file against its checksum.
+
+        Args:
+            unread: Parts with folders of their own that need not be checked.
+
+        Returns:
+            The first verification error, or None if there is none.
+        """
         return find_damage(self.path, unread) or (None if "parts" in self.about else "it is not a checkpoint")
 
     def score(self, ranking: Ranking | None) -> float:
-        """Higher is better; −inf if the metric was not measured at its step."""
+        """Turn a metric into a score for which higher is better.
+
+        Args:
+            ranking: The metric's name, and "min" or "max" for the better direction.
+
+        Returns:
+            The score, or −inf if there is no ranking or the metric was not measured at this step.
+        """
         return score(self.about.get("metrics", {}), ranking)
 
     def __contains__(self, name: str) -> bool:
         return name in self.about["parts"]
 
     def read(self, name: str) -> Any:
-        """The state dict of one part."""
+        """Read one part.
+
+        Args:
+            name: The part's name, such as "model".
+
+        Returns:
+            Its state dict.
+
+        Raises:
+            UserError: If the checkpoint has no such part.
+        """
         self._require([name])
         return read_tree(self.path, name)
 
     def load_into(self, state: State, sharded: bool = False) -> None:
-        """With `sharded`, every rank calls it and reads only its shards."""
+        """Load the saved parts into live objects.
+
+        Args:
+            state: The objects to restore, by the names of their parts.
+            sharded: Whether each rank reads only its own shards. Every rank must then call this.
+
+        Raises:
+            UserError: If the checkpoint lacks one of the parts.
+        """
         self._require(state)
         for name, part in state.items():
             if isinstance(part, FolderState):
@@ -82,6 +119,7 @@ class Checkpoint:
 
 
 def score(metrics: Mapping[str, Any], ranking: Ranking | None) -> float:
+    """Return the ranking metric as a score for which higher is better, or −inf if it is missing or not finite."""
     value = metrics.get(ranking[0]) if ranking else None
     if ranking is None or not isinstance(value, int | float) or not math.isfinite(value):
         return -math.inf
@@ -89,10 +127,23 @@ def score(metrics: Mapping[str, Any], ranking: Ranking | None) -> float:
 
 
 class Checkpoints:
-    """A folder of checkpoints that keeps the newest `keep` and the best. Every rank calls `save` and `restore`.
+    """A folder of checkpoints that keeps the newest ones and the best one. Every rank calls `save` and `restore`.
 
-    Only `save` changes the folder. It prunes no checkpoint that an earlier `keep` or `ranking` has kept, that is being
-    read, that is a link, or that holds a file of someone else's.
+    Only `save` changes the folder. It never prunes a checkpoint that an earlier `keep` or `ranking` has kept, that is
+    being read, that is a link, or that holds someone else's file.
+
+    Args:
+        folder: The folder that holds the `step_...` folders.
+        keep: How many of the newest checkpoints to keep, besides the best one.
+        ranking: The metric that picks the best checkpoint, and "min" or "max".
+        ranks: The processes that save together. The default is this process alone.
+
+    Example:
+        >>> checkpoints = Checkpoints("checkpoints")
+        >>> checkpoints.save(10, {"progress": {"seen": 320}})
+        >>> state = {"progress": {"seen": 0}}
+        >>> checkpoints.restore(state), state
+        (10, {'progress': {'seen': 320}})
     """
 
     def __init__(
@@ -101,24 +152,39 @@ class Checkpoints:
         self.folder, self.keep, self.ranking, self.ranks = Path(folder), max(keep, 1), ranking, ranks or Ranks()
         self._buffers: Buffers = {}
         self._writing: Future[None] | None = None
-        self._step: int | None = None  # The one that was last restored or saved.
-        self._protected: list[int] | None = None  # The steps that earlier rules have kept; found by the first save.
-        self._verified: dict[Path, tuple[object, str | None]] = {}  # The state of the files, and the damage found.
+        self._step: int | None = None  # The step that was last restored or saved.
+        self._protected: list[int] | None = None  # The steps that earlier rules kept. The first save finds them.
+        self._verified: dict[Path, tuple[object, str | None]] = {}  # The files' stamp and their verification error.
         self._reported: set[Path] = set()
 
     def all(self) -> list[Checkpoint]:
-        """Return the checkpoints, oldest first, without verifying them. Another tool's `step_100` is none."""
+        """List the checkpoints without verifying them. Another tool's `step_100` folder does not count.
+
+        Returns:
+            The checkpoints, oldest first.
+        """
         found = [Checkpoint(path) for path in self.folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
         # One with our exact form of name counts even without a manifest, so that its damage is reported.
         ours = (c for c in found if c.path == self._path(c.step) or has_checkpoint_manifest(c.path))
         return sorted(ours, key=lambda checkpoint: checkpoint.step)
 
     def best(self) -> Checkpoint | None:
-        """Return the whole checkpoint with the best value of the ranking metric, or None. Ties go to the newest."""
+        """Find the intact checkpoint with the best value of the ranking metric. Ties go to the newest.
+
+        Returns:
+            That checkpoint, or None if none has the metric.
+        """
         return self._best(self.ranking)
 
     def latest(self) -> Checkpoint | None:
-        """The newest that verifies. It is an error if there are some and none does."""
+        """Find the newest checkpoint that verifies.
+
+        Returns:
+            That checkpoint, or None if the folder has no checkpoints.
+
+        Raises:
+            UserError: If there are checkpoints and none of them verifies.
+        """
         self.wait()
         self._verified.clear()  # What is about to be loaded is always read anew.
         return self.ranks.on_main(lambda: _first_intact(self.all()[::-1], self.folder, self._damage))
@@ -131,7 +197,7 @@ class Checkpoints:
         return next((c for c in ranked if c.score(ranking) > -math.inf and not self._damage(c)), None)
 
     def _damage(self, checkpoint: Checkpoint) -> str | None:
-        """Verify a checkpoint, unless its files are as they were the last time: a save must not read them all again."""
+        """Verify a checkpoint. The result is cached until its files change, so that a save does not reread them all."""
         stamp = _stamp(checkpoint.path)
         if checkpoint.path not in self._verified or self._verified[checkpoint.path][0] != stamp:
             self._verified[checkpoint.path] = stamp, checkpoint.damage()
@@ -146,20 +212,30 @@ class Checkpoints:
         background: bool = False,
         **about: Any,
     ) -> None:
-        """Write the checkpoint of `step`, and only then prune. `about` adds plain values to its description.
+        """Write a checkpoint, and only then prune older ones.
 
-        Checkpoints of later steps belong to a course that is now left, and are renamed to `superseded-step_...`.
+        Checkpoints of later steps no longer belong to the run's history, so they are renamed to `superseded-step_...`.
 
         Args:
-            background: Return once the tensors are copied, and let a thread write them. `wait` for it at the end.
+            step: The step that has just been completed.
+            state: The objects to save, by the names of their parts.
+            metrics: The metrics of this step, by which checkpoints are ranked.
+            background: Whether to return once the tensors are copied, while a thread writes them. Call `wait` after
+                the last save.
+            about: Further plain values for the checkpoint's metadata.
+
+        Raises:
+            RunError: If the files cannot be written. Earlier checkpoints stay intact.
         """
         self.wait()
         retention = self.ranks.on_main(lambda: self._prepare(step))
         about = {"step": step, "metrics": metrics or {}, "ranking": self.ranking, "processes": self.ranks.size, **about}
         about["retention"] = retention
         target, buffers = self._path(step), self._buffers if background else None
-        # The two newest share no file, so that one can stand in for the other.
-        *_, older, newest = None, None, *(checkpoint.path for checkpoint in self.all() if checkpoint.step < step)
+        earlier = [checkpoint.path for checkpoint in self.all() if checkpoint.step < step]
+        newest = earlier[-1] if earlier else None
+        older = earlier[-2] if len(earlier) > 1 else None
+        # The two newest checkpoints share no file, so that one can stand in for the other.
         with sharing(older, newest) if self.keep > 1 else sharing(newest):
             seal = _begin(target, CHECKPOINT, state, about, self.ranks, buffers)
 
@@ -177,11 +253,18 @@ class Checkpoints:
 
     @property
     def failed(self) -> bool:
-        """On rank 0, whether `wait` would raise."""
+        """Whether a background save has failed, so that `wait` would raise. Only rank 0 knows this."""
         return self._writing is not None and self._writing.done() and self._writing.exception() is not None
 
     def wait(self, alone: bool = False) -> None:
-        """Return when the last save is on the disk, or raise its error. Every rank calls it, unless `alone`."""
+        """Block until the last save is on the disk.
+
+        Args:
+            alone: Whether this rank waits without the others. Otherwise every rank must call this.
+
+        Raises:
+            RunError: If that save has failed.
+        """
         (Ranks() if alone else self.ranks).on_main(self._join)
 
     def _join(self) -> None:
@@ -191,7 +274,15 @@ class Checkpoints:
             writing.result()
 
     def restore(self, state: State, checkpoint: Checkpoint | None = None) -> int:
-        """Load `checkpoint`, by default the latest, and return its step, or 0 if there is none. No file changes."""
+        """Load a checkpoint into live objects. No file changes.
+
+        Args:
+            state: The objects to restore, by the names of their parts.
+            checkpoint: The checkpoint to load. The default is the newest one that verifies.
+
+        Returns:
+            The checkpoint's step, or 0 if there is no checkpoint.
+        """
         checkpoint = checkpoint or self.latest()
         if checkpoint is None:
             return 0
@@ -241,7 +332,7 @@ class Checkpoints:
         found = self.all()
         if len(found) <= self.keep:
             return
-        # A damaged checkpoint takes no whole one's place. It stays for as long as it would have had a place.
+        # A damaged checkpoint does not count towards `keep`. It is pruned when it would have been if it were intact.
         whole = list(islice((checkpoint for checkpoint in found[::-1] if not self._damage(checkpoint)), self.keep))
         if len(whole) < self.keep:
             return
@@ -289,7 +380,8 @@ def _begin(
     for name in state:
         if not re.fullmatch(r"[\w-]+", name) or f"{name}.json" in (ABOUT, MANIFEST):
             raise ValueError(f"{name!r} cannot name a part: use letters, digits, _ and -, and not config or manifest")
-    description, snapshots = to_json({**about, "parts": list(state)}, indent=1), list[Snapshot]()
+    description = to_json({**about, "parts": list(state)}, indent=1)
+    snapshots: list[Snapshot] = []
 
     def own_files(folder: Path) -> None:
         for name, part in state.items():
@@ -309,9 +401,9 @@ def _begin(
             snapshot.write(folder)
         (folder / ABOUT).write_text(description)
 
-    draft = Draft(target, ranks)
+    draft = AtomicFolder(target, ranks)
     draft.fill(own_files)
-    if ranks.sharded:  # Apart, so that no rank waits in a collective for one that has failed.
+    if ranks.sharded:  # This is a separate step, so that no rank waits in a collective for one that has failed.
         draft.fill(shards)
     return lambda: draft.seal(kind, rest)
 
@@ -319,6 +411,7 @@ def _begin(
 def _first_intact(
     candidates: list[Checkpoint], folder: Path, verify: Callable[[Checkpoint], str | None]
 ) -> Checkpoint | None:
+    """Return the first candidate that verifies, and warn about those before it. Raise if all of them are damaged."""
     skipped: list[str] = []
     for checkpoint in candidates:
         if (damage := verify(checkpoint)) is None:
@@ -332,7 +425,7 @@ def _first_intact(
 
 
 def run_checkpoints(run: Path) -> Checkpoints:
-    """The checkpoints of a run folder, ranked as the newest of them says."""
+    """Return the checkpoints of a run folder, with the ranking that the newest one recorded."""
     store = Checkpoints(run / "checkpoints")
     store.ranking = next((c.about["ranking"] for c in store.all()[::-1] if "ranking" in c.about), None)
     return store
@@ -341,12 +434,18 @@ def run_checkpoints(run: Path) -> Checkpoints:
 def open_checkpoint(path: PathLike, which: str | int = "best", unread: Collection[str] = ()) -> Checkpoint:
     """Verify and open an export, a checkpoint, or one of a run's checkpoints.
 
-    A run that is training does not prune the checkpoint while the returned object lives.
+    A run that is still training does not prune the checkpoint while the returned object lives.
 
     Args:
-        path: Also `OWNER/NAME`, an export on the Hugging Face Hub.
-        which: For a run: `best` (the last, if the run ranks none), `last`, or a step.
-        unread: Parts with folders of their own that the caller will not read. They need not verify, or be there.
+        path: A folder, or `OWNER/NAME` for an export on the Hugging Face Hub.
+        which: For a run: "best", "last" or a step. If the run ranks no checkpoints, the best one is the last.
+        unread: Parts with folders of their own that the caller will not read. They may be damaged or missing.
+
+    Returns:
+        The verified checkpoint.
+
+    Raises:
+        UserError: If there is no such checkpoint, or if it is damaged.
     """
     path = local_folder(path)
     while True:
@@ -355,7 +454,7 @@ def open_checkpoint(path: PathLike, which: str | int = "best", unread: Collectio
 
 
 class _Pruned(Exception):
-    """A checkpoint went between being listed and being held."""
+    """A checkpoint was pruned after it was listed and before it was locked."""
 
 
 def _open(path: Path, which: str | int, unread: Collection[str]) -> Checkpoint:
@@ -389,7 +488,24 @@ def _open(path: Path, which: str | int, unread: Collection[str]) -> Checkpoint:
 
 
 def write_export(folder: PathLike, state: State, **about: Any) -> Path:
-    """Write weights and their description for sharing. It replaces an earlier export, and nothing else."""
+    """Write weights and their metadata for sharing. An earlier export is replaced, but nothing else is.
+
+    Args:
+        folder: The export's folder.
+        state: The objects to save, by the names of their parts.
+        about: Plain values for the metadata, such as `step`, `config` and `info`.
+
+    Returns:
+        The folder.
+
+    Raises:
+        UserError: If the folder holds anything other than an export.
+
+    Example:
+        >>> folder = write_export("model", {"head": {"bias": 0.5}}, step=7)
+        >>> open_checkpoint(folder).read("head")
+        {'bias': 0.5}
+    """
     folder = check_output(folder, folder=True)
     if folder.exists():
         kind, files = read_manifest(folder) or ("", {})

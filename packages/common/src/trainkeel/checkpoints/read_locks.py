@@ -1,4 +1,4 @@
-"""Locks by which the readers of a checkpoint keep a running training from pruning it. They change no file."""
+"""Locks that keep a running training from pruning a checkpoint while it is being read. They change no file."""
 
 import fcntl
 import os

@@ -1,4 +1,4 @@
-"""Nested state as a JSON file and a safetensors file."""
+"""Stores nested state as a JSON file for its structure and a safetensors file for its tensors."""
 
 import importlib
 import json
@@ -17,20 +17,43 @@ from safetensors import safe_open
 
 @runtime_checkable
 class Stateful(Protocol):
-    """State that is the same on every rank: tensors, arrays and plain values, nested in any way."""
+    """A part of the training state that is the same on every rank, such as a torch module or an optimizer."""
 
-    def state_dict(self) -> Mapping[str, Any]: ...
+    def state_dict(self) -> Mapping[str, Any]:
+        """Describe the present state.
 
-    def load_state_dict(self, state: Any, /) -> object: ...
+        Returns:
+            Tensors, arrays and plain values, nested in any way.
+        """
+
+    def load_state_dict(self, state: Any, /) -> object:
+        """Restore a saved state.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Returns:
+            Anything. The result is ignored.
+        """
 
 
 @runtime_checkable
 class FolderState(Protocol):
-    """State with files of its own: Orbax, shards, a replay buffer. Every rank is given the same folder."""
+    """A part of the training state that writes its own files, such as an Orbax tree or a replay buffer."""
 
-    def save_to(self, folder: Path, /) -> None: ...
+    def save_to(self, folder: Path, /) -> None:
+        """Write the state. Every rank calls this.
 
-    def load_from(self, folder: Path, /) -> None: ...
+        Args:
+            folder: An existing folder inside the checkpoint, the same for all ranks.
+        """
+
+    def load_from(self, folder: Path, /) -> None:
+        """Restore the state. Every rank calls this.
+
+        Args:
+            folder: The folder that `save_to` wrote.
+        """
 
 
 Part = Stateful | FolderState | dict[str, Any]
@@ -38,11 +61,13 @@ State = Mapping[str, Part]
 
 
 class Snapshot:
-    """A part's state, as the outline and the tensors that its files will hold.
+    """A part's state, split into the JSON outline and the tensors that its files will hold.
 
     Args:
-        buffers: Copies the tensors into these, and keeps them for the next snapshot, so that training may go on while
-            it is written. Without them it refers to the live tensors.
+        name: The part's name.
+        tree: The part's state dict.
+        buffers: If given, the tensors are copied into these buffers, so that training can go on while they are written.
+            The next snapshot reuses them. Without buffers, the snapshot refers to the live tensors.
     """
 
     def __init__(self, name: str, tree: Any, buffers: dict[str, Any] | None = None) -> None:
@@ -56,7 +81,7 @@ class Snapshot:
             buffers.update(self.tensors)
 
     def write(self, folder: Path) -> None:
-        """NAME.json and, if there are tensors, NAME.safetensors with their dotted paths as keys."""
+        """Write NAME.json and, if there are tensors, NAME.safetensors with their dotted paths as keys."""
         outline, weights = folder / f"{self.name}.json", folder / f"{self.name}.safetensors"
         outline.write_text(self.outline)
         if self.tensors:
@@ -64,16 +89,18 @@ class Snapshot:
             shutil.copymode(outline, weights)  # safetensors makes its files private, whatever the umask.
 
     def write_shards(self, folder: Path) -> None:
-        """NAME.shards, for the tensors that are split over ranks. Every rank calls it."""
+        """Write NAME.shards, which holds the tensors that are split over the ranks. Every rank calls this."""
         if self.sharded:
             _shards().write_shards(folder / f"{self.name}.shards", self.sharded)
 
 
 def write_tree(folder: Path, name: str, tree: Any) -> None:
+    """Write nested tensors and plain values as NAME.json and NAME.safetensors."""
     Snapshot(name, tree).write(folder)
 
 
 def load_part(folder: Path, name: str, part: Stateful, sharded: bool) -> None:
+    """Load the saved part `name` into `part`. With `sharded`, each rank reads only its shards."""
     tree = read_tree(folder, name, sharded)
     part.load_state_dict(_shards().placed_like(part, tree) if sharded else tree)
     for group in getattr(part, "param_groups", ()):
@@ -82,14 +109,17 @@ def load_part(folder: Path, name: str, part: Stateful, sharded: bool) -> None:
 
 
 def _lay_out_like(weight: Any, moments: dict[str, Any]) -> None:
-    """Files are contiguous, but a fused optimizer pairs elements by their place in memory, as under channels_last."""
+    """Give an optimizer's moments the strides of their weight, which differ from the file's under channels_last.
+
+    A fused optimizer pairs elements by their place in memory.
+    """
     for key, x in moments.items():
         if getattr(x, "shape", None) == weight.shape and x.stride() != weight.stride():
             moments[key] = sys.modules["torch"].empty_like(weight, dtype=x.dtype).copy_(x)
 
 
 def read_tree(folder: Path, name: str, sharded: bool = False) -> Any:
-    """Tensors that were saved in shards come back whole, or with `sharded` split over the present ranks."""
+    """Read what `write_tree` wrote. Saved shards are joined, or with `sharded` split over the present ranks."""
     files: dict[str, Any] = {}
 
     def tensor(key: str, framework: str) -> Any:
@@ -103,7 +133,7 @@ def read_tree(folder: Path, name: str, sharded: bool = False) -> Any:
         "$tuple": tuple,
         "$float": float,
         "$bytes": bytes.fromhex,
-        "$torch": lambda key: tensor(key, "pt").clone(),  # Off the mapped file, and aligned as it was when saved.
+        "$torch": lambda key: tensor(key, "pt").clone(),  # The copy is aligned, and frees the mapped file.
         "$shards": lambda key: shards()[key],
         "$numpy": lambda key: tensor(key, "np").copy(),
         "$scalar": lambda key: tensor(key, "np")[()],
@@ -124,6 +154,7 @@ def _open_tensors(path: Path, framework: str) -> Any:
 
 
 def _encode(value: Any, path: tuple[Any, ...], tensors: dict[str, Any]) -> Any:
+    """Return the JSON form of a value. Its tensors go into `tensors`, and the JSON names them by their keys."""
     torch = sys.modules.get("torch")
     is_torch = torch is not None and isinstance(value, torch.Tensor)
     if is_torch or (hasattr(value, "__array__") and np.asarray(value).dtype.kind in "biuf"):
@@ -157,11 +188,12 @@ def _is_sharded(tensor: Any) -> bool:
 
 
 def _shards() -> Any:
-    return importlib.import_module("trainkeel.torch.distributed.checkpoint")  # By name: the core itself needs no torch.
+    """Import the module for sharded tensors by its name, since the rest of the core needs no torch."""
+    return importlib.import_module("trainkeel.torch.distributed.checkpoint")
 
 
 def _copy(tensor: Any, buffer: Any) -> Any:
-    """Filling memory that is already mapped is several times quicker than making a new copy."""
+    """Copy a tensor to the host, into `buffer` if that fits. Reusing memory is several times faster than allocating."""
     fits = type(buffer) is np.ndarray if isinstance(tensor, np.ndarray) else hasattr(buffer, "copy_")
     fits = fits and (buffer.shape, buffer.dtype) == (tensor.shape, tensor.dtype)
     if isinstance(tensor, np.ndarray):

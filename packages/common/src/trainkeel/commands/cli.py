@@ -32,7 +32,7 @@ OVERFLOW = re.compile(r"cannot be converted to type \S+ without overflow|Overflo
 
 
 def calling(package: ModuleType, function: str, only: Sequence[str] = ()) -> Handler:
-    """A handler that passes a command's arguments, by their names, to a function that it imports only then."""
+    """Return a handler that calls a package's function with the command's arguments. The import waits until then."""
 
     def handler(args: argparse.Namespace) -> Any:
         names = only or vars(args).keys() - {"handler", "print_config"}
@@ -71,7 +71,23 @@ class _StandardError(logging.Handler):
 
 
 class CommandLine:
-    """Commands whose handlers return what to print: a mapping as JSON, anything else but None as text."""
+    """A program with several verbs, and the shared handling of output, errors and exit statuses.
+
+    A verb's handler takes the parsed arguments and returns what to print. A mapping is printed as JSON, None prints
+    nothing, and anything else is printed as text.
+
+    Args:
+        program: The command's name.
+        description: The text at the top of `--help`.
+
+    Example:
+        >>> cli = CommandLine("greeter", "Greets people.")
+        >>> parser = cli.add("greet", lambda args: f"hello, {args.name}", "greet someone")
+        >>> _ = parser.add_argument("name")
+        >>> cli.main(["greet", "Ada"])
+        hello, Ada
+        0
+    """
 
     def __init__(self, program: str, description: str) -> None:
         self.program = program
@@ -79,12 +95,32 @@ class CommandLine:
         self._commands = self._parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def add(self, name: str, handler: Handler, summary: str) -> argparse.ArgumentParser:
+        """Add a verb.
+
+        Args:
+            name: The verb.
+            handler: Takes the parsed arguments and returns what to print.
+            summary: One line for `--help`.
+
+        Returns:
+            The verb's parser, to which you add its arguments.
+        """
         parser = self._commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         parser.set_defaults(handler=handler)
         return parser
 
     def add_training(self, name: str, configure: Handler, train: Handler, summary: str) -> argparse.ArgumentParser:
-        """A command with --preset, --out, --config, overrides and --print-config, which shows `configure`'s result."""
+        """Add a verb that trains, with `--preset`, `--out`, `--config`, `--print-config` and overrides.
+
+        Args:
+            name: The verb.
+            configure: Takes the parsed arguments and returns the config that `--print-config` shows.
+            train: Takes the parsed arguments, trains, and returns the results of `fit`.
+            summary: One line for `--help`.
+
+        Returns:
+            The verb's parser.
+        """
 
         def handler(args: argparse.Namespace) -> Any:
             if args.print_config:
@@ -94,7 +130,7 @@ class CommandLine:
             if args.out is None:
                 parser.error("--out is required")
             results = train(args)
-            args.status = 128 + results["signal"] if "signal" in results else 0  # So that `a && b` stops as well.
+            args.status = 128 + results["signal"] if "signal" in results else 0  # This stops `a && b` too.
             return results
 
         parser = self.add(name, handler, summary)
@@ -105,10 +141,24 @@ class CommandLine:
         return add_overrides(parser, "such as run.steps=2000")
 
     def add_reading(self, name: str, handler: Handler, summary: str) -> argparse.ArgumentParser:
-        """A command on a trained model: DIR, --checkpoint, --weights and overrides."""
+        """Add a verb that reads a trained model, with its folder, `--checkpoint`, `--weights` and overrides.
+
+        Args:
+            name: The verb.
+            handler: Takes the parsed arguments and returns what to print.
+            summary: One line for `--help`.
+
+        Returns:
+            The verb's parser.
+        """
         return add_overrides(self._add_model(name, handler, summary), "changes to the model's config")
 
     def add_export(self, handler: Handler) -> None:
+        """Add the verb `export`, with a model's folder, `--checkpoint`, `--weights` and `--out`.
+
+        Args:
+            handler: Takes the parsed arguments and writes the export.
+        """
         parser = self._add_model("export", handler, "write weights and config for sharing")
         parser.add_argument("--out", metavar="FOLDER", required=True)
 
@@ -119,6 +169,12 @@ class CommandLine:
         return add_weights(parser, "the EMA weights, if the run kept them")
 
     def add_presets(self, folder: Path) -> None:
+        """Add the verb `presets`, which lists the presets.
+
+        Args:
+            folder: The folder of presets, as for `Presets`.
+        """
+
         def handler(args: argparse.Namespace) -> str:
             from trainkeel.config.presets import Presets
 
@@ -128,10 +184,17 @@ class CommandLine:
         self.add("presets", handler, "list the presets")
 
     def main(self, argv: Sequence[str] | None = None) -> int:
-        """Run one command and return its exit status."""
+        """Run one verb.
+
+        Args:
+            argv: The arguments after the program's name. The default is those of the process.
+
+        Returns:
+            The exit status: 0 on success, 1 if a run cannot continue, 2 for bad input, or 128 plus a signal's number.
+        """
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot spell is no failure.
-        warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's. Ours is lower, and refuses them.
+        warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Our own limit is lower than Pillow's.
         is_main = os.environ.get("RANK", "0") == "0"
         for name in ("trainkeel", self.program.replace("-", "_")):
             logger = logging.getLogger(name)
@@ -167,7 +230,7 @@ class CommandLine:
         except Exception as error:
             if (line := _one_line(error)) is None:
                 raise
-            sys.last_value = error  # As for an error that nothing catches: exit hooks look there.
+            sys.last_value = error  # Exit hooks look here, as they do after an uncaught error.
             if debug:
                 traceback.print_exc()
             print(f"{self.program}: error: {line}", file=sys.stderr)

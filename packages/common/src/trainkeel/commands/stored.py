@@ -1,4 +1,4 @@
-"""A trained model on disk, as the commands that read it need it."""
+"""Opens a trained model on disk for the commands that read one."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -17,10 +17,12 @@ C = TypeVar("C", bound=HasRun)
 
 
 def untrusted_code(path: object, name: str) -> UserError:
+    """Return the error for a stored model that names code which the user has not allowed."""
     return UserError(f"{path} needs to import {name}; if you trust it, pass --allow-code (allow_code=True)")
 
 
 def refuse_other_run(out: PathLike, package: str, stage: int = 1) -> None:
+    """Refuse an output folder that holds a run of another package or another stage."""
     for checkpoint in run_checkpoints(Path(out)).all():
         info = checkpoint.about.get("info", {"package": package, "stage": stage})
         if (info.get("package"), info.get("stage", 1)) != (package, stage) and not checkpoint.damage():
@@ -156,11 +158,11 @@ class StoredModel(StoredWeights, Generic[C]):
         return to_dict(self.config)
 
     def code_at(self, key: str) -> str | None:
-        """The user's code that the config names at this key, if any."""
+        """Return the user's code that the config names at this key, or None."""
         return None
 
     def refuse_unnamed_code(self, keys: Iterable[str]) -> None:
-        """A stored config may come from anyone: its code runs only if the caller allows that, or names it too."""
+        """Refuse code that only the stored config names, unless `allow_code` is set. That config may be anyone's."""
         for key in keys:
             if not self.allow_code and key not in self.named and (name := self.code_at(key)):
                 raise untrusted_code(self.path, f"{key}={name}")

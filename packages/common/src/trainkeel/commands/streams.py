@@ -6,13 +6,13 @@ from typing import Any, TextIO
 
 
 def silence(stream: TextIO) -> None:
-    """Send all that is written to the stream from now on nowhere, so that Python's last flush cannot fail."""
+    """Discard all further output to the stream, so that Python's last flush cannot fail."""
     with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 class Forgiving:
-    """A stream for messages. That they cannot be shown is no reason to end a run before it has saved."""
+    """A stream that ignores write errors. A lost message is no reason to end a run before it has saved."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

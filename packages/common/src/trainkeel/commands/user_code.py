@@ -1,4 +1,4 @@
-"""A user's own code, named as `module:factory`."""
+"""Imports a user's own code, which is named as `module:factory`."""
 
 import importlib
 import inspect
@@ -15,12 +15,12 @@ PYTHON_OBJECT = "<python object>"  # What a saved config names in place of an ob
 
 
 def is_factory(name: str) -> bool:
-    """Whether `name` has the form `module:factory` and is not a path that exists."""
+    """Return whether `name` has the form `module:factory` and is not a path that exists."""
     return re.fullmatch(r"[^\W\d][\w.]*:[^\W\d][\w.]*", name) is not None and not Path(name).exists()
 
 
 def search_current_folder() -> None:
-    """Let `import` find a user's modules there. It stays so, so that spawned workers find them too."""
+    """Add the current folder to the import path for good, so that spawned workers also find the user's modules."""
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
 
@@ -39,6 +39,7 @@ def find_factory(name: str, key: str) -> Callable[..., Any]:
 
 
 def call_factory(name: str, kwargs: Mapping[str, Any], key: str, *args: Any) -> Any:
+    """Import `module:factory` and call it. Arguments that do not fit its signature are a `UserError`."""
     factory = find_factory(name, key)
     try:
         inspect.signature(factory).bind(*args, **kwargs)

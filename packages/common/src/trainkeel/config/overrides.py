@@ -1,4 +1,4 @@
-"""The config arguments that every package's calls take, and the keys in them."""
+"""Helpers for the `config` and `overrides` arguments that every package's commands take."""
 
 import dataclasses
 import os
@@ -19,17 +19,18 @@ T = TypeVar("T")
 
 
 def as_list(config: Sources) -> list[Any]:
+    """Return one config source, or several, as a list."""
     return [config] if isinstance(config, str) or not isinstance(config, Sequence) else list(config)
 
 
 def named_keys(overrides: Overrides) -> set[str]:
-    return {
-        item.partition("=")[0].strip() for item in (flatten(overrides) if isinstance(overrides, Mapping) else overrides)
-    }
+    """Return the dotted keys that the overrides set."""
+    items = flatten(overrides) if isinstance(overrides, Mapping) else overrides
+    return {item.partition("=")[0].strip() for item in items}
 
 
 def refuse_idle(keys: Iterable[str], idle: Iterable[str], why: str) -> None:
-    """Refuse the first of `keys` that is among `idle`, or in a section that is. `why` follows "has no effect"."""
+    """Refuse a key that is one of the `idle` keys or lies in an `idle` section. `why` follows "has no effect"."""
     starts = tuple(f"{key}." for key in idle)
     if found := sorted(key for key in keys if f"{key}.".startswith(starts)):
         raise UserError(f"{found[0]} has no effect {why}")
@@ -52,7 +53,7 @@ def absolute_paths(config: T, keys: Mapping[str, Sequence[str]]) -> T:
 
 
 def _is_local(source: str) -> bool:
-    """A path, also one into a zip or with a pattern; not the name of a data set or a factory."""
+    """Return whether `source` is a path, perhaps into a zip or with a pattern, and not a data set or a factory."""
     if source.partition(":")[0] in ("sample", "fashion-mnist"):
         return False
     return Path(source).exists() or "/" in source or source.endswith(".tar")

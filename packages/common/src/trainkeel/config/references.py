@@ -1,4 +1,4 @@
-"""How far a config's `${...}` references expand, found without expanding them."""
+"""Limits how far a config's `${...}` references expand. OmegaConf, which resolves them, has no such limit."""
 
 import re
 from typing import Any
@@ -6,15 +6,16 @@ from typing import Any
 from trainkeel.config.yaml_text import weight
 from trainkeel.errors import UserError
 
-MAX_EXPANDED = 20_000  # Values, by `weight`.
-# Not after an escaping backslash. It ends at `}`, at a resolver's `:`, or at the `$` of a computed key.
+MAX_EXPANDED = 20_000  # The most values after expansion, counted by `weight`.
+# The key of a reference that is not escaped, and the character that ends it: `}`, a resolver's `:`, or the `$` of a
+# computed key.
 REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{([^${}:]*)(?=(.?))")
-Place = tuple[Any, ...]  # The keys and indices from the root.
+Place = tuple[Any, ...]  # The keys and indices that lead from the root to a node.
 
 
 def check_growth(root: Any) -> None:
     """Refuse references that multiply or form a circle: a few lines of them would expand without bound."""
-    sizes: dict[Place, int | None] = {}  # None while it is being measured.
+    sizes: dict[Place, int | None] = {}  # A node's size is None while that node is being measured.
 
     def size(place: Place) -> int:
         if place in sizes:
@@ -39,13 +40,14 @@ def check_growth(root: Any) -> None:
 
 
 def _target(root: Any, place: Place, key: str, end: str) -> Place | None:
-    """What holds all that a reference can stand for. None for a resolver, and for a key that OmegaConf will miss."""
+    """Return the node that contains whatever a reference can resolve to, or None for a resolver or a missing key."""
     if end == ":":
-        if key.startswith("oc.") and key != "oc.env":  # The others follow keys of their own.
+        if key.startswith("oc.") and key != "oc.env":  # The other resolvers look up keys that we cannot follow.
             raise UserError(f"{_name(place)}: ${{{key}:...}} is not supported; use ${{other.key}} or ${{oc.env:NAME}}")
         return None
     dots = len(key) - len(key.lstrip("."))
-    target, parts = place[:-dots] if dots else (), re.split(r"[.\[]", key[dots:].replace("]", "").removeprefix("["))
+    target = place[:-dots] if dots else ()  # Leading dots make a reference relative.
+    parts = re.split(r"[.\[]", key[dots:].replace("]", "").removeprefix("["))
     for part in parts[:-1] if end == "$" else parts:
         node = _at(root, target)
         if isinstance(node, dict):
@@ -61,6 +63,7 @@ def _target(root: Any, place: Place, key: str, end: str) -> Place | None:
 
 
 def _indices(text: str, length: int) -> list[Any]:
+    """Return the index that `text` names in a list of this length, as a list of one or none."""
     try:
         return [range(length)[int(text)]]
     except (ValueError, IndexError):

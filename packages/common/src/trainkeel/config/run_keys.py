@@ -8,29 +8,34 @@ from trainkeel.config.schema import at_least, fixed
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    steps: int = at_least(1000, 1)
-    max_minutes: float | None = at_least(None, 0)  # Of each start of the command; then it saves and stops.
-    seed: int = fixed(0)
-    log_every: int = at_least(50, 1)  # A row holds the means of the steps since the last.
-    eval_every: int = at_least(500, 0)  # 0: only at the end.
-    save_every: int = at_least(500, 0)  # 0: only at the end, on a stop and for a new best.
-    save_in_background: bool = True  # Training goes on while a copy is written, which costs that much host memory.
-    keep: int = at_least(2, 1)  # The newest checkpoints, besides the best.
-    best_metric: str | None = None
-    best_mode: Literal["auto", "min", "max"] = "auto"
+    """The `run.` keys: how long to train, when to log, evaluate and save, and on which device."""
+
+    steps: int = at_least(1000, 1)  # The number of training steps. Raising it extends a finished run.
+    max_minutes: float | None = at_least(None, 0)  # The run saves and stops this long after each start.
+    seed: int = fixed(0)  # All randomness follows from this seed and the step.
+    log_every: int = at_least(50, 1)  # Steps between logged rows. A row holds the means over those steps.
+    eval_every: int = at_least(500, 0)  # Steps between evaluations. 0 evaluates only at the end.
+    # Steps between checkpoints. 0 saves only at the end, on a stop and for a new best.
+    save_every: int = at_least(500, 0)
+    save_in_background: bool = True  # Train on while a copy of the state is written. The copy takes host memory.
+    keep: int = at_least(2, 1)  # How many of the newest checkpoints are kept, besides the best one.
+    best_metric: str | None = None  # The metric that ranks checkpoints. With null, the last one counts as best.
+    best_mode: Literal["auto", "min", "max"] = "auto"  # Which way is better. auto knows the package's own metrics.
     init_from: str | None = None  # A run or an export whose weights a new run starts from.
     wandb: str | None = None  # Also log to this Weights & Biases PROJECT, or ENTITY/PROJECT.
-    device: str = "auto"  # cpu, cuda, cuda:1, mps, ...
+    device: str = "auto"  # The device, such as cpu, cuda, cuda:1 or mps.
     precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"  # auto is bf16 on a GPU that has it, else fp32.
-    compile: bool = False
-    strategy: Literal["ddp", "fsdp"] = "ddp"  # Each rank holds the whole model, or a shard of it.
+    compile: bool = False  # Compile torch models with torch.compile.
+    strategy: Literal["ddp", "fsdp"] = "ddp"  # Each rank holds the whole model (ddp) or a shard of it (fsdp).
 
 
 class HasRun(Protocol):
+    """Any config that has a `run` section."""
+
     @property
     def run(self) -> RunConfig: ...
 
 
 def as_count(value: float, total: int) -> int:
-    """A length that is given as a count or, below 1, as a share of `total`."""
+    """Convert a length that is given as a count or, if it is below 1, as a fraction of `total`."""
     return round(value * total if value < 1 else value)

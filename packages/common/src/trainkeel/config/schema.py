@@ -24,37 +24,88 @@ KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "
 
 
 class _BadField(UserError):
-    """Raised by a section about one of its fields; the loader puts the section's name in front."""
+    """A section refuses one of its fields. The loader puts the section's name in front of the message."""
 
 
 def require(holds: bool, field: str, problem: str) -> None:
-    """For `__post_init__`: refuse the value of `field` unless the condition holds."""
+    """Check a field in a config's `__post_init__`.
+
+    Args:
+        holds: The condition that the field must meet.
+        field: The field's name. `load_config` puts the section's name in front of it.
+        problem: What to tell the user, such as "must divide by heads".
+
+    Raises:
+        UserError: If the condition is false.
+    """
     if not holds:
         raise _BadField(f"{field}: {problem}")
 
 
 def at_least(default: T, minimum: float) -> T:
-    """A field with a lower limit."""
+    """Declare a config field with a lower limit.
+
+    Args:
+        default: The field's default.
+        minimum: The smallest allowed value. For a tuple, it applies to each entry.
+
+    Returns:
+        A dataclass field, which `load_config` checks.
+    """
     return dataclasses.field(default=default, metadata={"minimum": minimum})
 
 
 def within(default: T, minimum: float, maximum: float) -> T:
-    """A field with two limits, both allowed."""
+    """Declare a config field with a lower and an upper limit.
+
+    Args:
+        default: The field's default.
+        minimum: The smallest allowed value.
+        maximum: The largest allowed value.
+
+    Returns:
+        A dataclass field, which `load_config` checks.
+    """
     return dataclasses.field(default=default, metadata={"minimum": minimum, "maximum": maximum})
 
 
 def fixed(default: T, minimum: float = -math.inf) -> T:
-    """A field, or a whole section, that cannot change when a run continues."""
+    """Declare a config field, or a whole section, that cannot change when a run continues.
+
+    Args:
+        default: The field's default.
+        minimum: The smallest allowed value, if there is one.
+
+    Returns:
+        A dataclass field, which `Run.restore` compares with the checkpoint's config.
+    """
     return dataclasses.field(default=default, metadata={"fixed": True, "minimum": minimum})
 
 
 def load_config(
     schema: type[T], *sources: PathLike | Mapping[str, Any] | T, overrides: Sequence[str] | Mapping[str, Any] = ()
 ) -> T:
-    """Fill the dataclass `schema` from YAML files, mappings or instances, and then from `key.sub=value` overrides.
+    """Build a typed config from its defaults, some sources and overrides.
 
-    Later sources win. The field's type decides how a value is read, so `name=007` stays text.
-    `${other.key}` and `${oc.env:NAME}` are resolved last.
+    The type of a field decides how its value is read, so `name=007` stays text. References such as `${other.key}` and
+    `${oc.env:NAME}` are resolved last.
+
+    Args:
+        schema: A dataclass, whose fields may be dataclasses too.
+        sources: YAML files, mappings or instances of `schema`. Later sources win.
+        overrides: Strings of the form `key.sub=value`, or a mapping. They win over all sources.
+
+    Returns:
+        An instance of `schema`.
+
+    Raises:
+        UserError: If a key is unknown, or a value has the wrong type or is outside its limits.
+
+    Example:
+        >>> from trainkeel import RunConfig
+        >>> config = load_config(RunConfig, {"seed": 3}, overrides=["steps=1e4"])
+        >>> config.seed, config.steps
+        (3, 10000)
     """
     layers = [(read_yaml(s), f"{s}: ") if isinstance(s, str | os.PathLike) else (_literal(s), "") for s in sources]
     if isinstance(overrides, Mapping):
@@ -76,16 +127,31 @@ def load_config(
 
 
 def to_dict(config: Any) -> dict[str, Any]:
-    """A config as plain values, which `load_config` takes back."""
+    """Convert a config to plain values.
+
+    Args:
+        config: A dataclass instance.
+
+    Returns:
+        Nested dicts and lists, which `load_config` reads back.
+    """
     return typing.cast(dict[str, Any], _plain(config))
 
 
 def to_yaml(config: Any) -> str:
+    """Convert a config to YAML.
+
+    Args:
+        config: A dataclass instance.
+
+    Returns:
+        The text of a file that `load_config` reads back as an equal config.
+    """
     return write_yaml(_literal(config))
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested mappings as one, with dotted keys."""
+    """Merge nested mappings into one mapping with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         nested = isinstance(value, Mapping) and value
@@ -94,6 +160,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def fixed_keys(config: Any, prefix: str = "") -> Iterator[str]:
+    """Yield the dotted keys of the fields and sections that were declared with `fixed`."""
     for field in dataclasses.fields(config):
         if field.metadata.get("fixed"):
             yield prefix + field.name
@@ -122,11 +189,13 @@ def _plain(value: Any, escape: bool = False) -> Any:
         return [_plain(item, escape) for item in value]
     if escape and not isinstance(value, Text) and isinstance(value, str | Path):
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value))
-    return str(value) if isinstance(value, Path) else value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Path):
+        return str(value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _literal(value: Any) -> Any:
-    """Plain values in which text from Python is not taken for an interpolation."""
+    """Convert to plain values, and escape `${` in text from Python so that it is not taken for a reference."""
     return _plain(value, escape=True)
 
 
@@ -143,11 +212,12 @@ def _keys(schema: Any, prefix: str = "") -> Iterator[str]:
 
 
 def _options(hint: Any) -> tuple[Any, ...]:
+    """Return the members of a union type, or the type itself."""
     return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
 
 
 def _hint(schema: Any, key: str, origin: str) -> Any:
-    """The type at a dotted key, which may end inside a dict or a tuple."""
+    """Return the type at a dotted key, which may end inside a dict or a tuple. Refuse an unknown key."""
     if key.count(".") > MAX_DEPTH:
         raise UserError(f"{origin}{key[:40]}... is past the limit of {MAX_DEPTH} levels")
     hint = schema
@@ -167,7 +237,7 @@ def _hint(schema: Any, key: str, origin: str) -> Any:
 
 
 def _leaves(schema: Any, layer: Mapping[Any, Any], origin: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The dotted keys that a layer sets, each checked on its own so that an error can name its file."""
+    """Yield the dotted keys and values of a layer. Each is checked here, so that an error can name the layer's file."""
     for name, value in layer.items():
         key = f"{prefix}{name}"
         hint = _hint(schema, key, origin)
@@ -189,6 +259,7 @@ def _is_dict(hint: Any) -> bool:
 
 
 def _convert(hint: Any, value: Any, key: str) -> Any:
+    """Read the value as the first member of its type that fits, or refuse it."""
     if dataclasses.is_dataclass(hint):
         return _section(hint, value, f"{key}." if key else "")
     if hint is Any:
@@ -204,14 +275,16 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
 
 
 def _read(hint: Any, value: Any, key: str) -> Any:
-    """The value as one plain type, or None if it is not of that type."""
+    """Read the value as one type that is not a union. Return None if it does not fit."""
     kind, args = typing.get_origin(hint) or hint, typing.get_args(hint)
     if kind is dict and isinstance(value, Mapping):
         return {str(k): _convert(args[1] if args else Any, v, f"{key}.{k}") for k, v in value.items()}
     if kind in (tuple, list) and isinstance(value, list):
-        hints = args if kind is tuple and args and ... not in args else (args[:1] or (Any,)) * len(value)
-        items = (_convert(h, item, f"{key}.{i}") for i, (h, item) in enumerate(zip(hints, value, strict=True)))
-        return kind(items) if len(hints) == len(value) else None
+        fixed_length = kind is tuple and args and ... not in args
+        hints = args if fixed_length else (args[:1] or (Any,)) * len(value)
+        if len(hints) != len(value):
+            return None
+        return kind(_convert(hints[i], item, f"{key}.{i}") for i, item in enumerate(value))
     if value is None or isinstance(value, Mapping | list):
         return None
     word = str(value).strip().lower()
@@ -222,7 +295,7 @@ def _read(hint: Any, value: Any, key: str) -> Any:
     if kind is bool:
         return BOOLEANS.get(word)
     if "_" in word and not re.fullmatch(r"[+-]?\d{1,3}(_\d{3})*(\.\d*(_\d{3})*(_\d{1,2})?)?(e[+-]?\d+)?", word):
-        return None  # Python would read 2021_03 as a number. Only groups of three digits are one.
+        return None  # Python would read 2021_03 as a number. We accept only groups of three digits.
     try:
         number = float(word)
     except ValueError:
@@ -236,6 +309,7 @@ def _read(hint: Any, value: Any, key: str) -> Any:
 
 
 def _section(schema: Any, values: Mapping[str, Any], prefix: str) -> Any:
+    """Build one dataclass from its values, and check their limits."""
     hints, arguments = typing.get_type_hints(schema), {}
     for field in dataclasses.fields(schema):
         key = prefix + field.name
@@ -254,6 +328,7 @@ def _section(schema: Any, values: Mapping[str, Any], prefix: str) -> Any:
 
 
 def _describe(hint: Any) -> str:
+    """Name a type in words, for an error message."""
     kind, args = typing.get_origin(hint) or hint, typing.get_args(hint)
     if kind is Literal:
         return " or ".join(map(str, args))

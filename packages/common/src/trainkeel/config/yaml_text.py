@@ -1,9 +1,7 @@
-"""YAML read without guessing types, and with limits."""
+"""Reads YAML with limits on its size, and leaves every scalar as text for the schema to interpret."""
 
 import logging
 import re
-from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 import yaml
@@ -14,9 +12,9 @@ from trainkeel.io.text import read_text
 
 log = logging.getLogger(__name__)
 MAX_BYTES = 2**18
-MAX_NODES = 10_000  # By `weight`, with aliases expanded.
+MAX_NODES = 10_000  # The most values in a file, counted by `weight` and with aliases expanded.
 MAX_DEPTH = 32
-MAX_BRACKETS = 32  # In a value with references: the time of OmegaConf's parser grows steeply with their nesting.
+MAX_BRACKETS = 32  # The most in a value with references. OmegaConf's parser is very slow on deeply nested ones.
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -31,12 +29,12 @@ class Text(str):
 
 
 def weight(text: str) -> int:
-    """For how many values a text counts against a limit: one, and one more for every 256 characters."""
+    """Return how many values a text counts as against a limit: one, plus one for every 256 characters."""
     return 1 + len(text) // 256
 
 
 def guess(value: Any) -> Any:
-    """What a value, and all inside it, means where no type is declared."""
+    """Convert the `Text` in a nested value to null, booleans and numbers, for where no type is declared."""
     if isinstance(value, dict):
         return {key: guess(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -56,11 +54,10 @@ def guess(value: Any) -> Any:
 
 
 def read_yaml(path: PathLike) -> dict[str, Any]:
-    """The mapping in a file, with every scalar as `Text`."""
+    """Return the mapping in a YAML file, with every scalar as `Text`."""
     # Text copied from a web page has no-break spaces in its indents and after its colons.
-    text = re.sub(
-        r"(?m)^[ \xa0]*([\w.-]+:[ \xa0]+)?", lambda start: start[0].replace("\xa0", " "), read_text(path, MAX_BYTES)
-    )
+    text = read_text(path, MAX_BYTES)
+    text = re.sub(r"(?m)^[ \xa0]*([\w.-]+:[ \xa0]+)?", lambda start: start[0].replace("\xa0", " "), text)
     values = parse_value(text, str(path))
     if not isinstance(values, dict) and values != "":
         raise UserError(f"{path}: expected lines of `key: value`")
@@ -70,7 +67,7 @@ def read_yaml(path: PathLike) -> dict[str, Any]:
 
 
 def write_yaml(values: dict[str, Any]) -> str:
-    """A key on each line, in a form that `read_yaml` reads back."""
+    """Return YAML with one key on each line, in a form that `read_yaml` reads back."""
 
     class Dumper(yaml.SafeDumper):
         def represent_data(self, data: Any) -> yaml.Node:
@@ -84,42 +81,58 @@ def write_yaml(values: dict[str, Any]) -> str:
     return yaml.dump(values, Dumper=Dumper, sort_keys=False, allow_unicode=True, width=1000)
 
 
+class _Loader(yaml.SafeLoader):
+    """PyYAML's loader without any tag's constructor, so that a scalar stays `Text`. It still merges `<<` keys."""
+
+    yaml_constructors = {}  # noqa: RUF012
+
+    def construct_scalar(self, node: Any) -> Text:
+        text = Text(node.value)
+        text.quoted = node.style is not None
+        return text
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+
 def parse_value(text: str, origin: str) -> Any:
+    """Parse YAML into dicts, lists and `Text`. Errors name `origin`."""
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        if root is None:
+            return Text("")
+        _check(root, origin, MAX_NODES, 0)
+        return loader.construct_document(root)  # type: ignore[no-untyped-call]
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{origin}{line}: not valid YAML ({error.problem})") from error
     except (yaml.YAMLError, RecursionError) as error:
         problem = "nested too deeply" if isinstance(error, RecursionError) else str(error).splitlines()[0]
         raise UserError(f"{origin}: not valid YAML ({problem})") from None
-    return Text("") if root is None else _build(root, origin, iter(range(MAX_NODES)), 0)
 
 
-def _build(node: yaml.Node, origin: str, budget: Iterator[int], depth: int) -> Any:
+def _check(node: yaml.Node, origin: str, budget: int, depth: int) -> int:
+    """Refuse custom tags, duplicate keys and what is past a limit. Return how much of the `budget` is left."""
     where = f"{origin}, line {node.start_mark.line + 1}"
-    cost = weight(node.value) if isinstance(node, yaml.ScalarNode) else 1
-    if next(islice(budget, cost - 1, None), None) is None or depth > MAX_DEPTH:
+    budget -= weight(node.value) if isinstance(node, yaml.ScalarNode) else 1
+    if budget < 0 or depth > MAX_DEPTH:
         raise UserError(f"{where}: past the limit of {MAX_NODES:,} values or {MAX_DEPTH} levels")
     if not re.fullmatch(r"tag:yaml.org,2002:\w+", node.tag):
         raise UserError(f"{where}: the tag {node.tag} is not allowed")
     if isinstance(node, yaml.ScalarNode):
         if "${" in node.value and sum(map(node.value.count, "{[")) > MAX_BRACKETS:
             raise UserError(f"{where}: a value with ${{...}} is past the limit of {MAX_BRACKETS} opening brackets")
-        text = Text(node.value)
-        text.quoted = node.style is not None
-        return text
-    if isinstance(node, yaml.SequenceNode):
-        return [_build(item, origin, budget, depth + 1) for item in node.value]
-    values: dict[str, Any] = {}
-    for key, item in node.value:
-        if not isinstance(key.value, str) or key.value in values:
-            problem = f"duplicate key {key.value}" if isinstance(key.value, str) else "a key must be text"
-            raise UserError(f"{origin}, line {key.start_mark.line + 1}: {problem}")
-        values[key.value] = _build(item, origin, budget, depth + 1)
-    inherited = values.pop("<<", [])
-    for base in inherited if isinstance(inherited, list) else [inherited]:
-        if not isinstance(base, dict):
-            raise UserError(f"{where}: only mappings can be merged with <<")
-        values = base | values
-    return values
+        return budget
+    children = node.value
+    if isinstance(node, yaml.MappingNode):
+        values = {}
+        for key, child in node.value:
+            if not isinstance(key.value, str) or key.value in values:
+                problem = f"duplicate key {key.value}" if isinstance(key.value, str) else "a key must be text"
+                raise UserError(f"{origin}, line {key.start_mark.line + 1}: {problem}")
+            values[key.value] = child
+        children = values.values()
+    for child in children:
+        budget = _check(child, origin, budget, depth + 1)
+    return budget

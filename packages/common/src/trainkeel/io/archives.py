@@ -1,4 +1,4 @@
-"""What all readers of users' files share: one line for a damaged file, and archives that stay inside themselves."""
+"""Reads archives safely, and turns a decoder's errors into one line that names the file."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trainkeel.errors import RunError, UserError
 
-# Raised outside a library, these show a mistake in the code and say nothing about the file.
+# Unless a library raises them, these errors show a bug in our code and say nothing about the file.
 MISTAKES = (AssertionError, AttributeError, NameError, TypeError)
 
 
@@ -43,7 +43,7 @@ def _raised_by_a_library(error: Exception) -> bool:
 
 
 def check_member(name: str, archive: object) -> str:
-    """The plain form of a name in an archive. One that points outside the archive is refused."""
+    """Return the normalised name of an archive's member. Refuse a name that points outside the archive."""
     parts = name.replace("\\", "/").split("/")
     if ".." in parts:
         raise UserError(f"{archive} is refused: its member {name!r} points outside the archive")
@@ -60,12 +60,13 @@ def open_zip(path: str | os.PathLike[str]) -> zipfile.ZipFile:
 
 
 def zip_members(archive: zipfile.ZipFile, path: object) -> dict[str, zipfile.ZipInfo]:
-    """The files of an archive by their plain names."""
+    """Return the files of an archive from `open_zip`, by their normalised names."""
     members = {check_member(info.filename, path): info for info in archive.infolist()}
     return {name: info for name, info in members.items() if not info.is_dir()}
 
 
 def read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, name: object, max_bytes: int) -> bytes:
+    """Return the bytes of a member, and refuse one that is larger than `max_bytes`."""
     if info.file_size > max_bytes:
         raise UserError(f"{name} is larger than the limit of {max_bytes:,} bytes")
     with archive.open(info) as file:

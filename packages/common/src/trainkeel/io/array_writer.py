@@ -11,14 +11,11 @@ from trainkeel.io.atomic import PathLike, atomic_file
 
 
 def write_rows(file: IO[bytes], count: int, chunks: Iterable[np.ndarray]) -> None:
-    """One .npy array of `count` rows from chunks of them."""
+    """Write one .npy array of `count` rows from chunks of those rows."""
     for index, chunk in enumerate(chunks):
         if index == 0:
-            header = {
-                "descr": npy.dtype_to_descr(chunk.dtype),
-                "fortran_order": False,
-                "shape": (count, *chunk.shape[1:]),
-            }
+            shape = (count, *chunk.shape[1:])
+            header = {"descr": npy.dtype_to_descr(chunk.dtype), "fortran_order": False, "shape": shape}
             npy.write_array_header_1_0(file, header)
         file.write(chunk.tobytes())
 
@@ -31,6 +28,7 @@ def write_npz(
     others: Mapping[str, Any],
     compress: bool = False,
 ) -> None:
+    """Write an .npz atomically: the array `key` from chunks of its `count` rows, and the arrays in `others` whole."""
     compression = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
     with atomic_file(path) as file, zipfile.ZipFile(file, "w", compression) as archive:
         with archive.open(f"{key}.npy", "w", force_zip64=True) as member:

@@ -14,12 +14,14 @@ from trainkeel.errors import UserError
 from trainkeel.io.archives import open_zip, reading, zip_members
 from trainkeel.io.atomic import PathLike
 
-MAX_ARRAY_BYTES = 2**33  # Of what is read whole.
+MAX_ARRAY_BYTES = 2**33  # The limit on an array that is read whole.
 MAX_HEADER_BYTES = 10_000  # numpy's own limit, which it applies only after reading the header.
 CHUNK_BYTES = 2**22
 
 
 class ArrayHeader(NamedTuple):
+    """The shape, memory order and type that a .npy file declares."""
+
     shape: tuple[int, ...]
     fortran: bool
     dtype: np.dtype[Any]
@@ -30,7 +32,7 @@ class ArrayHeader(NamedTuple):
 
 
 def npy_header(file: IO[bytes], name: str, size: int | None = None) -> ArrayHeader:
-    """The header of a .npy file, which is left at its first value. The file's `size` must hold the array."""
+    """Read a .npy file's header, and leave the file at its first value. Refuse an array that exceeds `size` bytes."""
     first_version = npy.read_magic(file) == (1, 0)
     field = file.read(2 if first_version else 4)
     if (length := int.from_bytes(field, "little")) > MAX_HEADER_BYTES:
@@ -47,7 +49,7 @@ def npy_header(file: IO[bytes], name: str, size: int | None = None) -> ArrayHead
 
 
 class Npz:
-    """An open .npz file. The case of an array's name counts only to tell two apart."""
+    """An open .npz file. Names match in any case, and an exact match wins."""
 
     def __init__(self, archive: zipfile.ZipFile, path: PathLike) -> None:
         self.archive, self.path = archive, path
@@ -58,6 +60,7 @@ class Npz:
         return key.lower() in self._folded
 
     def first_of(self, keys: Sequence[str]) -> str | None:
+        """Return the first of these names that the file has, or None."""
         return next((key for key in keys if key in self), None)
 
     def info(self, key: str) -> zipfile.ZipInfo:
@@ -66,12 +69,13 @@ class Npz:
         return self.members.get(key) or self._folded[key.lower()]
 
     def lacks(self, keys: Sequence[str]) -> UserError:
+        """Return the error that says that the file has none of these arrays."""
         found = ", ".join(list(self.members)[:10]) or "nothing"
         return UserError(f"{self.path} has no array named {', '.join(keys)}; it holds {found}")
 
     @contextmanager
     def open(self, key: str) -> Iterator[tuple[IO[bytes], ArrayHeader]]:
-        """The member, at its first value."""
+        """Yield an array's file, positioned at its first value, and its header."""
         with self.archive.open(info := self.info(key)) as file:
             yield file, npy_header(file, f"{self.path}/{info.filename}", info.file_size)
 
@@ -80,13 +84,14 @@ class Npz:
             return header
 
     def read(self, key: str, advice: str = "") -> np.ndarray:
+        """Read a whole array. `advice` is added to the error for one that is too large."""
         with self.open(key) as (file, header):
             self.check_size(header.nbytes, key, advice)
             file.seek(0)
             return npy.read_array(file, allow_pickle=False)
 
     def chunks(self, key: str) -> Iterator[np.ndarray]:
-        """An array a few rows at a time, so that memory does not grow with it."""
+        """Yield an array a few rows at a time, so that memory does not grow with its length."""
         with self.open(key) as (file, (shape, fortran, dtype)):
             row_bytes = math.prod(shape[1:]) * dtype.itemsize
             rows = max(1, shape[0] if fortran else CHUNK_BYTES // max(1, row_bytes))
@@ -103,12 +108,13 @@ class Npz:
 
 @contextmanager
 def open_npz(path: PathLike) -> Iterator[Npz]:
+    """Open an .npz file. Inside the block, a decoder's error becomes a `UserError` that names the file."""
     with reading(path, "a .npz file"), open_zip(path) as archive:
         yield Npz(archive, path)
 
 
 def read_npz(path: PathLike, required: Sequence[str], optional: Sequence[str] = ()) -> dict[str, np.ndarray]:
-    """These arrays, whole. The limit is on all of them together."""
+    """Read these arrays whole. The size limit applies to all of them together."""
     with open_npz(path) as npz:
         keys = [*required, *(key for key in optional if key in npz)]
         npz.check_size(sum(npz.header(key).nbytes for key in keys), " with ".join(keys))

@@ -22,7 +22,7 @@ TEMPORARY = ".tmp-"
 
 
 def temporary_beside(path: Path) -> Path:
-    """An unused name in the same folder, from where a rename is atomic."""
+    """Return an unused name in the same folder as `path`, so that renaming it to `path` is atomic."""
     return path.with_name(f"{TEMPORARY}{uuid.uuid4().hex[:12]}")
 
 
@@ -36,6 +36,7 @@ def fsync(path: Path) -> None:
 
 
 def sha256(path: Path) -> str:
+    """Return a file's SHA-256 checksum in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -120,6 +121,7 @@ def refuse_url(path: PathLike) -> str:
 
 
 def _check_place(path: Path, folder: bool) -> None:
+    """Refuse a path that is a file where a folder is needed, or the reverse, or that lies below a file."""
     if path.exists() and path.is_dir() != folder:
         raise UserError(f"{path} is a {'file' if folder else 'folder'}; expected a {'folder' if folder else 'file'}")
     parent = next(parent for parent in (path.absolute() / "_").parents if parent.exists())
@@ -128,7 +130,7 @@ def _check_place(path: Path, folder: bool) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """Delete a folder so that a kill never leaves a part of it under its own name. Of a link, only the link goes."""
+    """Delete a folder so that a kill never leaves part of it under its name. For a link, delete only the link."""
     if path.is_symlink():
         path.unlink()
     else:

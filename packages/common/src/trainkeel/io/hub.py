@@ -1,4 +1,4 @@
-"""Exports on the Hugging Face Hub."""
+"""Fetches exports from the Hugging Face Hub."""
 
 import os
 import re
@@ -9,14 +9,14 @@ from trainkeel.io.atomic import PathLike, refuse_url
 from trainkeel.io.ownership import MANIFEST, read_manifest
 
 _ID = re.compile(r"(hf:/+)?(\w[\w.-]*)/(\w[\w.-]*)(?:@([\w./-]+))?")
-# Usual names of folders. From the wrong directory, `runs/mine` must not fetch a stranger's model.
+# These folder names never count as owners. From the wrong directory, `runs/mine` must not fetch a stranger's model.
 _FOLDERS = re.compile(
     r"(run|out|output|result|checkpoint|ckpt|export|experiment|exp|log|model)s?|data|tmp|work|scratch"
 )
 
 
 def hub_id(path: PathLike) -> re.Match[str] | None:
-    """Whether it is `OWNER/NAME[@REVISION]`.
+    """Match a Hub id of the form `OWNER/NAME[@REVISION]`, or return None for a path.
 
     Where a folder `OWNER` exists, or `OWNER` is a usual name for one such as `runs`, the name is a path, and a mistyped
     one reaches no network. `hf://` in front of it always means the Hub.
@@ -28,7 +28,7 @@ def hub_id(path: PathLike) -> re.Match[str] | None:
 
 
 def local_folder(path: PathLike) -> Path:
-    """A path as it is; for a repository's id, its export in the Hub's cache."""
+    """Return a path unchanged. For a Hub id, download the export and return its folder in the Hub's cache."""
     if (named := hub_id(path)) is None:
         return Path(refuse_url(path)).expanduser()
     repository, here = f"{named[2]}/{named[3]}", f"{path} does not exist here, and"

@@ -1,4 +1,4 @@
-"""JSON from users."""
+"""Parses users' JSON, with errors that name the cause."""
 
 import json
 from typing import Any
@@ -7,11 +7,13 @@ from trainkeel.errors import UserError
 
 
 def parse_json(text: str, where: str, *, fold_keys: bool = False, one_line: bool = False) -> Any:
-    """The value in `text`. A key with two values is refused, where `json` would keep the last.
+    """Return the value in `text`. A key with two different values is refused, where `json` would keep the last.
 
     Args:
-        fold_keys: Keys come back in lower case and without padding.
-        one_line: `where` names the line already.
+        text: The JSON.
+        where: The file or row that an error names.
+        fold_keys: Whether to return keys in lower case and without surrounding spaces.
+        one_line: Whether `where` already names the line.
     """
 
     def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Names in a user's file that differ so little that one is likely a slip."""
+"""Warns about names in a user's file that differ so little that one is probably a typo."""
 
 import logging
 import unicodedata
@@ -8,7 +8,7 @@ log = logging.getLogger(__name__)
 
 
 def warn_of_lookalikes(names: Iterable[str], where: str, kind: str) -> None:
-    """Warn of the first two that differ only in case, spacing or a final dot. They stay apart: a and A may be meant."""
+    """Warn about the first two names that differ only in case, spacing or a final dot. They are not merged."""
     seen: dict[str, str] = {}
     for name in names:
         folded = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")

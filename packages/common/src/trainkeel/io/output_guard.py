@@ -1,4 +1,4 @@
-"""Whether an output would destroy what a command reads, or what a run or an export owns."""
+"""Refuses an output that would destroy what a command reads, or what a run or an export owns."""
 
 import fnmatch
 import mimetypes

@@ -1,4 +1,4 @@
-"""How to tell that trainkeel wrote a folder. Nothing is deleted or replaced without one of these proofs."""
+"""Recognises the folders that trainkeel wrote. Nothing is deleted or replaced without one of these proofs."""
 
 import json
 from pathlib import Path
@@ -15,13 +15,13 @@ RUN_CONTENTS = (*RUN_FILES, "checkpoints", "media", "cache", SUPERSEDED)
 
 
 def read_manifest(folder: Path) -> tuple[str, dict[str, str]] | None:
-    """Return the kind of a sealed folder and its files' checksums, or None if it has no manifest of ours."""
+    """Return the kind of an atomic folder and its files' checksums, or None if it has no manifest of ours."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         kind, version, files = str(manifest["format"]), int(manifest["version"]), dict(manifest["sha256"])
     except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
         return None
-    if version > VERSION:  # Not damage: it must not be passed over for an older one.
+    if version > VERSION:  # This is no verification error, so an older checkpoint must not stand in.
         raise UserError(f"{folder} has format version {version}; this trainkeel reads up to {VERSION}, so upgrade it")
     return (kind, files) if files and all(isinstance(name, str) for name in files) else None
 
@@ -32,7 +32,7 @@ def has_checkpoint_manifest(folder: Path) -> bool:
 
 
 def foreign_files(folder: Path) -> list[str]:
-    """Return the files and links below a sealed folder that its manifest does not list; without one, all of them."""
+    """Return the files and links below an atomic folder that its manifest does not list; without one, all of them."""
     manifest = read_manifest(folder)
     ours = {MANIFEST, *manifest[1]} if manifest else set()
     found = {

@@ -1,4 +1,4 @@
-"""What can be logged besides numbers."""
+"""Images, videos and histograms, which can be logged beside numbers."""
 
 import io
 from typing import Any
@@ -25,7 +25,14 @@ def _picture(pixels: NDArray[Any]) -> PIL.Image.Image:
 
 
 class Image:
-    """A matplotlib figure, or pixels [H, W] or [H, W, C] as uint8 or as floats in [0, 1]. `data` is a PNG."""
+    """A picture to log.
+
+    Args:
+        image: A matplotlib figure, or pixels [H, W] or [H, W, C] as uint8 or as floats in [0, 1].
+
+    Attributes:
+        data: The bytes of a PNG file.
+    """
 
     suffix = ".png"
 
@@ -39,7 +46,15 @@ class Image:
 
 
 class Video:
-    """Frames [T, H, W, C], with values as for an `Image`. `data` is a GIF."""
+    """A video to log.
+
+    Args:
+        frames: Pixels [T, H, W, C], as uint8 or as floats in [0, 1].
+        fps: Frames per second.
+
+    Attributes:
+        data: The bytes of a GIF file.
+    """
 
     suffix = ".gif"
 
@@ -51,14 +66,18 @@ class Video:
 
 
 class Histogram:
-    """The distribution of the finite numbers in an array of any shape."""
+    """A histogram to log. Only TensorBoard shows it.
+
+    Args:
+        values: An array or a tensor of any shape. Values that are not finite are left out.
+        bins: The number of bins.
+    """
 
     def __init__(self, values: Any, bins: int = 64) -> None:
         values = _array(values).astype(np.float64).ravel()
         self.values = values[np.isfinite(values)]
-        self.counts, self.edges = np.histogram(
-            self.values, _edges(self.values, bins) if isinstance(bins, int) else bins
-        )
+        edges = _edges(self.values, bins) if isinstance(bins, int) else bins
+        self.counts, self.edges = np.histogram(self.values, edges)
 
 
 def _edges(values: NDArray[np.float64], bins: int) -> NDArray[np.float64]:

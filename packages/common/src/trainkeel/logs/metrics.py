@@ -19,9 +19,20 @@ from trainkeel.logs.tensorboard import EventFile
 
 
 class MetricLogger:
-    """Writes one row per step. Opening it at `step` keeps the history up to there.
+    """Writes one row for each step to metrics.jsonl and TensorBoard, and pictures to media/. It is a context manager.
 
-    The rows and pictures of later steps move to a new folder `superseded/N`, so nothing that was logged is lost.
+    Args:
+        folder: The run folder.
+        step: The last step whose logs are kept. Rows and pictures of later steps move to a new folder `superseded/N`.
+
+    Raises:
+        UserError: If the folder holds another tool's metrics.jsonl.
+
+    Example:
+        >>> with MetricLogger("run") as logger:
+        ...     logger.log(1, {"loss": 0.5})
+        >>> read_metrics("run")
+        [{'step': 1, 'loss': 0.5}]
     """
 
     def __init__(self, folder: PathLike, step: int = 0) -> None:
@@ -55,7 +66,16 @@ class MetricLogger:
                     shutil.move(self.folder / place, superseded / place)
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
-        """Add numbers (0-d tensors too), `Image`s, `Video`s or `Histogram`s to a step. Steps cannot go back."""
+        """Add values to a step's row.
+
+        Args:
+            step: The step. It may repeat, but it cannot decrease.
+            values: Numbers, tensors with one element, `Image`s, `Video`s or `Histogram`s, by name.
+
+        Raises:
+            ValueError: If the step is before the last one.
+            TypeError: If a value is of another kind.
+        """
         if step < self._step:
             raise ValueError(f"cannot log step {step} after step {self._step}")
         if step > self._step:
@@ -65,12 +85,16 @@ class MetricLogger:
         self._events.write(step, {**values, **found})
         for name, value in values.items():
             if isinstance(value, Image | Video):
-                self._events.file.flush()  # The proof comes first, in case of a kill.
+                self._events.file.flush()  # The event proves that the picture is ours, so it is written first.
                 with atomic_file(self.folder / _media_path(name, step, value.suffix)) as file:
                     file.write(value.data)
 
     def flush(self, sync: bool = False) -> None:
-        """End the current step's row. Call it with `sync` before a checkpoint, which must not outlive its history."""
+        """End the current step's row, so that readers see it.
+
+        Args:
+            sync: Whether to wait for the disk. Do so before a checkpoint, so that a crash cannot lose its logs.
+        """
         if self._row:
             self._file.write(to_json({"step": self._step, **self._row}).encode() + b"\n")
             self._row = {}
@@ -80,6 +104,7 @@ class MetricLogger:
                 os.fsync(file.fileno())
 
     def close(self) -> None:
+        """Write the last row and close the files."""
         with self._file, self._events.file:
             self.flush()
 
@@ -95,7 +120,7 @@ def _media_path(name: str, step: int, suffix: str) -> Path:
 
 
 def scalars(values: Mapping[str, Any]) -> dict[str, float]:
-    """The values that are not media, as Python numbers."""
+    """Return the values that are not media, as Python numbers."""
     found = {}
     for name, value in values.items():
         if isinstance(value, Image | Video | Histogram):
@@ -108,12 +133,19 @@ def scalars(values: Mapping[str, Any]) -> dict[str, float]:
 
 
 def read_metrics(folder: PathLike) -> list[dict[str, Any]]:
-    """The rows of a run's metrics.jsonl. A value that was not finite is None."""
+    """Read a run's metrics.jsonl.
+
+    Args:
+        folder: The run folder.
+
+    Returns:
+        One dict for each row, with its `step`. A value that was not finite is None.
+    """
     return [row for _, row in _rows(Path(folder))]
 
 
 def list_media(folder: Path) -> dict[str, dict[int, Path]]:
-    """A run's images and videos by name and step, in order."""
+    """Return a run's images and videos by name and step, in order."""
     media: dict[str, dict[int, Path]] = {}
     for path in sorted(folder.glob("media/*/*")):
         if path.suffix in (Image.suffix, Video.suffix) and path.stem.isdecimal():
@@ -122,7 +154,7 @@ def list_media(folder: Path) -> dict[str, dict[int, Path]]:
 
 
 def _rows(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each whole row and the offset of its end; a kill may have torn the last one."""
+    """Yield the end offset and the values of each complete row. A kill may have cut the last row short."""
     if not (folder / METRICS).exists():
         return
     with (folder / METRICS).open("rb") as file:

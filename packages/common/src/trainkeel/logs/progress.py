@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 
 class Progress:
+    """A context that shows progress from `start` to `total`. With `show=False`, as on other ranks, it is silent."""
+
     def __init__(self, title: str, total: int, start: int = 0, unit: str = "steps", show: bool = True) -> None:
         self.title, self.total, self.start, self.unit, self.show = title, total, start, unit, show
         console = Console(stderr=True)
@@ -34,10 +36,12 @@ class Progress:
             self._bar.stop()
 
     def update(self, done: int, note: str = "") -> None:
+        """Report that `done` units are complete. `note` is shown after the speed and the time that is left."""
         now = time.monotonic()
         if not self.show or (now - self._shown < (0.1 if self._live else 10) and done < self.total):
             return
-        self._shown, rate = now, (done - self.start) / max(now - self._began, 1e-9)
+        self._shown = now
+        rate = (done - self.start) / max(now - self._began, 1e-9)
         left = timedelta(seconds=round((self.total - done) / rate)) if rate else "?"
         text = f"{done}/{self.total}  {rate:.1f} {self.unit}/s  {left} left  {note}".rstrip()
         if self._live:

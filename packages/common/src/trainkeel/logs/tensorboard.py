@@ -21,9 +21,11 @@ HEADER, FOOTER = 12, 4  # A record is its length, a checksum, the event, and ano
 
 
 class EventFile:
+    """A folder's single event file, opened for appending."""
+
     def __init__(self, folder: Path, step: int | None) -> None:
-        """Open the folder's one file, keeping its events up to `step` (None: all). Viewers ignore purge markers."""
-        self.dropped_images: list[tuple[str, int, str]] = []  # The tag, step and SHA-256 of each that is cut off.
+        """Keep the events up to `step`, or all of them for None. The file is cut, since viewers ignore purge markers."""
+        self.dropped_images: list[tuple[str, int, str]] = []  # The tag, step and SHA-256 of each cut image.
         folder.mkdir(parents=True, exist_ok=True)
         self.file = (folder / Path(EVENTS).name).open("a+b")
         keep, cut = 0, step == 0

@@ -1,4 +1,4 @@
-"""A copy of a run's logs in Weights & Biases."""
+"""Copies a run's logs to Weights & Biases."""
 
 import io
 import logging
@@ -63,7 +63,7 @@ class WandbLogger:
 
     @contextmanager
     def _may_fail(self) -> Iterator[None]:
-        """A scheduler's SIGTERM also ends W&B's service, and the run must still reach its checkpoint."""
+        """Turn an error into a warning. A scheduler's SIGTERM also ends W&B's service, and the run must still save."""
         try:
             yield
         except Exception as error:

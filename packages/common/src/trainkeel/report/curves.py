@@ -12,6 +12,7 @@ MAX_POINTS = 400
 
 
 def plot_metric(name: str, runs: Sequence[RunRecord]) -> bytes:
+    """Return an SVG plot of one metric, with a curve for each run."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, MaxNLocator

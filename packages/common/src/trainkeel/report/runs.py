@@ -1,4 +1,4 @@
-"""Run folders as the report sees them, and the table that compares them."""
+"""Reads run folders for the report, and builds the table that compares them."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,8 @@ from trainkeel.logs.metrics import METRICS, read_metrics
 
 @dataclass(frozen=True)
 class RunRecord:
+    """What the report knows about one run."""
+
     name: str
     folder: Path
     config_text: str
@@ -25,8 +27,10 @@ class RunRecord:
     results: dict[str, Any]  # Empty while it trains, or after a kill.
 
     def summary(self) -> dict[str, Any]:
+        """Return the run's status, its last step, and the best value of its ranking metric."""
         store = run_checkpoints(self.folder)
-        ranking, saved = store.ranking, [{"step": c.step, **c.about.get("metrics", {})} for c in store.all()]
+        ranking = store.ranking
+        saved = [{"step": c.step, **c.about.get("metrics", {})} for c in store.all()]
         scored = [row for row in saved[::-1] + self.rows[::-1] if ranking and row.get(ranking[0]) is not None]
         best: dict[str, Any] = max(scored, key=lambda row: score(row, ranking), default={})
         metric = ranking[0] if ranking else ""
@@ -37,7 +41,7 @@ class RunRecord:
 
 
 def read_runs(paths: Sequence[PathLike]) -> list[RunRecord]:
-    """The runs at or below these paths, named by what tells their folders apart."""
+    """Read the runs at or below these paths. Each is named by the part of its path that differs from the others."""
     folders: list[Path] = []
     for path in (Path(refuse_url(path)) for path in paths):
         if not (found := list(_find(path, depth=3))):
@@ -59,7 +63,8 @@ def _find(path: Path, depth: int) -> Iterator[Path]:
 def _read(folder: Path, name: str) -> RunRecord:
     config, results = folder / "config.yaml", folder / "results.json"
     text = read_text(config) if config.exists() else ""
-    values, outcome = guess(parse_value(text, str(config))) or {}, read_json(results) if results.exists() else {}
+    values = guess(parse_value(text, str(config))) or {}
+    outcome = read_json(results) if results.exists() else {}
     if not isinstance(values, dict):
         raise UserError(f"{config} is not the config of a run")
     if not isinstance(outcome, dict) or not isinstance(outcome.get("metrics", {}), dict):
@@ -68,7 +73,7 @@ def _read(folder: Path, name: str) -> RunRecord:
 
 
 def compare(runs: Sequence[RunRecord]) -> list[dict[str, Any]]:
-    """A row per run: the config keys whose values differ between the runs that have them, and its best metric."""
+    """Return a row for each run, with the config keys whose values differ between the runs, and its summary."""
     keys = dict.fromkeys(key for run in runs for key in run.config)
     differing = [key for key in keys if len({to_json(run.config[key]) for run in runs if key in run.config}) > 1]
     return [{"run": run.name, **{key: run.config.get(key) for key in differing}, **run.summary()} for run in runs]

@@ -26,52 +26,94 @@ SLOW_EVALUATION, WORTH_SAVING = 10.0, 60.0  # In seconds.
 
 
 class Trainer(ABC):
-    """What a package gives the loop. `info`, `identity` and `metric_modes` are as for `Run`."""
+    """What a package gives to `fit`: its state, a training step and, optionally, an evaluation.
 
-    state: State  # Everything that changes as it trains.
+    Attributes:
+        state: Everything that changes during training, by the names of its parts.
+        ranks: The processes that train together.
+        info: Plain values that checkpoints carry besides the config, such as class names.
+        identity: Fingerprints of the data, by config key. A run refuses to continue with different ones.
+        metric_modes: The metrics that can rank checkpoints, each with "min" or "max" for the better direction.
+        shardable: Whether the trainer supports `run.strategy=fsdp`.
+        fault: An error that a step sets on all ranks while the state is intact. The loop saves and then raises it.
+    """
+
+    state: State
     ranks: Ranks = Ranks()
     info: Mapping[str, Any] = {}
     identity: Mapping[str, str] = {}
     metric_modes: Mapping[str, Literal["min", "max"]] = {}
-    shardable: bool = False  # Whether it follows `run.strategy=fsdp`.
-    fault: Exception | None = None  # A step may set it, on all ranks, if the state is whole: it is saved, then raised.
+    shardable: bool = False
+    fault: Exception | None = None
 
     @abstractmethod
     def step(self, step: int) -> Mapping[str, Any]:
-        """Do step number `step`, from 1, and return numbers. Leave tensors on their device: they are read later."""
+        """Do one training step.
+
+        Args:
+            step: The step's number, from 1.
+
+        Returns:
+            Numbers to log, by name. Leave tensors on their device, since the loop reads them only when it logs a row.
+        """
 
     def counters(self) -> Mapping[str, Any]:
-        """Numbers for the row being logged that are no means over its steps, such as a total; the same on all ranks."""
+        """Report values to log as they are, such as running totals, instead of averaged over the logging window.
+
+        Returns:
+            Numbers by name, the same on every rank.
+        """
         return {}
 
     def evaluate(self, step: int) -> Mapping[str, Any]:
-        """Numbers and media, the same on every rank. It must leave the training state alone.
+        """Evaluate the model without changing the training state.
 
-        A signal may end it at any line with a KeyboardInterrupt, after which the state is saved. So what it changes
-        for a while, it must put back in a `finally`.
+        A signal may end this method at any line with a KeyboardInterrupt, after which the state is saved. So undo any
+        temporary change in a `finally`.
+
+        Args:
+            step: The step that has just been completed.
+
+        Returns:
+            Numbers and media by name, the same on every rank.
         """
         return {}
 
     def initialise(self) -> None:  # noqa: B027
-        """Called before a new run's folder is made, and not when a run continues: the place for `run.init_from`."""
+        """Set up a new run, for example from `run.init_from`, before its folder is made. A continued run skips this."""
 
     def prepare(self, folder: Path | None) -> None:  # noqa: B027
-        """Called with the state restored and the folder locked: the place to fill its `cache` folder."""
+        """Get ready to train, after the state is restored and the folder is locked.
+
+        Args:
+            folder: The run folder, whose `cache` folder the trainer may fill, or None if nothing is written.
+        """
 
     def done(self) -> bool:
-        """Whether the state says that training is over, before `run.steps`."""
+        """Decide on stopping early.
+
+        Returns:
+            Whether the state says that training is over before `run.steps`.
+        """
         return False
 
     def results(self, folder: Path | None) -> Mapping[str, Any]:
-        """What it adds to the run's results. Called on the main rank, as the command ends."""
+        """Add to the run's results. Only rank 0 calls this, as the command ends.
+
+        Args:
+            folder: The run folder, or None if nothing is written.
+
+        Returns:
+            Further entries for results.json.
+        """
         return {}
 
     def close(self) -> None:  # noqa: B027
-        """End workers and environments."""
+        """Shut down workers and environments. `fit` calls this however it ends."""
 
 
 class _Window:
-    """The values of the steps since the last row. They are state, so that a row is the same across a resume."""
+    """The values of the steps since the last logged row. They are saved, so that a resume does not change the row."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
@@ -105,17 +147,21 @@ class _Window:
 
 
 class _Exposure:
-    """A step is saved after its evaluation, which may fail, or outlast a scheduler's notice. So save the one before."""
+    """Decides whether to save the step before an evaluation.
+
+    A step is saved after its evaluation, which may fail or outlast a scheduler's notice and so lose much training.
+    """
 
     def __init__(self) -> None:
-        self.saved_at, self.evaluation = time.monotonic(), math.inf  # The first evaluation is unproven.
+        self.saved_at = time.monotonic()
+        self.evaluation = math.inf  # The last evaluation's seconds. The first one counts as slow.
 
     def calls_for_a_save(self) -> bool:
         return self.evaluation > SLOW_EVALUATION and time.monotonic() - self.saved_at > WORTH_SAVING
 
 
 def _diverged(name: str, value: float, step: int) -> RunError:
-    return RunError(f"{name} is {value} at step {step}; nothing since was saved. Try a lower rate")
+    return RunError(f"{name} is {value} at step {step}; nothing since was saved. Try a lower learning rate")
 
 
 def _mean(values: list[float]) -> float:
@@ -125,9 +171,33 @@ def _mean(values: list[float]) -> float:
 def fit(trainer: Trainer, config: HasRun, out: PathLike | None = None) -> dict[str, Any]:
     """Train, or continue the run in `out`, until `run.steps`, `run.max_minutes`, a signal or `trainer.done()`.
 
+    Args:
+        trainer: Supplies the state, the step and the evaluation.
+        config: A dataclass whose field `run` is a `RunConfig`.
+        out: The run folder. With None, nothing is written.
+
     Returns:
-        What results.json holds: `step`, `status` (finished, out of time or interrupted), the last step's
-        `metrics` and the `best` checkpoint's step and value; and the trainer's own `results`.
+        What results.json holds: the `step`, the `status` (finished, out of time or interrupted), the last step's
+        `metrics`, the `best` checkpoint's step and value, and the trainer's own `results`.
+
+    Raises:
+        UserError: If the run in `out` cannot continue with this config or this data.
+        RunError: If a loss is not finite, a data worker dies or a checkpoint cannot be written.
+
+    Example:
+        >>> import dataclasses
+        >>> from trainkeel import RunConfig
+        >>> @dataclasses.dataclass
+        ... class Config:
+        ...     run: RunConfig = RunConfig(steps=3, log_every=1)
+        >>> class Halving(Trainer):
+        ...     state = {"model": {"x": 8.0}}
+        ...     def step(self, step):
+        ...         self.state["model"]["x"] /= 2
+        ...         return {"loss": self.state["model"]["x"]}
+        >>> results = fit(Halving(), Config())
+        >>> results["status"], results["metrics"]["loss"]
+        ('finished', 1.0)
     """
     ranks, window = trainer.ranks, _Window(trainer.ranks)
     state = {**trainer.state, "log_window": window}
@@ -153,8 +223,11 @@ def fit(trainer: Trainer, config: HasRun, out: PathLike | None = None) -> dict[s
 
 
 def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int) -> int:
-    config, note, timed, seconds = run.config.run, "", 0, 0.0
-    title, exposure = run.folder.name if run.folder else "training", _Exposure()
+    """Run the steps after `start`: train, log, evaluate and save. Return the last step that was completed."""
+    config, exposure = run.config.run, _Exposure()
+    title = run.folder.name if run.folder else "training"
+    note = ""  # The value that is shown beside the progress bar.
+    timed, seconds = 0, 0.0  # The steps since the last row, and the time that they took.
     with Progress(title, config.steps, start, show=run.ranks.is_main) as progress:
         for step in range(start + 1, config.steps + 1):
             began = time.perf_counter()
@@ -163,7 +236,8 @@ def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int
             last = step == config.steps or trainer.done()
             evaluate = last or _due(step, config.eval_every)
             means = window.take_means() if evaluate or _due(step, config.log_every) else None
-            timed, seconds = timed + 1, seconds + time.perf_counter() - began
+            timed += 1
+            seconds += time.perf_counter() - began
             row = {}
             if means is not None:
                 row = {**means, **trainer.counters(), "time/steps_per_second": timed / seconds}
@@ -183,7 +257,7 @@ def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int
                 exposure.evaluation = time.perf_counter() - began
                 stop = stop or run._unevaluated
             elif stop:
-                # When time is up the last weights are scored too, outside the history, which stays a straight run's.
+                # The last weights are scored too. The scores are not logged, so the logs equal an uninterrupted run's.
                 _evaluate(trainer, run, step, None)
             save = last or stop or _due(step, config.save_every) or (evaluate and run.is_best())
             if not save and config.save_every and (step + 1 == config.steps or _due(step + 1, config.eval_every)):
@@ -206,7 +280,7 @@ def _evaluate(trainer: Trainer, run: Run, step: int, row: Mapping[str, Any] | No
 
     If a stop ends the evaluation, the row goes into the checkpoint instead, and the next start makes up for both.
     """
-    # Seeded on its own, an evaluation gives the same values when it is made up for.
+    # An evaluation has its own seed, so that it gives the same values if it is put off to the next start.
     seed_globals(run.config.run.seed, "evaluation", step, run.ranks.rank)
     values = run._unless_stopped(lambda: trainer.evaluate(step))
     if row is not None:
@@ -222,7 +296,7 @@ def _evaluate(trainer: Trainer, run: Run, step: int, row: Mapping[str, Any] | No
 
 
 def _catch_up(trainer: Trainer, run: Run, state: State, step: int) -> None:
-    """Make the evaluation that a stop has put off, if it is still due, and save its step again with the values."""
+    """Run the evaluation that a stop has put off, if it is still due, and save its step again with the values."""
     row = {name: math.nan if value is None else value for name, value in run.metrics.items()}  # JSON has no NaN.
     config = run.config.run
     if step >= config.steps or trainer.done() or _due(step, config.eval_every):
@@ -239,7 +313,9 @@ def _due(step: int, every: int) -> bool:
 
 
 def _conclude(trainer: Trainer, run: Run, step: int, finished: bool) -> dict[str, Any]:
-    status = "finished" if finished else "interrupted" if run.signal else "out of time"
+    """Write results.json and the report, and return the results."""
+    stopped = "interrupted" if run.signal else "out of time"
+    status = "finished" if finished else stopped
     results: dict[str, Any] = {"step": step, "status": status, "metrics": run.metrics, "best": None}
     if run.signal and not finished:
         results["signal"] = run.signal

@@ -1,4 +1,4 @@
-"""What a run asks of the operating system: a lock on its folder, and notice of a signal."""
+"""The lock that keeps a second run out of a run folder."""
 
 import fcntl
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _held: set[Path] = set()  # The system's lock is per process, so it cannot refus
 
 @contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
-    """A record lock: it ends with the process, however that dies, and forked data workers do not inherit it."""
+    """Hold a POSIX record lock on the folder. It ends when the process dies, and forked workers do not inherit it."""
     path = folder.resolve() / LOCK
     busy = UserError(f"{folder} is in use by another run; stop that one, or choose another --out")
     if path in _held:

@@ -1,4 +1,4 @@
-"""What may differ between a run's checkpoint and the command that continues it."""
+"""Checks what may differ between a run's checkpoint and the command that continues it."""
 
 import dataclasses
 import logging
@@ -19,7 +19,7 @@ UNSET = "(not set)"
 def check_changes(
     checkpoint: Checkpoint, config: Any, identity: Mapping[str, str], state: State, processes: int
 ) -> None:
-    """Refuse a change of a fixed key or of the data, and report every other."""
+    """Refuse a change of a fixed key or of the data, and warn about every other change."""
     about, advice = checkpoint.about, "to start a new run, choose another --out"
     old, new = flatten(about.get("config", {})), flatten(to_dict(config))
     # The keys inside a mapping are the user's, so one that comes or goes is a change. Any other key that the
@@ -63,7 +63,7 @@ def _mapping_keys(section: Any, prefix: str = "") -> Iterator[str]:
 
 
 def optimizer_settings(state: State) -> Settings:
-    """The settings of each torch optimizer in the state, as the user has just built it."""
+    """Return the settings of each torch optimizer in the state, before a checkpoint overwrites them."""
     groups = {name: getattr(part, "param_groups", None) for name, part in state.items()}
     return {name: [_settings(group) for group in found] for name, found in groups.items() if found}
 
@@ -73,7 +73,7 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def apply_new_settings(state: State, then: Settings, now: Settings) -> None:
-    """Loading an optimizer brings back its saved rate and decay; put in those that the user has changed since."""
+    """Reapply the settings that the user has changed, since loading an optimizer restores its saved ones."""
     for name in then.keys() & now.keys():
         for group, old, new in zip(state[name].param_groups, then[name], now[name], strict=True):  # type: ignore[union-attr]
             for key in (key for key in new if key in old and to_json(old[key]) != to_json(new[key])):

@@ -1,4 +1,4 @@
-"""The run folder: one writer, a config, logs and checkpoints that agree with each other."""
+"""The run folder, whose config, logs and checkpoints always agree with each other."""
 
 import logging
 import math
@@ -29,15 +29,34 @@ CONTENTS = [name for name in (*RUN_CONTENTS, "report.html", MANIFEST) if name !=
 
 
 class Run:
-    """A context that locks the folder `out` and turns Ctrl-C and SIGTERM into `should_stop`.
+    """A context for your own training loop. It locks the run folder and turns Ctrl-C and SIGTERM into `should_stop`.
 
-    Call `restore` first. Every rank makes every call; rank 0 alone writes. With `out=None` nothing is written.
+    Call `restore` first. Every rank makes every call, and only rank 0 writes.
 
     Args:
-        config: A dataclass with a `RunConfig` as its field `run`.
+        out: The run folder. With None, nothing is written.
+        config: A dataclass whose field `run` is a `RunConfig`.
+        ranks: The processes that train together. The default is this process alone.
         info: Plain values that checkpoints carry besides the config, such as class names.
-        identity: Fingerprints of the data, by config key. A run does not continue with others.
-        metric_modes: The metrics that can rank checkpoints, and which way each is better.
+        identity: Fingerprints of the data, by config key. A run refuses to continue with different ones.
+        metric_modes: The metrics that can rank checkpoints, each with "min" or "max" for the better direction.
+
+    Raises:
+        UserError: If the folder is in use by another run, or holds another tool's files.
+
+    Example:
+        >>> import dataclasses
+        >>> @dataclasses.dataclass
+        ... class Config:
+        ...     run: RunConfig = RunConfig(steps=3)
+        >>> state = {"counter": {"total": 0}}
+        >>> with Run("run", Config()) as run:
+        ...     for step in range(run.restore(state) + 1, 4):
+        ...         state["counter"]["total"] += step
+        ...         run.log(step, state["counter"])
+        ...         run.save(step, state)
+        >>> read_metrics("run")[-1]
+        {'step': 3, 'total': 6}
     """
 
     def __init__(
@@ -58,13 +77,13 @@ class Run:
         self.checkpoints = None
         if self.folder is not None:
             self.checkpoints = Checkpoints(self.folder / "checkpoints", config.run.keep, self.ranking, self.ranks)
-        self.metrics: dict[str, float] = {}  # Those of the step that was logged last.
-        self.signal: int | None = None  # The one that stopped the run, on any rank.
+        self.metrics: dict[str, float] = {}  # The metrics of the step that was logged last.
+        self.signal: int | None = None  # The signal that stopped the run, on any rank.
         self._info, self._identity = info or {}, identity or {}
         self._logger: MetricLogger | None = None
         self._wandb: WandbLogger | None = None
         if config.run.wandb:
-            import_wandb()  # If it is missing, that is said before anything is written.
+            import_wandb()  # A missing library is reported before anything is written.
         self._settings: Settings | None = None
         self._step = 0
         self._fault: str | None = None  # What stopped the run on any rank, and is raised once it has saved.
@@ -89,6 +108,7 @@ class Run:
                     log.error("%s", second)
 
     def _claim(self, stack: ExitStack) -> None:
+        """Create and lock the folder, unless it holds another tool's files."""
         if self.folder is None:
             return
         taken = [name for name in CONTENTS if (self.folder / name).exists()]
@@ -110,7 +130,17 @@ class Run:
                 newest = int(step)
 
     def restore(self, state: State) -> int:
-        """Load the newest checkpoint that verifies and cut the logs back to it. Returns its step, or 0."""
+        """Load the newest checkpoint that verifies, and cut the logs back to its step.
+
+        Args:
+            state: The objects to restore, by the names of their parts.
+
+        Returns:
+            The checkpoint's step, or 0 for a new run.
+
+        Raises:
+            UserError: If a fixed key or the data has changed, or if all checkpoints are damaged.
+        """
         self._settings = optimizer_settings(state)
         if self.checkpoints is None:
             return 0
@@ -149,26 +179,45 @@ class Run:
             self._stack.push(lambda error, *_: wandb.close(failed=error is not None))
 
     def seed(self, step: int) -> None:
-        """Seed the global generators for this step and rank."""
+        """Seed the global generators from the run's seed, the step and the rank.
+
+        Args:
+            step: The step that is about to begin.
+        """
         seed_globals(self.config.run.seed, "step", step, self.ranks.rank)
 
     def log(self, step: int, values: Mapping[str, Any], history: bool = True) -> None:
-        """Log numbers and media. Without `history` the numbers only describe this step's checkpoint."""
+        """Log numbers and media.
+
+        Args:
+            step: The step that they belong to.
+            values: Numbers, `Image`s, `Video`s or `Histogram`s, by name.
+            history: If False, the numbers go only into this step's checkpoint, and not into the logs.
+        """
         self._require_restored()
         self.metrics = (self.metrics if step == self._step else {}) | scalars(values)
-        self._step, self._unevaluated = step, self._unevaluated and step == self._step
+        self._unevaluated = self._unevaluated and step == self._step
+        self._step = step
         if self._logger and history:
             self._logger.log(step, values)
         if self._wandb and history:
             self._wandb.log(step, values)
 
     def flush(self, sync: bool = False) -> None:
-        """End the current step's row, so that readers of the logs see it."""
+        """End the current step's row, so that readers of the logs see it.
+
+        Args:
+            sync: Whether to wait until the logs are on the disk.
+        """
         if self._logger:
             self._logger.flush(sync)
 
     def is_best(self) -> bool:
-        """Whether the step that was logged last beats every checkpoint that verifies."""
+        """Compare the last logged step with the saved checkpoints.
+
+        Returns:
+            Whether its `run.best_metric` beats that of every checkpoint that verifies.
+        """
         if (store := self.checkpoints) is None or self.ranking is None:
             return False
         store.wait()
@@ -180,19 +229,25 @@ class Run:
         return self.ranks.on_main(compare)
 
     def should_stop(self) -> bool:
-        """Whether a signal came, a loader's worker died or `run.max_minutes` have passed; the same on every rank.
+        """Ask whether the loop should save and stop. If a data worker has died, leaving the context then raises.
 
-        It raises the error of a save that has failed in the background. A dead worker is raised as the context ends.
+        Returns:
+            True after a signal, a data worker's death or `run.max_minutes`. The answer is the same on every rank.
+
+        Raises:
+            RunError: If a background save has failed.
         """
         minutes = self.config.run.max_minutes
         late = minutes is not None and time.monotonic() - self._began >= 60 * minutes
         failed = bool(self.checkpoints and self.checkpoints.failed)
-        mine = next(iter(self._signals.received), int(late)), failed, str(self._signals.fault or "")
-        reason, failed, fault = map(max, zip(*self.ranks.gather(mine), strict=True))
-        if failed:
+        own_signal = next(iter(self._signals.received), 0)
+        reports = self.ranks.gather((own_signal, late, failed, str(self._signals.fault or "")))
+        any_signal, any_late, any_failed, fault = map(max, zip(*reports, strict=True))
+        if any_failed:
             self.wait()
-        self.signal, self._fault = reason if reason > 1 else None, fault or None
-        return bool(reason > 0 or fault)
+        self.signal = any_signal or None
+        self._fault = fault or None
+        return bool(any_signal or any_late or fault)
 
     def _raise_fault(self) -> None:
         if self._fault:
@@ -200,7 +255,11 @@ class Run:
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """For long work that leaves nothing to save: a signal raises KeyboardInterrupt at once."""
+        """Mark long work that leaves nothing to save, such as filling a cache.
+
+        Yields:
+            Nothing. Inside the block, a signal raises KeyboardInterrupt at once.
+        """
         self._signals.mode = "abort"
         try:
             yield
@@ -230,15 +289,20 @@ class Run:
         return None
 
     def wait(self) -> None:
-        """Return when the last checkpoint is on the disk."""
+        """Block until the last checkpoint is on the disk."""
         if self.checkpoints is not None:
             self.checkpoints.wait()
 
     def save(self, step: int, state: State, background: bool = False) -> None:
-        """Write a checkpoint. Call it last in a step, so that it covers the step's logs.
+        """Write a checkpoint. Call this last in a step, so that the checkpoint covers the step's logs.
 
         Args:
-            background: As for `Checkpoints.save`; leaving the context waits for it.
+            step: The step that has just been completed.
+            state: The objects to save, by the names of their parts.
+            background: Whether a thread writes the files while training goes on. Leaving the context waits for it.
+
+        Raises:
+            RunError: If the files cannot be written.
         """
         self._require_restored()
         if self.checkpoints is None:
@@ -269,6 +333,7 @@ def _data_paths(config: HasRun, identity: Mapping[str, str]) -> list[str]:
 
 
 def _ranking(config: RunConfig, modes: Mapping[str, Literal["min", "max"]]) -> Ranking | None:
+    """Return the metric that ranks checkpoints and its better direction, or None if the run ranks none."""
     if (name := config.best_metric) is None:
         return None
     name = f"eval/{name}" if f"eval/{name}" in modes else name

@@ -1,4 +1,4 @@
-"""Worker processes that leave nothing running: each leads a process group, which ends with the worker's parent."""
+"""Ends worker processes, and the programs that they start, when their parent ends."""
 
 import multiprocessing
 import os
@@ -7,7 +7,7 @@ import subprocess
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
 
-_watchdog: subprocess.Popen[bytes]  # In a worker. Python warns if this object is dropped while its process runs.
+_watchdog: subprocess.Popen[bytes]  # A worker keeps this, since Python warns if a running process is dropped.
 
 
 def end_with_parent(grace_seconds: int = 0) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from tests.common import toys
-from tests.common.test_checkpoints import flip_a_bit, state, steps
-from tests.common.test_loop import contents
+from tests.common.checkpoints.test_checkpoints import flip_a_bit, state, steps
+from tests.common.training.test_loop import contents
 from trainkeel import Checkpoints, UserError, inspect_run, open_checkpoint, read_metrics
 from trainkeel.checkpoints.atomic_folder import MANIFEST, sha256, write_sealed
 

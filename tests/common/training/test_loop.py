@@ -45,6 +45,7 @@ def test_it_runs_without_a_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("growing", [False, True])
+@pytest.mark.slow
 def test_kill_9_changes_nothing_and_torch_is_never_imported(tmp_path, growing):
     settings = f"growing={growing}", "run.steps=120", "run.save_every=3"
     train(tmp_path / "straight", *settings)
@@ -54,6 +55,7 @@ def test_kill_9_changes_nothing_and_torch_is_never_imported(tmp_path, growing):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_saves_and_stops_and_a_second_writer_is_refused(tmp_path, number):
     out, settings = tmp_path / "stopped", ("run.steps=600", "run.eval_every=0", "run.save_every=0")
     with start(toy(out, *settings, "pause=0.05")) as process:
@@ -167,6 +169,7 @@ def test_overrides_stand_on_both_sides_and_the_saved_config_is_taken_back(tmp_pa
     assert printed == (tmp_path / "config.yaml").read_text() and "name: '007'" in printed and "lr: 0.01" in printed
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path):
     reader, terminal = pty.openpty()
     command, env = toy(tmp_path, "pause=0.01"), {**ENV, "TERM": "xterm", "COLUMNS": "200"}

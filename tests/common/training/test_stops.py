@@ -14,6 +14,7 @@ from trainkeel import RunError, UserError, fit, fixed, load_config, read_metrics
 from trainkeel.torch import Batches
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_although_the_reader_of_the_output_has_gone(tmp_path):
     words = "train", "--out", tmp_path, "run.steps=9999", "run.save_every=0", "run.eval_every=0", "pause=0.02"
     command = python("-m", toys.__name__, *words)
@@ -101,6 +102,7 @@ class Loading(toys.Regression):
 
 
 @pytest.mark.parametrize(("where", "step"), [("step", 7), ("evaluation", 10)])
+@pytest.mark.slow
 def test_a_killed_loader_worker_costs_no_step(tmp_path, monkeypatch, where, step):
     monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)
     config, fuse = toys.configure("run.steps=12", "run.save_every=0"), tmp_path / "fuse"
