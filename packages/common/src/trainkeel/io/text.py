@@ -12,6 +12,10 @@ log = logging.getLogger(__name__)
 ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252".split()  # noqa: SIM905
 
 
+class NotText(UserError):
+    """A file that should hold text is binary."""
+
+
 def decode_text(raw: bytes, name: object = "the text") -> str:
     """Return the text of UTF-8, UTF-16, UTF-32 or Windows-1252 bytes, with a plain newline at the end of each line.
 
@@ -23,7 +27,7 @@ def decode_text(raw: bytes, name: object = "the text") -> str:
     # Old Windows programs end a file with Ctrl-Z, which would make a short one look binary.
     found = chardet.detect(raw.removesuffix(b"\x1a"), include_encodings=ENCODINGS, max_bytes=len(raw) + 1)
     if found["encoding"] is None:
-        raise UserError(f"{name} is not a text file; save it as UTF-8")
+        raise NotText(f"{name} is not a text file; save it as UTF-8")
     try:
         if found["encoding"].lower() == "windows-1252":
             _refuse_mixed_encodings(raw)

@@ -1,4 +1,4 @@
-"""`fit`, for arrays in memory, and `train`, for a run folder."""
+"""`train`, which works in a run folder, and `fit`, which takes arrays and writes nothing."""
 
 import dataclasses
 import logging
@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 import flax.linen as nn
 
-from mdn_jax.config import DataConfig, TrainConfig
-from mdn_jax.configure import train_config
+from mdn_jax.config import DataConfig, TrainConfig, train_config
 from mdn_jax.data import edits
 from mdn_jax.data.builtin_tasks import get_task
 from mdn_jax.data.simulating import draw_as_configured
@@ -25,7 +24,7 @@ from trainkeel.commands import refuse_other_run
 from trainkeel.config import Overrides, Sources, named_keys, refuse_idle
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, check_output, refuse_url
-from trainkeel.training import loop
+from trainkeel.training import fit as run_training
 
 log = logging.getLogger(__name__)
 DATA_KEYS = {field.name for field in dataclasses.fields(DataConfig)} - {"support", "eval_fraction"}
@@ -45,31 +44,44 @@ def fit(
     preset: str | None = None,
     overrides: Overrides = (),
 ) -> Posterior:
-    """Learn q(θ | x) from simulations θ [N, d] and x [N, p]. Nothing is written.
+    """Learn the posterior q(θ | x) from simulations in memory. Nothing is written.
 
     Args:
-        x: Or [N, n, p] or `Rows`, which needs `summary`. Rows with NaN or inf are dropped and counted.
-        support: Per parameter, in order or by name: (low, high) with ±inf allowed, or real, positive, unit or count.
-        model: By default `joint`, and `copula` if there is a count.
+        theta: The parameters, [N, d].
+        x: The observations, [N, p]. With `summary` they may be [N, n, p] or `Rows`. Simulations that hold NaN or inf
+            are dropped and counted.
+        support: For each parameter, in order or by name: (low, high) with ±inf allowed, `real`, `positive`, `unit`
+            or `count`.
+        model: The kind of model. The default is `joint`, or `copula` if there is a count.
         summary: How to read x with rows, or a Flax module from a batch of scaled observations to [B, features].
-        names: Of the parameters. With `columns`, those of x, they default to a data frame's.
-        seed: By default 0.
+        names: The names of the parameters. They default to a data frame's.
+        columns: The names of the columns of x. They default to a data frame's.
+        seed: The seed of training, by default 0.
+        preset: The name of a preset.
         overrides: Keys of `train` that need no files, such as `{"run.steps": 300}`.
+
+    Returns:
+        The posterior that validated best.
+
+    Raises:
+        UserError: If the data or a key is invalid.
+        RunError: If the loss is not finite.
     """
     module = summary if isinstance(summary, nn.Module) else None
     chosen = {"model.kind": model, "model.summary": None if module else summary, "run.seed": seed}
     config = train_config(preset, {key: value for key, value in chosen.items() if value is not None}, overrides)
     refuse_idle(named_keys(overrides), NEED_FILES, "on fit, which reads and writes no files; use train")
-    (names, theta), (columns, x) = _named(names, theta), _named(columns, x)
-    data = checked(theta, x, names=names, support=config.data.support if support is None else support, columns=columns)
+    names, theta = _match_names(names, theta)
+    columns, x = _match_names(columns, x)
+    data = checked(theta, x, names, config.data.support if support is None else support, columns)
     trainer = PosteriorTrainer(build_problem(data, config.model, config.data.eval_fraction, module), config)
-    if loop.fit(trainer, trainer.config)["status"] == "interrupted":
+    if run_training(trainer, trainer.config)["status"] == "interrupted":
         raise KeyboardInterrupt  # Without a folder there is nothing to continue, and half a fit must not pass for one.
     return trainer.posterior
 
 
-def _named(names: Sequence[str], table: Any) -> tuple[Sequence[str], Any]:
-    """A data frame gives the names or, if they are its own in another order, takes that order."""
+def _match_names(names: Sequence[str], table: Any) -> tuple[Sequence[str], Any]:
+    """Take missing names from a data frame. If the names are its own in another order, reorder the frame."""
     own = {str(column): column for column in getattr(table, "columns", ())}
     if own and set(map(str, names)) == set(own):
         return names, table[[own[str(name)] for name in names]]
@@ -85,16 +97,25 @@ def train(
     task: Task | None = None,
     summary: nn.Module | None = None,
 ) -> dict[str, Any]:
-    """Train in the folder `out`, or continue the run there. Returns its results, with the diagnostics' `verdict`.
+    """Train in a run folder, or continue the run that is there.
 
     Args:
-        config: One or more YAML files, mappings or `TrainConfig`s; later ones win.
-        overrides: Such as `["run.steps=100"]` or `{"run.steps": 100}`.
-        task: Replaces `data.task`.
-        summary: Replaces `model.summary`.
+        out: The run folder.
+        preset: The name of a preset.
+        config: One or more YAML files, mappings or `TrainConfig`s. Later ones win.
+        overrides: Single keys, such as `["run.steps=100"]` or `{"run.steps": 100}`.
+        task: A task that replaces `data.task`.
+        summary: A Flax module that replaces `model.summary`.
+
+    Returns:
+        The run's status and last metrics, with the `verdict` of the calibration tests.
+
+    Raises:
+        UserError: If the data or a key is invalid, or differs from that of the run in `out`.
+        RunError: If the loss is not finite, or a checkpoint cannot be written.
     """
     trainer = build_trainer(out, preset=preset, config=config, overrides=overrides, task=task, summary=summary)
-    return loop.fit(trainer, trainer.config, check_output(out, folder=True))
+    return run_training(trainer, trainer.config, check_output(out, folder=True))
 
 
 def build_trainer(
@@ -107,7 +128,7 @@ def build_trainer(
     summary: nn.Module | None = None,
 ) -> PosteriorTrainer:
     """Run the checks of `train`, which takes the same arguments, and return its trainer untrained."""
-    from mdn_jax.commands.evaluate import Monitor, refuse_foreign_diagnostics
+    from mdn_jax.commands.evaluate import Monitor, refuse_foreign_diagnostics  # `fit` need not wait for Matplotlib.
 
     settings = _settle_data(train_config(preset, config, overrides), task)
     out = check_output(out, folder=True, inputs=[settings.data.source, settings.data.eval_source])
@@ -120,16 +141,17 @@ def build_trainer(
     trainer = PosteriorTrainer(problem, settings, Monitor(settings, problem.spec, problem.validation, task))
     fingerprint = data.rough_fingerprint() if task else data.fingerprint()
     trainer.identity = {"data": fingerprint, "data.eval_fraction": str(len(problem.validation))}
-    trainer.identity |= {"data.support": str(trainer.info["supports"])}
+    trainer.identity["data.support"] = str(trainer.info["supports"])
     if task:
         trainer.info = {**trainer.info, "simulations": edits.sketch(data)}
-        if last := next((found for found in reversed(run_checkpoints(out).all()) if not found.damage()), None):
+        intact = (found for found in reversed(run_checkpoints(out).all()) if not found.damage())
+        if last := next(intact, None):
             edits.check_run(out, last.about.get("info", {}).get("simulations"), trainer.info["simulations"])
     return trainer
 
 
 def _settle_data(config: TrainConfig, task: Task | None) -> TrainConfig:
-    """With one origin of simulations, and with paths that later commands find from any folder."""
+    """Check that simulations have one origin, and make paths absolute so that later commands find them."""
     data = dataclasses.replace(config.data, task=None) if task else config.data
     if sum(origin is not None for origin in (task, data.task, data.source)) != 1:
         raise UserError("set one of data.task (two_moons, module:factory, ...) and data.source (a table or a folder)")
@@ -139,8 +161,9 @@ def _settle_data(config: TrainConfig, task: Task | None) -> TrainConfig:
 
 
 def _simulations(config: TrainConfig, task: Task | None) -> Simulations:
+    """Draw or read the simulations, after refusing keys that their source would ignore."""
     data = config.data
-    if not data.eval_source or Path(data.eval_source).is_dir():  # Else the keys may describe that file.
+    if not data.eval_source or Path(data.eval_source).is_dir():  # Otherwise the keys may describe that file.
         refuse_unread_keys(data, data.source)
     elif task and data.support:
         refuse_unread_keys(DataConfig(support=data.support), None)

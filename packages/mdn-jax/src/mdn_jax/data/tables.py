@@ -1,45 +1,51 @@
-"""Tables as people save them. `csv` splits the text; this finds the delimiter, the header and the numbers."""
+"""Reads tables as people save them.
+
+`csv` splits the text, and CleverCSV detects the delimiter where the header's names do not settle it. This module
+leaves out the titles, comments and totals around the numbers.
+"""
 
 import csv
 import io
 import logging
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from statistics import mode
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mdn_jax.data.cells import Decimal, Unreadable, clean, decimal_marks, is_missing, is_number, read_number
+from mdn_jax.data.cells import Decimal, clean, decimal_marks, is_missing, is_number, read_number
 from trainkeel.errors import UserError, suggestion
 from trainkeel.io import PathLike, read_text
 
 log = logging.getLogger(__name__)
-DELIMITERS = "\t;,| "
-LOOKAHEAD = 60  # Rows among which the header must be.
+DELIMITERS = "\t;,| "  # Where several fit equally well, the earlier one is taken.
+LOOKAHEAD = 60  # The header must be among this many rows.
 INDEX = re.compile(r"|unnamed: 0|index|idx|id|row|#|x|\.\.\.1|no\.?|nr\.?", re.IGNORECASE)
 TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
-Line = tuple[int, list[str]]  # Its number in the file, and its cells.
+Cells = list[str]
 
 
 @dataclass(frozen=True)
 class Table:
+    """The cells of a table as text. A column is converted to numbers only when it is asked for."""
+
     path: Path
-    header: list[str]  # Empty texts if the file has none.
-    lines: list[int]  # Of each row in the file.
+    header: list[str]  # The names are empty if the file has no header.
+    lines: list[int]  # Each row's line number in the file.
     columns: list[tuple[str, ...]]
     delimiter: str
-    decimal: Decimal | None
+    decimal: Decimal | None  # The decimal mark that the user has set.
 
     def find(self, name: str, key: str) -> int:
-        """The column of this name; case and spacing count only to tell two apart."""
-        for same in (str, _fold):
-            found = [j for j, title in enumerate(self.header) if same(title) == same(name)]
+        """Return the column of this name, which the config `key` asks for. Case and spacing only break ties."""
+        for normalise in (str, _fold):
+            found = [j for j, title in enumerate(self.header) if normalise(title) == normalise(name)]
             if len(found) > 1:
                 raise UserError(f"{self.path} has {len(found)} columns named {name}; rename all but one")
             if found:
@@ -52,12 +58,16 @@ class Table:
     def title(self, j: int) -> str:
         return self.header[j] or f"number {j + 1}"
 
+    def place(self, i: int, j: int) -> str:
+        """Name a cell for a message."""
+        return f"{self.path}, row {self.lines[i]}, column {self.title(j)}"
+
     def is_index(self, j: int) -> bool:
-        """Whether column j only labels the rows, as pandas and R write it."""
+        """Say whether column j only labels the rows, as pandas and R write it."""
         if j > 0 or not any(self.header) or not INDEX.fullmatch(self.header[j]):
             return False
         cells = [clean(cell) for cell in self.columns[j]]
-        if self.header[j].lower() == "x":  # R's name for it, but also a likely measurement.
+        if self.header[j].lower() == "x":  # R calls its index X, but so may a measurement be called.
             return len(cells) > 2 and cells == [str(i + 1) for i in range(len(cells))]
         return not self.header[j] or (len(set(cells)) == len(cells) and not any(re.search("[.,]", c) for c in cells))
 
@@ -65,22 +75,20 @@ class Table:
         return not any(map(is_number, self.columns[j]))
 
     def numbers(self, indices: Sequence[int]) -> NDArray[np.float64]:
-        """[rows, len(indices)], with NaN where a cell is empty or says that it is missing."""
+        """Return these columns as [rows, len(indices)], with NaN where a cell is empty or marked as missing."""
         return np.stack([self._column(j) for j in indices], -1)
 
-    def _column(self, j: int) -> NDArray[Any]:
+    def _column(self, j: int) -> NDArray[np.float64]:
         cells = self.columns[j]
         if self._mark == "." and "_" not in "".join(cells):  # Like Python, NumPy would read 2021_03 as 202103.
-            try:
+            with suppress(ValueError):
                 return np.array(cells, np.float64)
-            except ValueError:
-                pass
         values = np.empty(len(cells))
         for i, cell in enumerate(cells):
             try:
                 values[i] = read_number(cell, self._mark)
-            except Unreadable as error:
-                raise UserError(f"{self.path}, row {self.lines[i]}, column {self.title(j)}: {error}") from None
+            except ValueError as error:
+                raise UserError(f"{self.place(i, j)}: {error}") from None
         return values
 
     @cached_property
@@ -88,64 +96,70 @@ class Table:
         """The decimal mark, if the user or the cells settle it."""
         if self.decimal:
             return self.decimal
-        marks = {mark for column in self.columns for mark in decimal_marks(column)}
-        if not marks and self.delimiter == "," and not any("," in cell for cells in self.columns for cell in cells):
+        marks = decimal_marks(chain(*self.columns))
+        if not marks and self.delimiter == "," and not any("," in cell for cell in chain(*self.columns)):
             return "."
         return marks.pop() if len(marks) == 1 else None
 
 
 def read_table(path: PathLike, expected: Sequence[str] = (), decimal: Decimal | None = None) -> Table:
-    """Read a delimited text file. `expected` are names that its header should hold, which helps to find it."""
+    """Read a delimited text file. `expected` are names that its header should hold, which help to find it."""
     path = Path(path)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".zip", ".h5", ".pkl", ".npy"):
         raise UserError(f"{path}: {path.suffix} files are not read; save the table as CSV or NPZ")
     text = read_text(path).lstrip("\ufeff")
     if "\0" in text:
         raise UserError(f"{path} is not a text table; save it as CSV or NPZ")
+    delimiter, start, has_header = _locate_table(text, expected)
     try:
-        _, delimiter, start, has_header = max(
-            (_survey(text, mark, expected) for mark in DELIMITERS), key=lambda s: s[0]
-        )
-        rows = list(islice(_rows(text, delimiter), start, None))
-        if '"' in text and any("\n" in cell for _, cells in rows for cell in cells):
-            _check_quotes(path, text, delimiter)
+        rows = dict(islice(_split(text, delimiter), start, None))
     except csv.Error as error:
         raise UserError(f"{path} is not a CSV table: {error}") from error
-    header = [clean(cell) for cell in rows.pop(0)[1]] if has_header else []
+    if '"' in text and any("\n" in cell for cell in chain(*rows.values())):
+        _check_quotes(path, text, delimiter)
+    header = _names(rows.pop(min(rows))) if has_header else []
+    rows = _data_rows(path, header, rows)
+    if start:
+        log.info("%s: skipped %d line(s) above the table", path, start)
+    header = _complete_header(path, header, rows, delimiter)
+    columns = zip(*((cells + [""] * len(header))[: len(header)] for cells in rows.values()), strict=True)
+    kept = [(name, cells) for name, cells in zip(header, columns, strict=True) if name or any(map(str.strip, cells))]
+    return Table(path, [name for name, _ in kept], list(rows), [cells for _, cells in kept], delimiter, decimal)
+
+
+def _data_rows(path: Path, header: Cells, rows: dict[int, Cells]) -> dict[int, Cells]:
+    """Return the rows, by line number, without repeated headers, comments and a last row of totals."""
     if header:
-        header[0] = header[0].removeprefix("# ").strip()  # As numpy.savetxt writes it.
-        rows = [row for row in rows if row[1][0].strip() != header[0] or [clean(c) for c in row[1]] != header]
-    comments = {line for line, cells in rows if cells[0].startswith("#") and not _is_row(cells)}
-    if comments:
+        rows = {line: cells for line, cells in rows.items() if cells[0].strip() != header[0] or _names(cells) != header}
+    if comments := {line for line, cells in rows.items() if _is_comment(cells)}:
         log.info("%s: skipped %d comment line(s), the first being row %d", path, len(comments), min(comments))
-        rows = [row for row in rows if row[0] not in comments]
-    if len(rows) > 1 and TOTAL.fullmatch(clean(rows[-1][1][0])):
-        log.warning("%s: left out row %d, which looks like a total", path, rows.pop()[0])
+        rows = {line: cells for line, cells in rows.items() if line not in comments}
     if not rows:
         raise UserError(f"{path} holds no rows of numbers")
-    if start:
-        log.info("%s: skipped %d line%s above the table", path, start, "s" * (start > 1))
-    return _assemble(path, header, rows, delimiter, decimal)
+    if len(rows) > 1 and TOTAL.fullmatch(clean(rows[max(rows)][0])):
+        log.warning("%s: left out row %d, which looks like a total", path, rows.popitem()[0])
+    return rows
 
 
-def _assemble(path: Path, header: list[str], rows: list[Line], delimiter: str, decimal: Decimal | None) -> Table:
-    usual = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
-    if header and usual == len(header) + 1 and all(cells[-1].strip() for _, cells in rows):
-        if not all(clean(cells[0]).isdecimal() or not is_number(cells[0]) for _, cells in rows):
-            raise UserError(f"{path}, row {rows[0][0]}: {usual} cells under {len(header)} names")
-        if delimiter == "," and not any("." in cell for _, cells in rows for cell in cells):
-            raise UserError(f"{path}, row {rows[0][0]}: {usual} cells under {len(header)} names; is a comma a decimal?")
-        header = ["", *header]  # R's write.table gives row names no title.
+def _complete_header(path: Path, header: Cells, rows: dict[int, Cells], delimiter: str) -> Cells:
+    """Return a name for every column, which may be empty. A row of another length is refused."""
+    usual = mode(map(len, rows.values()))
+    if header and usual == len(header) + 1 and all(cells[-1].strip() for cells in rows.values()):
+        problem = f"{path}, row {min(rows)}: {usual} cells under {len(header)} names"
+        if not all(clean(cells[0]).isdecimal() or not is_number(cells[0]) for cells in rows.values()):
+            raise UserError(problem)
+        if delimiter == "," and not any("." in cell for cell in chain(*rows.values())):
+            raise UserError(f"{problem}; is a comma a decimal?")
+        header = ["", *header]  # R's write.table gives its row names no title.
     header = header or [""] * usual
-    for line, cells in rows:
-        if len(cells) != len(header) and (any(map(str.strip, cells[len(header) :])) or len(cells) < _filled(header)):
+    for line, cells in rows.items():
+        if len(cells) != len(header) and (_width(cells) > len(header) or len(cells) < _width(header)):
             raise UserError(f"{path}, row {line}: {len(cells)} cells, but the table has {len(header)} columns")
-    columns = zip(*((cells + [""] * len(header))[: len(header)] for _, cells in rows), strict=True)
-    kept = [(name, cells) for name, cells in zip(header, columns, strict=True) if name or any(map(str.strip, cells))]
-    return Table(path, [n for n, _ in kept], [line for line, _ in rows], [c for _, c in kept], delimiter, decimal)
+    return header
 
 
-def _rows(text: str, delimiter: str) -> Iterator[Line]:
+def _split(text: str, delimiter: str) -> Iterator[tuple[int, Cells]]:
+    """Yield the line number and the cells of each row that is not blank."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     for cells in reader:
         if delimiter == " " and cells[:1] == ["#"] and reader.line_num == 1:
@@ -155,8 +169,9 @@ def _rows(text: str, delimiter: str) -> Iterator[Line]:
 
 
 def _check_quotes(path: Path, text: str, delimiter: str) -> None:
-    """A cell may hold a line break, but one that a stray quote opens swallows the rows after it."""
-    reader, start = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True), 1
+    """Refuse a stray quote. A cell may hold a line break, but one that never closes swallows the rows after it."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    start = 1
     try:
         for _ in reader:
             start = reader.line_num + 1
@@ -164,42 +179,55 @@ def _check_quotes(path: Path, text: str, delimiter: str) -> None:
         raise UserError(f"{path}, row {start}: a quote is not closed at the end of its cell") from None
 
 
-def _survey(text: str, delimiter: str, expected: Sequence[str]) -> tuple[tuple[float, ...], str, int, bool]:
-    """How well the delimiter fits, the row at which the table starts, and whether that row is a header."""
-    try:
-        rows = [cells for _, cells in islice(_rows(text, delimiter), LOOKAHEAD)]
-    except csv.Error:  # With the wrong delimiter, a row of a wide table is one cell that is too long.
-        return (-1,), delimiter, 0, False
+def _locate_table(text: str, expected: Sequence[str]) -> tuple[str, int, bool]:
+    """Return the delimiter, the index of the table's first row, and whether that row is a header."""
+    samples: dict[str, list[Cells]] = {}
+    for delimiter in DELIMITERS:
+        with suppress(csv.Error):  # With the wrong delimiter, a row of a wide table is one cell that is too long.
+            samples[delimiter] = [cells for _, cells in islice(_split(text, delimiter), LOOKAHEAD)]
     wanted = set(map(_fold, expected))
-    matches = [len(wanted & {_fold(clean(cell).removeprefix("# ")) for cell in cells}) for cells in rows]
-    best = max(matches, default=0)
+    headers = {(d, i): wanted & set(map(_fold, _names(cells))) for d in samples for i, cells in enumerate(samples[d])}
+    if any(headers.values()):
+        return *max(headers, key=lambda place: len(headers[place])), True
+    delimiter = _detect_delimiter(text, samples)
+    rows = samples.get(delimiter, [])
     first = next((i for i, cells in enumerate(rows) if _is_data(cells)), len(rows))
-    if best:
-        start, has_header = matches.index(best), True
-    else:
-        has_header = 0 < first < len(rows) and _filled(rows[first - 1]) >= _filled(rows[first]) - 1
-        start = first - has_header
-    body = rows[start + has_header :]
-    cells = [cell for row in body for cell in row if cell.strip()]
-    numeric = sum(map(is_number, cells)) / max(len(cells), 1)
-    aligned = sum(abs(_filled(row) - _filled(rows[start])) == 0 for row in body) / max(len(body), 1)
-    # Between equals, a comma that splits every row, the header too, is a delimiter and not a decimal mark.
-    splits = bool(body) and _filled(rows[start]) > 1
-    return (best, splits and numeric > 0.3 and has_header, numeric, aligned, splits), delimiter, start, has_header
+    has_header = 0 < first < len(rows) and _width(rows[first - 1]) >= _width(rows[first]) - 1
+    if has_header and min(_width(rows[first - 1]), _width(rows[first])) == 1:
+        delimiter = "\t"  # There is one column, with decimal commas in its cells or a space in its name.
+    return delimiter, first - has_header, has_header
 
 
-def _is_data(cells: list[str]) -> bool:
-    """Whether more of the cells are numbers than words; a label in front is allowed."""
+def _detect_delimiter(text: str, samples: dict[str, list[Cells]]) -> str:
+    """Let CleverCSV choose among the delimiters that give a row of numbers alone, or else among all."""
+    import clevercsv  # It takes a moment to import, and a header with known names does not need it.
+
+    numeric = [d for d, rows in samples.items() if any(len(row) > 1 and all(map(is_number, row)) for row in rows)]
+    sample = "".join(islice(io.StringIO(text[:20_000]), LOOKAHEAD))
+    dialect = clevercsv.Detector().detect(sample, delimiters=numeric or list(DELIMITERS))
+    return str((dialect and dialect.delimiter) or (numeric or DELIMITERS)[0])
+
+
+def _names(cells: Cells) -> Cells:
+    """Return a row's cells as column names, without the # that numpy.savetxt puts before a header."""
+    return [clean(cells[0]).removeprefix("# ").strip(), *map(clean, cells[1:])]
+
+
+def _is_data(cells: Cells) -> bool:
+    """Say whether a row holds numbers, and either one label or words in at most half of its cells."""
     words = [cell for cell in cells if not is_missing(cell) and not is_number(cell)]
     return any(map(is_number, cells)) and (len(words) <= 1 or 2 * len(words) <= len(cells))
 
 
-def _is_row(cells: list[str]) -> bool:
-    """Whether cells that start with # are no comment: spreadsheets write #N/A, and people #1."""
-    return is_missing(cells[0]) or _is_data(cells) or (len(cells) > 1 and cells[0][1:].isdecimal())
+def _is_comment(cells: Cells) -> bool:
+    """Say whether a row is a comment. Not every # starts one: spreadsheets write #N/A, and people write #1."""
+    if not cells[0].startswith("#") or is_missing(cells[0]) or _is_data(cells):
+        return False
+    return len(cells) == 1 or not cells[0][1:].isdecimal()
 
 
-def _filled(cells: list[str]) -> int:
+def _width(cells: Cells) -> int:
+    """Count the cells up to the last one that is not blank."""
     return max((j + 1 for j, cell in enumerate(cells) if cell.strip()), default=0)
 
 
