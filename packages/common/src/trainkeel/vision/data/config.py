@@ -8,10 +8,7 @@ from trainkeel.errors import UserError
 
 EIGHT_BIT = (0.0, 255.0)
 
-MAX_PIXELS = 2**27  # The most pixels in one stored image.
-MAX_IMAGE_BYTES = 2**31  # The most bytes of one image, encoded or decoded.
 MAX_SIDE = 8192  # The largest data.image_size.
-MAX_CLASSES = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)

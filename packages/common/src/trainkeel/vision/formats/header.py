@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainkeel.errors import UserError
-from trainkeel.vision.data.config import MAX_IMAGE_BYTES, MAX_PIXELS
+from trainkeel.vision.formats.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 
 MORE_FRAMES = "only the first of several frames is read"
 MORE_BITS = "only 8 of the stored bits are read"

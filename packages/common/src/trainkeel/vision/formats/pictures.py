@@ -7,9 +7,9 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from trainkeel.errors import UserError, import_extra
-from trainkeel.vision.data.config import MAX_PIXELS
 from trainkeel.vision.formats.colour_profiles import in_srgb, srgb_transform
 from trainkeel.vision.formats.header import MORE_BITS, MORE_FRAMES, Header
+from trainkeel.vision.formats.limits import MAX_PIXELS
 
 # The formats are listed, so that no file reaches a plug-in of Pillow's that runs a program, as the one for EPS does.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "TGA")

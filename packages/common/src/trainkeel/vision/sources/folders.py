@@ -15,9 +15,9 @@ import numpy as np
 from trainkeel.errors import UserError, suggestion
 from trainkeel.io.archives import open_zip, read_member, reading, zip_members
 from trainkeel.io.text import decode_text, read_text
-from trainkeel.vision.data.config import MAX_IMAGE_BYTES
 from trainkeel.vision.formats.header import Header
 from trainkeel.vision.formats.image_file import decode, read_header
+from trainkeel.vision.formats.limits import MAX_IMAGE_BYTES
 from trainkeel.vision.sources.labels import LABEL_FILES, label_tables, labels_for_files
 from trainkeel.vision.sources.listing import READABLE, is_ignored, portable, select_images, suffix, warn_of_repeats
 from trainkeel.vision.sources.store import Labels, Store, Survey, group_headers, spread

@@ -11,7 +11,7 @@ import numpy as np
 from trainkeel.errors import UserError, suggestion
 from trainkeel.io.json_text import parse_json
 from trainkeel.io.lookalikes import warn_of_lookalikes
-from trainkeel.vision.data.config import MAX_CLASSES
+from trainkeel.vision.formats.limits import MAX_CLASSES
 from trainkeel.vision.sources.label_tables import TABLE_FILES, read_label_table
 from trainkeel.vision.sources.listing import portable
 from trainkeel.vision.sources.store import Labels
