@@ -79,7 +79,7 @@ def tokenizer(preset: str) -> Case:
     with (
         _without_files(tokenizer_stage),
         mock.patch.object(tokenizer_stage, "PerceptualLoss", untrained),
-        mock.patch("torch.load", return_value={}),  # LPIPS's linear layers.
+        mock.patch("tokenizer_train.training.perceptual.read_torch", return_value={}),  # LPIPS's linear layers.
     ):
         stage = tokenizer_stage.TokenizerStage(config, data, _runtime(config.run))
 
