@@ -1,6 +1,7 @@
 """What a GPU would notice, on a machine without one."""
 
 import contextlib
+import inspect
 import traceback
 from unittest import mock
 
@@ -22,8 +23,10 @@ def tensors(*trees):
 
 
 def caller():
-    frame = next(frame for frame in reversed(traceback.extract_stack()) if "/packages/" in frame.filename)
-    return f"{frame.name} in {frame.filename.rpartition('/')[2]}"
+    """Return the name of the innermost function of our packages on the stack."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    code = next(code for code in codes if "/packages/" in code.co_filename)
+    return code.co_qualname.partition(".<locals>")[0]
 
 
 class Watch(TorchDispatchMode):

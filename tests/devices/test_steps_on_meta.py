@@ -29,5 +29,5 @@ def test_a_step_neither_waits_nor_mixes_devices(case):
         assert (watch.waits, watch.strays) == ([], [])
         if name == "agent":
             trainer.step(3)  # The actions must come back, and the latents that were held follow them.
-            assert watch.waits[0] == "checked_actions in episodes.py" and not watch.strays
-            assert set(watch.waits) <= {watch.waits[0], "flush in write_back.py", "<dictcomp> in write_back.py"}
+            assert watch.waits[0] == "checked_actions" and not watch.strays
+            assert set(watch.waits) <= {"checked_actions", "WriteBack.flush"}
