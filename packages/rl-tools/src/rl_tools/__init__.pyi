@@ -1,11 +1,13 @@
 from .commands.evaluate import evaluate as evaluate
-from .commands.evaluate import play as play
-from .commands.evaluate import record as record
+from .commands.import_original import import_original as import_original
+from .commands.play import play as play
+from .commands.play import record as record
 from .commands.train import train as train
 from .config import TrainConfig as TrainConfig
-from .configure import train_config as train_config
+from .config import train_config as train_config
 from .models.agent import Agent as Agent
 from .models.config import AgentConfig as AgentConfig
+from .models.initialisation import weight_init_ as weight_init_
 from .models.noise import Noise as Noise
 from .models.noise import TorchNoise as TorchNoise
 from .models.rssm import Latent as Latent
@@ -17,9 +19,6 @@ from .original.compat import to_f32 as to_f32
 from .original.compat import to_i32 as to_i32
 from .original.helpers.console import Tee as Tee
 from .original.helpers.console import setup_console_log as setup_console_log
-from .original.helpers.counters import Every as Every
-from .original.helpers.counters import Once as Once
-from .original.helpers.initialisation import weight_init_ as weight_init_
 from .original.helpers.logbook import Logger as Logger
 from .original.helpers.optimizer_states import (
     recursively_collect_optim_state_dict as recursively_collect_optim_state_dict,
@@ -34,8 +33,9 @@ from .original.helpers.tensors import convert as convert
 from .original.helpers.tensors import rpad as rpad
 from .original.helpers.tensors import tensorstats as tensorstats
 from .original.helpers.tensors import to_np as to_np
-from .original.importing import import_original as import_original
 from .original.keys import original_state_dict as original_state_dict
 from .stored import export as export
 from .stored import load_model as load_model
+from .training.counters import Every as Every
+from .training.counters import Once as Once
 from .training.learner import Learner as Learner

@@ -1,6 +1,6 @@
-"""Catch, by the rules of bsuite (Osband et al., 2020): the example of an environment of one's own.
+"""Catch, with the rules of bsuite (Osband et al., 2020). It is the example of a user's own environment.
 
-Name it as `env.id=rl_tools.catch:Catch`.
+Name it as `env.id=rl_tools.catch:Catch`. Stored configs hold that name, so this module must not move.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ Picture = NDArray[np.uint8]
 
 
 class Catch(gym.Env[Picture, np.int64]):
-    """A ball falls from a random column of the top row. The reward is 1 if the paddle is under it at last, else −1."""
+    """A ball falls from a random column. The reward is 1 if it lands on the paddle, and −1 otherwise."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 5}  # noqa: RUF012
 
@@ -25,7 +25,7 @@ class Catch(gym.Env[Picture, np.int64]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Picture, dict[str, Any]]:
-        super().reset(seed=seed)  # Draw only from self.np_random, and a run resumes bit for bit.
+        super().reset(seed=seed)  # A run resumes bit for bit if all randomness comes from self.np_random.
         self.ball_row, self.ball_column = 0, int(self.np_random.integers(self.columns))
         self.paddle = self.columns // 2
         return self.render(), {}
@@ -38,7 +38,7 @@ class Catch(gym.Env[Picture, np.int64]):
         return self.render(), reward, landed, False, {"caught": caught} if landed else {}
 
     def render(self) -> Picture:
-        """White cells on black, as in bsuite."""
+        """Draw the ball and the paddle as white cells on black, as bsuite does."""
         picture = np.zeros((self.size, self.size, 3), np.uint8)
         height, width = self.size // self.rows, self.size // self.columns
         top, left = self.size % self.rows // 2, self.size % self.columns // 2

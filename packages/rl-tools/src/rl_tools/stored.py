@@ -1,4 +1,4 @@
-"""Trained agents on disk: runs, checkpoints and exports."""
+"""Loading and exporting trained agents."""
 
 import os
 from pathlib import Path
@@ -16,7 +16,7 @@ from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 
 PACKAGE = "rl-tools"
-# What the commands on a trained agent may override; any other key would do nothing, or change what the agent sees.
+# The keys that `eval` and `play` may override. Any other key would do nothing, or change what the agent sees.
 ENV_KEYS = ("id", "kwargs", "wrappers", "action_repeat", "time_limit", "log_info")
 POOL_KEYS = ("count", "single", "workers", "max_seconds")
 EVAL_KEYS = ("episodes", "count", "seed", "greedy", "max_actions")
@@ -24,7 +24,7 @@ CHANGEABLE = (*(f"eval.{key}" for key in EVAL_KEYS), "run.device", *(f"env.{key}
 
 
 def describe(agent: Agent) -> dict[str, Any]:
-    """What a checkpoint needs, besides config and weights, to build its agent again."""
+    """Return the metadata that a checkpoint needs, besides its config and weights, to rebuild its agent."""
     pair = {"observation": describe_space(agent.observations.space), "action": describe_space(agent.actions.space)}
     return {"package": PACKAGE, "version": Stored.version, "spaces": pair}
 
@@ -32,7 +32,10 @@ def describe(agent: Agent) -> dict[str, Any]:
 class Stored(StoredModel[TrainConfig]):
     """A verified checkpoint or export of this package. Its replay is not read."""
 
-    package, schemas, trained_parts, unread = PACKAGE, (TrainConfig,), ("agent",), ("replay",)
+    package = PACKAGE
+    schemas = (TrainConfig,)
+    trained_parts = ("agent",)
+    unread = ("replay",)
 
     def refuse_foreign(self) -> None:
         if self.path.suffix == ".pt" or (self.path / "latest.pt").exists():
@@ -40,7 +43,7 @@ class Stored(StoredModel[TrainConfig]):
 
     @property
     def env_steps(self) -> int | None:
-        """Frames that it had collected; None for an imported agent, whose files do not say."""
+        """The number of frames that the agent had collected, or None for an imported agent."""
         if "pace" in self.checkpoint:
             repeat = self.checkpoint.about["config"]["env"]["action_repeat"]
             return int(self.checkpoint.read("pace")["actions"] * repeat)
@@ -48,7 +51,7 @@ class Stored(StoredModel[TrainConfig]):
 
     @property
     def inputs(self) -> list[object]:
-        """Besides the model, any file that the environment is given, such as a map."""
+        """The paths that an output must not replace: the model, and any file in `env.kwargs`, such as a map."""
         given = [*flatten(self.trained.env.kwargs).values(), *flatten(self.config.env.kwargs).values()]
         return [*super().inputs, *filter(os.path.isfile, (value for value in given if isinstance(value, str)))]
 
@@ -57,7 +60,7 @@ class Stored(StoredModel[TrainConfig]):
 
     def agent(self) -> Agent:
         observations, actions = (build_space(self.info["spaces"][name]) for name in ("observation", "action"))
-        with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's generator alone.
+        with torch.random.fork_rng(devices=[]):  # Loading must not advance the caller's generator.
             agent = Agent(self.config, observations, actions, self.config.env.image_size)
         agent.load_state_dict(self.read("agent"))
         return agent.eval()
@@ -66,15 +69,37 @@ class Stored(StoredModel[TrainConfig]):
 def load_model(
     path: PathLike, *, checkpoint: str | int = "best", weights: Weights = "auto", device: str | torch.device = "cpu"
 ) -> Agent:
-    """The agent of a run or an export, with its spaces. It makes no environment, and imports none of a user's code.
+    """Load a trained agent. This makes no environment and imports none of the user's code.
 
     Args:
-        checkpoint: `best` (the last, if the run ranks none), `last`, or a step.
+        path: A run folder, a checkpoint or an export.
+        checkpoint: `best`, `last` or a step. If the run ranks no checkpoints, `best` is the last one.
+        weights: `auto` or `raw`, which are the same here, because an agent has no EMA weights.
+        device: The device for the weights.
+
+    Returns:
+        The agent, which knows its spaces.
+
+    Raises:
+        UserError: If `path` holds no intact agent.
     """
     return Stored(path, checkpoint, weights).agent().to(device)
 
 
 def export(path: PathLike, out: PathLike, *, checkpoint: str | int = "best", weights: Weights = "auto") -> Path:
-    """Write an agent's weights, config and spaces, without optimizer or replay, into the folder `out`."""
+    """Write an agent's weights, config and spaces to a folder, without its optimizer and replay.
+
+    Args:
+        path: A run folder, a checkpoint or an export.
+        out: The folder to write.
+        checkpoint: `best`, `last` or a step. If the run ranks no checkpoints, `best` is the last one.
+        weights: `auto` or `raw`, which are the same here, because an agent has no EMA weights.
+
+    Returns:
+        The path of the export.
+
+    Raises:
+        UserError: If `path` holds no intact agent, or `out` holds something that may not be replaced.
+    """
     stored = Stored(path, checkpoint, weights)
     return stored.export(out, ["agent"], env_steps=stored.env_steps)

@@ -1,1 +1,1 @@
-"""Stepping environments."""
+"""Making environments, and stepping them in this process or in workers."""

@@ -1,8 +1,10 @@
-"""A Gymnasium environment from the `env` keys."""
+"""Making a Gymnasium environment from the `env` keys."""
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
@@ -13,11 +15,10 @@ from trainkeel.errors import UserError
 
 Env = gym.Env[Any, Any]
 EnvSource = Env | Callable[..., Env] | None  # What a Python call may give in place of env.id.
-OURS = ("rl_tools.catch:Catch", "rl_tools.suites.")
 
 
 def with_source(config: EnvConfig, source: EnvSource) -> EnvConfig:
-    """The config, once a Python call has given the environment itself."""
+    """Return the config, adjusted for an environment that a Python call gave instead of `env.id`."""
     if source is None:
         return config
     if not isinstance(source, gym.Env) and not callable(source):
@@ -26,7 +27,7 @@ def with_source(config: EnvConfig, source: EnvSource) -> EnvConfig:
 
 
 def make_env(config: EnvConfig, source: EnvSource = None, render: bool = False) -> tuple[Env, bool]:
-    """The wrapped environment, and whether it repeats actions itself."""
+    """Return the wrapped environment, and whether it repeats actions itself."""
     kwargs, repeats = dict(config.kwargs), False
     if source is None and config.id == PYTHON_OBJECT:
         raise UserError("this agent's environment was a Python object; pass it as env=, or name one with env.id=")
@@ -34,7 +35,8 @@ def make_env(config: EnvConfig, source: EnvSource = None, render: bool = False) 
         env: Any = source
     elif factory := source or _find_factory(config.id):
         takes = inspect.signature(factory).parameters
-        if repeats := "action_repeat" in takes and "action_repeat" not in kwargs:
+        repeats = "action_repeat" in takes and "action_repeat" not in kwargs
+        if repeats:
             kwargs["action_repeat"] = config.action_repeat
         if render and "render_mode" in takes:
             kwargs["render_mode"] = "rgb_array"
@@ -50,8 +52,8 @@ def make_env(config: EnvConfig, source: EnvSource = None, render: bool = False) 
 
 
 def foreign_code(config: EnvConfig) -> dict[str, list[str]]:
-    """By key, what making the environment would import that is neither ours nor one of Gymnasium's wrappers."""
-    ours = config.id == OURS[0] or (config.id.startswith(OURS[1]) and config.id.endswith(":make"))
+    """Return, for each key, the code that it names and that is neither ours nor one of Gymnasium's wrappers."""
+    ours = re.fullmatch(r"rl_tools\.(catch:Catch|suites\.\w+:make)", config.id)
     wrappers = [name for name, _ in config.named_wrappers if not _is_plain_wrapper(name)]
     return {"env.id": [config.id] if ":" in config.id and not ours else [], "env.wrappers": wrappers}
 
@@ -62,7 +64,7 @@ def _is_plain_wrapper(name: str) -> bool:
 
 
 def _find_factory(name: str) -> Callable[..., Any] | None:
-    """None for an id, also for one without a version that looks like module:factory."""
+    """Return the factory `module:factory`, or None for a Gymnasium id, which may look the same if it has no version."""
     if not is_factory(name):
         return None
     try:
@@ -75,16 +77,14 @@ def _find_factory(name: str) -> Callable[..., Any] | None:
 
 def _make_registered(config: EnvConfig, kwargs: Mapping[str, Any], render: bool) -> Env:
     search_current_folder()
-    options: dict[str, Any] = {"disable_env_checker": True, **kwargs}  # Ours checks every step, and names the key.
+    # Gymnasium's checker is off because `Task` checks every step, and names the observation that is wrong.
+    options: dict[str, Any] = {"disable_env_checker": True, **kwargs}
     if config.time_limit:
         options["max_episode_steps"] = -1
     try:
         if render:
-            try:
-                rendering: dict[str, Any] = {**options, "render_mode": "rgb_array"}
-                return gym.make(config.id, **rendering)
-            except (TypeError, gym.error.Error):  # It cannot render; a real fault is raised again below.
-                pass
+            with suppress(TypeError, gym.error.Error):  # It cannot render. Any other fault is raised again below.
+                return gym.make(config.id, **dict[str, Any](options, render_mode="rgb_array"))
         return gym.make(config.id, **options)
     except (gym.error.Error, ModuleNotFoundError) as error:
         hint = "; Atari games are in the preset atari100k" if config.id.startswith("ALE/") else ""
@@ -97,10 +97,8 @@ def _make_registered(config: EnvConfig, kwargs: Mapping[str, Any], render: bool)
 
 def _refuse_running_statistics(env: Env) -> None:
     while isinstance(env, gym.Wrapper):
-        if (
-            isinstance(env, gym.wrappers.NormalizeObservation | gym.wrappers.NormalizeReward)
-            and env.update_running_mean
-        ):
+        normalises = isinstance(env, gym.wrappers.NormalizeObservation | gym.wrappers.NormalizeReward)
+        if normalises and getattr(env, "update_running_mean", False):
             why = "evaluation, a resume and an export would lack its statistics, and the agent copes with any scale"
             raise UserError(f"leave out the wrapper {type(env).__name__}: {why}")
         env = env.env
@@ -108,5 +106,5 @@ def _refuse_running_statistics(env: Env) -> None:
 
 def _require_env(env: object, origin: str) -> None:
     if not isinstance(env, gym.Env):
-        old = "; for one of the old gym, see shimmy" if hasattr(env, "step") else ""
+        old = "; for an environment of the old gym, see shimmy" if hasattr(env, "step") else ""
         raise UserError(f"{origin} gives a {type(env).__name__}, not a gymnasium.Env{old}")

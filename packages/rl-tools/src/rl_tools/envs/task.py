@@ -1,9 +1,11 @@
-"""One environment as a source of rows."""
+"""The environments of one process, whose resets and steps are checked and turned into rows for the replay."""
 
+import logging
 import math
 import os
 import sys
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from operator import itemgetter
 from statistics import fmean
@@ -17,20 +19,19 @@ from rl_tools.envs.making import EnvSource, make_env
 from rl_tools.models.observations import Observations
 from rl_tools.spaces.actions import Actions
 from trainkeel.errors import UserError, suggestion
+from trainkeel.training import WorkerLost
 
-Row = dict[str, Any]  # Observations, reward and flags; on a last row also `episode`, its summary.
+log = logging.getLogger(__name__)
+Calls = Mapping[int, tuple[Any, ...]]  # By an environment's number, the name of a method of Task and its arguments.
+Row = dict[str, Any]  # Observations, the reward and the flags. A last row also has its summary as `episode`.
 MAX_REWARD = float(np.finfo(np.float32).max)
-REDUCE: dict[str, Callable[[list[float]], float]] = {
-    "last": itemgetter(-1),
-    "sum": sum,
-    "mean": fmean,
-    "max": max,
-    "min": min,
-}
+REDUCE: dict[str, Any] = {"last": itemgetter(-1), "sum": sum, "mean": fmean, "max": max, "min": min}
 
 
 @dataclass(frozen=True)
-class About:
+class EnvInfo:
+    """What the trainer needs to know about an environment, which may live in another process."""
+
     observation_space: Space[Any]
     action_space: Space[Any]
     replayable: bool
@@ -39,20 +40,24 @@ class About:
 
 
 class Task:
-    """An episode of n actions is n + 1 rows. Nothing resets by itself, so the last holds the true final observation."""
+    """An environment that returns rows.
+
+    An episode of n actions has n + 1 rows. Nothing resets by itself, so the last row holds the true final observation.
+    """
 
     def __init__(self, config: EnvConfig, source: EnvSource = None, render: bool = False) -> None:
-        self.config, self._borrowed = config, source is not None and not callable(source)
+        self.config = config
+        self._borrowed = source is not None and not callable(source)  # The caller's own instance stays open.
         self.env, repeats = make_env(config, source, render)
-        self._calls = 1 if repeats else config.action_repeat
+        self._steps_per_action = 1 if repeats else config.action_repeat
 
-    def about(self) -> About:
+    def info(self) -> EnvInfo:
         env, config = self.env, self.config
-        says = not config.single and env.metadata.get("replayable", True)
+        by_default = not config.single and env.metadata.get("replayable", True)
         limited = bool(config.time_limit or (env.spec and env.spec.max_episode_steps))
-        fps = (env.metadata.get("render_fps") or 30) / self._calls
-        replayable = says if config.replayable is None else config.replayable
-        return About(env.observation_space, env.action_space, replayable, limited, fps)
+        fps = (env.metadata.get("render_fps") or 30) / self._steps_per_action
+        replayable = by_default if config.replayable is None else config.replayable
+        return EnvInfo(env.observation_space, env.action_space, replayable, limited, fps)
 
     def connect(self, observations: Observations, actions: Actions) -> None:
         self._observations, self._actions = observations, actions
@@ -62,51 +67,52 @@ class Task:
         if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Mapping):
             raise UserError("reset() must return (observation, info)")
         self._return, self._length = 0.0, 0
-        self._info: dict[str, list[float]] = {key: [] for key in self.config.log_info}
-        return self._row(result[0], 0.0, True, False, False)
+        self._info_values: dict[str, list[float]] = {key: [] for key in self.config.log_info}
+        return self._row(result[0], 0.0, first=True, last=False, terminal=False)
 
     def step(self, action: Any) -> Row:
-        """Take the networks' action [A], `action_repeat` times."""
+        """Repeat the networks' action [A] `action_repeat` times, and return the resulting row."""
         total, config = 0.0, self.config
-        for _ in range(self._calls):
+        for _ in range(self._steps_per_action):
             result = self.env.step(self._actions.for_env(action))
             if len(result) != 5:
                 raise UserError("step() must return (observation, reward, terminated, truncated, info)")
             obs, reward, terminated, truncated, self._last_info = result
             total += _number(reward, "the reward")
-            self._note(self._last_info)
+            self._record_info(self._last_info)
             if terminated or truncated:
                 break
         if not abs(total) <= MAX_REWARD:
             raise UserError(f"the reward is {total}; it must be finite in float32")
-        self._return, self._length = self._return + total, self._length + config.action_repeat
+        self._return += total
+        self._length += config.action_repeat
         last = bool(terminated or truncated) or self._length >= (config.time_limit or math.inf)
-        row = self._row(obs, total, False, last, bool(terminated))
+        row = self._row(obs, total, first=False, last=last, terminal=bool(terminated))
         return row | {"episode": self.summary()} if last else row
 
     def summary(self) -> dict[str, float]:
-        """Of the episode so far."""
-        chosen = self.config.log_info
-        info = {f"info/{key}": float(REDUCE[chosen[key]](values)) for key, values in self._info.items() if values}
+        """Return the score, the length and the `env.log_info` values of the episode so far."""
+        how = self.config.log_info
+        info = {f"info/{key}": float(REDUCE[how[key]](values)) for key, values in self._info_values.items() if values}
         return {"score": self._return, "length": self._length, **info}
 
     def missing_info(self) -> list[str]:
-        """A line about each key of `env.log_info` that the episode so far did not give."""
+        """Return a message for each key of `env.log_info` that the episode has not given so far."""
         known = [str(key) for key in self._last_info]
-        return [f"{key}; {suggestion(key, known)}" for key, values in self._info.items() if not values]
+        return [f"{key}; {suggestion(key, known)}" for key, values in self._info_values.items() if not values]
 
     def frame(self) -> Any:
-        """An RGB picture of the present state, or None if the environment draws none."""
+        """Return an RGB picture of the present state, or None if the environment draws none."""
         if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
-            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Else pygame looks for a screen, and prints an error.
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Otherwise pygame prints that it finds no screen.
         return self.env.render() if self.env.render_mode == "rgb_array" else None
 
     def close(self) -> None:
         if not self._borrowed:
             self.env.close()
 
-    def _note(self, info: Mapping[str, Any]) -> None:
-        for key, values in self._info.items():
+    def _record_info(self, info: Mapping[str, Any]) -> None:
+        for key, values in self._info_values.items():
             value: Any = info
             for part in [key] if key in info else key.split("/"):
                 value = value.get(part) if isinstance(value, Mapping) else None
@@ -119,9 +125,49 @@ class Task:
         return {**{name: x[0] for name, x in arrays.items()}, "reward": np.float32(reward), **flags}
 
 
+class TaskGroup:
+    """The numbered environments of one process. An error from one of them is raised again with its name."""
+
+    def __init__(self, config: EnvConfig, source: EnvSource, render: bool, role: str) -> None:
+        self.config, self.source, self.render, self.role = config, source, render, role
+        self.tasks: dict[int, Task] = {}
+
+    def name(self, numbers: Iterable[int]) -> str:
+        return f"{self.role}environment {', '.join(map(str, numbers))} ({self.config.id})"
+
+    def call(self, calls: Calls) -> dict[int, Any]:
+        return {number: self._call(number, *call) for number, call in calls.items()}
+
+    def _call(self, number: int, method: str, *arguments: Any) -> Any:
+        name = self.name([number])
+        try:
+            if number not in self.tasks:
+                self.tasks[number] = Task(self.config, self.source, self.render)
+            return getattr(self.tasks[number], method)(*arguments)
+        except UserError as error:
+            if number not in self.tasks:  # The config is at fault, not this one environment.
+                raise
+            raise UserError(f"{name}: {error}") from None
+        except Exception as error:
+            is_copy = number not in self.tasks and (number or self.role)
+            hint = "; if there can be only one, set env.single=true" if is_copy else ""
+            # The agent is intact, and the loop saves it before it raises a WorkerLost, even during an evaluation.
+            failure = WorkerLost(f"{name} raised {type(error).__name__}: {error}{hint}")
+            failure.add_note(traceback.format_exc().rstrip())  # Unlike a cause, a note survives the pipe.
+            raise failure from None
+
+    def close(self) -> None:
+        while self.tasks:
+            number, task = self.tasks.popitem()
+            try:
+                task.close()
+            except Exception as error:  # The others must still be closed, and the first failure must stay visible.
+                log.warning("environment %d did not close: %s", number, error)
+
+
 def _number(value: Any, what: str) -> float:
     if np.ma.is_masked(value):
-        raise UserError(f"{what} is masked, and so is no number")
+        raise UserError(f"{what} is masked, so it is not a number")
     try:
         return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError):

@@ -1,4 +1,4 @@
-"""A process that holds environments. It ends with the trainer, also if one of them hangs."""
+"""A worker process that holds environments. It ends with the trainer, even if an environment hangs."""
 
 import contextlib
 import logging
@@ -7,28 +7,23 @@ import multiprocessing
 import os
 import signal
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from typing import Any, Protocol
+from typing import Any
 
 import cloudpickle
 
+from rl_tools.envs.task import Calls, TaskGroup
 from trainkeel.errors import RunError, UserError
 from trainkeel.training import WorkerLost, end_with_parent, kill_group
 
 log = logging.getLogger(__name__)
-Calls = Mapping[int, tuple[Any, ...]]  # For an environment's number: the name of a method of Task, and arguments.
 CLOSING_SECONDS = 10
 GRACE_SECONDS = 3  # The time that environments get to close after the trainer has died.
 
 
-class Environments(Protocol):
-    def call(self, calls: Calls) -> dict[int, Any]: ...
-
-    def close(self) -> None: ...
-
-
 def _serve(pipe: Connection, payload: bytes) -> None:
+    """Answer calls from the pipe until the trainer closes it. This is the worker's main function."""
     end_with_parent(GRACE_SECONDS)
     # On a signal the trainer finishes its step and saves, so the worker and its simulators go on until the pipe closes.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -45,9 +40,9 @@ def _serve(pipe: Connection, payload: bytes) -> None:
 
 
 class Worker:
-    """Runs the calls of `environments` in a process group of its own, which the programs that they start share."""
+    """Runs the calls of `environments` in a new process group, which also holds any programs that they start."""
 
-    def __init__(self, environments: Environments) -> None:
+    def __init__(self, environments: TaskGroup) -> None:
         context = multiprocessing.get_context("spawn")  # A fork would inherit the trainer's threads and its GPU.
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, cloudpickle.dumps(environments)))
@@ -56,7 +51,7 @@ class Worker:
         self._killed = False
 
     def send(self, calls: Calls) -> None:
-        with contextlib.suppress(ConnectionError):  # Receiving says how it died.
+        with contextlib.suppress(ConnectionError):  # `receive` reports how the worker died.
             self.pipe.send_bytes(cloudpickle.dumps(calls))
 
     def receive(self, name: str, seconds: float = math.inf) -> dict[int, Any]:
@@ -82,7 +77,7 @@ class Worker:
 
     def kill(self) -> None:
         """End the process, its watchdog, and whatever else it has left running."""
-        if self._killed:  # The group's number may have been given to another by now.
+        if self._killed:  # The group's number may have been reused by now.
             return
         self._killed = True
         kill_group(self.process)
@@ -90,7 +85,7 @@ class Worker:
 
 
 def close_workers(workers: Sequence[Worker]) -> None:
-    """Let all close their environments side by side, and then leave none of their processes behind."""
+    """Let the workers close their environments in parallel, and then kill whatever is left of them."""
     try:
         for worker in workers:
             worker.pipe.close()
@@ -99,6 +94,6 @@ def close_workers(workers: Sequence[Worker]) -> None:
             worker.process.join(max(0, deadline - time.monotonic()))
             if worker.process.is_alive():
                 log.warning("a worker's environments did not close in %d seconds, so it was killed", CLOSING_SECONDS)
-    finally:  # Also if another Ctrl-C cuts the wait short.
+    finally:  # This also runs if another Ctrl-C cuts the wait short.
         for worker in workers:
             worker.kill()

@@ -1,1 +1,1 @@
-"""Scoring a trained model."""
+"""Scoring an agent, and showing what it does and predicts."""

@@ -24,61 +24,73 @@ Summary = dict[str, float]
 
 
 def episode_seeds(config: EvalConfig, purpose: str) -> list[int]:
-    """Those for `validation` choose the best checkpoint, and those for `test` score it. Neither depends on run.seed."""
+    """Return the seeds of the episodes for one purpose. They do not depend on `run.seed`.
+
+    The `validation` episodes choose the best checkpoint, and the `test` episodes score it.
+    """
     return [derive_seed(config.seed, purpose, i) % 2**31 for i in range(config.episodes)]
 
 
 def stack_rows(rows: Iterable[Row]) -> dict[str, NDArray[Any]]:
+    """Stack the rows of N environments into arrays [N, ...]."""
     rows = list(rows)
     return {name: np.array([row[name] for row in rows]) for name in rows[0] if name != "episode"}
 
 
 def checked_actions(actions: torch.Tensor) -> NDArray[Any]:
-    """A loss is read only when it is logged, and a robot must not wait for that."""
-    if not np.isfinite(array := actions.cpu().numpy()).all():
-        raise RunError("the agent's action is not finite, and was not taken; nothing since was saved. Try a lower rate")
+    """Return the actions as an array, or raise `RunError` if one is not finite.
+
+    The loop checks the loss only when it logs, which would be too late to protect a robot.
+    """
+    array = actions.cpu().numpy()
+    if not np.isfinite(array).all():
+        raise RunError("the agent's action is not finite, so it was not taken; try a lower optimizer.lr")
     return array
 
 
 def play_episodes(
     agent: Agent, pool: Pool, seeds: Sequence[int], config: EvalConfig, watch: Callable[[Row], None] | None = None
 ) -> list[Summary]:
-    """A summary of each seed's episode, played in waves of the pool's size. `watch` sees environment 0's rows."""
+    """Play one episode for each seed, and return their summaries.
+
+    The episodes run in waves of the pool's size. `watch` is called with each row of environment 0.
+    """
     summaries: list[Summary] = []
-    limit = math.inf if pool.about.has_time_limit else config.max_actions
+    limit = math.inf if pool.info.has_time_limit else config.max_actions
     for first in range(0, len(seeds), pool.count):
-        wave, latent, taken = seeds[first : first + pool.count], None, 0
+        wave = seeds[first : first + pool.count]
+        latent, taken = None, 0
         noise = TorchNoise(derive_seed(wave[0], "noise"), agent.device)
         rows = pool.call({i: ("reset", seed) for i, seed in enumerate(wave)})
         actions = np.zeros((len(wave), agent.actions.width), np.float32)
         while True:
-            if wants_interruption():  # One of several ranks has had a signal; they drop these results when they meet.
+            if wants_interruption():  # This rank got a signal, so all ranks will discard these results.
                 return summaries
             if watch:
                 watch(rows[0])
             running = [i for i, row in rows.items() if not row["is_last"]]
             if not running or taken >= limit:
                 break
-            # Those that have ended stay in the batch, so that no episode's noise depends on another's length.
+            # Episodes that have ended stay in the batch, so that no episode's noise depends on another's length.
             with torch.inference_mode():
                 latent = agent.follow(stack_rows(rows.values()) | {"action": actions}, latent, noise)
                 actions = checked_actions(agent.policy(latent, None if config.greedy else noise))
-            rows, taken = rows | pool.call({i: ("step", actions[i]) for i in running}), taken + 1
+            rows |= pool.call({i: ("step", actions[i]) for i in running})
+            taken += 1
         if running:
-            log.warning(
-                "%d episodes were ended after eval.max_actions=%d; consider env.time_limit", len(running), taken
-            )
+            log.warning("%d episodes were cut at eval.max_actions=%d; consider env.time_limit", len(running), taken)
         summaries += pool.call(dict.fromkeys(rows, ("summary",))).values()
     return summaries
 
 
 def mean_of(summaries: Sequence[Summary]) -> Summary:
-    """Each value's mean over the episodes that have it."""
+    """Return the mean of each value over the episodes that have it."""
     names = dict.fromkeys(name for summary in summaries for name in summary)
     return {name: fmean(summary[name] for summary in summaries if name in summary) for name in names}
 
 
 def score_episodes(summaries: Sequence[Summary]) -> Summary:
+    """Return the mean and the standard deviation of the returns, and the means of all other values."""
     means, returns = mean_of(summaries), [summary["score"] for summary in summaries]
     spread = stdev(returns) if len(returns) > 1 else 0.0
     return {"mean_return": means.pop("score"), "std_return": spread, "mean_length": means.pop("length"), **means}

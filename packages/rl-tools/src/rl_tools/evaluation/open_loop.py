@@ -1,4 +1,4 @@
-"""What the world model expects to happen under the true actions, beside what did."""
+"""Open-loop prediction: what the world model expects under the true actions, beside what really happened."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ from rl_tools.models.observations import Input
 from rl_tools.models.rssm import Latent
 from trainkeel.logs import Image, Video
 
-OBSERVED = 5
+OBSERVED = 5  # The number of rows that the model sees before it predicts on its own.
 MAX_PANELS = 8
 
 
@@ -20,25 +20,30 @@ MAX_PANELS = 8
 def predict_open_loop(
     agent: Agent, batch: Mapping[str, Tensor], noise: Noise, start: Latent | None = None
 ) -> tuple[dict[str, Tensor], Tensor]:
-    """Predictions [B, T, ...] that see only the first few rows of a window and of each episode in it, and which."""
-    rssm, views, first = agent.rssm, agent.rssm.views(), batch["is_first"]
-    age, latent, latents, seen = torch.zeros_like(first[:, 0], dtype=torch.long), start, [], []
-    for t in range(first.shape[1]):
-        age = torch.where(first[:, t], 0, age) + 1
-        posterior = agent.follow({name: x[:, t] for name, x in batch.items()}, latent, noise)
-        if latent is not None:
-            gumbel = noise.gumbel((rssm.K, len(first) * rssm.S))
-            z, _ = rssm.imagine_step(latent.stoch.flatten(1), latent.deter, batch["action"][:, t], gumbel, views)
-            stoch = torch.where((age <= OBSERVED)[:, None, None], posterior.stoch, z.view_as(posterior.stoch))
-            posterior = Latent(stoch, posterior.deter)
-        latents.append(latent := posterior)
+    """Predict a batch from the first few observations of each window and episode, and from all its actions.
+
+    Returns:
+        The results of `Agent.predict`, [B, T, ...], and a mask [B, T] of the rows that were observed.
+    """
+    rssm, weights = agent.rssm, agent.rssm.block_weights()
+    age = torch.zeros_like(batch["is_first"][:, 0], dtype=torch.long)  # Rows since the window or the episode began.
+    latent, latents, seen = start, [], []
+    for t, is_first in enumerate(batch["is_first"].T):
+        age = torch.where(is_first, 0, age) + 1
         seen.append(age <= OBSERVED)
+        stoch, deter = agent.follow({name: x[:, t] for name, x in batch.items()}, latent, noise)
+        if latent is not None:  # h does not depend on the present observation, so only z comes from the prior.
+            gumbel = noise.gumbel((rssm.K, len(age) * rssm.S))
+            z, _ = rssm.imagine_step(latent.stoch.flatten(1), latent.deter, batch["action"][:, t], gumbel, weights)
+            stoch = torch.where(seen[-1][:, None, None], stoch, z.view_as(stoch))
+        latent = Latent(stoch, deter)
+        latents.append(latent)
     stoch, deter = (torch.stack(x, 1) for x in zip(*latents, strict=True))
     return agent.predict((stoch, deter)), torch.stack(seen, 1)
 
 
 def open_loop_media(agent: Agent, batch: Mapping[str, Tensor], start: Latent, noise: Noise) -> dict[str, Image | Video]:
-    """A plot of the first window's reward and decoded vectors, and a video of each decoded image."""
+    """Return a plot of the first window's reward and decoded vectors, and a video of each decoded image."""
     predicted, seen = predict_open_loop(agent, batch, noise, start)
     curves = {"reward": (batch["reward"][0], predicted["reward"][0])}
     for x in agent.decoder.vectors:
@@ -49,7 +54,7 @@ def open_loop_media(agent: Agent, batch: Mapping[str, Tensor], start: Latent, no
 
 
 def _video(kind: Input, truth: Tensor, predicted: Tensor) -> Video:
-    """Windows side by side; truth, prediction and their difference from the top down."""
+    """Lay out the windows side by side, with the truth on top, then the prediction, then their difference."""
     if kind.is_pixels:
         truth = truth / 255
     else:
@@ -62,6 +67,7 @@ def _video(kind: Input, truth: Tensor, predicted: Tensor) -> Video:
 
 
 def _plot(curves: Mapping[str, tuple[Tensor, Tensor]], seen: Tensor) -> Image:
+    """Plot each pair of true and predicted curves in a panel, and shade the steps that were observed."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 0.9 + 0.9 * len(curves)), dpi=90)

@@ -1,1 +1,1 @@
-"""The networks of an agent, and its losses."""
+"""The networks of an agent, and their losses."""

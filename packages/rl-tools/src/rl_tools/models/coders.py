@@ -1,4 +1,4 @@
-"""From named observations to an embedding e, and from a latent state back to observations."""
+"""The encoder, from named observations to one embedding, and the decoder, from a latent state back to them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -13,18 +13,22 @@ from rl_tools.models.rssm import features
 
 
 def _joined_shape(images: Sequence[Input]) -> tuple[int, ...]:
+    """Return the shape [H, W, C] of the images when they are concatenated along their channels."""
     return *images[0].shape[:2], sum(image.shape[2] for image in images)
 
 
 def _scaled(x: Tensor, kind: Input) -> Tensor:
-    """Pixels in [0, 1]; everything else, depth images too, in symlog space."""
+    """Scale pixels to [0, 1], and everything else, including depth images, with symlog."""
     return x / 255 if kind.is_pixels else symlog(x.float())
 
 
 class Encoder(nn.Module):
+    """Embeds all images with one CNN and all vectors with one MLP, and concatenates the results."""
+
     def __init__(self, config: ModelConfig, inputs: Sequence[Input]) -> None:
         super().__init__()
-        self.images, self.vectors = [x for x in inputs if x.is_image], [x for x in inputs if not x.is_image]
+        self.images = [x for x in inputs if x.is_image]
+        self.vectors = [x for x in inputs if not x.is_image]
         self.width = 0
         if self.images:
             self.cnn = ImageEncoder(config, _joined_shape(self.images))
@@ -35,24 +39,24 @@ class Encoder(nn.Module):
             self.width += units
 
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
-        """Observations [B, T, ...] → [B, T, width]."""
+        """Map observations [B, T, ...] to embeddings [B, T, width]."""
         parts = []
         if self.images:
-            x = _cat([_scaled(batch[x.name], x).sub_(0.5 * x.is_pixels) for x in self.images])
-            parts.append(self.cnn(x.flatten(0, 1)).unflatten(0, x.shape[:2]))
+            # Pixels are centred on 0.
+            images = torch.cat([_scaled(batch[x.name], x).sub_(0.5 if x.is_pixels else 0) for x in self.images], -1)
+            parts.append(self.cnn(images.flatten(0, 1)).unflatten(0, images.shape[:2]))
         if self.vectors:
-            parts.append(self.mlp(symlog(_cat([batch[x.name].float() for x in self.vectors]))))
-        return _cat(parts)
-
-
-def _cat(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+            parts.append(self.mlp(symlog(torch.cat([batch[x.name].float() for x in self.vectors], -1))))
+        return torch.cat(parts, -1)
 
 
 class Decoder(nn.Module):
+    """Predicts all images with one CNN and all vectors with one MLP."""
+
     def __init__(self, config: ModelConfig, inputs: Sequence[Input]) -> None:
         super().__init__()
-        self.images, self.vectors = [x for x in inputs if x.is_image], [x for x in inputs if not x.is_image]
+        self.images = [x for x in inputs if x.is_image]
+        self.vectors = [x for x in inputs if not x.is_image]
         if self.images:
             self.cnn = ImageDecoder(config, _joined_shape(self.images))
         if self.vectors:
@@ -60,7 +64,7 @@ class Decoder(nn.Module):
             self.mlp = Head(config.features, config.units_of(config.decoder), config.decoder.layers, width)
 
     def forward(self, stoch: Tensor, deter: Tensor) -> list[Tensor]:
-        """Latents [B, T, ...] → each image and then each vector, on the scale of `_scaled`."""
+        """Map latents [B, T, ...] to the images and then the vectors, on the scale that `_scaled` gives."""
         outputs: list[Tensor] = []
         if self.images:
             joined = self.cnn(stoch.flatten(0, 1).flatten(1), deter.flatten(0, 1)).unflatten(0, deter.shape[:2])
@@ -74,13 +78,14 @@ class Decoder(nn.Module):
         return zip(self.images + self.vectors, self(*latent), strict=True)
 
     def predict(self, latent: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+        """Return each observation by name: pixels in [0, 1], and everything else in its own units."""
         return {x.name: output if x.is_pixels else symexp(output) for x, output in self._outputs(latent)}
 
     def losses(self, latent: tuple[Tensor, Tensor], batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Squared errors, summed over an observation and averaged over rows."""
+        """Return each observation's squared error, summed over its entries and averaged over batch and time."""
         losses = {}
         for x, output in self._outputs(latent):
             errors = nn.functional.mse_loss(output, _scaled(batch[x.name], x), reduction="none")
-            errors = errors if x.is_image else errors * (errors >= 1e-8)
+            errors = errors if x.is_image else errors * (errors >= 1e-8)  # The original's tolerance for vectors.
             losses[x.name] = errors.sum() / output.shape[:2].numel()
         return losses

@@ -1,4 +1,4 @@
-"""The heads that predict a number or an action from the features f."""
+"""The heads that predict a number or an action from the features of a latent state."""
 
 import math
 from collections.abc import Sequence
@@ -10,10 +10,15 @@ from torch import Tensor
 from rl_tools.models.config import ActorConfig, ModelConfig, TwoHotConfig
 from rl_tools.models.layers import Head, symexp
 from rl_tools.models.noise import Noise, log_unimix, one_hot_max
+from trainkeel.torch.kernels import use_fast_path
 
 
 class _SparseCrossEntropy(torch.autograd.Function):
-    """−Σ weights·log p[index], with no other pass of exp over all bins than the one that gave p."""
+    """The fast path of `TwoHotHead.loss`. It reuses the softmax `p`, and saves two passes of exp over all bins.
+
+    This makes a small agent's update only 5% shorter. It stays because the speed target, an update twice as fast as
+    sheeprl's, is met by less than that.
+    """
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, p: Tensor, index: Tensor, weights: Tensor) -> Tensor:
@@ -26,13 +31,13 @@ class _SparseCrossEntropy(torch.autograd.Function):
         p, index, weights = ctx.saved_tensors
         weights = weights * grad.unsqueeze(-1)
         result = p * weights.sum(-1, keepdim=True)
-        for i in range(index.shape[-1]):  # One at a time, since a GPU adds equal indices in any order.
+        for i in range(index.shape[-1]):  # One at a time: a GPU would add repeated indices in an arbitrary order.
             result.scatter_add_(-1, index[..., i : i + 1], -weights[..., i : i + 1])
         return result, None, None, None
 
 
 class TwoHotHead(Head):
-    """Logits over bins that are evenly spaced in symlog space."""
+    """Predicts a number as logits over bins that are evenly spaced in symlog space."""
 
     bins: Tensor
 
@@ -42,32 +47,38 @@ class TwoHotHead(Head):
         self.register_buffer("bins", torch.cat([half, -half[: config.bins // 2].flip(0)]), persistent=False)
 
     def mean(self, p: Tensor) -> Tensor:
-        """The prediction, from probabilities."""
-        # Mirrored bins cancel first, so that uniform logits give exactly 0 although bins reach 4.85e8.
+        """Return the expected value [...] under the probabilities p [..., bins]."""
+        # Mirrored bins are subtracted first, so that uniform logits give exactly 0 although the bins reach 4.85e8.
         half = len(self.bins) // 2
-        lead = p[..., :half].flip(-1).sub_(p[..., -half:])
-        if p.is_cpu and not torch.is_autocast_enabled("cpu"):  # Elsewhere a product may round its inputs.
-            return lead @ -self.bins[-half:]
-        return lead.mul_(-self.bins[-half:]).sum(-1)
+        return p[..., :half].flip(-1).sub_(p[..., -half:]).mul_(-self.bins[-half:]).sum(-1)
 
-    def predict(self, f: Tensor) -> Tensor:
-        return self.mean(self(f).softmax(-1))
+    def predict(self, features: Tensor) -> Tensor:
+        return self.mean(self(features).softmax(-1))
 
     def loss(self, logits: Tensor, *targets: Tensor, p: Tensor | None = None) -> Tensor:
-        """The cross-entropies against each target's two neighbouring bins, summed. `p` is the softmax, if known."""
+        """Return the cross-entropy [...] against the two-hot encoding of each target, summed over the targets.
+
+        Args:
+            logits: The head's output, [..., bins].
+            *targets: The numbers to predict, each [...].
+            p: The softmax of the logits, if the caller already has it.
+        """
         x = torch.stack(targets, -1).detach().clamp(self.bins[0], self.bins[-1])
         above = torch.searchsorted(self.bins, x, right=True).clamp_(1, len(self.bins) - 1)
         low, high = self.bins[above - 1], self.bins[above]
         share = (x - low) / (high - low)
+        index = torch.cat([above - 1, above], -1)
+        weights = torch.cat([1 - share, share], -1)
+        if not use_fast_path():
+            return -(logits.log_softmax(-1).gather(-1, index) * weights).sum(-1)
         p = logits.detach().softmax(-1) if p is None else p
-        index, weights = torch.cat([above - 1, above], -1), torch.cat([1 - share, share], -1)
         return _SparseCrossEntropy.apply(logits, p, index, weights)  # type: ignore[no-any-return]
 
 
 class Actor(Head):
-    """A normal distribution for the continuous entries of an action, then a categorical one for each choice.
+    """The policy: a normal distribution for the continuous entries, and a categorical one for each discrete choice.
 
-    An action is [continuous entries, one-hot choices].
+    An action is a vector of the continuous entries, followed by the one-hot choices.
     """
 
     def __init__(self, model: ModelConfig, continuous: int, classes: Sequence[int]) -> None:
@@ -77,34 +88,33 @@ class Actor(Head):
         super().__init__(model.features, model.units_of(self.config), self.config.layers, outputs, self.config.outscale)
 
     def _normal(self, output: Tensor) -> tuple[Tensor, Tensor]:
-        m, s = output[..., : 2 * self.continuous].chunk(2, -1)
-        return m.tanh(), self.config.min_std + (self.config.max_std - self.config.min_std) * (s + 2).sigmoid()
+        """Return the mean and the standard deviation of the continuous entries."""
+        raw_mean, raw_std = output[..., : 2 * self.continuous].chunk(2, -1)
+        std = self.config.min_std + (self.config.max_std - self.config.min_std) * (raw_std + 2).sigmoid()
+        return raw_mean.tanh(), std
 
     def _choices(self, output: Tensor) -> list[Tensor]:
-        """Log-probabilities [classes, ...] of each choice."""
+        """Return the log-probabilities [classes, ...] of each discrete choice."""
         groups = output[..., 2 * self.continuous :].movedim(-1, 0).split(self.classes) if self.classes else []
         return [log_unimix(logits, self.config.unimix, 0) for logits in groups]
 
-    def draw(self, noise: Noise, rows: tuple[int, ...]) -> list[Tensor]:
-        """All the noise that actions [*rows, A] take."""
-        normal = [noise.normal((*rows, self.continuous))] if self.continuous else []
-        return normal + [noise.gumbel((count, *rows)) for count in self.classes]
+    def draw_noise(self, noise: Noise, count: int) -> list[Tensor]:
+        """Draw the noise that `action_from` needs to sample `count` actions."""
+        normal = [noise.normal((count, self.continuous))] if self.continuous else []
+        return normal + [noise.gumbel((classes, count)) for classes in self.classes]
 
-    def pick(self, output: Tensor, drawn: Sequence[Tensor]) -> Tensor:
-        """The action that `drawn` picks from the distribution that `output` describes; without any, its mode."""
+    def action_from(self, output: Tensor, noise: Sequence[Tensor]) -> Tensor:
+        """Sample actions [N, A] from the head's `output` with the given noise. An empty `noise` gives the mode."""
         parts: list[Tensor] = []
         if self.continuous:
             mean, std = self._normal(output)
-            parts.append(mean + std * drawn[0] if drawn else mean)
+            parts.append(mean + std * noise[0] if noise else mean)
         for log_p in self._choices(output):
-            parts.append(one_hot_max(log_p + drawn[len(parts)] if drawn else log_p))
+            parts.append(one_hot_max(log_p + noise[len(parts)] if noise else log_p))
         return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
-    def choose(self, output: Tensor, noise: Noise | None) -> Tensor:
-        """A draw from the distribution that `output` describes; without noise, its mode."""
-        return self.pick(output, [] if noise is None else self.draw(noise, tuple(output.shape[:-1])))
-
     def log_prob_and_entropy(self, output: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the log-probability of the actions [..., A] and the policy's entropy, each [...]."""
         log_prob = entropy = output.new_zeros(())
         if self.continuous:
             mean, std = self._normal(output)

@@ -1,4 +1,4 @@
-"""The one source of an agent's randomness, and categorical draws from it."""
+"""The source of all of an agent's randomness, and categorical sampling."""
 
 from typing import Protocol
 
@@ -7,50 +7,112 @@ from torch import Tensor
 
 
 class Noise(Protocol):
-    def gumbel(self, shape: tuple[int, ...]) -> Tensor: ...
+    """The interface through which an agent gets all its random numbers. Implement it to fix or to record them."""
 
-    def normal(self, shape: tuple[int, ...]) -> Tensor: ...
+    def gumbel(self, shape: tuple[int, ...]) -> Tensor:
+        """Sample from the standard Gumbel distribution.
 
-    def integers(self, high: int, shape: tuple[int, ...]) -> Tensor: ...
+        Args:
+            shape: The shape of the result.
+
+        Returns:
+            A float tensor on the agent's device.
+        """
+
+    def normal(self, shape: tuple[int, ...]) -> Tensor:
+        """Sample from the standard normal distribution.
+
+        Args:
+            shape: The shape of the result.
+
+        Returns:
+            A float tensor on the agent's device.
+        """
+
+    def integers(self, high: int, shape: tuple[int, ...]) -> Tensor:
+        """Sample integers uniformly from 0 to `high` − 1.
+
+        Args:
+            high: One more than the largest value.
+            shape: The shape of the result.
+
+        Returns:
+            An int64 tensor on the agent's device.
+        """
 
 
 class TorchNoise:
-    """Noise from a generator of its own or, without a seed, from torch's global one."""
+    """`Noise` from a torch generator.
+
+    Args:
+        seed: The seed of a private generator. With None, torch's global generator is used.
+        device: The device of the samples.
+
+    Example:
+        >>> torch.equal(TorchNoise(0).normal((3,)), TorchNoise(0).normal((3,)))
+        True
+    """
 
     def __init__(self, seed: int | None = None, device: torch.device | str = "cpu") -> None:
         self.device = device
         self.generator = None if seed is None else torch.Generator(device).manual_seed(seed)
 
     def gumbel(self, shape: tuple[int, ...]) -> Tensor:
+        """Sample from the standard Gumbel distribution.
+
+        Args:
+            shape: The shape of the result.
+
+        Returns:
+            A float tensor on the agent's device.
+        """
         uniform = torch.rand(shape, generator=self.generator, device=self.device)
         return uniform.clamp_(min=1e-20).log_().neg_().log_().neg_()
 
     def normal(self, shape: tuple[int, ...]) -> Tensor:
+        """Sample from the standard normal distribution.
+
+        Args:
+            shape: The shape of the result.
+
+        Returns:
+            A float tensor on the agent's device.
+        """
         return torch.randn(shape, generator=self.generator, device=self.device)
 
     def integers(self, high: int, shape: tuple[int, ...]) -> Tensor:
+        """Sample integers uniformly from 0 to `high` − 1.
+
+        Args:
+            high: One more than the largest value.
+            shape: The shape of the result.
+
+        Returns:
+            An int64 tensor on the agent's device.
+        """
         return torch.randint(high, shape, generator=self.generator, device=self.device)
 
 
 def log_unimix(logits: Tensor, unimix: float, dim: int = -1) -> Tensor:
-    """Log-probabilities of a mixture with the uniform distribution, which has the share `unimix`."""
+    """Return the log-probabilities of softmax(logits), mixed with a share `unimix` of the uniform distribution."""
     if unimix == 0:
         return logits.log_softmax(dim)
     return logits.softmax(dim).mul(1 - unimix).add_(unimix / logits.shape[dim]).log_()
 
 
 def one_hot_max(scores: Tensor) -> Tensor:
-    """[K, ...] → [..., K], with 1 at the first largest score."""
+    """Turn scores [K, ...] into one-hot vectors [..., K] that mark the first largest score."""
     best = scores.max(0).indices.unsqueeze(-1)
     return scores.new_zeros(*scores.shape[1:], scores.shape[0]).scatter_(-1, best, 1.0)
 
 
-def draw(logits: Tensor, gumbel: Tensor, unimix: float) -> Tensor:
-    """A one-hot draw [N, S·K] with the gradient of its softmax relaxation.
+def sample_one_hot(logits: Tensor, gumbel: Tensor, unimix: float) -> Tensor:
+    """Return one-hot samples [N, S·K] that have the gradient of their softmax relaxation.
 
     Args:
-        logits: [N, S·K].
-        gumbel: [K, N·S]. On a CPU, kernels are many times faster with few classes on the first axis than on the last.
+        logits: The logits of S categorical variables with K classes each, [N, S·K].
+        gumbel: Gumbel noise, [K, N·S]. Classes come first because a CPU reduces a short last axis many times slower.
+        unimix: The share of the uniform distribution.
     """
     scores = log_unimix(logits.reshape(-1, gumbel.shape[0]).T, unimix, 0) + gumbel
     z = one_hot_max(scores.detach())

@@ -1,4 +1,4 @@
-"""Representation losses that need no decoder. Rows are all the steps of a rank's batch."""
+"""Representation losses that need no decoder. Their N rows are all the steps of one process's batch."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -13,22 +13,20 @@ from rl_tools.models.noise import Noise
 
 
 def barlow(x: Tensor, y: Tensor, off_diagonal: float) -> Tensor:
-    """R2-Dreamer's loss: how far the cross-correlation of x and y, both [N, E], is from the identity."""
-    N, E = x.shape
+    """Return R2-Dreamer's Barlow Twins loss: the distance of the cross-correlation of x and y [N, E] from identity."""
     x, y = ((v - v.mean(0)) / (v.std(0) + 1e-8) for v in (x, y))
     diagonal = (x * y).mean(0)
-    # ‖XᵀY‖² is also the inner product of the two Gram matrices, which are smaller when N < E.
-    squares = ((x @ x.T) * (y @ y.T)).sum() if 2 * N < E else (x.T @ y).square().sum()
-    return (diagonal - 1).square().sum() + off_diagonal * (squares / N**2 - diagonal.square().sum())
+    squares = (x.T @ y).square().sum() / len(x) ** 2
+    return (diagonal - 1).square().sum() + off_diagonal * (squares - diagonal.square().sum())
 
 
 def infonce(x: Tensor, y: Tensor) -> Tensor:
-    """The cross-entropy of finding each row's partner; both are [N, E]."""
+    """Return the cross-entropy of matching each row of x [N, E] with the same row of y [N, E]."""
     return F.cross_entropy(x @ y.T, torch.arange(len(x), device=x.device))
 
 
 def sinkhorn(scores: Tensor, eps: float, iterations: int) -> Tensor:
-    """Soft assignments [..., samples, prototypes] that use all prototypes equally and sum to 1 per sample."""
+    """Return soft assignments [..., samples, prototypes] that sum to 1 per sample and use all prototypes equally."""
     log_q = scores / eps
     for _ in range(iterations):
         log_q = log_q.log_softmax(-2).log_softmax(-1)
@@ -36,7 +34,7 @@ def sinkhorn(scores: Tensor, eps: float, iterations: int) -> Tensor:
 
 
 def shift_images(images: Tensor, offsets: Tensor, pad: int) -> Tensor:
-    """Crop [B, T, H, W, C], with its edges repeated `pad` times, at each sequence's offset (x, y), [B, 2]."""
+    """Pad images [B, T, H, W, C] by repeating their edges, and crop each sequence at its offset (x, y), [B, 2]."""
     B, T, H, W, C = images.shape
     rows = (torch.arange(H, device=images.device) + offsets[:, 1:] - pad).clamp(0, H - 1)
     columns = (torch.arange(W, device=images.device) + offsets[:, :1] - pad).clamp(0, W - 1)
@@ -45,7 +43,7 @@ def shift_images(images: Tensor, offsets: Tensor, pad: int) -> Tensor:
 
 
 class Prototypes(nn.Module):
-    """DreamerPro (Deng et al., 2022): two shifted views of a sequence must fall to the same prototypes."""
+    """DreamerPro (Deng et al., 2022): two shifted views of a sequence must be assigned to the same prototypes."""
 
     def __init__(self, config: ModelConfig, encoder: Encoder) -> None:
         super().__init__()
@@ -62,15 +60,15 @@ class Prototypes(nn.Module):
         config: PrototypeConfig,
         noise: Noise,
     ) -> dict[str, Tensor]:
-        """`observe` gives the embeddings and the features of the doubled batch."""
+        """Return `swav`, `temp` and `norm`. `observe` maps a batch of both views to its embeddings and features."""
         views = {name: torch.cat([x, x]) for name, x in batch.items()}
         offsets = noise.integers(2 * config.shift + 1, (len(views["is_first"]), 2))
         views |= {x.name: shift_images(views[x.name], offsets, config.shift) for x in self.slow_encoder.images}
-        e, f = observe(views)
+        embedding, features = observe(views)
         prototypes = F.normalize(self.prototypes, dim=-1)
 
         def scores(projection: Tensor) -> Tensor:
-            """Cosines [view, samples, prototypes]."""
+            """Return the cosine similarities [view, samples, prototypes]."""
             rows = F.normalize(projection[:, config.skip :].float(), dim=-1).reshape(2, -1, projection.shape[-1])
             return (rows @ prototypes.T).float()
 
@@ -80,6 +78,7 @@ class Prototypes(nn.Module):
         with torch.no_grad():
             slow = scores(self.slow_obs_proj(self.slow_encoder(views)))
             q = sinkhorn(slow, config.sinkhorn_eps, config.sinkhorn_iters)
-        of_e, of_f = self.obs_proj(e).float(), self.feat_proj(f).float()
-        norm = (of_e.norm(dim=-1) - 1).square().mean() + (of_f.norm(dim=-1) - 1).square().mean()
-        return {"swav": cross_entropy(of_e, q.flip(0)), "temp": cross_entropy(of_f, q), "norm": norm}
+        of_obs, of_state = self.obs_proj(embedding).float(), self.feat_proj(features).float()
+        norm = (of_obs.norm(dim=-1) - 1).square().mean() + (of_state.norm(dim=-1) - 1).square().mean()
+        # An embedding predicts the other view's assignment, and a latent state that of its own view.
+        return {"swav": cross_entropy(of_obs, q.flip(0)), "temp": cross_entropy(of_state, q), "norm": norm}

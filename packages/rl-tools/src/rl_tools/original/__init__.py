@@ -1,1 +1,1 @@
-"""The files of the original R2-Dreamer code."""
+"""Everything for users of the original R2-Dreamer code: reading its files, and its helper functions."""

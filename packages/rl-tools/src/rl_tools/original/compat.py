@@ -11,16 +11,38 @@ from torch import Tensor
 
 
 def to_f32(x: Tensor) -> Tensor:
+    """Cast a tensor to float32.
+
+    Args:
+        x: Any tensor.
+
+    Returns:
+        The tensor as float32.
+    """
     return x.float()
 
 
 def to_i32(x: Tensor) -> Tensor:
-    """Rounds towards zero."""
+    """Cast a tensor to int32.
+
+    Args:
+        x: Any tensor.
+
+    Returns:
+        The tensor as int32, rounded towards zero.
+    """
     return x.int()
 
 
 def set_seed_everywhere(seed: int) -> None:
-    """Seed Python, NumPy and torch on every device."""
+    """Seed the global generators of Python, NumPy and torch, on every device.
+
+    Args:
+        seed: A number from 0 to 2**32 − 1.
+
+    Raises:
+        ValueError: If the seed is out of range. No generator is seeded then.
+    """
     if not 0 <= seed < 2**32:
         raise ValueError(f"the seed must be from 0 to 2**32 - 1, got {seed}")
     random.seed(int(seed))
@@ -36,7 +58,14 @@ def enable_deterministic_run() -> None:
 
 
 class CudaBenchmark:
-    """Prints the comment and the seconds that a `with` block took, on any device, and keeps them as `seconds`."""
+    """Times a `with` block on any device, and prints the result.
+
+    Args:
+        comment: The text to print before the seconds.
+
+    Attributes:
+        seconds: The time that the last block took.
+    """
 
     def __init__(self, comment: str) -> None:
         self._comment = comment

@@ -1,4 +1,4 @@
-"""The config that a run of the original leaves in .hydra/config.yaml."""
+"""Translating the config that a run of the original leaves in .hydra/config.yaml."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,15 @@ from trainkeel.config import flatten, guess, read_yaml
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 
-# Our key, and the original's under `model.`.
+# The keys of the encoder and the decoder: ours, and the original's.
+CODER = {
+    **{key: key for key in ("mlp_keys", "cnn_keys")},
+    **{key: f"mlp.{key}" for key in ("layers", "units")},
+    **{key: f"cnn.{key}" for key in ("depth", "mults")},
+    "kernel": "cnn.kernel_size",
+}
+HEAD_KEYS = ("layers", "units", "outscale")
+# The keys of the agent: ours, and the original's under `model.`.
 AGENT = {
     "model.rep_loss": "rep_loss",
     **{f"model.{key}": f"rssm.{key}" for key in ("deter", "hidden", "stoch", "discrete", "blocks")},
@@ -16,22 +24,9 @@ AGENT = {
     "model.unimix": "rssm.unimix_ratio",
     "model.prototypes": "dreamer_pro.num_prototypes",
     "model.prototype_dim": "dreamer_pro.proto_dim",
-    **{
-        f"model.{part}.{ours}": f"{part}.{theirs}"
-        for part in ("encoder", "decoder")
-        for ours, theirs in {
-            **{key: key for key in ("mlp_keys", "cnn_keys")},
-            **{key: f"mlp.{key}" for key in ("layers", "units")},
-            **{key: f"cnn.{key}" for key in ("depth", "mults")},
-            "kernel": "cnn.kernel_size",
-        }.items()
-    },
+    **{f"model.{part}.{key}": f"{part}.{CODER[key]}" for part in ("encoder", "decoder") for key in CODER},
     "model.decoder.bspace": "decoder.cnn.bspace",
-    **{
-        f"model.{head}.{key}": f"{head}.{key}"
-        for head in ("reward", "cont", "actor", "critic")
-        for key in ("layers", "units", "outscale")
-    },
+    **{f"model.{head}.{key}": f"{head}.{key}" for head in ("reward", "cont", "actor", "critic") for key in HEAD_KEYS},
     **{f"model.{head}.bins": f"{head}.dist.bin_num" for head in ("reward", "critic")},
     **{f"model.actor.{key}": f"actor.dist.cont.{key}" for key in ("min_std", "max_std")},
     **{f"loss.{key}": key for key in ("kl_free", "imag_horizon", "horizon", "lamb")},
@@ -48,6 +43,7 @@ AGENT = {
     **{f"optimizer.{key}": key for key in ("lr", "warmup", "eps", "agc")},
     "optimizer.agc_floor": "pmin",
 }
+# The keys of the run: ours, and the original's.
 RUN = {
     "run.seed": "seed",
     "env.count": "env.env_num",
@@ -75,7 +71,10 @@ REQUIRED = {
 
 
 class HydraConfig:
-    """Its values by dotted key. References are followed by hand, so that no resolver that a file names is run."""
+    """The original's config, indexed by dotted keys.
+
+    References such as `${a.b}` are followed here and not by OmegaConf, so that a file cannot make a resolver run.
+    """
 
     def __init__(self, path: PathLike) -> None:
         self.path, self.values = Path(path), flatten(guess(read_yaml(path)))
@@ -85,7 +84,8 @@ class HydraConfig:
             if key not in self.values:
                 raise UserError(f"{self.path} lacks {key}; expected the .hydra/config.yaml of a run")
             value = self.values[key]
-            if not (reference := isinstance(value, str) and re.fullmatch(r"\$\{([\w.]+)\}", value)):
+            reference = re.fullmatch(r"\$\{([\w.]+)\}", value) if isinstance(value, str) else None
+            if reference is None:
                 return value
             key = reference[1]
         raise UserError(f"{self.path}: {key} refers to itself")
@@ -94,7 +94,7 @@ class HydraConfig:
         return self[key] if key in self.values else default
 
     def agent_settings(self, multi_discrete: bool) -> dict[str, Any]:
-        """Our `model`, `loss` and `optimizer` keys."""
+        """Return the values of our `model`, `loss` and `optimizer` keys."""
         for pattern, known in REQUIRED.items():
             for key in self.values:
                 if re.fullmatch(pattern, key) and self[key] != known:
@@ -108,5 +108,5 @@ class HydraConfig:
         return settings | {"model.actor.unimix": unimix, "optimizer.betas": [self["model.beta1"], self["model.beta2"]]}
 
     def run_settings(self) -> dict[str, Any]:
-        """Our keys for how it collected and replayed."""
+        """Return the values of our keys for collection, replay and evaluation."""
         return {ours: self[theirs] for ours, theirs in RUN.items() if theirs in self.values}

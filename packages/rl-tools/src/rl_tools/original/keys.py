@@ -1,4 +1,4 @@
-"""Our tensors under the original's names and in its shapes."""
+"""Mapping our weights to the original's names and shapes."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ HEADS = {"reward": "reward", "cont": "cont", "behaviour.actor": "actor", "behavi
 
 
 def _names(agent: Agent) -> dict[str, str]:
-    """The original's prefix for each of ours."""
+    """Return the original's name for each of our modules."""
     names = {
         "rssm.gru": "rssm._deter_net._dyn_gru",
         "decoder.cnn.from_deter": "decoder._cnn.sp0",
@@ -55,7 +55,14 @@ def _names(agent: Agent) -> dict[str, str]:
 
 
 def original_state_dict(agent: Agent) -> dict[str, Tensor]:
-    """The agent's tensors as the original names and shapes them. They are views, so writing to one changes it."""
+    """Get an agent's tensors with the names and shapes of the original R2-Dreamer code.
+
+    Args:
+        agent: Any agent.
+
+    Returns:
+        Views of the agent's tensors, so writing to one changes the agent.
+    """
     names, tensors = _names(agent), {}
     single = {"behaviour.return_range": "return_ema.ema_vals", "pro.prototypes": "_prototypes"}
     for name, x in agent.state_dict().items():
@@ -69,6 +76,7 @@ def original_state_dict(agent: Agent) -> dict[str, Tensor]:
 
 
 def load_original_state(agent: Agent, weights: Mapping[str, Tensor], origin: object) -> None:
+    """Copy the original's weights into the agent. `origin` names their file in error messages."""
     ours = original_state_dict(agent)
     weights = {name: x for name, x in weights.items() if not name.startswith("_frozen_")}
     advice = "are the config and the spaces those of its run?"

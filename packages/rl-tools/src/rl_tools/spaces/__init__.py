@@ -1,1 +1,1 @@
-"""Between Gymnasium spaces and the tensors of the networks."""
+"""Converting between Gymnasium spaces and the tensors of the networks."""

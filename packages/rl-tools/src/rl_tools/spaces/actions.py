@@ -1,4 +1,4 @@
-"""The networks' action, [continuous entries in ±1, one-hot choices], as a value of any action space."""
+"""Converting the networks' action vectors to values of any action space."""
 
 from typing import Any
 
@@ -11,19 +11,20 @@ from trainkeel.errors import UserError
 
 
 class Actions:
-    """
+    """The layout of an action vector: the continuous entries in ±1, followed by the one-hot choices.
+
     Attributes:
-        continuous: The number of entries of all Box leaves.
-        classes: Of each choice in the other leaves.
+        continuous: The number of entries in all Box leaves.
+        classes: The number of classes of each choice in the other leaves.
+        width: The length A of the vector.
+        unbounded: Whether a continuous entry lacks a bound.
     """
 
     def __init__(self, space: Space[Any]) -> None:
         self.space, self._leaves = space, [leaf for _, leaf in leaves(space)]
         for leaf in self._leaves:
             if not isinstance(leaf, SUPPORTED):
-                raise UserError(
-                    f"actions of the kind {type(leaf).__name__} are not supported; convert them in a wrapper"
-                )
+                raise UserError(f"{type(leaf).__name__} actions are not supported; convert them in a wrapper")
         boxes = [leaf for leaf in self._leaves if isinstance(leaf, spaces.Box)]
         self.continuous = sum(box.low.size for box in boxes)
         self.classes = [n for leaf in self._leaves if not isinstance(leaf, spaces.Box) for n in choices(leaf)[0]]
@@ -33,8 +34,9 @@ class Actions:
             raise UserError("the action space is empty")
 
     def for_env(self, action: NDArray[Any]) -> Any:
-        """[A] → a value inside the space; [N, A] → N of them, stacked leaf by leaf."""
-        values, lead, box_at, choice_at = [], action.shape[:-1], 0, self.continuous
+        """Convert an action [A] to a value of the space, or actions [N, A] to N values stacked leaf by leaf."""
+        values, lead = [], action.shape[:-1]
+        box_at, choice_at = 0, self.continuous  # Where the next leaf of each kind starts in the vector.
         for leaf in self._leaves:
             if isinstance(leaf, spaces.Box):
                 value = _scale(action[..., box_at : box_at + leaf.low.size].reshape((*lead, *leaf.shape)), leaf)
@@ -50,12 +52,12 @@ class Actions:
 
 
 def _bounded(box: spaces.Box) -> NDArray[np.bool_]:
-    """Some environments write float32's largest number for no bound."""
+    """Say which entries have both bounds. Some environments write float32's largest number to mean no bound."""
     return (np.abs(box.low.astype(np.float64)) < 1e30) & (np.abs(box.high.astype(np.float64)) < 1e30)
 
 
 def _scale(x: NDArray[Any], box: spaces.Box) -> NDArray[Any]:
-    """From ±1 to the bounds. An entry that lacks one spans 2 from the other, or else stays in ±1."""
+    """Map x from ±1 to the bounds. An entry with one bound spans 2 from it, and an entry with none stays in ±1."""
     low, high = box.low.astype(np.float64), box.high.astype(np.float64)
     low = np.where(low > -1e30, low, np.where(high < 1e30, high - 2, -1))
     high = np.where(high < 1e30, high, low + 2)

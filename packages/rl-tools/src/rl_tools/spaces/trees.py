@@ -1,4 +1,4 @@
-"""Nested Gymnasium spaces: their leaves, and their description as plain values."""
+"""Walking nested Gymnasium spaces, and describing them in JSON."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +13,7 @@ SUPPORTED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBina
 
 
 def leaves(space: Space[Any], route: Route = ()) -> Iterator[tuple[Route, Space[Any]]]:
+    """Yield the route to each leaf of a space, and the leaf."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, child in space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
             yield from leaves(child, (*route, key))
@@ -21,7 +22,7 @@ def leaves(space: Space[Any], route: Route = ()) -> Iterator[tuple[Route, Space[
 
 
 def assemble(space: Space[Any], values: Iterator[Any]) -> Any:
-    """A value of the space, from those of its leaves in order."""
+    """Build a value of the space from the values of its leaves, in the order of `leaves`."""
     if isinstance(space, spaces.Dict):
         return {key: assemble(child, values) for key, child in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
@@ -30,7 +31,7 @@ def assemble(space: Space[Any], values: Iterator[Any]) -> Any:
 
 
 def choices(space: Space[Any]) -> tuple[list[int], list[int]]:
-    """The number of classes and the first value of each entry of a space that is no Box."""
+    """Return the number of classes and the first value of each entry of a discrete space."""
     if isinstance(space, spaces.MultiBinary):
         count = int(np.prod(space.shape))
         return [2] * count, [0] * count
@@ -40,25 +41,20 @@ def choices(space: Space[Any]) -> tuple[list[int], list[int]]:
 
 
 def describe_space(space: Space[Any]) -> dict[str, Any]:
-    """Plain values that `build_space` takes back."""
+    """Return a description of the space that JSON can store and `build_space` can read."""
 
     def bound(x: Any) -> Any:
+        """Return one number if all entries are equal. JSON has no infinity, so such bounds become text."""
         x = x.flat[0] if x.size and (x == x.flat[0]).all() else x
-        return (
-            x.tolist() if np.isfinite(x).all() else np.asarray(x, np.float64).astype(str).tolist()
-        )  # JSON has no inf.
+        return x.tolist() if np.isfinite(x).all() else np.asarray(x, np.float64).astype(str).tolist()
 
     if isinstance(space, spaces.Dict):
         return {"dict": [[key, describe_space(child)] for key, child in space.spaces.items()]}
     if isinstance(space, spaces.Tuple):
         return {"tuple": [describe_space(child) for child in space.spaces]}
     if isinstance(space, spaces.Box):
-        return {
-            "shape": list(space.shape),
-            "dtype": str(space.dtype),
-            "low": bound(space.low),
-            "high": bound(space.high),
-        }
+        bounds = {"low": bound(space.low), "high": bound(space.high)}
+        return {"shape": list(space.shape), "dtype": str(space.dtype), **bounds}
     if isinstance(space, spaces.Discrete):
         return {"n": int(space.n), "start": int(space.start)}
     if isinstance(space, spaces.MultiDiscrete):
@@ -68,29 +64,29 @@ def describe_space(space: Space[Any]) -> dict[str, Any]:
     return {"other": type(space).__name__}
 
 
-def build_space(about: Mapping[str, Any]) -> Space[Any]:
-    """The space that `describe_space` described. A mapping of names to descriptions is a `Dict` with sorted keys."""
+def build_space(description: Mapping[str, Any]) -> Space[Any]:
+    """Return the space that `describe_space` described. A mapping of descriptions gives a `Dict` with sorted keys."""
     try:
-        return _build(about)
+        return _build(description)
     except (AssertionError, AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise UserError(f"not the description of a space ({type(error).__name__}: {error})") from error
 
 
-def _build(about: Mapping[str, Any]) -> Space[Any]:
-    if about and all(isinstance(child, Mapping) for child in about.values()):
-        return spaces.Dict({key: _build(about[key]) for key in sorted(about)})
-    if "dict" in about:
-        return spaces.Dict([(key, _build(child)) for key, child in about["dict"]])
-    if "tuple" in about:
-        return spaces.Tuple([_build(child) for child in about["tuple"]])
-    if "n" in about:
-        return spaces.Discrete(about["n"], start=about.get("start", 0))
-    if "nvec" in about:
-        return spaces.MultiDiscrete(about["nvec"], start=about.get("start"))
-    if "binary" in about:
-        return spaces.MultiBinary(about["binary"])
-    if "other" in about:
+def _build(description: Mapping[str, Any]) -> Space[Any]:
+    if description and all(isinstance(child, Mapping) for child in description.values()):
+        return spaces.Dict({key: _build(description[key]) for key in sorted(description)})
+    if "dict" in description:
+        return spaces.Dict([(key, _build(child)) for key, child in description["dict"]])
+    if "tuple" in description:
+        return spaces.Tuple([_build(child) for child in description["tuple"]])
+    if "n" in description:
+        return spaces.Discrete(description["n"], start=description.get("start", 0))
+    if "nvec" in description:
+        return spaces.MultiDiscrete(description["nvec"], start=description.get("start"))
+    if "binary" in description:
+        return spaces.MultiBinary(description["binary"])
+    if "other" in description:
         return Space()
-    dtype = np.dtype(about.get("dtype", "float32"))
-    low, high = (np.broadcast_to(np.array(about[end], dtype), about["shape"]).copy() for end in ("low", "high"))
+    dtype = np.dtype(description.get("dtype", "float32"))
+    low, high = (np.full(description["shape"], np.array(description[end], dtype)) for end in ("low", "high"))
     return spaces.Box(low, high, dtype=dtype.type)

@@ -23,24 +23,24 @@ class Frame(NamedTuple):
 
 
 class SuiteEnv(gym.Env[Observation, Any], ABC):
-    """Repeats each action and then observes once. An episode depends only on its seed and its actions."""
+    """Repeats each action and then observes once. Episodes depend only on the seed and the actions."""
 
-    def __init__(self, action_repeat: int, render_mode: str | None, score_names: Iterable[str] = ()) -> None:
+    def __init__(self, action_repeat: int, render_mode: str | None, fps: float, scores: Iterable[str] = ()) -> None:
         check_count("action_repeat", action_repeat)
         if render_mode not in (None, "rgb_array"):
             raise UserError(f"render_mode={render_mode}: the suites only have rgb_array")
-        self.action_repeat, self.render_mode, self._score_names = action_repeat, render_mode, tuple(score_names)
-        self.metadata = {"render_modes": ["rgb_array"], "replayable": True}
+        self.action_repeat, self.render_mode, self._score_names = action_repeat, render_mode, tuple(scores)
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps / action_repeat, "replayable": True}
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
-        self._start(int(self.np_random.integers(2**31)))  # Most simulators take no wider seed.
+        self._start(int(self.np_random.integers(2**31)))  # Most simulators take no larger seed.
         return self._observe(), dict.fromkeys(self._score_names, 0.0)
 
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
-        """Rewards add up over the repeats, and each score is its largest value."""
+        """Repeat the action. The rewards add up, and each score in `info` is its largest value over the repeats."""
         reward, info = 0.0, dict.fromkeys(self._score_names, 0.0)
         for _ in range(self.action_repeat):
             frame = self._advance(action)
@@ -53,21 +53,20 @@ class SuiteEnv(gym.Env[Observation, Any], ABC):
     def render(self) -> Any:
         return self._draw() if self.render_mode else None
 
-    def _set_frame_rate(self, frames_per_second: float) -> None:
-        self.metadata["render_fps"] = frames_per_second / self.action_repeat
+    @abstractmethod
+    def _start(self, seed: int) -> None:
+        """Start an episode that depends only on the seed."""
 
     @abstractmethod
-    def _start(self, seed: int) -> None: ...
+    def _advance(self, action: Any) -> Frame:
+        """Simulate one frame."""
 
-    @abstractmethod
-    def _advance(self, action: Any) -> Frame: ...
-
-    @abstractmethod
-    def _observe(self) -> Observation: ...
+    def _observe(self) -> Observation:
+        return {"image": self._draw()}
 
     @abstractmethod
     def _draw(self) -> NDArray[np.uint8]:
-        """A picture for people, which must leave the episode as it is."""
+        """Return a picture of the present state, without changing the episode."""
 
 
 def image_space(size: int) -> gym.Space[Any]:
@@ -76,7 +75,7 @@ def image_space(size: int) -> gym.Space[Any]:
 
 
 def vector_space(shapes: dict[str, tuple[int, ...]]) -> gym.Space[Any]:
-    """Sorted by key, which is the order in which an encoder's weights expect them."""
+    """Return a space of float vectors, sorted by key, which is the order that an encoder's weights expect."""
     return gym.spaces.Dict({key: gym.spaces.Box(-np.inf, np.inf, shapes[key], np.float32) for key in sorted(shapes)})
 
 

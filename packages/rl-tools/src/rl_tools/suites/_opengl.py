@@ -1,4 +1,4 @@
-"""Choosing how MuJoCo draws, which it settles once per process, on import."""
+"""Choosing MuJoCo's OpenGL backend, which MuJoCo fixes once per process, when it is imported."""
 
 import os
 import subprocess
@@ -9,20 +9,24 @@ from importlib.util import find_spec
 
 from trainkeel.errors import UserError, import_extra
 
-BACKENDS = ("egl", "osmesa", "glfw")  # EGL first: it is the one that uses a GPU without a display.
+BACKENDS = ("egl", "osmesa", "glfw")  # EGL comes first because it uses a GPU without a display.
 PROBE = "import mujoco as m; m.GLContext(8, 8).make_current()"
 PROBE_SECONDS = 120
 
 
 def prepare_mujoco(package: str, extra: str, *, draws: bool) -> None:
-    """Call before importing `package`. Sets MUJOCO_GL, unless it is set, and refuses to draw if nothing can."""
+    """Set MUJOCO_GL, unless it is set already. Call this before importing `package`.
+
+    Raises:
+        UserError: If the extra is not installed, or if `draws` is true and the backend does not work.
+    """
     for name in (package, "mujoco"):
         if find_spec(name) is None:
             import_extra(name, "rl-tools", extra)
     if sys.platform == "linux":  # Elsewhere MuJoCo's default works.
-        # Chosen even if this environment never draws: a later one, for a video, could not change it.
-        if not (backend := os.environ.get("MUJOCO_GL")):
-            backend = os.environ["MUJOCO_GL"] = next(filter(_works, BACKENDS), "disable")
+        # A backend is chosen even if this environment never draws, since a later one could not change it.
+        backend = os.environ.get("MUJOCO_GL") or next(filter(_works, BACKENDS), "disable")
+        os.environ["MUJOCO_GL"] = backend
         if draws and not _works(backend):
             raise UserError(
                 f"MuJoCo cannot draw with MUJOCO_GL={backend}; install EGL or OSMesa (Debian: libegl1 or libosmesa6), "
@@ -35,7 +39,7 @@ def prepare_mujoco(package: str, extra: str, *, draws: bool) -> None:
 
 @cache
 def _works(backend: str) -> bool:
-    """Tried in another process: a failed attempt leaves PyOpenGL bound to that backend, and may crash."""
+    """Try a backend in another process, because a failed attempt leaves PyOpenGL bound to it, and may crash."""
     command, environment = [sys.executable, "-P", "-c", PROBE], os.environ | {"MUJOCO_GL": backend}
     try:
         return subprocess.run(command, env=environment, capture_output=True, timeout=PROBE_SECONDS).returncode == 0

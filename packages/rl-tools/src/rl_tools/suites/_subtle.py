@@ -33,7 +33,7 @@ def shrink(env: Any, subtle: Subtle) -> None:
     if subtle.in_task:
         setattr(env.task, subtle.in_task, getattr(env.task, subtle.in_task) * subtle.scale)
         return
-    # Compiled anew, since masses and inertias follow from the sizes.
+    # The model is compiled again, since masses and inertias follow from the sizes.
     xml, assets = import_module(f"dm_control.suite.{subtle.domain}").get_model_and_assets()
     model = ElementTree.fromstring(xml)
     for path, attribute in subtle.in_model:

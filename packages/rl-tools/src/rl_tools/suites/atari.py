@@ -1,4 +1,4 @@
-"""Atari 2600 games, by default as the Atari 100k benchmark plays them."""
+"""Atari 2600 games, with the settings of the Atari 100k benchmark as the defaults."""
 
 from collections import deque
 from typing import Any
@@ -23,32 +23,35 @@ def make(
     all_actions: bool = False,
     render_mode: str | None = None,
 ) -> gym.Env[Observation, Any]:
-    """A game such as `pong` or `bank_heist`. Lives are ignored and rewards are not clipped.
+    """Make an Atari game. A lost life does not end the episode, and rewards are not clipped.
 
     Args:
+        task: The game, such as `pong` or `bank_heist`.
+        action_repeat: The number of frames for which each action is held.
+        size: The side of the image, in pixels.
         noops: An episode starts after up to this many idle frames.
-        sticky: In a quarter of the frames, the console keeps the previous action.
-        all_actions: All 18, instead of those that the game uses.
+        sticky: Whether the console keeps the previous action in a quarter of the frames.
+        all_actions: Whether to offer all 18 actions, instead of those that the game uses.
+        render_mode: `rgb_array` to allow `render`, or None.
     """
     ale = import_extra("ale_py", "rl-tools", "atari")
     game = "jamesbond" if task == "james_bond" else task
-    # The registry, not the folder of ROMs: that also holds games for two players, which cannot be loaded.
+    # The names come from the registry, because the folder of ROMs also holds two-player games that cannot be loaded.
     check_name("Atari game", game, {spec.kwargs["game"] for spec in gym.registry.values() if spec.namespace == "ALE"})
     check_count("noops", noops, least=0)
-    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # Or each environment prints a banner.
+    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # Otherwise each environment prints a banner.
     env = ale.AtariEnv(game, frameskip=1, repeat_action_probability=0.25 * sticky, full_action_space=all_actions)
     return _Atari(env, action_repeat, size, noops, render_mode)
 
 
 class _Atari(SuiteEnv):
-    """Not Gymnasium's AtariPreprocessing, which needs OpenCV and shrinks with another filter than Dreamer's."""
+    """Dreamer's preprocessing. Gymnasium's AtariPreprocessing needs OpenCV, and resizes with another filter."""
 
     def __init__(self, env: Any, action_repeat: int, size: int, noops: int, render_mode: str | None) -> None:
-        super().__init__(action_repeat, render_mode)
+        super().__init__(action_repeat, render_mode, fps=60)
         self._env, self._size, self._noops = env, size, noops
         self._screens: deque[NDArray[np.uint8]] = deque(maxlen=2)
         self.observation_space, self.action_space = image_space(size), env.action_space
-        self._set_frame_rate(60)
 
     def _start(self, seed: int) -> None:
         self._env.reset(seed=seed)

@@ -9,18 +9,25 @@ from numpy.typing import NDArray
 from rl_tools.suites._base import Frame, Observation, SuiteEnv, check_count, check_name, image_space
 from trainkeel.errors import import_extra
 
-TILES = 9  # Along each side of the picture.
+TILES = 9  # The number of tiles along each side of the picture.
 
 
 def make(
     task: str = "reward", action_repeat: int = 1, size: int = 64, render_mode: str | None = None
 ) -> gym.Env[Observation, Any]:
-    """`reward` or `noreward`. In `info`, `achievement_<name>` is 1 once the episode has unlocked it."""
+    """Make Crafter. In `info`, `achievement_<name>` is 1 once the episode has unlocked it.
+
+    Args:
+        task: `reward` or `noreward`.
+        action_repeat: The number of frames for which each action is held.
+        size: The side of the image, in pixels.
+        render_mode: `rgb_array` to allow `render`, or None.
+    """
     check_name("Crafter task", task, ("reward", "noreward"))
     check_count("size", size, least=TILES)
     crafter = import_extra("crafter", "rl-tools", "crafter")
     env = crafter.Env(size=size, reward=task == "reward", seed=0)
-    # Crafter picks a creature to remove from a set, whose order follows memory addresses. Sorted, episodes repeat.
+    # Crafter picks a creature to remove from a set, whose order follows memory addresses. Sorting makes it repeat.
     balance = env._balance_chunk
     env._balance_chunk = lambda chunk, objects: balance(chunk, sorted(objects, key=lambda item: tuple(item.pos)))
     return _Crafter(env, crafter.constants.achievements, action_repeat, size, render_mode)
@@ -30,13 +37,12 @@ class _Crafter(SuiteEnv):
     def __init__(
         self, env: Any, achievements: list[str], action_repeat: int, size: int, render_mode: str | None
     ) -> None:
-        super().__init__(action_repeat, render_mode, (f"achievement_{name}" for name in achievements))
+        super().__init__(action_repeat, render_mode, fps=5, scores=(f"achievement_{name}" for name in achievements))
         self._env, self._achievements = env, achievements
         self.observation_space, self.action_space = image_space(size), gym.spaces.Discrete(env.action_space.n)
-        self._set_frame_rate(5)
 
     def _start(self, seed: int) -> None:
-        self._env._seed, self._env._episode = seed, 0  # The world is drawn from these two.
+        self._env._seed, self._env._episode = seed, 0  # The world is generated from these two.
         self._image = self._env.reset()
 
     def _advance(self, action: Any) -> Frame:
@@ -45,9 +51,6 @@ class _Crafter(SuiteEnv):
         unlocked = tuple(info["achievements"][name] > 0 for name in self._achievements)
         return Frame(reward, dead, done and not dead, unlocked)
 
-    def _observe(self) -> Observation:
-        return {"image": self._draw()}
-
     def _draw(self) -> NDArray[np.uint8]:
-        # Not drawn again: the noise of the night would use up the world's random numbers.
+        # The last image is reused, because drawing the night's noise would consume the world's random numbers.
         return np.array(self._image, order="C")

@@ -11,7 +11,7 @@ from rl_tools.suites._opengl import prepare_mujoco
 from rl_tools.suites._subtle import SUBTLE, shrink
 from trainkeel.errors import UserError, import_extra
 
-CAMERAS = {"quadruped": 2, "fish": 3}  # Camera 0 for all others.
+CAMERAS = {"quadruped": 2, "fish": 3}  # All other domains use camera 0.
 VIDEO_SIZE = 240
 
 
@@ -23,7 +23,16 @@ def make(
     camera: int | None = None,
     render_mode: str | None = None,
 ) -> gym.Env[Observation, Any]:
-    """A task such as `walker_walk` or `reacher_subtle`, observed as its state vectors or, with `pixels`, as `image`."""
+    """Make a control task.
+
+    Args:
+        task: The domain and task, such as `walker_walk` or `reacher_subtle`.
+        pixels: Whether to observe `image` instead of the state vectors.
+        action_repeat: The number of frames for which each action is held.
+        size: The side of the image, in pixels.
+        camera: The number of the camera. The default depends on the domain.
+        render_mode: `rgb_array` to allow `render`, or None.
+    """
     # Escape sends its terrain to the graphics context at each reset, whether or not anything is drawn.
     prepare_mujoco("dm_control", "dmc", draws=pixels or render_mode is not None or task == "quadruped_escape")
     suite = import_extra("dm_control.suite", "rl-tools", "dmc")
@@ -32,7 +41,7 @@ def make(
     tasks |= {name: (subtle.domain, subtle.task) for name, subtle in SUBTLE.items()}
     check_name("DMC task", task, tasks)
     domain, name = tasks[task]
-    env = suite.load(domain, name, task_kwargs={"random": 0})  # The LQR tasks draw their model here.
+    env = suite.load(domain, name, task_kwargs={"random": 0})  # The LQR tasks sample their model here.
     if task in SUBTLE:
         shrink(env, SUBTLE[task])
     camera = CAMERAS.get(domain, 0) if camera is None else camera
@@ -45,13 +54,12 @@ class _Control(SuiteEnv):
     def __init__(
         self, env: Any, pixels: bool, action_repeat: int, size: int, camera: int, render_mode: str | None
     ) -> None:
-        super().__init__(action_repeat, render_mode)
+        super().__init__(action_repeat, render_mode, fps=1 / env.dt)
         self._env, self._pixels, self._size, self._camera = env, pixels, size, camera
         self.physics, self._closed = env.physics, False
         shapes = {key: space.shape or (1,) for key, space in env.observation_space.items()}
         self.observation_space = image_space(size) if pixels else vector_space(shapes)
         self.action_space = gym.spaces.Box(np.float32(env.action_space.low), np.float32(env.action_space.high))
-        self._set_frame_rate(1 / env.dt)
         buffer = self.physics.model.vis.global_
         buffer.offwidth, buffer.offheight = max(buffer.offwidth, size), max(buffer.offheight, size)
 

@@ -16,42 +16,49 @@ from rl_tools.suites._base import Frame, Observation, SuiteEnv, check_name, imag
 from rl_tools.suites._opengl import prepare_mujoco
 from trainkeel.errors import import_extra
 
-SIZE, ACTIONS, FRAME_RATE = 64, 6, 4
+SIZE = 64
+ACTIONS = 6
+FRAME_RATE = 4
 
 
 def make(task: str = "9x9", action_repeat: int = 1, render_mode: str | None = None) -> gym.Env[Observation, Any]:
-    """`9x9`, `11x11`, `13x13` or `15x15`. The border of `image` has the colour of the target to find."""
+    """Make a maze. The border of `image` has the colour of the target to find.
+
+    Args:
+        task: `9x9`, `11x11`, `13x13` or `15x15`.
+        action_repeat: The number of frames for which each action is held.
+        render_mode: `rgb_array` to allow `render`, or None.
+    """
     check_name("Memory Maze task", task, ("9x9", "11x11", "13x13", "15x15"))
     prepare_mujoco("memory_maze", "memory-maze", draws=True)
-    logging.getLogger("absl").addFilter(_is_news)
+    logging.getLogger("absl").addFilter(_is_worth_logging)
     return _Maze(partial(getattr(_tasks(), f"memory_maze_{task}"), image_only_obs=True), action_repeat, render_mode)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """False for the warning that dm_control gives at every reset, about a ball that is at rest anyway."""
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Filter out the warning that dm_control gives at every reset, about a ball that is at rest anyway."""
     return "Cannot set velocity on Entity with no free joint" not in str(record.msg)
 
 
 @cache
 def _tasks() -> ModuleType:
-    """`memory_maze.tasks`, without running the package's `__init__`, which fails unless the old `gym` is there."""
+    """Import `memory_maze.tasks` without running the package's `__init__`, which needs the old `gym`."""
     if "memory_maze" in sys.modules or (spec := find_spec("memory_maze")) is None:
         return import_extra("memory_maze.tasks", "rl-tools", "memory-maze")
     sys.modules["memory_maze"] = module_from_spec(spec)
     try:
         return import_extra("memory_maze.tasks", "rl-tools", "memory-maze")
-    finally:  # So that someone else's import gets the whole package.
+    finally:  # A later import by other code must get the whole package.
         for name in [name for name in sys.modules if name.partition(".")[0] == "memory_maze"]:
             del sys.modules[name]
 
 
 class _Maze(SuiteEnv):
     def __init__(self, build: Callable[..., Any], action_repeat: int, render_mode: str | None) -> None:
-        super().__init__(action_repeat, render_mode)
+        super().__init__(action_repeat, render_mode, fps=FRAME_RATE)
         self._build = build
         self._env: Any = None
         self.observation_space, self.action_space = image_space(SIZE), gym.spaces.Discrete(ACTIONS)
-        self._set_frame_rate(FRAME_RATE)
 
     def _start(self, seed: int) -> None:
         self.close()
@@ -62,9 +69,6 @@ class _Maze(SuiteEnv):
         step = self._env.step(int(action))
         self._image = step.observation
         return Frame(step.reward, step.last() and step.discount == 0, step.last() and step.discount > 0)
-
-    def _observe(self) -> Observation:
-        return {"image": self._draw()}
 
     def _draw(self) -> NDArray[np.uint8]:
         return np.array(self._image, order="C")

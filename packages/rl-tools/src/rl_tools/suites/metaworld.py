@@ -22,9 +22,18 @@ def make(
     camera: str = "corner2",
     render_mode: str | None = None,
 ) -> gym.Env[Observation, Any]:
-    """A task such as `reach` or `door-open`, observed as `image` or, without `pixels`, as `state` with the goal.
+    """Make a Meta-World task.
 
-    Each episode has a new goal and goes on after a success. `info["success"]` is 1 if any repeat of the action had one.
+    Each episode has a new goal, and continues after a success. `info["success"]` is 1 if any repeat of the action
+    succeeded.
+
+    Args:
+        task: The task, such as `reach` or `door-open`.
+        pixels: Whether to observe `image`. Otherwise the observation is `state`, which includes the goal.
+        action_repeat: The number of frames for which each action is held.
+        size: The side of the image, in pixels.
+        camera: The name of the camera.
+        render_mode: `rgb_array` to allow `render`, or None.
     """
     check_count("size", size)
     prepare_mujoco("metaworld", "metaworld", draws=pixels or render_mode is not None)
@@ -37,7 +46,7 @@ def make(
     # Goals come from the environment's own generator and are observed. `set_task` would fix a single one.
     env._set_task_called, env._freeze_rand_vec, env.seeded_rand_vec = True, False, True
     env._partially_observable = False
-    del env.sawyer_observation_space  # Cached with the goal clipped to zero.
+    del env.sawyer_observation_space  # It was cached with the goal clipped to zero.
     return _MetaWorld(env, pixels, action_repeat, size, camera == "corner2", render_mode)
 
 
@@ -45,15 +54,14 @@ class _MetaWorld(SuiteEnv):
     def __init__(
         self, env: Any, pixels: bool, action_repeat: int, size: int, upside_down: bool, render_mode: str | None
     ) -> None:
-        super().__init__(action_repeat, render_mode, ["success"])
+        super().__init__(action_repeat, render_mode, fps=1 / env.dt, scores=["success"])
         self._env, self._pixels, self._upside_down = env, pixels, upside_down
         self.observation_space = image_space(size) if pixels else vector_space({"state": env.observation_space.shape})
         self.action_space = env.action_space
-        self._set_frame_rate(1 / env.dt)
 
     def _start(self, seed: int) -> None:
         self._env.seed(seed)  # Its `reset` ignores a seed.
-        # It also places the goal's marker before it clears the last episode's state, which then shifts the marker.
+        # `reset` places the goal's marker before it clears the last episode's state, which would shift the marker.
         import_module("mujoco").mj_resetData(self._env.model, self._env.data)
         self._state, _ = self._env.reset()
 

@@ -19,12 +19,15 @@ from rl_tools.models.rssm import Latent
 from rl_tools.training.replay import LATENTS, Arrays, Columns, Replay
 from rl_tools.training.write_back import WriteBack
 from trainkeel.checkpoints import read_tree, write_tree
+from trainkeel.errors import UserError
+from trainkeel.ranks import Ranks
 from trainkeel.seeding import derive_seed
 
 log = logging.getLogger(__name__)
 
 
 def replay_columns(agent: Agent) -> Columns:
+    """Return the shape and dtype of each entry of a replay row."""
     return {
         **{x.name: (x.shape, x.dtype) for x in agent.observations.inputs},
         **dict.fromkeys(("is_first", "is_last", "is_terminal"), ((), "bool")),
@@ -36,57 +39,66 @@ def replay_columns(agent: Agent) -> Columns:
 
 
 class _Episode:
-    """What it takes to play an open episode again, and to see that it came out the same."""
+    """The record from which an open episode can be played again, with a checksum to see that it came out the same."""
 
     def __init__(self, number: int) -> None:
         self.number, self.digest = number, b""
         self.actions: list[Any] = []
 
-    def note(self, row: Row) -> None:
+    def add_to_digest(self, row: Row) -> None:
         values = b"".join(np.asarray(x).tobytes() for name, x in row.items() if name != "episode")
         self.digest = hashlib.blake2b(self.digest + values, digest_size=16).digest()
 
 
 class Collector:
-    """Each `tick` adds one row of every environment: a step, or a reset if its episode is over.
+    """Steps the training environments with the agent's policy, and adds their rows to the replay.
 
     Args:
-        seed: Of this rank.
+        agent: The agent that acts.
+        pool: This process's environments.
+        replay: This process's replay.
+        seed: This process's seed.
+        ranks: The group of training processes.
     """
 
-    def __init__(self, agent: Agent, pool: Pool, replay: Replay, seed: int) -> None:
-        self.agent, self.pool, self.replay, self.seed = agent, pool, replay, seed
+    def __init__(self, agent: Agent, pool: Pool, replay: Replay, seed: int, ranks: Ranks) -> None:
+        self.agent, self.pool, self.replay = agent, pool, replay
+        self.seed, self.ranks = seed, ranks
         self.write_back = WriteBack(replay, agent.rssm.K, agent.device)
         self.latent: Latent | None = None
         self.running = np.zeros(pool.count, bool)
         self._episodes = [_Episode(-1) for _ in range(pool.count)]
-        self._replayed = True
+        self._restored = True
         self._warned: set[str] = set()
 
     @torch.inference_mode()
     def choose(self) -> NDArray[np.float32]:
-        """The actions [environments, A] of the next tick; zero for those that will reset."""
+        """Return the actions [environments, A] for the next `step`. They are zero where an environment will reset."""
         self._noise = TorchNoise(derive_seed(self.seed, "act", self.replay.end), self.agent.device)
         actions = np.zeros((self.pool.count, self.agent.actions.width), np.float32)
         if self.latent is not None:
             actions[self.running] = checked_actions(self.agent.policy(self.latent, self._noise))[self.running]
-        self.write_back.flush()  # The environments need the actions, so the device has just been waited for.
+        self.write_back.flush()  # This is free here, because reading the actions has just waited for the device.
         return actions
 
-    def tick(self, actions: NDArray[np.float32]) -> list[dict[str, float]]:
-        """Returns the summaries of the episodes that ended. If an environment fails, nothing here has changed."""
-        episodes = [
-            e if running else _Episode(e.number + 1) for e, running in zip(self._episodes, self.running, strict=True)
-        ]
+    def step(self, actions: NDArray[np.float32]) -> list[dict[str, float]]:
+        """Add one row from every environment, by a step or a reset, and return the summaries of the ended episodes.
+
+        If an environment fails, the collector and the replay are left unchanged.
+        """
+        episodes = [e if self.running[i] else _Episode(e.number + 1) for i, e in enumerate(self._episodes)]
         calls = {i: ("step", actions[i]) if self.running[i] else self._reset(i, e) for i, e in enumerate(episodes)}
-        rows, self._episodes = self.pool.call(calls), episodes
-        if self.pool.about.replayable:
+        rows = self.pool.call(calls)
+        self._episodes = episodes
+        if self.pool.info.replayable:
             for i, episode in enumerate(self._episodes):
-                episode.note(rows[i])
-                episode.actions += [actions[i]] if self.running[i] else []
+                episode.add_to_digest(rows[i])
+                if self.running[i]:
+                    episode.actions.append(actions[i])
         arrays: Arrays = stack_rows(rows.values()) | {"action": actions}
-        with torch.inference_mode():  # Only here: an environment may have a network of its own to train.
-            self.latent, self.running = self.agent.follow(arrays, self.latent, self._noise), ~arrays["is_last"]
+        with torch.inference_mode():  # The step above stays outside, since an environment may train its own network.
+            self.latent = self.agent.follow(arrays, self.latent, self._noise)
+        self.running = ~arrays["is_last"]
         place = np.full(self.pool.count, self.replay.end % self.replay.size), np.arange(self.pool.count)
         self.replay.add(arrays | dict.fromkeys(LATENTS, 0))
         self.write_back.add(place, self.latent)
@@ -99,12 +111,18 @@ class Collector:
 
     def _warn_of_missing_info(self, ended: Mapping[int, Mapping[str, float]]) -> None:
         for i, summary in ended.items():
-            if missing := {key for key in self.pool.config.log_info if f"info/{key}" not in summary} - self._warned:
+            missing = {key for key in self.pool.config.log_info if f"info/{key}" not in summary}
+            if not missing <= self._warned:
                 self._warned |= missing
                 for line in self.pool.call({i: ("missing_info",)})[i]:
                     log.warning("env.log_info: an episode's info never held %s", line)
 
     def save_to(self, folder: Path) -> None:
+        """Save the replay and the open episodes. They differ between ranks, so each rank has its own subfolder."""
+        folder = folder / f"rank{self.ranks.rank}"
+        folder.mkdir()
+        self.write_back.flush()
+        self.replay.save_to(folder)
         episodes = [
             {"number": e.number, "digest": e.digest, "actions": np.array(e.actions, np.float32)} for e in self._episodes
         ]
@@ -112,27 +130,37 @@ class Collector:
         write_tree(folder, "collector", {"latent": tuple(self.latent), "running": self.running, "episodes": episodes})
 
     def load_from(self, folder: Path) -> None:
+        saved_ranks = len(list(folder.glob("rank*")))
+        if saved_ranks != self.ranks.size:
+            advice = "continue with as many, or start a new run from it with run.init_from"
+            raise UserError(f"this run has the environments and replay of {saved_ranks} processes; {advice}")
+        folder = folder / f"rank{self.ranks.rank}"
+        self.replay.load_from(folder)
         state = read_tree(folder, "collector")
-        self.latent, self.running = Latent(*(x.to(self.agent.device) for x in state["latent"])), state["running"]
+        self.latent = Latent(*(x.to(self.agent.device) for x in state["latent"]))
+        self.running = state["running"]
         for episode, saved in zip(self._episodes, state["episodes"], strict=True):
             episode.number, episode.digest, episode.actions = saved["number"], saved["digest"], list(saved["actions"])
-        self._replayed = False
+        self._restored = False
 
     def restore_environments(self) -> int:
-        """Bring them to where the loaded state left them. Returns how many are not known to be there."""
-        if self._replayed:
+        """Replay the open episodes of a loaded state. Return the number of environments that could not be restored."""
+        if self._restored:
             return 0
-        if not self.pool.about.replayable:
-            self.running[:], self._replayed = False, True
+        self._restored = True
+        if not self.pool.info.replayable:
+            self.running[:] = False
             return self.pool.count
-        # An episode that has just ended is played too: it shows whether the environment repeats itself.
-        saved, self._episodes, self._replayed = self._episodes, [_Episode(e.number) for e in self._episodes], True
+        # An episode that has just ended is played too, because it shows whether the environment repeats itself.
+        saved = self._episodes
+        self._episodes = [_Episode(e.number) for e in saved]
         calls: dict[int, tuple[str, Any]] = {i: self._reset(i, e) for i, e in enumerate(self._episodes)}
         while calls:
-            rows, calls = self.pool.call(calls), {}
+            rows = self.pool.call(calls)
+            calls = {}
             for i, row in rows.items():
                 episode = self._episodes[i]
-                episode.note(row)
+                episode.add_to_digest(row)
                 if len(episode.actions) < len(saved[i].actions) and not row["is_last"]:
                     episode.actions.append(saved[i].actions[len(episode.actions)])
                     calls[i] = "step", episode.actions[-1]

@@ -10,7 +10,7 @@ from rl_tools.models.config import OptimizerConfig
 
 
 def clip_adaptively(weights: Sequence[Tensor], grads: Sequence[Tensor], share: float, floor: float) -> Tensor:
-    """Scale each gradient, in place, to a norm of at most share·max(floor, ‖weight‖). Returns their norm before."""
+    """Scale each gradient in place to a norm of at most share·max(floor, ‖weight‖). Return the global norm before."""
     norms = torch.stack(torch._foreach_norm(list(grads)))
     limits = share * torch.stack(torch._foreach_norm(list(weights))).clamp(min=floor)
     torch._foreach_mul_(list(grads), (limits / torch.maximum(norms, limits)).unbind())
@@ -18,9 +18,9 @@ def clip_adaptively(weights: Sequence[Tensor], grads: Sequence[Tensor], share: f
 
 
 class LaProp:
-    """Adam with the order turned round: a gradient is normalised first, and enters the momentum then.
+    """A variant of Adam that normalises each gradient before it enters the momentum.
 
-    The moments of all weights are two flat vectors, so a step is a few kernels however many tensors there are.
+    The moments of all weights are two flat vectors, so a step takes a few kernels however many tensors there are.
     """
 
     def __init__(self, weights: Sequence[Tensor], config: OptimizerConfig) -> None:
@@ -28,17 +28,19 @@ class LaProp:
         sizes = [weight.numel() for weight in self.weights]
         self.m, self.v = (self.weights[0].new_zeros(sum(sizes)) for _ in range(2))
         self._steps = [m.view_as(weight) for m, weight in zip(self.m.split(sizes), self.weights, strict=True)]
-        self.count, self.mean_lr, self.v_share = 0, 0.0, 0.0  # The last two undo the bias of m and of v.
+        self.count = 0
+        self.mean_lr, self.v_share = 0.0, 0.0  # The bias corrections of m and of v.
 
     @property
     def lr(self) -> float:
-        """The rate of the last step."""
+        """The learning rate of the last step."""
         return self.config.lr * min(1, self.count / max(self.config.warmup, 1))
 
     @torch.no_grad()
     def step(self, grads: Sequence[Tensor]) -> None:
         self.count += 1
-        (beta1, beta2), lr = self.config.betas, self.lr
+        beta1, beta2 = self.config.betas
+        lr = self.lr
         self.mean_lr = beta1 * self.mean_lr + (1 - beta1) * lr
         self.v_share = beta2 * self.v_share + (1 - beta2)
         g = torch.cat([grad.reshape(-1) for grad in grads])

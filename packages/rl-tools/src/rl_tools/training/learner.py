@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rl_tools.models.agent import Agent, Batch, Start
+from rl_tools.models.agent import Agent, Batch
 from rl_tools.models.noise import Noise
-from rl_tools.models.rssm import Latent
+from rl_tools.models.rssm import Latent, Start
 from rl_tools.training.laprop import LaProp, clip_adaptively
 from trainkeel.config import RunConfig
 from trainkeel.torch import Runtime, average_gradients
@@ -17,11 +17,24 @@ from trainkeel.torch.kernels import Graphs
 
 
 class Learner:
-    """Trains an agent by its `config.optimizer`. Make it once the agent is on its device.
+    """Updates an agent with the optimizer that its config describes. Create it after moving the agent to its device.
+
+    Args:
+        agent: The agent to train.
+        runtime: The device, precision and process group. The default is float32 on the agent's device.
 
     Attributes:
         latent: The posterior states of the last batch, for writing back to a replay.
-        statistics: Of the last update, besides its losses.
+        statistics: Values from the last update other than its losses, such as `gradient_norm`.
+
+    Example:
+        >>> import gymnasium, rl_tools
+        >>> env = gymnasium.make("CartPole-v1")
+        >>> agent = rl_tools.Agent(rl_tools.train_config("tiny"), env.observation_space, env.action_space)
+        >>> batch = {"observation": torch.randn(2, 5, 4), "action": torch.zeros(2, 5, 2), "reward": torch.ones(2, 5)}
+        >>> batch |= dict.fromkeys(["is_first", "is_last", "is_terminal"], torch.zeros(2, 5, dtype=torch.bool))
+        >>> rl_tools.Learner(agent).update(batch)["total"].shape
+        torch.Size([])
     """
 
     latent: Latent
@@ -35,10 +48,19 @@ class Learner:
             agent.rssm.graphs = Graphs()
 
     def update(self, batch: Batch, start: Start = None, *, noise: Noise | None = None) -> dict[str, Tensor]:
-        """Learn from one batch, and return its losses."""
+        """Take one optimizer step on a batch.
+
+        Args:
+            batch: Tensors [B, T, ...] by name, as `Agent` describes them.
+            start: The state [B, ...] before the first row. None means zeros.
+            noise: The source of randomness. The default is torch's global generator.
+
+        Returns:
+            The losses from before the step, as `Agent.losses` names them, detached.
+        """
         agent, weights, config = self.agent, self.optimizer.weights, self.agent.config
-        self._move_slow_copies()
-        # A weight that was cast for imagining, and cached, would have no gradient in the losses.
+        self._update_moving_averages()
+        # The rollout casts weights without gradients. If autocast cached those casts, the losses would reuse them.
         with self.runtime.autocast(cache=False):
             result = agent(batch, start, noise)
         for weight in weights:
@@ -58,23 +80,33 @@ class Learner:
         return {name: loss.detach() for name, loss in result.losses.items()}
 
     @torch.no_grad()
-    def _move_slow_copies(self) -> None:
+    def _update_moving_averages(self) -> None:
         agent, config, count = self.agent, self.agent.config.loss, self.optimizer.count
         if count % config.slow_every == 0:
-            _follow(agent.behaviour.slow_critic, agent.behaviour.critic, config.slow_rate)
+            _move_towards(agent.behaviour.slow_critic, agent.behaviour.critic, config.slow_rate)
         if agent.config.model.rep_loss == "dreamerpro":
             agent.pro.prototypes.copy_(F.normalize(agent.pro.prototypes, dim=-1))
             if count % config.pro.slow_every == 0:
                 rate = config.pro.slow_rate if count else 1.0
-                _follow(agent.pro.slow_encoder, agent.encoder, rate)
-                _follow(agent.pro.slow_obs_proj, agent.pro.obs_proj, rate)
+                _move_towards(agent.pro.slow_encoder, agent.encoder, rate)
+                _move_towards(agent.pro.slow_obs_proj, agent.pro.obs_proj, rate)
 
     def state_dict(self) -> dict[str, Any]:
+        """Get the optimizer's state. The weights are in the agent's own `state_dict`.
+
+        Returns:
+            The two moments, the number of updates, and the bias corrections.
+        """
         return self.optimizer.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the optimizer's state.
+
+        Args:
+            state: A result of `state_dict`.
+        """
         self.optimizer.load_state_dict(state)
 
 
-def _follow(slow: nn.Module, model: nn.Module, rate: float) -> None:
+def _move_towards(slow: nn.Module, model: nn.Module, rate: float) -> None:
     torch._foreach_lerp_(list(slow.parameters()), list(model.parameters()), rate)

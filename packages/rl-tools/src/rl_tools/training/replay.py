@@ -1,4 +1,4 @@
-"""A ring of rows for each environment."""
+"""The replay buffer: a ring of rows for each environment."""
 
 import math
 import os
@@ -16,21 +16,23 @@ from trainkeel.errors import UserError
 
 Arrays = dict[str, NDArray[Any]]
 Columns = Mapping[str, tuple[tuple[int, ...], str]]  # The shape and dtype of each entry of a row.
-Place = tuple[NDArray[np.int64], NDArray[np.int64]]
+Place = tuple[NDArray[np.int64], NDArray[np.int64]]  # Indices into the ring's rows and environments.
 LATENTS = ("stoch", "deter")  # The only columns that change once they are written.
 CHUNK_BYTES = 2**26
 VERSION = 1
 
 
 class Replay:
-    """All environments add a row at the same time, so the rings are columns of arrays [rows, environments, ...].
+    """A ring buffer in arrays [rows, environments, ...], to which all environments add a row at the same time.
 
-    Rows are numbered from the start of the run. When the ring is full its oldest chunk goes as a whole, so a chunk's
-    file never changes and later checkpoints can share it.
+    Rows are numbered from the start of the run. A full ring drops its oldest chunk as a whole, so a chunk's file never
+    changes, and later checkpoints can share it.
 
     Args:
-        capacity: Rows of all environments together.
-        folder: Keep the arrays in nameless files there, which vanish with the process.
+        columns: The shape and dtype of each entry of a row.
+        environments: The number of environments.
+        capacity: The number of rows of all environments together.
+        folder: If given, the arrays are mapped to unnamed files there, which vanish with the process.
     """
 
     def __init__(self, columns: Columns, environments: int, capacity: int, folder: Path | None = None) -> None:
@@ -44,7 +46,7 @@ class Replay:
 
     @property
     def start(self) -> int:
-        """The oldest row."""
+        """The number of the oldest row."""
         return max(0, math.ceil(self.end / self.chunk) * self.chunk - self.size)
 
     @property
@@ -52,34 +54,31 @@ class Replay:
         return self.size * self.environments * self.row_bytes
 
     def __len__(self) -> int:
-        """Rows of each environment."""
+        """Return the number of rows that each environment has in the ring."""
         return self.end - self.start
 
     @property
     def arrays(self) -> Arrays:
-        # Not before they are needed: until the run folder is locked, nothing may be written there.
+        # They are allocated on first use, because nothing may be written to the run folder until it is locked.
         self._arrays = self._arrays or {name: self._allocate(*column) for name, column in self.columns.items()}
         return self._arrays
 
     def check_room(self, rows: float) -> None:
-        """Refuse now what would otherwise end the run once that many `rows` have come."""
+        """Raise `UserError` now if the memory or the disk could not hold that many rows later."""
         needed = min(self.bytes_when_full, rows * self.row_bytes)
         if self.folder is None:
-            room, advice = (
-                os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
-                "memory; set replay.on_disk=true or",
-            )
+            room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+            advice = "memory; set replay.on_disk=true or"
             try:
-                self.arrays  # noqa: B018  # Their pages are not touched yet.
+                self.arrays  # noqa: B018  # This only reserves the memory.
             except MemoryError:
                 needed = self.bytes_when_full
         else:
             existing = next(folder for folder in self.folder.absolute().parents if folder.exists())
             room, advice = shutil.disk_usage(existing).free, "free disk;"
         if needed > room:
-            raise UserError(
-                f"the replay needs {needed / 1e9:,.1f} GB, of {room / 1e9:,.1f} GB of {advice} lower replay.capacity"
-            )
+            sizes = f"{needed / 1e9:,.1f} GB, but there are {room / 1e9:,.1f} GB"
+            raise UserError(f"the replay needs {sizes} of {advice} lower replay.capacity")
 
     def _allocate(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
         shape = (self.size, self.environments, *shape)
@@ -90,17 +89,18 @@ class Replay:
             return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
 
     def add(self, rows: Mapping[str, Any]) -> None:
-        """One row of each environment, as arrays [environments, ...]."""
+        """Append one row of each environment, given as arrays [environments, ...]."""
         for name, array in self.arrays.items():
             array[self.end % self.size] = rows[name]
         self.end += 1
 
     def sample(self, count: int, length: int, rng: np.random.Generator) -> tuple[Arrays, Arrays, Place]:
-        """Uniform windows [count, length, ...], the latents of the row before each, and where the windows are."""
+        """Return the `windows` at `count` uniformly sampled places."""
         firsts = rng.integers(self.start + 1, self.end - length + 1, count)
         return self.windows(firsts, rng.integers(self.environments, size=count), length)
 
     def windows(self, firsts: NDArray[Any], environments: NDArray[Any], length: int) -> tuple[Arrays, Arrays, Place]:
+        """Return windows [count, length, ...], the latents of the row before each, and the windows' place."""
         place = (firsts[:, None] + np.arange(length)) % self.size, environments[:, None]
         batch = {name: array[place] for name, array in self.arrays.items() if name not in LATENTS}
         # An episode that a resume cut short has no last row of its own.
@@ -112,6 +112,7 @@ class Replay:
             self.arrays[name][place] = latents[name]
 
     def _chunks(self) -> Iterator[tuple[str, slice]]:
+        """Yield the name of each chunk's files, and its slice of the ring."""
         for first in range(self.start, self.end, self.chunk):
             count, at = min(self.chunk, self.end - first), first % self.size
             yield f"{first:012d}_{count}", slice(at, at + count)

@@ -1,4 +1,4 @@
-"""Collecting and learning in turns, for the core's loop."""
+"""The trainer that the core's loop drives: it alternates between updates and collection."""
 
 import dataclasses
 import logging
@@ -34,28 +34,8 @@ from trainkeel.training import Trainer
 log = logging.getLogger(__name__)
 
 
-class _OfEachRank:
-    """State that differs between ranks: each saves its own in a folder of its own."""
-
-    def __init__(self, runtime: Runtime, collector: Collector) -> None:
-        self.runtime, self.write_back, self.parts = runtime, collector.write_back, (collector.replay, collector)
-
-    def save_to(self, folder: Path) -> None:
-        self.write_back.flush()
-        (folder := folder / f"rank{self.runtime.rank}").mkdir()
-        for part in self.parts:
-            part.save_to(folder)
-
-    def load_from(self, folder: Path) -> None:
-        if (saved := len(list(folder.glob("rank*")))) != self.runtime.size:
-            advice = "continue with as many, or start a new run from it with run.init_from"
-            raise UserError(f"this run has the environments and replay of {saved} processes; {advice}")
-        for part in self.parts:
-            part.load_from(folder / f"rank{self.runtime.rank}")
-
-
 class AgentTrainer(Trainer):
-    """A step is one update, and then collection until the next is due."""
+    """Trains an agent online. One step is an update, followed by collection until the next update is due."""
 
     def __init__(self, config: TrainConfig, out: Path | None, source: EnvSource = None) -> None:
         self.ranks = self.runtime = runtime = Runtime(config.run)
@@ -63,49 +43,50 @@ class AgentTrainer(Trainer):
         self.batch_size = runtime.share(config.batch_size)
         self.seed = derive_seed(config.run.seed, runtime.rank)
         self._check_budget()
-        self._eval_seeds = (
-            [] if config.env.single else episode_seeds(config.eval, "validation")[runtime.rank :: runtime.size]
-        )
+        seeds = [] if config.env.single else episode_seeds(config.eval, "validation")
+        self._eval_seeds = seeds[runtime.rank :: runtime.size]
         with ExitStack() as stack:
             self.pool = stack.enter_context(closing(Pool(config.env, config.env.instances, source)))
             self._build(out)
-            if self._eval_seeds:  # Now, and not at the first evaluation: there may be no room for another copy.
+            if self._eval_seeds:  # These are made now, to find out at once if the environment cannot be copied.
                 count = min(len(self._eval_seeds), config.eval_instances)
                 self._eval_pool = stack.enter_context(closing(Pool(config.env, count, source, role="evaluation ")))
                 self._eval_pool.connect(self.agent.observations, self.agent.actions)
             self._stack = stack.pop_all()
-        self._timed, self._warned_of_size = (time.perf_counter(), 0), False
+        self._timed_at, self._timed_steps = time.perf_counter(), 0  # The start of the interval for time/fps.
+        self._warned_of_size = False
 
     def _build(self, out: Path | None) -> None:
-        config, runtime, about = self.config, self.runtime, self.pool.about
+        config, runtime, info = self.config, self.runtime, self.pool.info
         with seeded(derive_seed(config.run.seed, "weights")):
-            agent = Agent(config, about.observation_space, about.action_space, config.env.image_size)
-        self.agent, self.learner = agent.to(runtime.device), Learner(agent, runtime)
+            agent = Agent(config, info.observation_space, info.action_space, config.env.image_size)
+        self.agent = agent.to(runtime.device)
+        self.learner = Learner(agent, runtime)
         if config.run.compile:
             agent.compile_parts()
         cache = out / "cache" if out and config.replay.on_disk else None
         self.replay = Replay(replay_columns(agent), self.pool.count, config.replay.capacity, cache)
         self.replay.check_room(self._most_rows())
         self.pool.connect(agent.observations, agent.actions)
-        self.collector = Collector(agent, self.pool, self.replay, self.seed)
+        self.collector = Collector(agent, self.pool, self.replay, self.seed, runtime)
         self.pace = Pace(config, self.collector, runtime)
-        experience = _OfEachRank(runtime, self.collector)
-        self.state = {"agent": agent, "optimizer": self.learner, "replay": experience, "pace": self.pace}
+        self.state = {"agent": agent, "optimizer": self.learner, "replay": self.collector, "pace": self.pace}
         self.info = describe(agent)
         self.identity = {"env.spaces": to_json(self.info["spaces"])}
         self.metric_modes = {"eval/mean_return": "max"}
 
     def _most_rows(self) -> float:
-        """About how many this rank will collect."""
+        """Return roughly how many rows this rank will collect."""
         config = self.config
         budget = (config.env.steps or math.inf) / config.env.action_repeat
         return min(budget, config.run.steps * config.actions_per_update) / self.runtime.size
 
     def _check_budget(self) -> None:
-        env, needed = self.config.env, self.config.first_rows * self.runtime.size
+        env = self.config.env
         if env.single and self.runtime.size > 1:
             raise UserError(f"env.single has one environment, which {self.runtime.size} processes cannot share")
-        if env.steps and env.steps < (needed := needed * env.instances * env.action_repeat):
+        needed = self.config.first_rows * self.runtime.size * env.instances * env.action_repeat
+        if env.steps and env.steps < needed:
             raise UserError(f"env.steps={env.steps} ends before the first update, which comes after about {needed}")
 
     def initialise(self) -> None:
@@ -118,16 +99,16 @@ class AgentTrainer(Trainer):
         if self.agent.actions.unbounded:
             log.warning("the action space lacks bounds, so actions span a range of only 2; give it some to change that")
         if lost := sum(self.ranks.on_all(self.collector.restore_environments)):
-            why = "did not repeat their episodes" if self.pool.about.replayable else "cannot be replayed"
+            why = "did not repeat their episodes" if self.pool.info.replayable else "cannot be replayed"
             log.warning("%d environments %s, and start new ones; all else is restored, but not bit for bit", lost, why)
-        self._timed = time.perf_counter(), self.pace.env_steps
+        self._timed_at, self._timed_steps = time.perf_counter(), self.pace.env_steps
         self.pace.collect()
         if self.pace.fault:
             raise self.pace.fault
 
     def step(self, step: int) -> Mapping[str, Any]:
-        seed, replay = derive_seed(self.seed, "update", step), self.config.replay
-        batch, _, place = self.replay.sample(self.batch_size, replay.length, np.random.default_rng(seed))
+        seed = derive_seed(self.seed, "update", step)
+        batch, _, place = self.replay.sample(self.batch_size, self.config.replay.length, np.random.default_rng(seed))
         noise = TorchNoise(seed, self.agent.device)
         losses = self.learner.update(self._tensors(batch), self.collector.write_back.starts(place), noise=noise)
         self.collector.write_back.add(place, self.learner.latent)
@@ -142,13 +123,14 @@ class AgentTrainer(Trainer):
         return not self.pace.ready and self.pace.out_of_budget
 
     def counters(self) -> Mapping[str, Any]:
-        steps = self.pace.env_steps
-        (then, before), self._timed = self._timed, (time.perf_counter(), steps)
-        episodes, self.pace.unlogged = mean_of(self.pace.unlogged), []
+        now, steps = time.perf_counter(), self.pace.env_steps
+        fps = (steps - self._timed_steps) / (now - self._timed_at)
+        self._timed_at, self._timed_steps = now, steps
+        episodes = mean_of(self.pace.unlogged)
+        self.pace.unlogged = []
         if episodes and not self._warned_of_size:
             self._warn_of_large_returns(episodes)
-        rate = {"time/fps": (steps - before) / (self._timed[0] - then)}
-        return {f"episode/{name}": value for name, value in episodes.items()} | {"env_steps": steps} | rate
+        return {f"episode/{name}": value for name, value in episodes.items()} | {"env_steps": steps, "time/fps": fps}
 
     def _warn_of_large_returns(self, episodes: Mapping[str, float]) -> None:
         config, actions = self.config, episodes["length"] / self.config.env.action_repeat
@@ -162,10 +144,11 @@ class AgentTrainer(Trainer):
         config, episodes, media = self.config, self.pace.recent, {}
         if not config.env.single:
             episodes = [summary for summaries in self.ranks.on_all(self._play_validation) for summary in summaries]
-        # Of a single instance's first few episodes, a lucky one would pass for the best.
+        # A single environment is not scored on its first few episodes, since a lucky one would look like the best.
         scores = score_episodes(episodes) if len(episodes) == config.eval.episodes else {}
         if config.eval.open_loop and self.ranks.is_main:
-            length, shown = min(config.eval.open_loop, len(self.replay) - 1), np.arange(min(self.pool.count, 4))
+            length = min(config.eval.open_loop, len(self.replay) - 1)
+            shown = np.arange(min(self.pool.count, 4))
             batch, _, place = self.replay.windows(np.full(len(shown), self.replay.end - length), shown, length)
             noise = TorchNoise(0, self.agent.device)
             media = open_loop_media(self.agent, self._tensors(batch), self.collector.write_back.starts(place), noise)

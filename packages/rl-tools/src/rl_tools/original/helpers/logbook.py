@@ -1,4 +1,4 @@
-"""Logging from a loop of one's own to the console, a JSONL file and TensorBoard."""
+"""Logging from a user's own training loop to the console, a JSONL file and TensorBoard."""
 
 import os
 import time
@@ -20,7 +20,12 @@ VIDEO_FPS = 16
 
 
 class Logger:
-    """Collects values until `write` gives them a step. What `logdir` already holds is kept."""
+    """Collects scalars and media, and writes them together when `write` gives them a step.
+
+    Args:
+        logdir: The folder for the logs. What it already holds is kept.
+        filename: The name of the JSONL file for the scalars.
+    """
 
     def __init__(self, logdir: PathLike, filename: str = "metrics.jsonl") -> None:
         self._folder = Path(logdir)
@@ -31,21 +36,54 @@ class Logger:
         self._last_rate: tuple[int, float] | None = None
 
     def scalar(self, name: str, value: Any) -> None:
+        """Collect a number.
+
+        Args:
+            name: The tag under which it is logged.
+            value: A number, or a tensor with one element.
+        """
         self._scalars[name] = float(value.detach() if isinstance(value, Tensor) else value)
 
     def image(self, name: str, value: Any) -> None:
-        """Pixels [C, H, W], as uint8 or as floats in [0, 1]."""
+        """Collect an image.
+
+        Args:
+            name: The tag under which it is logged.
+            value: Pixels [C, H, W], as uint8 or as floats in [0, 1].
+
+        Raises:
+            ValueError: If the shape is wrong.
+        """
         self._media[Image, name] = Image(_pixels(name, value, "CHW").transpose(1, 2, 0))
 
     def video(self, name: str, value: Any) -> None:
-        """Clips [B, T, H, W, C], as uint8 or as floats in [0, 1]. They are shown side by side."""
+        """Collect video clips, which are shown side by side.
+
+        Args:
+            name: The tag under which it is logged.
+            value: Clips [B, T, H, W, C], as uint8 or as floats in [0, 1].
+
+        Raises:
+            ValueError: If the shape is wrong.
+        """
         self._media[Video, name] = Video(np.concatenate(_pixels(name, value, "BTHWC"), axis=2), VIDEO_FPS)
 
     def histogram(self, name: str, value: Any) -> None:
+        """Collect a histogram.
+
+        Args:
+            name: The tag under which it is logged.
+            value: An array or a tensor of any shape.
+        """
         self._media[Histogram, name] = Histogram(value)
 
     def write(self, step: int, fps: bool = False) -> None:
-        """Print and store what was collected. `fps` adds `fps/fps`: steps per second since it was last asked for."""
+        """Print and store everything that was collected since the last call.
+
+        Args:
+            step: The step to which the values belong.
+            fps: Whether to add `fps/fps`, the steps per second since the last call that asked for it.
+        """
         step = int(step)
         if fps:
             self._scalars["fps/fps"] = self._rate(step)
@@ -65,7 +103,15 @@ class Logger:
         log_hparams: bool = False,
         hparams_run_name: str = ".",
     ) -> None:
-        """Show the resolved config as the text `<name>/yaml`, and as the hyperparameters of a run below `logdir`."""
+        """Show a config in TensorBoard, with its references resolved.
+
+        Args:
+            config: An OmegaConf config or a plain mapping.
+            name: The config appears as the text `<name>/yaml`.
+            step: The step under which it appears.
+            log_hparams: Whether to log its values as hyperparameters too.
+            hparams_run_name: The folder below `logdir` that gets the hyperparameters.
+        """
         tree = config if isinstance(config, DictConfig) else OmegaConf.create(dict(config))
         self._events.write_text(step, f"{name}/yaml", f"```yaml\n{OmegaConf.to_yaml(tree, resolve=True)}```")
         self._events.file.flush()
@@ -74,6 +120,7 @@ class Logger:
                 events.write_hparams(step, dict(_dotted(OmegaConf.to_container(tree, resolve=True))))
 
     def close(self) -> None:
+        """Close the TensorBoard event file."""
         self._events.close()
 
     def __enter__(self) -> Self:
@@ -84,7 +131,8 @@ class Logger:
 
     def _rate(self, step: int) -> float:
         now = time.perf_counter()
-        (last_step, then), self._last_rate = self._last_rate or (step, now), (step, now)
+        last_step, then = self._last_rate or (step, now)
+        self._last_rate = step, now
         return (step - last_step) / (now - then) if now > then else 0.0
 
 
@@ -96,7 +144,7 @@ def _pixels(name: str, value: Any, axes: str) -> NDArray[Any]:
 
 
 def _digits(value: float) -> str:
-    """At least one decimal, and up to four significant digits."""
+    """Format a number with at least one decimal, and up to four significant digits."""
     return f"{value:.1f}" if abs(value) >= 100 else str(float(f"{value:.4g}"))
 
 
@@ -110,6 +158,7 @@ def _append_line(path: Path, line: str) -> None:
 
 
 def _dotted(value: Any, key: str = "") -> Iterator[tuple[str, bool | float | str]]:
+    """Yield the dotted key and the value of each leaf, in the types that TensorBoard's hyperparameters allow."""
     if isinstance(value, dict):
         for name, item in value.items():
             yield from _dotted(item, f"{key}.{name}" if key else str(name))

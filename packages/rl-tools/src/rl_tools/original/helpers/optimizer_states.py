@@ -13,7 +13,17 @@ States = dict[str, dict[str, Any]]
 def recursively_collect_optim_state_dict(
     obj: object, path: str = "", optimizers_state_dicts: States | None = None, visited: set[int] | None = None
 ) -> States:
-    """The state of each optimizer among attributes, child modules, lists, tuples and dicts, by its dotted path."""
+    """Collect the state of every optimizer that an object holds.
+
+    Args:
+        obj: The object. Its attributes, child modules, lists, tuples and dicts are searched.
+        path: A prefix for the paths.
+        optimizers_state_dicts: A dict to add the states to, instead of a new one.
+        visited: The ids of objects to skip. The ids of the objects that are searched are added to it.
+
+    Returns:
+        Each optimizer's `state_dict` under its dotted path, such as `optimizers.0`.
+    """
     found = {} if optimizers_state_dicts is None else optimizers_state_dicts
     visited = set() if visited is None else visited
     if id(obj) not in visited:
@@ -28,7 +38,15 @@ def recursively_collect_optim_state_dict(
 
 
 def recursively_load_optim_state_dict(obj: object, optimizers_state_dicts: Mapping[str, dict[str, Any]]) -> None:
-    """Load what `recursively_collect_optim_state_dict` gave. If a path is unknown, nothing is loaded."""
+    """Load states into the optimizers that an object holds.
+
+    Args:
+        obj: The object.
+        optimizers_state_dicts: A result of `recursively_collect_optim_state_dict`.
+
+    Raises:
+        AttributeError: If a path leads to no optimizer. Nothing is loaded then.
+    """
     pairs = []
     for path, state in optimizers_state_dicts.items():
         if (optimizer := _optimizer_at(obj, path)) is None:
@@ -39,6 +57,7 @@ def recursively_load_optim_state_dict(obj: object, optimizers_state_dicts: Mappi
 
 
 def _members(obj: object) -> Iterator[tuple[str, object]]:
+    """Yield the name and value of each item and attribute of an object."""
     if isinstance(obj, ModuleType | type):  # These lead to everything in the process.
         return
     if isinstance(obj, dict | list | tuple):
@@ -51,7 +70,7 @@ def _members(obj: object) -> Iterator[tuple[str, object]]:
 
 
 def _optimizer_at(obj: object, path: str) -> Optimizer | None:
-    # Matched by prefix, not split at the dots: a dict's key may contain one.
+    # The path is matched by prefix and not split, because a dict's key may contain a dot.
     for name, member in _members(obj):
         if name == path and isinstance(member, Optimizer):
             return member

@@ -15,7 +15,19 @@ class ModuleTree(TypedDict):
 
 
 def build_module_tree(module: nn.Module, module_name: str = "") -> ModuleTree:
-    """Parameter counts by submodule. A tied parameter is listed where it first appears, and only there."""
+    """Count a model's parameters by submodule. A tied parameter counts only where it first appears.
+
+    Args:
+        module: The model.
+        module_name: The name of the tree's root.
+
+    Returns:
+        A dict with the module's `name`, the sizes of its own `params`, the trees of its `children`, and the `total`.
+
+    Example:
+        >>> build_module_tree(nn.Linear(3, 2))["total"]
+        8
+    """
     return _tree(module, module_name, set())
 
 
@@ -29,7 +41,13 @@ def _tree(module: nn.Module, name: str, seen: set[int]) -> ModuleTree:
 
 
 def print_module_tree(info: ModuleTree, parent_path: str = "", indent: int = 0) -> None:
-    """Print the result of `build_module_tree`, with the largest parts of each module first."""
+    """Print parameter counts, with the largest parts of each module first.
+
+    Args:
+        info: A result of `build_module_tree`.
+        parent_path: A prefix for the printed paths.
+        indent: The number of spaces before the root's line.
+    """
     path = "/".join(filter(None, (parent_path, info["name"])))
     print(f"{' ' * indent}{info['total']:11,d} {path}")
     leaves = [ModuleTree(name=name, params={}, children={}, total=count) for name, count in info["params"].items()]
@@ -38,7 +56,11 @@ def print_module_tree(info: ModuleTree, parent_path: str = "", indent: int = 0) 
 
 
 def print_param_stats(model: nn.Module) -> None:
-    """Print the mean, population standard deviation, L2 norm and RMS of each trainable parameter."""
+    """Print the mean, population standard deviation, L2 norm and RMS of each trainable parameter.
+
+    Args:
+        model: The model.
+    """
     print(_row("Parameter", ["Mean", "Std", "L2 norm", "RMS"]))
     print("-" * 121)
     for name, parameter in model.named_parameters():

@@ -13,12 +13,27 @@ WIDE = (torch.float32, torch.float64)
 
 
 def to_np(x: Tensor) -> NDArray[Any]:
-    """A detached array on the CPU. NumPy has no bfloat16, so that becomes float32."""
+    """Convert a tensor to a NumPy array.
+
+    Args:
+        x: A tensor on any device, with or without a gradient.
+
+    Returns:
+        Its values. NumPy has no bfloat16, so that becomes float32.
+    """
     return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
 
 
 def rpad(x: Tensor, pad: int) -> Tensor:
-    """Append `pad` axes of length 1, say to broadcast a mask [B] against [B, S, K]."""
+    """Append axes of length 1, for example to broadcast a mask [B] against [B, S, K].
+
+    Args:
+        x: Any tensor.
+        pad: The number of axes to append.
+
+    Returns:
+        The tensor with the shape [*x.shape, 1, ..., 1].
+    """
     return x.reshape(*x.shape, *[1] * pad) if pad > 0 else x
 
 
@@ -27,7 +42,20 @@ def convert(value: Mapping[str, Any], precision: int = 32) -> dict[str, Any]: ..
 @overload
 def convert(value: ArrayLike, precision: int = 32) -> NDArray[Any]: ...
 def convert(value: Any, precision: int = 32) -> Any:
-    """An array, or nested dicts of arrays, with floats and integers at `precision` bits. uint8 and bool are kept."""
+    """Convert values to arrays of one precision. uint8 and bool keep their type.
+
+    Args:
+        value: An array, a tensor, a number or a list, or nested mappings of them.
+        precision: The bits of floats and integers: 16, 32 or 64.
+
+    Returns:
+        A new array, or nested dicts of them.
+
+    Raises:
+        ValueError: If the precision is not one of the three.
+        OverflowError: If an integer does not fit.
+        NotImplementedError: If the values are not real numbers.
+    """
     if precision not in (16, 32, 64):
         raise ValueError(f"precision must be 16, 32 or 64, got {precision!r}")
     if isinstance(value, Mapping):
@@ -46,7 +74,16 @@ def convert(value: Any, precision: int = 32) -> Any:
 
 
 def tensorstats(tensor: Tensor, prefix: str) -> dict[str, Tensor]:
-    """`<prefix>_mean`, `_std` (with n − 1; 0 for one element), `_min` and `_max`. All are NaN for no elements."""
+    """Summarise a tensor for a log.
+
+    Args:
+        tensor: Any tensor.
+        prefix: The start of the keys.
+
+    Returns:
+        `<prefix>_mean`, `_std`, `_min` and `_max`. The standard deviation divides by n − 1, and is 0 for one element.
+        All four are NaN for an empty tensor.
+    """
     x = tensor if tensor.is_floating_point() else tensor.float()
     if x.numel():
         stats = [x.mean(), x.std(correction=int(x.numel() > 1)), x.min(), x.max()]
@@ -56,19 +93,33 @@ def tensorstats(tensor: Tensor, prefix: str) -> dict[str, Tensor]:
 
 
 def compute_global_norm(tensors: Iterable[Tensor | None]) -> Tensor:
-    """The L2 norm of all elements, in at least float32, on the tensors' device. None is skipped; nothing gives 0."""
+    """Compute the L2 norm of all elements of several tensors.
+
+    Args:
+        tensors: Tensors of any shapes and dtypes. None is skipped.
+
+    Returns:
+        A scalar of at least float32 on the first tensor's device, or 0 if there are no tensors.
+    """
     present = [tensor for tensor in tensors if tensor is not None]
     if not present:
         return torch.zeros(())
     wide = [tensor for tensor in present if tensor.dtype in WIDE]
     norms = list(torch._foreach_norm(wide)) if wide else []
-    # Widened one at a time, so that there is never a copy of them all.
+    # The others are cast one at a time, so that there is never a copy of them all.
     norms += [tensor.float().norm() for tensor in present if tensor.dtype not in WIDE]
     total: Tensor = torch.stack([norm.to(present[0].device) for norm in norms]).norm()
     return total
 
 
 def compute_rms(tensors: Iterable[Tensor | None]) -> Tensor:
-    """The root mean square of all elements; otherwise as `compute_global_norm`."""
+    """Compute the root mean square of all elements of several tensors.
+
+    Args:
+        tensors: Tensors of any shapes and dtypes. None is skipped.
+
+    Returns:
+        A scalar of at least float32 on the first tensor's device, or 0 if there are no tensors.
+    """
     present = [tensor for tensor in tensors if tensor is not None]
     return compute_global_norm(present) / math.sqrt(max(1, sum(tensor.numel() for tensor in present)))

@@ -1,4 +1,4 @@
-"""The quick forms of layers and losses, against their plain ones."""
+"""The layers, losses and sizes of an agent, compared with independent formulas where there are any."""
 
 import dataclasses
 
@@ -10,14 +10,13 @@ from gymnasium import spaces
 from torch.testing import assert_close
 
 import rl_tools
-from rl_tools.configure import PRESETS
+from rl_tools.config import PRESETS
 from rl_tools.evaluation.open_loop import OBSERVED, predict_open_loop
 from rl_tools.models import convolutions
 from rl_tools.models.config import ModelConfig
 from rl_tools.models.layers import BlockLinear, NormAct
-from rl_tools.models.noise import draw
+from rl_tools.models.noise import sample_one_hot
 from rl_tools.models.representation import barlow
-from rl_tools.models.rssm import RSSM
 from trainkeel import RunConfig
 from trainkeel.torch import Runtime
 
@@ -71,43 +70,6 @@ def test_convolutions(kernel, channels):
         assert_same_function(lambda: layer(x), plain, x, *layer.parameters())  # noqa: B023
 
 
-def test_slices_of_images_give_what_the_whole_does(monkeypatch):
-    encoder, x = convolutions.ImageEncoder(ModelConfig(depth=2), (16, 16, 1)), torch.randn(40, 16, 16, 1)
-    whole = encoder(x)
-    monkeypatch.setattr(convolutions, "SLICE_ENTRIES", 1)
-    assert_close(encoder(x), whole)
-
-
-@pytest.mark.parametrize("unimix", [0, 0.1])
-def test_the_written_out_loop(unimix):
-    rssm = RSSM(ModelConfig(deter=12, hidden=5, stoch=2, discrete=3, blocks=2, unimix=unimix), 4, 2).double()
-    weights = [p for name, p in rssm.named_parameters() if not name.startswith("prior")]
-    for weight in weights:
-        weight.detach().normal_(std=0.7)
-    shapes = (7, 6, 4), (7, 6, 2), (7, 2, 3), (7, 12)
-    e, a, *start = inputs = [torch.randn(shape).double().requires_grad_() for shape in shapes]
-    first = torch.rand(7, 6) < 0.2
-
-    def observe(written_out):
-        rssm.written_out = written_out
-        latent, logits = rssm.observe(e, a, first, start, rl_tools.TorchNoise(0))
-        return torch.cat([x.flatten(2) for x in (*latent, logits)], -1)
-
-    assert_same_function(lambda: observe(True), lambda: observe(False), *inputs, *weights)
-
-
-@pytest.mark.parametrize("actions", [spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete([2, 3])])
-def test_the_written_out_rollout(actions):
-    torch.manual_seed(0)
-    agent = rl_tools.Agent(rl_tools.train_config("tiny"), spaces.Box(-1, 1, (3,)), actions)
-    for weight in agent.parameters():
-        weight.detach().normal_(std=0.7)
-    start, found = torch.randn(7, agent.config.model.features), []
-    for agent.rssm.written_out in (True, False):
-        found.append(agent.behaviour.imagine(agent.rssm, start, 4, rl_tools.TorchNoise(0)))
-    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
-
-
 def test_block_weights_start_by_the_fan_of_all_blocks():
     assert BlockLinear(256, 512, 4, shared=36).weight.std().item() == pytest.approx(400**-0.5, rel=0.02)
 
@@ -125,7 +87,7 @@ def test_barlow(rows, width):
 
 def test_draws_follow_the_mixture():
     logits = torch.tensor([2.0, 0, -9, 0, 0, 1])
-    z = draw(logits.expand(20_000, 6), rl_tools.TorchNoise(0).gumbel((3, 40_000)), 0.3)
+    z = sample_one_hot(logits.expand(20_000, 6), rl_tools.TorchNoise(0).gumbel((3, 40_000)), 0.3)
     assert_close(z.mean(0), 0.7 * logits.view(2, 3).softmax(1).flatten() + 0.1, atol=0.01, rtol=0)
 
 

@@ -13,7 +13,7 @@ from rl_tools.training.replay import Replay
 from tests.processes import kill_during_saves, outcome, python, run
 from tests.rl_tools import worlds
 from trainkeel import RunError, UserError, open_checkpoint, read_metrics
-from trainkeel.checkpoints.serialization import read_tree
+from trainkeel.checkpoints import read_tree
 
 ECHO = "env.id=tests.rl_tools.worlds:Echo-v0"
 CATCH = "env.id=rl_tools.catch:Catch", "env.kwargs.size=16"
@@ -26,6 +26,7 @@ def stored_rows(out, rank=0):
     return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("continuous", [False, True])
 def test_it_learns_to_act_on_what_it_sees(train, continuous):
     quick = (
@@ -108,6 +109,7 @@ def test_a_larger_budget_extends_a_run(train):
     assert read_metrics(out)[-1]["step"] == read_metrics(straight)[-1]["step"]
 
 
+@pytest.mark.slow
 def test_kill_9(tmp_path):
     def command(name):
         words = ["train", "--preset", "tiny", "run.steps=60", "run.save_every=5", "eval.open_loop=0", "--out"]
@@ -139,6 +141,7 @@ def test_a_single_instance_is_never_copied_replayed_or_closed(train):
     assert rl_tools.evaluate(out, env=robot)["returns"] == [15, 15] and not robot.closed
 
 
+@pytest.mark.slow
 def test_workers_change_nothing(train):
     here, there = (outcome(train(ECHO, "run.steps=10", f"env.workers={n}", name=str(n))) for n in (0, 1))
     assert here == there and not multiprocessing.active_children()
@@ -148,8 +151,10 @@ def test_workers_change_nothing(train):
     ("fault", "workers", "message"),
     [
         ("raise", 0, r"environment 0 \(.*Echo-v0\) raised OSError: the arm is stuck"),
-        ("raise", 1, r"environment 0 \(.*Echo-v0\) raised OSError: the arm is stuck"),
-        ("exit", 2, r"environment 0 \(.*Echo-v0\) ended with exit code 7"),
+        pytest.param(
+            "raise", 1, r"environment 0 \(.*Echo-v0\) raised OSError: the arm is stuck", marks=pytest.mark.slow
+        ),
+        pytest.param("exit", 2, r"environment 0 \(.*Echo-v0\) ended with exit code 7", marks=pytest.mark.slow),
     ],
 )
 def test_a_dying_environment_is_named(train, caplog, fault, workers, message):
@@ -258,9 +263,10 @@ def test_init_from_takes_what_fits(train, cartpole, caplog):
     assert "initialised anew: encoder.mlp.0.weight" in caplog.text
 
 
+@pytest.mark.slow
 def test_ranks_keep_their_own_experience_and_equal_weights(tmp_path, train):
     out = tmp_path / "run"
-    results = run(python("-m", "tests.rl_tools.two_ranks", out, ranks=2)).stdout
+    results = run(python("-m", "tests.rl_tools.training.two_ranks", out, ranks=2)).stdout
     assert outcome(out) == outcome(tmp_path / "run-straight")
     rows = [stored_rows(out, rank) for rank in (0, 1)]
     assert not np.array_equal(rows[0]["observation"], rows[1]["observation"])

@@ -5,7 +5,7 @@ import pytest
 
 import rl_tools
 from rl_tools.catch import Catch
-from rl_tools.commands import evaluate as evaluation
+from rl_tools.commands import play
 from trainkeel import UserError
 
 
@@ -40,7 +40,7 @@ def test_mistakes_are_named(agent, monkeypatch):
     for options in ({"episodes": 0}, {"image_size": (8, 0)}):
         with pytest.raises(UserError, match="at least 1"):
             rl_tools.record(agent, **options)
-    monkeypatch.setattr(evaluation, "MAX_RECORDED_BYTES", 10_000)
+    monkeypatch.setattr(play, "MAX_RECORDED_BYTES", 10_000)
     with pytest.raises(UserError, match="lower episodes or image_size"):
         rl_tools.record(agent)
 

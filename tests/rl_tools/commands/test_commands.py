@@ -14,7 +14,7 @@ from gymnasium.utils.env_checker import check_env
 import rl_tools
 from rl_tools.catch import Catch
 from tests.rl_tools import worlds
-from tests.rl_tools.test_recorded import DATA, Recording
+from tests.rl_tools.original.test_recorded import DATA, Recording
 from trainkeel import UserError, read_metrics
 
 ROBOT = "env.id=tests.rl_tools.worlds:Robot", "env.image_size=[16,32]", "env.time_limit=5"
@@ -84,7 +84,7 @@ def test_the_report_shows_returns_and_predictions(tmp_path, command):
     assert PIL.Image.open(tmp_path / "catch.gif").n_frames == 10
 
 
-def test_code_that_a_run_names_needs_leave(train, command, refused, tmp_path):
+def test_code_that_a_run_names_needs_permission(train, command, refused, tmp_path):
     wrappers = "env.wrappers=[{'gymnasium.wrappers:ClipReward': {max_reward: 2}}]"
     out = train("env.id=tests.rl_tools.worlds:Echo-v0", wrappers, "run.steps=1")
     assert "--allow-code" in refused("eval", out)

@@ -1,4 +1,4 @@
-"""Against values recorded from the original, with Gumbel noise 0 and normal noise 0.5."""
+"""Comparisons with values that were recorded from the original, with Gumbel noise 0 and normal noise 0.5."""
 
 from pathlib import Path
 
@@ -8,15 +8,15 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import rl_tools
-from rl_tools.models.behaviour import follow_range, lambda_return
+from rl_tools.models.behaviour import lambda_return, update_return_range
 from rl_tools.models.config import ModelConfig, OptimizerConfig, TwoHotConfig
 from rl_tools.models.heads import TwoHotHead
 from rl_tools.models.rssm import kl_losses
 from rl_tools.spaces.trees import build_space
 from rl_tools.training.laprop import LaProp, clip_adaptively
-from trainkeel.io.text import read_json
+from trainkeel.io import read_json
 
-DATA = Path(__file__).parents[1] / "data" / "rl_tools"
+DATA = Path(__file__).parents[2] / "data" / "rl_tools"
 AGENTS = ["dreamer", "r2dreamer", "infonce", "dreamerpro", "vector"]
 
 
@@ -120,7 +120,7 @@ def test_lambda_return(percent):
 def test_return_range():
     want, running = functions("retnorm"), torch.zeros(2)
     for returns, (low, scale) in zip(want["returns"], want["offset_scale"], strict=True):
-        running = follow_range(running, returns)
+        running = update_return_range(running, returns)
         assert_close([running[0], running.diff()[0].clamp(min=1)], [low, scale])
 
 

@@ -6,7 +6,7 @@ import torch
 
 from rl_tools.models.rssm import Latent
 from rl_tools.training.replay import Replay
-from rl_tools.training.write_back import MOST, WriteBack
+from rl_tools.training.write_back import MAX_HELD, WriteBack
 from trainkeel import Checkpoints, open_checkpoint
 
 COLUMNS = {"number": ((2,), "int64"), "stoch": ((), "int64"), "deter": ((), "int64")}
@@ -96,7 +96,7 @@ def test_latents_that_are_held_back_start_windows_as_if_they_were_written():
         replay = Replay({"stoch": ((2,), "uint8"), "deter": ((3,), "float16")}, 2, 16)
         holders.append(WriteBack(replay, 4, torch.device("cpu")))
     held, written = holders
-    for _ in range(MOST + 5):
+    for _ in range(MAX_HELD + 5):
         place = (rng.integers(8, size=(5, 1)) + np.arange(3)) % 8, rng.integers(2, size=(5, 1))
         torch.testing.assert_close(held.starts(place), written.starts(place), atol=0, rtol=0)
         latent = Latent(torch.randn(5, 3, 2, 4), torch.randn(5, 3, 3))

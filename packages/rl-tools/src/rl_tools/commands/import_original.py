@@ -1,4 +1,4 @@
-"""`import`: a run of the original as an export."""
+"""The `import` command, which converts a run of the original R2-Dreamer code to an export."""
 
 from contextlib import closing
 from pathlib import Path
@@ -6,8 +6,7 @@ from typing import Any
 
 from gymnasium import Space
 
-from rl_tools.config import TrainConfig
-from rl_tools.configure import PRESETS
+from rl_tools.config import PRESETS, TrainConfig
 from rl_tools.envs.pool import Pool
 from rl_tools.original.checkpoints import load_original
 from rl_tools.original.hydra import HydraConfig
@@ -18,7 +17,7 @@ from trainkeel.config import Overrides, load_config, named_keys, to_dict
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, check_output, read_json
 
-# The original's name of a suite, and the preset that makes its environments.
+# The original's name for each suite, and the preset that makes its environments.
 SUITES = {
     "dmc": "dmc-state",
     "atari": "atari100k",
@@ -37,19 +36,29 @@ def import_original(
     spaces: PathLike | tuple[Space[Any], Space[Any]] | None = None,
     overrides: Overrides = (),
 ) -> Path:
-    """Convert the original's run folder, or its `latest.pt`, to an export in `out`.
+    """Convert a run of the original R2-Dreamer code to an export.
 
     Args:
-        config: By default `.hydra/config.yaml`, or else `config.yaml`, beside the checkpoint.
-        spaces: The observation and action spaces, or a JSON file of them. By default the environment is made and asked.
-        overrides: `env.` and `eval.` keys, for an environment that is in none of the suites.
+        path: The run's folder, or its `latest.pt`.
+        out: The folder to write.
+        config: The run's config. The default is `.hydra/config.yaml`, or else `config.yaml`, beside the checkpoint.
+        spaces: The observation and action spaces, or a JSON file that describes them. By default they are read from
+            a new environment.
+        overrides: `env.` and `eval.` keys, such as the `env.id` of an environment that is in none of the suites.
+
+    Returns:
+        The path of the export.
+
+    Raises:
+        UserError: If a file is missing or unsafe, the config is not supported, or the weights do not fit the spaces.
     """
     check_output(out, folder=True, inputs=[path, config, spaces])
     weights = Path(path) / "latest.pt" if Path(path).is_dir() else Path(path)
     if not weights.is_file():
         raise UserError(f"{weights} does not exist")
     beside = (weights.parent / name for name in (".hydra/config.yaml", "config.yaml"))
-    if (config := config or next((file for file in beside if file.is_file()), None)) is None:
+    config = config or next(filter(Path.is_file, beside), None)
+    if config is None:
         raise UserError(f"there is no .hydra/config.yaml beside {weights}; name it with --config")
     if idle := sorted(key for key in named_keys(overrides) if not key.startswith(("env.", "eval."))):
         raise UserError(f"{idle[0]} cannot change in this command; only env. and eval. keys can")
@@ -66,6 +75,7 @@ def import_original(
 
 
 def _environment(hydra: HydraConfig) -> list[dict[str, Any]]:
+    """Return the config layers that name the run's environment in our suites."""
     suite, _, task = str(hydra.get("env.task")).partition("_")
     if suite not in SUITES:
         return [{"env.id": UNKNOWN}]
@@ -82,15 +92,16 @@ def _environment(hydra: HydraConfig) -> list[dict[str, Any]]:
 def _spaces(
     given: PathLike | tuple[Space[Any], Space[Any]] | None, config: TrainConfig
 ) -> tuple[Space[Any], Space[Any]]:
+    """Return the observation and action spaces from the argument, its JSON file, or the environment."""
     if given is None:
         with closing(Pool(config.env, 1)) as pool:
-            return pool.about.observation_space, pool.about.action_space
+            return pool.info.observation_space, pool.info.action_space
     if isinstance(given, tuple):
         return given
-    about = read_json(given)
-    if not isinstance(about, dict) or not {"observation", "action"} <= about.keys():
+    described = read_json(given)
+    if not isinstance(described, dict) or not {"observation", "action"} <= described.keys():
         raise UserError(f"{given}: expected an object with the keys observation and action")
     try:
-        return build_space(about["observation"]), build_space(about["action"])
+        return build_space(described["observation"]), build_space(described["action"])
     except UserError as error:
         raise UserError(f"{given}: {error}") from error

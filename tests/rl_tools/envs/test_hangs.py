@@ -17,6 +17,7 @@ def hanging(folder, at=23):
     return ["env.id=tests.rl_tools.worlds:Hanging", f"env.kwargs.folder={folder}", f"env.kwargs.at={at}"]
 
 
+@pytest.mark.slow
 def test_a_step_that_overruns_the_limit_is_named_and_loses_nothing(train, tmp_path):
     keys = *hanging(tmp_path), "run.steps=15", "run.log_every=100"
     with pytest.raises(RunError, match=r"environment 0, 1 \(.*Hanging\) gave no answer in 4 seconds \(env.max_seconds"):
@@ -31,6 +32,7 @@ def test_a_limit_that_cannot_be_enforced_is_refused(train):
         train("env.max_seconds=1", env=worlds.Echo())
 
 
+@pytest.mark.slow
 def test_a_hung_worker_and_its_programs_end_with_a_killed_trainer(tmp_path):
     words = ["train", "--preset", "tiny", "--out", tmp_path / "run", *hanging(tmp_path, 0), "env.single=true"]
     with start(python("-m", "rl_tools", *words, "env.workers=1")) as process:

@@ -79,7 +79,7 @@ class Countdown(SuiteEnv):
 
 
 def test_a_repeat_sums_rewards_keeps_a_success_and_stops_at_the_end():
-    env = Countdown(3, None, ["success"])
+    env = Countdown(3, None, fps=30, scores=["success"])
     assert env.reset(seed=2**62) == ({"frame": 0}, {"success": 0})
     assert env.step(0) == ({"frame": 3}, 6, False, False, {"success": 1})
     assert env.step(0) == ({"frame": 5}, 9, True, False, {"success": 0})
@@ -89,7 +89,7 @@ def test_a_repeat_sums_rewards_keeps_a_success_and_stops_at_the_end():
 @pytest.mark.parametrize(("repeat", "mode", "key"), [(0, None, "repeat=0"), (1.5, None, "1.5"), (1, "human", "human")])
 def test_bad_keywords_are_named(repeat, mode, key):
     with pytest.raises(UserError, match=key):
-        Countdown(repeat, mode)
+        Countdown(repeat, mode, fps=30)
 
 
 @pytest.mark.parametrize("suite", SUITES)
@@ -206,6 +206,7 @@ def test_subtle_tasks_shrink_their_object(make, task, table, name, size):
     assert getattr(env.physics.named.model, table)[name, 0] == pytest.approx(size)
 
 
+@pytest.mark.slow
 @linux
 @pytest.mark.parametrize(("backend", "pixels"), [("disable", False), ("osmesa", True)])
 def test_an_optimizer_can_be_built_after_dmc(backend, pixels):
