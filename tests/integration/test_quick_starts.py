@@ -55,8 +55,8 @@ def run_line(line):
 @pytest.mark.slow
 def test_a_first_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("mdn_jax.commands.evaluate.C2ST_DRAWS", 50)
-    monkeypatch.setattr("mdn_jax.commands.evaluate.C2ST_OBSERVATIONS", 1)
+    monkeypatch.setattr("mdn_jax.diagnostics.suite.C2ST_DRAWS", 50)
+    monkeypatch.setattr("mdn_jax.diagnostics.suite.C2ST_OBSERVATIONS", 1)
     write_the_users_files()
     if page == "packages/common/README.md":
         for name in "ab":

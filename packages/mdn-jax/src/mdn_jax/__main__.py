@@ -6,14 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import mdn_jax
-from trainkeel.commands import (
-    TRAINING,
-    CommandLine,
-    add_allow_code,
-    add_import_paths,
-    add_seed,
-    calling,
-)
+from trainkeel.commands import TRAINING, CommandLine, add_allow_code, add_import_paths, add_seed, calling
 
 _call = partial(calling, mdn_jax)
 
@@ -29,12 +22,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     summary = "run a slow simulator into a folder that train and eval read"
     parser = cli.add_training("simulate", configure, _call("simulate"), summary)
     parser.add_argument("--workers", type=int, default=1, help="processes (default: 1); 0 simulates in this one")
-    parser.add_argument("--shard", metavar="I/N", default="0/1", help="do every N-th chunk, from number I = 0...N−1")
+    parser.add_argument("--shard", metavar="I/N", default="0/1", help="run every N-th chunk, from number I = 0...N−1")
 
     parser = cli.add_reading("infer", _call("infer"), "draw parameters for observations, and summarise")
     parser.add_argument("--observations", metavar="FILE", type=Path, required=True, help="a CSV, or an NPZ with x")
     parser.add_argument("--out", metavar="FILE", help="the draws, as .csv, .npz or ArviZ's .nc")
-    parser.add_argument("--draws", type=int, default=4000, help="per observation (default: 4000)")
+    parser.add_argument("--draws", type=int, default=4000, help="draws per observation (default: 4000)")
     add_seed(parser)
     parser.add_argument("--summary-out", metavar="FILE", help="the summary table, as .csv")
     parser.add_argument("--plot", metavar="FILE", help="a corner plot of the first observation, as .png")
@@ -50,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.add("import", _call("import_original"), "convert a run of the original project to an export")
     add_import_paths(parser, "RUN", "the folder that holds post_mdn")
     parser.add_argument("--statistics", metavar="FILE", help="an .npz with the x_mean and x_std that its script used")
-    parser.add_argument("--names", metavar="A,B", type=lambda text: text.split(","), help="of the parameters")
+    parser.add_argument("--names", metavar="A,B", type=lambda text: text.split(","), help="the parameters' names")
 
     cli.add_presets(Path(__file__).with_name("presets"))
     return cli.main(argv)

@@ -1,4 +1,4 @@
-"""Trained models on disk: runs, checkpoints and exports."""
+"""Loads and exports trained models, from runs, checkpoints and exports."""
 
 import dataclasses
 import logging
@@ -10,7 +10,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from mdn_jax.config import BUILT_IN_SUMMARIES, ModelConfig
+from mdn_jax.config import BUILT_IN_SUMMARIES, ModelConfig, TrainConfig
 from mdn_jax.data.folders import DESCRIPTION
 from mdn_jax.data.supports import parse_supports
 from mdn_jax.models.networks import Networks
@@ -18,12 +18,12 @@ from mdn_jax.models.observations import Layout
 from mdn_jax.models.posterior import PACKAGE, VERSION, Architecture, Posterior, Spec, describe
 from mdn_jax.original.networks import OriginalNetworks
 from trainkeel.commands import PYTHON_OBJECT, StoredWeights, Weights, call_factory, untrusted_code
-from trainkeel.config import flatten, load_config
+from trainkeel.config import Overrides, flatten, load_config, named_keys
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 
 log = logging.getLogger(__name__)
-DIAGNOSTICS = "diagnostics.json"  # In a run folder: those of its last evaluation.
+DIAGNOSTICS = "diagnostics.json"  # A run folder keeps the results of its last evaluation in this file.
 
 
 class Stored(StoredWeights):
@@ -62,6 +62,16 @@ class Stored(StoredWeights):
         return {"weights": weights}
 
 
+def reading_config(saved: Mapping[str, Any], overrides: Overrides = (), allowed: tuple[str, ...] = ()) -> TrainConfig:
+    """Return a trained model's config with `overrides`, whose keys must start with one of `allowed`."""
+    config = load_config(TrainConfig, saved, overrides=overrides)
+    for key in sorted(named_keys(overrides)):
+        if not key.startswith(allowed):
+            taken = ", ".join(prefix.rstrip(".") for prefix in allowed)
+            raise UserError(f"{key} has no effect on this command, which takes {taken}")
+    return config
+
+
 def data_inputs(data: Mapping[str, Any]) -> list[object]:
     """Return the paths among the `data` keys: the sources, and any file that the task is given."""
     given = [value for value in flatten(data.get("task_kwargs", {})).values() if isinstance(value, str)]
@@ -80,20 +90,29 @@ def load_model(
     allow_code: bool = False,
     summary: nn.Module | None = None,
 ) -> Posterior:
-    """The posterior in a run folder, a checkpoint or an export: the weights that validated best.
+    """Load the posterior that validated best.
 
     Args:
-        weights: `raw` for those that the optimiser held at that step, in place of their moving average.
+        path: A run folder, a checkpoint or an export.
+        checkpoint: Which of a run's checkpoints to read: `best`, `last` or a step.
+        weights: `raw` for the weights that the optimizer held at that step, in place of the EMA weights.
         allow_code: Import the `module:factory` that the model names as its summary network.
         summary: That network itself, in place of importing it.
+
+    Returns:
+        The posterior.
+
+    Raises:
+        UserError: If `path` holds no model of mdn-jax, or its summary network is neither allowed nor given.
     """
     return read_posterior(Stored(path, checkpoint, weights, allow_code), summary)
 
 
 def read_posterior(stored: Stored, summary: nn.Module | None = None) -> Posterior:
     """Build the stored posterior. `summary` stands in for the summary network that its config names."""
-    info, found = stored.info, stored.checkpoint
-    names, families, layout = tuple(info["names"]), tuple(info["families"]), load_config(Layout, info["layout"])
+    info, path = stored.info, stored.checkpoint.path
+    names, families = tuple(info["names"]), tuple(info["families"])
+    layout = load_config(Layout, info["layout"])
     architecture: Architecture
     if "original" in info:
         architecture = OriginalNetworks(**info["original"] | {"families": families})
@@ -101,9 +120,9 @@ def read_posterior(stored: Stored, summary: nn.Module | None = None) -> Posterio
         config = load_config(ModelConfig, info["model"])
         if config.summary not in (None, *BUILT_IN_SUMMARIES) and summary is None:
             if config.summary == PYTHON_OBJECT:
-                raise UserError(f"{found.path} was trained with a Flax module as its summary; pass it as summary=")
+                raise UserError(f"{path} was trained with a Flax module as its summary; pass it as summary=")
             if not stored.allow_code:
-                raise untrusted_code(found.path, f"model.summary={config.summary}")
+                raise untrusted_code(path, f"model.summary={config.summary}")
             summary = build_summary(config)
         architecture = Networks(config, families, layout, summary)
     spec = Spec(names, parse_supports(info["supports"], names), layout, architecture)
@@ -111,6 +130,7 @@ def read_posterior(stored: Stored, summary: nn.Module | None = None) -> Posterio
 
 
 def build_summary(config: ModelConfig) -> nn.Module:
+    """Import and build the user's summary network."""
     module = call_factory(str(config.summary), config.summary_kwargs, "model.summary")
     if not isinstance(module, nn.Module):
         raise UserError(f"model.summary={config.summary} gave a {type(module).__name__}, not a flax.linen.Module")
@@ -118,12 +138,25 @@ def build_summary(config: ModelConfig) -> nn.Module:
 
 
 def export(path: PathLike, out: PathLike, *, checkpoint: str | int = "best", weights: Weights = "auto") -> Path:
-    """Write a run's weights and config, without the optimiser's state, to the folder `out`."""
+    """Write a run's weights and config for sharing, without the optimizer's state.
+
+    Args:
+        path: A run folder, a checkpoint or an export.
+        out: The folder to write.
+        checkpoint: Which of a run's checkpoints to read: `best`, `last` or a step.
+        weights: `raw` for the weights that the optimizer held, in place of the EMA weights.
+
+    Returns:
+        The folder that was written.
+
+    Raises:
+        UserError: If `path` holds no model of mdn-jax, or `out` would replace other files.
+    """
     return Stored(path, checkpoint, weights).export(out, ["model"])
 
 
 def same_model(a: Spec, b: Spec) -> bool:
-    """Whether the weights of one serve the other."""
+    """Say whether the weights of one model fit the other."""
 
     def essentials(spec: Spec) -> dict[str, Any]:
         info = describe(dataclasses.replace(spec, layout=Layout((spec.layout.width,), spec.layout.names)))

@@ -1,3 +1,4 @@
+from .fast_paths import fast_paths_enabled as fast_paths_enabled
 from .overrides import Overrides as Overrides
 from .overrides import Source as Source
 from .overrides import Sources as Sources

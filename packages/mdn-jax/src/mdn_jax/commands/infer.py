@@ -1,9 +1,8 @@
-"""`infer`: posterior draws for real observations."""
+"""`infer`: draws from the posterior for real observations."""
 
 import logging
 import math
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,12 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from mdn_jax.configure import reading_config
-from mdn_jax.data.observed import read_observations
 from mdn_jax.data.rows import Rows, plain_rows, take, values_of
 from mdn_jax.inference.draws import SUFFIXES, Draws, require_netcdf
+from mdn_jax.inference.observed import read_observations
 from mdn_jax.models.observations import Layout
 from mdn_jax.runtime.devices import find_devices
-from mdn_jax.stored import Stored, read_posterior
+from mdn_jax.stored import Stored, read_posterior, reading_config
 from trainkeel.commands import Weights
 from trainkeel.config import Overrides, named_keys
 from trainkeel.errors import UserError
@@ -43,15 +41,28 @@ def infer(
     allow_code: bool = False,
     summary: nn.Module | None = None,
 ) -> Draws:
-    """Draw from the posterior of each observation. Printing the result gives the summary table.
+    """Draw from the posterior of each observation.
 
     Args:
-        observations: A CSV whose columns are matched by name, an NPZ with `x`, an array or `Rows`.
+        path: A run folder, a checkpoint or an export.
+        observations: A CSV file whose columns are matched by name, an NPZ file with `x`, an array or `Rows`.
         out: A .csv, .npz or .nc file for the draws.
+        draws: The number of draws for each observation.
+        seed: The seed of the draws.
         summary_out: A .csv file for the summary table.
         plot: A .png file for the corner plot of the first observation.
+        overrides: Any of `data.decimal`, `data.group`, `data.time` and `run.device`.
+        checkpoint: Which of a run's checkpoints to read: `best`, `last` or a step.
+        weights: `raw` for the weights that the optimizer held, in place of the EMA weights.
+        allow_code: Import the `module:factory` that the model names as its summary network.
+        summary: That network itself, in place of importing it.
+
+    Returns:
+        The draws. Printing them gives the summary table.
+
+    Raises:
+        UserError: If the observations do not fit the model, or an output would replace an input.
     """
-    is_file = isinstance(observations, str | os.PathLike)
     stored = Stored(path, checkpoint, weights, allow_code)
     _check_outputs([(out, SUFFIXES), (summary_out, (".csv",)), (plot, (".png",))], [observations, *stored.inputs])
     saved = stored.config_values()
@@ -61,7 +72,7 @@ def infer(
         posterior = read_posterior(stored, summary)
         layout, x = posterior.spec.layout, observations
         labels: list[str] = []
-        if is_file:
+        if isinstance(x, str | os.PathLike):
             grouped = "data.group" in named_keys(overrides)
             x, labels = read_observations(Path(refuse_url(x)), layout, config.data, grouped)
         x = _as_batch(layout.in_order(x), layout)
@@ -75,14 +86,14 @@ def infer(
     if summary_out:
         result.save_summary(summary_out)
     if plot:
-        from mdn_jax.diagnostics import plot_corner
+        from mdn_jax.diagnostics import plot_corner  # Matplotlib is slow to import.
 
         with atomic_file(plot) as file:
             file.write(Image(plot_corner(values[0], result.names, title=f"Observation {result.labels[0]}")).data)
     return result
 
 
-def _check_outputs(outputs: Iterable[tuple[PathLike | None, tuple[str, ...]]], inputs: list[object]) -> None:
+def _check_outputs(outputs: list[tuple[PathLike | None, tuple[str, ...]]], inputs: list[object]) -> None:
     """Check each output that was asked for, with the suffixes that it may have."""
     taken = []
     for path, suffixes in outputs:
@@ -97,17 +108,16 @@ def _check_outputs(outputs: Iterable[tuple[PathLike | None, tuple[str, ...]]], i
 
 
 def _as_batch(x: Any, layout: Layout) -> Any:
-    """With exactly one leading axis."""
+    """Return the observations in the model's shape, with exactly one leading axis."""
     rows = plain_rows(x, "the observations")
-    values = rows.values
+    values, keeps_rows = rows.values, isinstance(x, Rows) or rows.mask is not None
     if layout.rows is None:
         values = values.reshape(-1, 1) if layout.shape == (1,) and values.ndim < 2 else values
-        if values.ndim == 2 and values.shape[1] == math.prod(layout.shape):  # From a table, for summary=flat.
+        if values.ndim == 2 and values.shape[1] == math.prod(layout.shape):  # A table has flattened them.
             values = values.reshape(-1, *layout.shape)
-    has_mask = layout.rows is not None and rows.mask is not None
-    x = rows._replace(values=values) if isinstance(x, Rows) or has_mask else values
-    if layout.rows is None and isinstance(x, Rows) and np.all(x.mask) and x.times is None:
-        x = values
+        # A model of a fixed shape takes the values of `Rows` that hide nothing and have no times.
+        keeps_rows = isinstance(x, Rows) and not (np.all(x.mask) and x.times is None)
+    x = rows._replace(values=values) if keeps_rows else values
     layout.check_shape(x)
     if values.ndim == len(layout.shape):
         return take(x, None)

@@ -1,7 +1,6 @@
 """`train`, which works in a run folder, and `fit`, which takes arrays and writes nothing."""
 
 import dataclasses
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -21,12 +20,11 @@ from mdn_jax.training.problem import build_problem
 from mdn_jax.training.trainer import PosteriorTrainer
 from trainkeel.checkpoints import run_checkpoints
 from trainkeel.commands import refuse_other_run
-from trainkeel.config import Overrides, Sources, named_keys, refuse_idle
+from trainkeel.config import Overrides, Sources, absolute_paths, named_keys, refuse_idle
 from trainkeel.errors import UserError
-from trainkeel.io import PathLike, check_output, refuse_url
+from trainkeel.io import PathLike, check_output
 from trainkeel.training import fit as run_training
 
-log = logging.getLogger(__name__)
 DATA_KEYS = {field.name for field in dataclasses.fields(DataConfig)} - {"support", "eval_fraction"}
 NEED_FILES = ("eval", "run.wandb", "run.save_every", "run.keep", *(f"data.{key}" for key in DATA_KEYS))
 
@@ -155,9 +153,7 @@ def _settle_data(config: TrainConfig, task: Task | None) -> TrainConfig:
     data = dataclasses.replace(config.data, task=None) if task else config.data
     if sum(origin is not None for origin in (task, data.task, data.source)) != 1:
         raise UserError("set one of data.task (two_moons, module:factory, ...) and data.source (a table or a folder)")
-    paths: dict[str, Any] = {key: getattr(data, key) for key in ("source", "eval_source") if getattr(data, key)}
-    paths = {key: str(Path(refuse_url(path)).expanduser().absolute()) for key, path in paths.items()}
-    return dataclasses.replace(config, data=dataclasses.replace(data, **paths))
+    return absolute_paths(dataclasses.replace(config, data=data), {"data": ("source", "eval_source")})
 
 
 def _simulations(config: TrainConfig, task: Task | None) -> Simulations:

@@ -1,1 +1,1 @@
-"""Where simulations come from: tasks, tables and folders. Nothing here imports JAX unless a task does."""
+"""Sources of simulations: tasks, tables and folders. Nothing here imports JAX unless a task does."""

@@ -1,4 +1,4 @@
-"""Tasks that ship: three of sbibm (Lueckmann et al., 2021), the original's two, and two with rows."""
+"""The built-in tasks: three from sbibm (Lueckmann et al., 2021), the original project's two, and two with rows."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -15,6 +15,7 @@ from trainkeel.errors import UserError, suggestion
 
 
 def _uniform(d: int, half_width: float) -> dict[str, Any]:
+    """Return the `Task` arguments for a uniform prior on a box around the origin."""
     return {
         "prior": lambda rng, n: rng.uniform(-half_width, half_width, (n, d)),
         "support": [(-half_width, half_width)] * d,
@@ -24,6 +25,7 @@ def _uniform(d: int, half_width: float) -> dict[str, Any]:
 
 
 def _normal(d: int, variance: float) -> dict[str, Any]:
+    """Return the `Task` arguments for an isotropic normal prior."""
     return {
         "prior": lambda rng, n: rng.normal(0, math.sqrt(variance), (n, d)),
         "log_prior": lambda theta: -0.5 * (theta**2 / variance + math.log(2 * math.pi * variance)).sum(-1),
@@ -32,13 +34,18 @@ def _normal(d: int, variance: float) -> dict[str, Any]:
 
 
 def _arc(rng: Generator, n: int) -> tuple[Any, Any]:
-    angle, radius = rng.uniform(-np.pi / 2, np.pi / 2, n), rng.normal(0.1, 0.01, n)
+    """Draw the two coordinates of n points on a noisy half circle."""
+    angle = rng.uniform(-np.pi / 2, np.pi / 2, n)
+    radius = rng.normal(0.1, 0.01, n)
     return radius * np.cos(angle) + 0.25, radius * np.sin(angle)
 
 
 def two_moons() -> Task:
+    """Return the task with two parameters whose posterior is two thin crescents."""
+
     def simulator(rng: Generator, theta: Any) -> Any:
-        (u, v), (first, second) = _arc(rng, len(theta)), theta.T / math.sqrt(2)
+        u, v = _arc(rng, len(theta))
+        first, second = theta.T / math.sqrt(2)
         return np.stack([u - np.abs(first + second), v + second - first], -1)
 
     def reference(rng: Generator, x: Any, n: int) -> Any:
@@ -56,6 +63,7 @@ def two_moons() -> Task:
 
 
 def gaussian_linear(d: int = 10) -> Task:
+    """Return the task that observes d normal parameters through normal noise."""
     return Task(
         simulator=lambda rng, theta: rng.normal(theta, math.sqrt(0.1)),
         reference=lambda rng, x, n: rng.normal(x / 2, math.sqrt(0.05), (n, d)),
@@ -64,6 +72,8 @@ def gaussian_linear(d: int = 10) -> Task:
 
 
 def slcp() -> Task:
+    """Return the task with a simple likelihood and a complex posterior: four points from a bivariate normal."""
+
     def simulator(rng: Generator, theta: Any) -> Any:
         covariance = np.empty((len(theta), 2, 2))
         covariance[:, [0, 1], [0, 1]] = theta[:, 2:4] ** 4 + 1e-6
@@ -75,6 +85,8 @@ def slcp() -> Task:
 
 
 def mixed() -> Task:
+    """Return the task with a real, a positive and a unit parameter, and one observed number."""
+
     def prior(rng: Generator, n: int) -> Any:
         return np.stack([rng.normal(size=n), rng.gamma(1, size=n), rng.beta(2, 3, n)], -1)
 
@@ -85,6 +97,8 @@ def mixed() -> Task:
 
 
 def count() -> Task:
+    """Return the task with a count among its three parameters, and one observed number."""
+
     def prior(rng: Generator, n: int) -> Any:
         p = rng.beta(2, 2, n)
         return np.stack([p, rng.negative_binomial(3, p), rng.gamma(1, 1 / (10 * p))], -1)
@@ -96,7 +110,7 @@ def count() -> Task:
 
 
 def gaussian_set(rows: int = 20) -> Task:
-    """θ ~ N(0, 1) and rows x_i ~ N(θ, 1)."""
+    """Return the task with θ ~ N(0, 1) and exchangeable rows x_i ~ N(θ, 1)."""
 
     def simulator(rng: Generator, theta: Any) -> Any:
         return rng.normal(theta[:, None], 1, (len(theta), rows, 1))
@@ -105,7 +119,7 @@ def gaussian_set(rows: int = 20) -> Task:
 
 
 def ar1(rows: int = 30, observed: float = 1.0) -> Task:
-    """x_t = rho · x_{t−1} + N(0, 1) from x_0 = 0. Each step after the first is seen with probability `observed`."""
+    """Return the task x_t = rho · x_{t−1} + N(0, 1), whose later steps are each seen with probability `observed`."""
 
     def simulator(rng: Generator, theta: Any) -> Any:
         x = rng.normal(size=(len(theta), rows, 1))
@@ -120,7 +134,22 @@ TASKS = ("two_moons", "gaussian_linear", "slcp", "mixed", "count", "gaussian_set
 
 
 def get_task(name: str, **kwargs: Any) -> Task:
-    """A built-in task, or the one that `module:factory` returns."""
+    """Return a built-in task, or the one that a function of yours builds.
+
+    Args:
+        name: `two_moons`, `gaussian_linear`, `slcp`, `mixed`, `count`, `gaussian_set`, `ar1` or `module:factory`.
+        **kwargs: Keyword arguments for the task's factory.
+
+    Returns:
+        The task.
+
+    Raises:
+        UserError: If the name is unknown, or the factory fails or returns no `Task`.
+
+    Example:
+        >>> get_task("mixed").parameters
+        ('shift', 'variance', 'probability')
+    """
     if name not in TASKS and not is_factory(name):
         raise UserError(f"data.task={name} is neither module:factory nor built in; {suggestion(name, TASKS)}")
     task = call_factory(f"{__name__}:{name}" if name in TASKS else name, kwargs, "data.task")
@@ -130,5 +159,5 @@ def get_task(name: str, **kwargs: Any) -> Task:
 
 
 def task_maker(name: str, kwargs: Mapping[str, Any]) -> Callable[[], Task]:
-    """What a worker process can be sent in place of a task, whose closures cannot be."""
+    """Return a picklable function that builds the task in a worker. The task's own closures cannot be pickled."""
     return partial(get_task, name, **kwargs)

@@ -1,4 +1,8 @@
-"""One cell of a table as a number. What could mean two numbers is refused, not guessed."""
+"""Reads one cell of a table as a number. A cell that could mean two numbers is refused.
+
+A cell is matched against both conventions before `float` converts it. Lenient readers such as pandas drop a thousands
+mark wherever it stands, so they would read 1,5 as 15.
+"""
 
 import math
 import re
@@ -8,37 +12,37 @@ from typing import Literal
 
 Decimal = Literal[".", ","]
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "missing", "<na>", "-", "–", "—", "?", "."}
-MISSING |= {"#div/0!", "#value!", "#num!", "#nv"}
+MISSING |= {"#div/0!", "#value!", "#num!", "#nv"}  # Spreadsheets write these for a formula that failed.
+ADVICE = "set data.decimal to point or comma"
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\ufeff"))
-_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # As East Asian keyboards type digits and signs.
+# These become ASCII: the full-width characters of East Asian keyboards, the minus sign and the thin spaces.
+_ASCII = {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)} | {0x2212: "-", 0x202F: " ", 0x2009: " "}
 
 
 def _spelling(mark: str, thousands: str) -> re.Pattern[str]:
-    whole = rf"[1-9]\d{{0,2}}([{thousands} '’])\d{{3}}(?:\1\d{{3}})*|\d+"  # One kind of separator throughout.
+    """Return the pattern of a number with this decimal mark."""
+    whole = rf"[1-9]\d{{0,2}}([{thousands} '’])\d{{3}}(?:\1\d{{3}})*|\d+"  # All groups have the same separator.
     # Fortran writes its D after a fraction or before a sign. Without either, as in 3d6, it is a name.
     fortran = rf"(?:\d+[{mark}]\d*|[{mark}]\d+)d[+-]?\d+|\d+d[+-]\d+"
     return re.compile(rf"[+-]?(?:(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[+-]?\d+)?|{fortran}|inf(?:inity)?)")
 
 
 _SPELLINGS: dict[Decimal, re.Pattern[str]] = {".": _spelling(".", ","), ",": _spelling(",", ".")}
-_PLAIN = {".": str.maketrans("d", "e", ", '’"), ",": str.maketrans("d,", "e.", ". '’")}
-
-
-class Unreadable(ValueError):
-    pass
+_TO_PYTHON = {".": str.maketrans("d", "e", ", '’"), ",": str.maketrans("d,", "e.", ". '’")}
 
 
 def clean(cell: str) -> str:
+    """Return the cell without invisible characters or outer spaces."""
     return unicodedata.normalize("NFC", cell).translate(_INVISIBLE).replace("\xa0", " ").strip()
 
 
 def _readings(cell: str) -> dict[Decimal, float]:
-    """The number under each decimal mark that fits."""
-    text = clean(cell).translate(_FULL_WIDTH).lower().replace("−", "-").replace("\u202f", " ").replace("\u2009", " ")
-    if text.startswith(("'", '="')):  # A spreadsheet's ways to keep a number as text.
+    """Return the cell's value under each decimal mark with which it is a number."""
+    text = clean(cell).translate(_ASCII).lower()
+    if text.startswith(("'", '="')):  # Spreadsheets keep a number as text in these two ways.
         text = text.strip("'=\"")
-    fits = (mark for mark, spelling in _SPELLINGS.items() if len(text) < 400 and spelling.fullmatch(text))
-    return {mark: float(text.translate(_PLAIN[mark])) for mark in fits}
+    marks = (mark for mark, spelling in _SPELLINGS.items() if len(text) < 400 and spelling.fullmatch(text))
+    return {mark: float(text.translate(_TO_PYTHON[mark])) for mark in marks}
 
 
 def is_number(cell: str) -> bool:
@@ -50,24 +54,25 @@ def is_missing(cell: str) -> bool:
 
 
 def decimal_marks(cells: Iterable[str]) -> set[Decimal]:
-    """The marks that some cell proves, by making sense with that one only."""
-    unproved: set[Decimal] = {".", ","}
+    """Return the decimal marks that the cells prove. A cell proves a mark if it is a number with that one only."""
+    unproved = set(_SPELLINGS)
     for cell in cells:
         if any(mark in cell for mark in unproved) and len(readings := _readings(cell)) == 1:
             unproved -= readings.keys()
-    return {mark for mark in _SPELLINGS if mark not in unproved}
+    return set(_SPELLINGS) - unproved
 
 
 def read_number(cell: str, decimal: Decimal | None) -> float:
+    """Return the cell's number, or NaN if it is missing. Raise `ValueError` if it is text or ambiguous."""
     readings = _readings(cell)
     if decimal in readings:
         return readings[decimal]
-    if decimal is None and len(values := set(readings.values())) == 1:
-        return values.pop()
+    values = sorted(set(readings.values()))
+    if decimal is None and len(values) == 1:
+        return values[0]
     if is_missing(cell):
         return math.nan
-    if len(readings) == 2:
-        either = " or ".join(f"{value:g}" for value in sorted(readings.values()))
-        raise Unreadable(f"{cell.strip()!r} could be {either}; set data.decimal to point or comma")
-    mark = f" with a decimal {'point' if decimal == '.' else 'comma'}" if readings else ""
-    raise Unreadable(f"{cell.strip()[:40]!r} is not a number{mark}")
+    if len(values) == 2:
+        raise ValueError(f"{cell.strip()!r} could be {values[0]:g} or {values[1]:g}; {ADVICE}")
+    convention = f" with a decimal {'point' if decimal == '.' else 'comma'}" if readings else ""
+    raise ValueError(f"{cell.strip()[:40]!r} is not a number{convention}")

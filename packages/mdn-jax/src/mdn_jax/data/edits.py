@@ -1,4 +1,4 @@
-"""Noticing that a simulator was edited since it made the rows that a folder or a run already has."""
+"""Detects that a simulator was edited after it made the rows of a folder or a run."""
 
 import hashlib
 import inspect
@@ -17,7 +17,7 @@ from mdn_jax.data.tasks import Outcome, Task
 from trainkeel.errors import UserError
 
 log = logging.getLogger(__name__)
-REPEATED_ROWS = 3  # Few, since each may take hours.
+REPEATED_ROWS = 3  # Only a few rows are simulated again, since each may take hours.
 ROUNDING = 1e-4  # The relative difference that another machine's arithmetic may explain.
 PROJECTIONS = 8
 
@@ -32,37 +32,37 @@ def code_digest(task: Task) -> str | None:
 
 
 def check_folder(folder: Path, task: Task, run: Callable[[range], Sequence[Outcome]]) -> None:
-    """Refuse to add to a folder if `run` no longer gives the first rows in it; warn where that cannot be told."""
-    chunks = (folders.read_chunk(folder, rows) for rows in folders.finished_chunks(folder).values())
-    if (chunk := next((chunk for chunk in chunks if "x" in chunk), None)) is None:
+    """Refuse to add to a folder if `run` no longer gives its first rows. Warn where that cannot be decided."""
+    chunk = next((chunk for chunk in folders.read_chunks(folder) if "x" in chunk), None)
+    if chunk is None:
         return
     numbers = chunk["rows"][chunk["rows"] < chunk["rows"][0] + REPEATED_ROWS]
-    rows, x = range(numbers[0], numbers[-1] + 1), folders.observation_of(chunk)
-    stored = [_values(take(x, i)) for i in range(len(numbers))]
+    rows = range(numbers[0], numbers[-1] + 1)
+    stored = [_values(chunk, i) for i in range(len(numbers))]
 
-    def again() -> tuple[list[NDArray[Any]], list[str]]:
-        """The values of those rows, of which a failed one has none, and the errors."""
+    def simulate_again() -> tuple[list[NDArray[Any]], list[str]]:
+        """Return the values of those rows, and the errors of the ones that now fail."""
         outcomes = run(rows)
         chosen = [outcomes[number - rows.start] for number in numbers]
-        packed = [folders.pack(range(1), [outcome], task.summary) for outcome in chosen]
-        found = [_values(take(folders.observation_of(one), 0)) if "x" in one else np.empty(0) for one in packed]
-        return found, [outcome.error for outcome in chosen if outcome.error]
+        values = [_values(folders.pack(range(1), [outcome], task.summary), 0) for outcome in chosen]
+        return values, [outcome.error for outcome in chosen if outcome.error]
 
-    now, errors = again()
+    now, errors = simulate_again()
     if not _agree(stored, now):
-        if _agree(now, again()[0]):
+        if _agree(now, simulate_again()[0]):
             how = f"now fails ({errors[0]})" if errors else "gives other values"
-            raise UserError(
-                f"{folder} was simulated by a task that differs in its simulator: for the rows from {rows.start}, "
-                f"this one {how}; choose another --out"
-            )
+            cause = f"differs in its simulator: for the rows from {rows.start}, this one {how}"
+            raise UserError(f"{folder} was simulated by a task that {cause}; choose another --out")
         log.warning("the simulator does not repeat itself from its seed, so an edit since %s began may pass", folder)
-    if (before := folders.read_description(folder).get("code")) and before != code_digest(task):
+    if folders.read_description(folder).get("code") not in (None, code_digest(task)):
         log.warning("the simulator's module has changed since %s began; its rows may come from two models", folder)
 
 
-def _values(x: Any) -> NDArray[Any]:
-    """Return what counts of one observation, as [rows, columns], with any times as a last column."""
+def _values(chunk: folders.Arrays, index: int) -> NDArray[Any]:
+    """Return one observation's unmasked values, [rows, columns], with any times last. A failed one has none."""
+    if "x" not in chunk:
+        return np.empty(0)
+    x = take(folders.observation_of(chunk), index)
     if not isinstance(x, Rows):
         return np.asarray(x).reshape(-1, x.shape[-1])
     values = x.values if x.times is None else np.column_stack([x.values, x.times])
@@ -70,36 +70,39 @@ def _values(x: Any) -> NDArray[Any]:
 
 
 def _agree(first: list[NDArray[Any]], second: list[NDArray[Any]]) -> bool:
+    """Say whether two lists of observations are equal up to rounding."""
     for a, b in zip(first, second, strict=True):
         if a.shape != b.shape:
             return False
         # A value near zero may be the difference of large ones, so the column's size sets the tolerance.
         alike = np.concatenate([other for other in first if other.shape[1:] == a.shape[1:]])
         size = np.abs(np.nan_to_num(alike, posinf=0, neginf=0)).max(0, initial=0)
-        if not np.allclose(a, b, 0, ROUNDING * size, equal_nan=True):
+        if not np.allclose(a, b, rtol=0, atol=ROUNDING * size, equal_nan=True):
             return False
     return True
 
 
 def sketch(data: Simulations) -> dict[str, Any]:
-    """Return a few numbers that any edit of a task moves, and rounding hardly does, and an exact checksum."""
+    """Return an exact checksum, and a few projections of the data that an edit moves but rounding hardly does."""
     parts = (data.theta, *plain_rows(data.x))
     table = np.column_stack([part.reshape(len(data), -1) for part in parts if part is not None])
     sizes = table.std(0) + 0.01 * np.abs(table.mean(0)) + 1e-300
-    # Waves stand in for random weights, whose generator a later NumPy may change.
-    by_row, by_column = (
-        np.cos(np.outer(np.arange(1, n + 1), np.arange(1, PROJECTIONS + 1)) ** 1.5) for n in table.shape
-    )
+    by_row, by_column = map(_waves, table.shape)
     values = np.sum((by_row.T @ (table / sizes)) * by_column.T, 1) / np.sqrt(table.size)
     scales = np.log(sizes) @ by_column / np.sqrt(len(sizes))
     return {"checksum": data.fingerprint(), "sketch": [*values.tolist(), *scales.tolist()]}
+
+
+def _waves(n: int) -> Any:
+    """Return weights [n, PROJECTIONS]. They are not random, because a later NumPy may change its generator."""
+    return np.cos(np.outer(np.arange(1, n + 1), np.arange(1, PROJECTIONS + 1)) ** 1.5)
 
 
 def check_run(out: Path, before: Mapping[str, Any] | None, now: Mapping[str, Any]) -> None:
     """Refuse to continue a run on simulations whose `sketch` differs from its own by more than rounding."""
     if before is None or before["checksum"] == now["checksum"]:
         return
-    if not np.allclose(before["sketch"], now["sketch"], 0, ROUNDING):
+    if not np.allclose(before["sketch"], now["sketch"], rtol=0, atol=ROUNDING):
         cause = "its simulator, prior, seed or keys have changed"
         raise UserError(f"the task's data is not what this run was trained on: {cause}; choose another --out")
     log.warning("the simulations differ slightly from those of %s: by another machine's rounding, or a small edit", out)

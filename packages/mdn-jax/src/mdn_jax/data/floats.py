@@ -1,4 +1,7 @@
-"""A user's values as float64. NumPy's own cast would drop a mask or an imaginary part, and read 2021_03 as 202103."""
+"""Converts a user's values to float64.
+
+NumPy's own cast would drop a mask or an imaginary part, and would read the text 2021_03 as 202103.
+"""
 
 from typing import Any
 
@@ -9,7 +12,7 @@ from trainkeel.errors import UserError
 
 
 def as_array(value: Any) -> NDArray[Any]:
-    """Return `value` as an array. It is a masked one if `value`, or an item of that list, hides anything."""
+    """Return `value` as an array, which is a masked array if `value` or an item of it has masked entries."""
     if not _hides_something(value):
         return np.asarray(value)
     return np.ma.stack([as_array(item) for item in value]) if isinstance(value, list | tuple) else value
@@ -22,10 +25,10 @@ def _hides_something(value: Any) -> bool:
 
 
 def masked_floats(value: Any, name: str) -> NDArray[np.float64]:
-    """Return a float64 copy of `value` that keeps its mask. What is not real numbers is refused as `name`."""
+    """Return a float64 copy of `value` that keeps its mask. Anything but real numbers is refused under `name`."""
     try:
         found = as_array(value)
-        if found.dtype.kind in "cmM":  # Complex numbers, durations and dates.
+        if found.dtype.kind in "cmM":  # These are complex numbers, durations and dates.
             raise TypeError(f"it holds {found.dtype}")
         for item in np.ma.compressed(found) if found.dtype.kind in "OSU" else ():
             if isinstance(item, complex | np.datetime64) or (isinstance(item, str | bytes) and "_" in str(item)):
@@ -36,12 +39,12 @@ def masked_floats(value: Any, name: str) -> NDArray[np.float64]:
 
 
 def as_floats(value: Any, name: str) -> NDArray[np.float64]:
-    """As `masked_floats`, but return a plain array, with NaN for what was masked."""
+    """Return a plain float64 array, with NaN for each masked entry."""
     return np.asarray(np.ma.filled(masked_floats(value, name), np.nan))
 
 
 def as_flags(value: Any, name: str) -> NDArray[np.bool_]:
-    """Return `value` as booleans. Anything but 0 and 1, such as a weight or an index, is refused as `name`."""
+    """Return `value` as booleans. Anything but 0 and 1, such as a weight or an index, is refused under `name`."""
     numbers = as_floats(value, name)
     if (odd := numbers[(numbers != 0) & (numbers != 1)]).size:
         raise UserError(f"{name} must hold only true and false, or 1 and 0; it holds {odd[0]:g}")

@@ -10,11 +10,21 @@ from trainkeel.errors import UserError
 
 
 class Rows(NamedTuple):
-    """Up to n rows of p numbers per observation. A plain array [..., n, p] stands for `Rows(array)`."""
+    """Observations of up to n rows with p numbers each. A plain array [..., n, p] stands for `Rows(array)`.
 
-    values: Any  # [..., n, p]. What the mask hides may be anything, NaN included.
-    mask: Any = None  # [..., n], true for the rows that count; by default all.
-    times: Any = None  # [..., n], for a sequence at irregular times; rows are put in their order.
+    Args:
+        values: The rows, [..., n, p]. A masked row may hold anything, NaN included.
+        mask: True for the rows that count, [..., n]. By default all do.
+        times: The time of each row of a sequence, [..., n]. The model sorts the rows by it.
+    """
+
+    values: Any
+    mask: Any = None
+    times: Any = None
+
+
+def as_rows(x: Any) -> Rows:
+    return x if isinstance(x, Rows) else Rows(x)
 
 
 def plain_rows(x: Any, name: str = "x") -> Rows:
@@ -22,7 +32,7 @@ def plain_rows(x: Any, name: str = "x") -> Rows:
 
     A row that a NumPy masked array hides as a whole does not count. Any other hidden entry becomes NaN.
     """
-    values, mask, times = x if isinstance(x, Rows) else Rows(x)
+    values, mask, times = as_rows(x)
     values = masked_floats(values, name)
     mask = None if mask is None else as_flags(mask, f"the mask of {name}")
     if values.ndim > 1 and np.ma.is_masked(values) and (hidden := np.ma.getmaskarray(values).all(-1)).any():
@@ -34,8 +44,19 @@ def plain_rows(x: Any, name: str = "x") -> Rows:
 
 
 def stack_rows(observations: Sequence[Any]) -> Rows:
-    """Pad observations [n_i, p] (arrays or `Rows`) of different lengths to one `Rows` [len(observations), n, p]."""
-    return concatenate_rows([take(_arrays(x), None) for x in observations])
+    """Pad observations of different lengths into one batch.
+
+    Args:
+        observations: Arrays or `Rows`, each [n_i, p].
+
+    Returns:
+        `Rows` with values [len(observations), max(n_i), p], and a mask that hides the padding.
+
+    Example:
+        >>> stack_rows([np.ones((1, 3)), np.ones((2, 3))]).mask.tolist()
+        [[True, False], [True, True]]
+    """
+    return concatenate_rows([take(_typed_rows(x), None) for x in observations])
 
 
 def concatenate_rows(batches: Sequence[Rows]) -> Rows:
@@ -43,24 +64,18 @@ def concatenate_rows(batches: Sequence[Rows]) -> Rows:
     n = max(batch.values.shape[1] for batch in batches)
 
     def join(arrays: list[Any]) -> Any:
-        return np.concatenate([_pad(np.asarray(array), n) for array in arrays])
+        return np.concatenate([np.pad(a, [(0, 0), (0, n - a.shape[1])] + [(0, 0)] * (a.ndim - 2)) for a in arrays])
 
-    mask = join([np.ones(b.values.shape[:2], bool) if b.mask is None else b.mask.astype(bool) for b in batches])
-    if all(batch.times is None for batch in batches):
-        return Rows(join([batch.values for batch in batches]), mask)
+    masks = [np.ones(b.values.shape[:2], bool) if b.mask is None else b.mask.astype(bool) for b in batches]
     times = [np.full(b.values.shape[:2], np.nan) if b.times is None else b.times for b in batches]
-    return Rows(join([batch.values for batch in batches]), mask, join(times))
+    timed = any(batch.times is not None for batch in batches)
+    return Rows(join([batch.values for batch in batches]), join(masks), join(times) if timed else None)
 
 
-def _arrays(x: Any) -> Rows:
-    """As `plain_rows`, but values that hide nothing keep their type."""
+def _typed_rows(x: Any) -> Rows:
+    """Return `plain_rows(x)`, but let values without masked entries keep their dtype."""
     rows, given = plain_rows(x), as_array(values_of(x))
     return rows if np.ma.is_masked(given) else rows._replace(values=given)
-
-
-def _pad(array: Any, n: int) -> Any:
-    missing = n - array.shape[1]
-    return np.pad(array, [(0, 0), (0, missing), *[(0, 0)] * (array.ndim - 2)]) if missing else array
 
 
 def take(x: Any, index: Any) -> Any:
@@ -69,4 +84,9 @@ def take(x: Any, index: Any) -> Any:
 
 
 def values_of(x: Any) -> Any:
-    return x.values if isinstance(x, Rows) else x
+    return as_rows(x).values
+
+
+def unwrap_full_rows(x: Any) -> Any:
+    """Return the plain array of `Rows` that hide nothing, for a model of a fixed shape. Anything else stays."""
+    return x.values if isinstance(x, Rows) and x.mask.all() else x

@@ -1,4 +1,4 @@
-"""Where a parameter may lie, as users declare it."""
+"""The supports of parameters, as users declare them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,20 +6,23 @@ from typing import Any, NamedTuple
 
 from trainkeel.errors import UserError, suggestion
 
+MAX_COUNT = 2**24  # Beyond it, float32 skips integers.
+
 
 class Support(NamedTuple):
+    """An interval, or if `discrete` the counts 0, 1, 2, ..."""
+
     low: float = -math.inf
     high: float = math.inf
-    discrete: bool = False  # A count: 0, 1, 2, ...
+    discrete: bool = False
 
     def plain(self) -> str | list[float | None]:
-        """As JSON or YAML, which `parse_supports` takes back."""
-        return (
-            "count" if self.discrete else [bound if math.isfinite(bound) else None for bound in (self.low, self.high)]
-        )
+        """Return the form for JSON or YAML, which `parse_supports` reads back."""
+        bounds = [bound if math.isfinite(bound) else None for bound in (self.low, self.high)]
+        return "count" if self.discrete else bounds
 
     def family(self, native: bool) -> str:
-        """The kind of mixture that models it: Gaussian after a log or a probit, or the support's own."""
+        """Name the family of its mixture's components: Gaussian after a link, or if `native` the support's own."""
         if self.discrete:
             return "negative_binomial" if native else "floored_lognormal"
         if native and math.isfinite(self.low):
@@ -34,10 +37,13 @@ NAMED = {"real": Support(), "positive": Support(0), "unit": Support(0, 1), "coun
 Supports = Sequence[Any] | Mapping[str, Any] | None
 
 
+def default_names(count: int) -> tuple[str, ...]:
+    return tuple(f"theta_{j}" for j in range(count))
+
+
 def parse_supports(supports: Supports, names: Sequence[str]) -> tuple[Support, ...]:
-    """One entry per parameter, in order or by name: (low, high), or real, positive, unit or count."""
-    if supports is None:
-        supports = {}
+    """Return each parameter's support. The entries, in order or by name, are (low, high) or a key of `NAMED`."""
+    supports = {} if supports is None else supports
     if isinstance(supports, Mapping):
         for name in supports:
             if name not in names:
@@ -64,4 +70,5 @@ def _parse(entry: Any, name: str) -> Support:
 
 
 def _bound(value: Any, missing: float) -> float:
+    """Read one end of an interval. None leaves it open, and YAML's `.inf` may arrive as text."""
     return missing if value is None else float(value.replace(".inf", "inf") if isinstance(value, str) else value)

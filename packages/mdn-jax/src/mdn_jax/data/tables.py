@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from mdn_jax.data.cells import Decimal, clean, decimal_marks, is_missing, is_number, read_number
 from trainkeel.errors import UserError, suggestion
-from trainkeel.io import PathLike, read_text
+from trainkeel.io import NotText, PathLike, read_text
 
 log = logging.getLogger(__name__)
 DELIMITERS = "\t;,| "  # Where several fit equally well, the earlier one is taken.
@@ -40,7 +40,7 @@ class Table:
     lines: list[int]  # Each row's line number in the file.
     columns: list[tuple[str, ...]]
     delimiter: str
-    decimal: Decimal | None  # The decimal mark that the user has set.
+    decimal: str  # The value of data.decimal: auto, point or comma.
 
     def find(self, name: str, key: str) -> int:
         """Return the column of this name, which the config `key` asks for. Case and spacing only break ties."""
@@ -94,21 +94,24 @@ class Table:
     @cached_property
     def _mark(self) -> Decimal | None:
         """The decimal mark, if the user or the cells settle it."""
-        if self.decimal:
-            return self.decimal
+        if self.decimal != "auto":
+            return "." if self.decimal == "point" else ","
         marks = decimal_marks(chain(*self.columns))
         if not marks and self.delimiter == "," and not any("," in cell for cell in chain(*self.columns)):
             return "."
         return marks.pop() if len(marks) == 1 else None
 
 
-def read_table(path: PathLike, expected: Sequence[str] = (), decimal: Decimal | None = None) -> Table:
+def read_table(path: PathLike, expected: Sequence[str] = (), decimal: str = "auto") -> Table:
     """Read a delimited text file. `expected` are names that its header should hold, which help to find it."""
     path = Path(path)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".zip", ".h5", ".pkl", ".npy"):
         raise UserError(f"{path}: {path.suffix} files are not read; save the table as CSV or NPZ")
-    text = read_text(path).lstrip("\ufeff")
-    if "\0" in text:
+    try:
+        text = read_text(path).lstrip("\ufeff")
+    except NotText:
+        text = None
+    if text is None or "\0" in text:
         raise UserError(f"{path} is not a text table; save it as CSV or NPZ")
     delimiter, start, has_header = _locate_table(text, expected)
     try:
@@ -193,19 +196,24 @@ def _locate_table(text: str, expected: Sequence[str]) -> tuple[str, int, bool]:
     rows = samples.get(delimiter, [])
     first = next((i for i, cells in enumerate(rows) if _is_data(cells)), len(rows))
     has_header = 0 < first < len(rows) and _width(rows[first - 1]) >= _width(rows[first]) - 1
-    if has_header and min(_width(rows[first - 1]), _width(rows[first])) == 1:
-        delimiter = "\t"  # There is one column, with decimal commas in its cells or a space in its name.
+    # A row that is not split shows that there is one column, with decimal commas in it or a space in its name.
+    telling = rows[first - 1 : first + 1] if has_header else filter(_is_data, rows)
+    if delimiter in ", " and any(len(cells) == 1 for cells in telling) and is_number(delimiter.join(rows[first])):
+        delimiter = "\t"
     return delimiter, first - has_header, has_header
 
 
 def _detect_delimiter(text: str, samples: dict[str, list[Cells]]) -> str:
-    """Let CleverCSV choose among the delimiters that give a row of numbers alone, or else among all."""
+    """Let CleverCSV choose among the delimiters that split rows into numbers, or else into numbers and labels."""
     import clevercsv  # It takes a moment to import, and a header with known names does not need it.
 
-    numeric = [d for d, rows in samples.items() if any(len(row) > 1 and all(map(is_number, row)) for row in rows)]
-    sample = "".join(islice(io.StringIO(text[:20_000]), LOOKAHEAD))
-    dialect = clevercsv.Detector().detect(sample, delimiters=numeric or list(DELIMITERS))
-    return str((dialect and dialect.delimiter) or (numeric or DELIMITERS)[0])
+    # Only the later half of each sample is used, since titles would mislead.
+    later = [(d, cells) for d, rows in samples.items() for cells in rows[(len(rows) - 1) // 2 :] if _is_data(cells)]
+    split = [(d, cells) for d, cells in later if len(cells) > 1 and not any(cell.endswith(",") for cell in cells)]
+    fitting = [d for d, cells in split if all(map(is_number, cells))] or [d for d, _ in split] or ["\t"]
+    sample = text[:20_000].splitlines()[:LOOKAHEAD]
+    dialect = clevercsv.Detector().detect("\n".join(sample[len(sample) // 2 :]), delimiters=sorted(set(fitting)))
+    return str(dialect.delimiter) if dialect and dialect.delimiter else fitting[0]
 
 
 def _names(cells: Cells) -> Cells:

@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdn_jax.data.floats import as_floats, masked_floats
-from mdn_jax.data.rows import Rows, plain_rows, stack_rows, take, values_of
+from mdn_jax.data.rows import Rows, as_rows, plain_rows, stack_rows, take, values_of
 from mdn_jax.data.supports import Supports
 from trainkeel.errors import UserError
 from trainkeel.seeding import derive_seed, seeded
 
 
 class Outcome(NamedTuple):
-    """Of one row. If the simulator failed, x is None and `error` says why."""
+    """The result of simulating one row. If the simulator failed, x is None and `error` says why."""
 
     theta: NDArray[np.float64]
     x: Any
@@ -27,19 +27,33 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    """A model to infer. One row at a time: `prior(rng)` → θ [d] and `simulator(rng, θ)` → x.
+    """A prior and a simulator, whose parameters are to be inferred.
 
-    x is [p], or [n, p] or `Rows` with any n. `rng` is a numpy Generator that depends on the seed and the row only;
-    the global generators of numpy and Python are seeded as well. In a NumPy masked array, a row that is hidden as a
-    whole does not count, and any other hidden entry is a missing value.
+    Both get a NumPy generator `rng` that depends only on the seed and the row. The global generators of NumPy and
+    Python are seeded as well.
 
-    Attributes:
-        support: Per parameter, in order or by name: (low, high), or real, positive, unit or count.
-        summary: For x with rows: set, sequence or flat.
-        batched: `prior(rng, n)` → [n, d] and `simulator(rng, θ [n, d])` → [n, ...], seeded by chunk.
-        backend: With jax, `rng` is a key, and functions of one row are vmapped and compiled.
-        log_prior: θ [n, d] → [n], which `eval` reports beside the posterior's log density.
-        reference: (rng, x, n) → [n, d] draws from the exact posterior, for C2ST.
+    Args:
+        prior: `prior(rng)` returns θ, [d].
+        simulator: `simulator(rng, theta)` returns x, as [p], or as [n, p] or `Rows` with any n. In a NumPy masked
+            array, a row that is hidden as a whole does not count, and any other hidden entry is a missing value.
+        parameters: The names of the parameters.
+        support: For each parameter, in order or by name: (low, high), `real`, `positive`, `unit` or `count`.
+        observations: The names of the columns of x.
+        summary: How to read an x with rows: `set`, `sequence` or `flat`.
+        batched: If true, `prior(rng, n)` returns [n, d] and `simulator(rng, thetas)` returns [n, ...]. They are
+            then seeded by chunk.
+        backend: With `jax`, `rng` is a key, and functions of one row are vmapped and compiled.
+        log_prior: Maps θ [n, d] to its log density [n], which `eval` reports beside the posterior's.
+        reference: `reference(rng, x, n)` returns draws [n, d] from the exact posterior, for C2ST.
+
+    Raises:
+        UserError: If the backend is unknown.
+
+    Example:
+        >>> from mdn_jax import draw_simulations
+        >>> task = Task(lambda rng: rng.random(), lambda rng, theta: rng.normal(theta, 1, 3), ["mean"], ["unit"])
+        >>> draw_simulations(task, 10).x.shape
+        (10, 3)
     """
 
     prior: Callable[..., Any]
@@ -60,34 +74,37 @@ class Task:
     def __getstate__(self) -> Mapping[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compiled"}
 
-    def run(self, seed: int, start: int, size: int, rows: Sequence[int], simulate: bool = True) -> list[Outcome]:
-        """The given `rows` of the chunk of `size` rows at `start`. Without `simulate`, only their parameters."""
+    def run(self, seed: int, size: int, rows: range, simulate: bool = True) -> list[Outcome]:
+        """Simulate `rows`, which lie within one chunk of `size` rows. Without `simulate`, only draw their θ."""
+        start = rows.start - rows.start % size
+        places = [row - start for row in rows]
         with contextlib.redirect_stdout(sys.stderr):  # Standard output is for a command's result.
             if self.batched:
+                # The whole chunk is simulated, so that a row does not depend on how many were asked for.
                 thetas = self._theta(seed, "chunk", start, size)
                 if len(thetas) != size:
                     raise UserError(f"a batched prior must return [n, d]; for n = {size} it gave {thetas.shape}")
-                # Whole chunks, so that a row does not depend on how many were asked for.
                 if simulate and (whole := self._outcome(thetas, seed, "chunk", start)).error is None:
-                    return _unstack(thetas, whole.x, [row - start for row in rows])
-                return [
-                    self.run_alone(thetas[row - start], seed, row) if simulate else _pending(thetas[row - start])
-                    for row in rows
-                ]
-            if self.backend == "jax" and simulate:
+                    return _unstack(thetas, whole.x, places)
+                chosen = [thetas[place] for place in places]
+            elif self.backend == "jax" and simulate:
                 thetas, xs = self._run_compiled(derive_seed(seed, "row") % 2**31, np.arange(start, start + size))
-                return _unstack(as_floats(thetas, "θ").reshape(size, -1), _to_numpy(xs), [r - start for r in rows])
-            singles = [self._theta(seed, "row", row)[0] for row in rows]
-            return [self.run_alone(t, seed, r) if simulate else _pending(t) for t, r in zip(singles, rows, strict=True)]
+                return _unstack(as_floats(thetas, "θ").reshape(size, -1), _to_numpy(xs), places)
+            else:
+                chosen = [self._theta(seed, "row", row)[0] for row in rows]
+            if not simulate:
+                return [Outcome(theta, None, "not simulated") for theta in chosen]
+            return [self.run_alone(theta, seed, row) for theta, row in zip(chosen, rows, strict=True)]
 
     def run_alone(self, theta: NDArray[np.float64], seed: int, row: int) -> Outcome:
+        """Simulate one row in a call of its own, so that a failure is that row's alone."""
         if not self.batched:
             return self._outcome(theta, seed, "row", row)
         found = self._outcome(theta[None], seed, "row", row)
         return Outcome(theta, None, found.error) if found.error else _unstack(theta[None], found.x, [0])[0]
 
     def _theta(self, seed: int, unit: str, index: int, *size: int) -> NDArray[np.float64]:
-        """[rows, d]."""
+        """Draw θ [rows, d] for the row or the chunk (the `unit`) at `index`."""
         try:
             theta = as_floats(self._call(self.prior, derive_seed(seed, "prior", unit, index), *size), "θ")
         except Exception as error:
@@ -98,8 +115,9 @@ class Task:
     def _outcome(self, theta: NDArray[np.float64], seed: int, unit: str, index: int) -> Outcome:
         try:
             x = self._call(self.simulator, derive_seed(seed, "simulator", unit, index), theta.copy())
+            x = None if x is None else _to_numpy(x)
             # A bare NaN is a common way to report a failure, whatever the shape of a success.
-            if x is None or (values_of(x := _to_numpy(x)).ndim == 0 and not np.isfinite(x)):
+            if x is None or (values_of(x).ndim == 0 and not np.isfinite(x)):
                 return Outcome(theta, None, f"the simulator returned {x}")
             return Outcome(theta, x)
         except (Exception, SystemExit) as error:
@@ -125,26 +143,23 @@ class Task:
         import jax
 
         def one(seed: Any, row: Any) -> tuple[Any, Any]:
-            first, second = jax.random.split(jax.random.fold_in(jax.random.key(seed), row))
-            theta = self.prior(first)
-            return theta, self.simulator(second, theta)
+            prior_key, simulator_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), row))
+            theta = self.prior(prior_key)
+            return theta, self.simulator(simulator_key, theta)
 
         return jax.jit(jax.vmap(one, (None, 0)))
 
 
-def _pending(theta: NDArray[np.float64]) -> Outcome:
-    return Outcome(theta, None, "not simulated")
-
-
 def _to_numpy(x: Any) -> Any:
-    """Masked arrays stay so until `stack_observations`, which knows whether x has rows."""
-    if isinstance(x, Rows):
-        return plain_rows(x)._replace(values=masked_floats(x.values, "x"))
-    return masked_floats(x, "x")
+    """Convert a simulator's result. A masked array stays one until `stack_observations` knows whether x has rows."""
+    values = masked_floats(values_of(x), "x")
+    return plain_rows(x)._replace(values=values) if isinstance(x, Rows) else values
 
 
 def _unstack(thetas: NDArray[np.float64], xs: Any, rows: Sequence[int]) -> list[Outcome]:
-    if (shape := values_of(xs).shape)[:1] != (len(thetas),):
+    """Return the outcomes of some rows of a batch."""
+    shape = values_of(xs).shape
+    if shape[:1] != (len(thetas),):
         raise UserError(f"a batched simulator must return one x per θ; for {len(thetas)} it gave shape {shape}")
     if isinstance(xs, Rows):
         xs = Rows(xs.values, *(None if part is None else np.broadcast_to(part, shape[:2]) for part in xs[1:]))
@@ -152,17 +167,22 @@ def _unstack(thetas: NDArray[np.float64], xs: Any, rows: Sequence[int]) -> list[
 
 
 def stack_observations(xs: Sequence[Any], summary: str | None) -> Any:
-    """One array [N, ...], or `Rows` where there are masks, times or different lengths."""
-    if summary in ("set", "sequence"):  # Then a plain vector is rows of one number.
-        xs = [x if isinstance(x, Rows) else Rows(x) for x in xs]
-        xs = [x._replace(values=x.values[:, None]) if x.values.ndim == 1 else x for x in xs]
+    """Return one array [N, ...], or `Rows` where there are masks, times or different lengths."""
+    if summary in ("set", "sequence"):  # A plain vector then means rows of one number.
+        xs = [x._replace(values=x.values[:, None]) if x.values.ndim == 1 else x for x in map(as_rows, xs)]
     xs = [_without_masked_arrays(x, summary) for x in xs]
-    shapes = sorted({values_of(x).shape for x in xs})
+    shape = common_shape(xs, "the simulator returned", batch_axes=0)
+    return stack_rows(xs) if shape is None else np.stack(xs).reshape(len(xs), *(shape or (1,)))
+
+
+def common_shape(xs: Sequence[Any], subject: str, batch_axes: int) -> tuple[int, ...] | None:
+    """Return the shape that all observations have, or None if they must be joined as `Rows`."""
+    shapes: list[tuple[int, ...]] = sorted({values_of(x).shape[batch_axes:] for x in xs})
     if len(shapes) == 1 and not any(isinstance(x, Rows) for x in xs):
-        return np.stack(xs).reshape(len(xs), *(shapes[0] or (1,)))
+        return shapes[0]
     if any(len(shape) != 2 or shape[1] != shapes[0][-1] for shape in shapes):
-        raise UserError(f"the simulator returned shapes {shapes[0]} and {shapes[-1]}; only n in [n, p] may vary")
-    return stack_rows(xs)
+        raise UserError(f"{subject} shapes {shapes[0]} and {shapes[-1]}; only n in [n, p] may vary")
+    return None
 
 
 def _without_masked_arrays(x: Any, summary: str | None) -> Any:

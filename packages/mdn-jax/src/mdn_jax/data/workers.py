@@ -1,10 +1,10 @@
-"""Chunks of simulations, in this process or in workers that are allowed to die or to hang."""
+"""Runs chunks of simulations, in this process or in workers that are allowed to die or to hang."""
 
 import contextlib
 import multiprocessing
 import os
 import pickle
-import queue
+import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed, wait
 from concurrent.futures.process import BrokenProcessPool
@@ -15,17 +15,26 @@ from trainkeel.errors import RunError, UserError
 from trainkeel.training import end_with_parent, kill_group
 
 Source = Task | Callable[[], Task]
-_task: Task  # In a worker.
+Chunk = tuple[range, list[Outcome]]
+_task: Task  # Each worker process sets its own.
 
 
 class _Lost(Exception):
-    """A worker died, or was killed for taking too long. The message is what its row's failure says."""
+    """A worker died, or was killed for taking too long. The message becomes its row's error."""
+
+
+def build_task(source: Source) -> Task:
+    return source if isinstance(source, Task) else source()
+
+
+def split_into_chunks(count: int, size: int) -> list[range]:
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 def _start_worker(source: Source) -> None:
     global _task
     end_with_parent()
-    _task = source if isinstance(source, Task) else source()
+    _task = build_task(source)
 
 
 def _call(method: str, *args: Any) -> Any:
@@ -37,20 +46,21 @@ def _is_vectorised() -> bool:
 
 
 class _Worker:
-    """One process, replaced when it dies or overruns `max_seconds` for a row, so that a row can be blamed."""
+    """One process. It is replaced when it dies or overruns `max_seconds`, and the row that caused it then fails."""
 
     def __init__(self, source: Source, max_seconds: float | None) -> None:
-        self.source, self.max_seconds, self.closed = source, max_seconds, False
+        self.source, self.max_seconds = source, max_seconds
+        self.closed = False
         self.pool: ProcessPoolExecutor | None = None
 
     def run(self, seed: int, size: int, rows: range) -> list[Outcome]:
-        arguments = seed, _chunk_start(rows, size), size, rows
+        """Simulate the rows at once if that works, and otherwise one by one."""
         # Under a limit, rows that do not share a call are timed one by one, which finds a hang much sooner.
         if self.max_seconds is None or self._must(_is_vectorised):
             with contextlib.suppress(_Lost):
-                return list(self._ask(_call, "run", *arguments, rows=size))
-        pending = self._must(_call, "run", *arguments, False)
-        return [self._run_alone(theta, seed, row) for row, (theta, _, _) in zip(rows, pending, strict=True)]
+                return list(self._ask(_call, "run", seed, size, rows, rows=size))
+        pending = self._must(_call, "run", seed, size, rows, False)
+        return [self._run_alone(outcome.theta, seed, row) for row, outcome in zip(rows, pending, strict=True)]
 
     def _run_alone(self, theta: Any, seed: int, row: int) -> Outcome:
         try:
@@ -59,7 +69,7 @@ class _Worker:
             return Outcome(theta, None, str(cause))
 
     def _must(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Do a call that simulates nothing, so that no row is to blame if it fails."""
+        """Make a call that simulates nothing. If the worker is lost in it, the whole command fails."""
         try:
             return self._ask(function, *args)
         except _Lost:
@@ -67,7 +77,7 @@ class _Worker:
             raise RunError(f"a worker dies before it simulates; {advice}") from None
 
     def _ask(self, function: Callable[..., Any], *args: Any, rows: int = 0) -> Any:
-        """Call the function in the worker, within the time that `rows` simulations may take; with 0, in any time."""
+        """Call the function in the worker, within the time that `rows` simulations may take. 0 sets no limit."""
         if self.closed:
             raise RunError("the simulations were stopped")
         seconds = self.max_seconds * rows if self.max_seconds and rows else None
@@ -76,7 +86,8 @@ class _Worker:
                 context = multiprocessing.get_context("spawn")
                 self.pool = pool = ProcessPoolExecutor(1, context, _start_worker, (self.source,))
                 pool.submit(os.getpid).result()  # Starting up is not part of a row's time.
-            if wait([future := pool.submit(function, *args)], seconds).done:
+            future = pool.submit(function, *args)
+            if wait([future], seconds).done:
                 return future.result()
             cause = f"it took longer than data.max_seconds={self.max_seconds:g}"
         except BrokenProcessPool:
@@ -86,22 +97,18 @@ class _Worker:
 
     def _kill(self) -> None:
         pool, self.pool = self.pool, None
-        if pool is None:
-            return
-        for process in list((pool._processes or {}).values()):  # It may be hours into a chunk.
-            kill_group(process)
-        pool.shutdown(cancel_futures=True)
+        if pool is not None:
+            for process in list((pool._processes or {}).values()):  # It may be hours into a chunk.
+                kill_group(process)
+            pool.shutdown(cancel_futures=True)
 
     def close(self) -> None:
         self.closed = True
         self._kill()
 
 
-def _chunk_start(rows: range, size: int) -> int:
-    return rows.start - rows.start % size
-
-
 def check_sendable(source: Source, workers: int) -> None:
+    """Refuse a task that cannot be pickled, if it has to go to workers."""
     try:
         if workers:
             pickle.dumps(source)
@@ -112,29 +119,26 @@ def check_sendable(source: Source, workers: int) -> None:
 
 def run_chunks(
     source: Source, seed: int, size: int, chunks: Sequence[range], workers: int = 0, max_seconds: float | None = None
-) -> Generator[tuple[range, list[Outcome]], None, None]:
-    """Yield each chunk, or part of one, with its outcomes, as they finish.
+) -> Generator[Chunk, None, None]:
+    """Yield the rows and outcomes of each chunk as it finishes.
 
-    Without workers, a crash takes this process too, and `max_seconds` for a row cannot be enforced.
+    Without workers, a crash ends this process too, and `max_seconds` cannot be enforced.
     """
     if not workers:
-        task = source if isinstance(source, Task) else source()
-        yield from ((rows, task.run(seed, _chunk_start(rows, size), size, rows)) for rows in chunks)
+        task = build_task(source)
+        yield from ((rows, task.run(seed, size, rows)) for rows in chunks)
         return
     check_sendable(source, workers)
     everyone = [_Worker(source, max_seconds) for _ in range(workers)]
-    idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-    for worker in everyone:
-        idle.put(worker)
+    unclaimed, own = everyone.copy(), threading.local()
 
-    def run(rows: range) -> tuple[range, list[Outcome]]:
-        worker = idle.get()
-        try:
-            return rows, worker.run(seed, size, rows)
-        finally:
-            idle.put(worker)
+    def claim_worker() -> None:
+        own.worker = unclaimed.pop()  # Each thread drives one worker, for as long as it lives.
 
-    with ThreadPoolExecutor(workers) as threads:
+    def run(rows: range) -> Chunk:
+        return rows, own.worker.run(seed, size, rows)
+
+    with ThreadPoolExecutor(workers, initializer=claim_worker) as threads:
         try:
             for future in as_completed([threads.submit(run, rows) for rows in chunks]):
                 yield future.result()

@@ -1,5 +1,6 @@
 """All calibration checks of one posterior, and what they mean in words."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,29 +20,42 @@ from trainkeel.errors import UserError
 
 ALPHA = 0.01  # The chance, at most, that an exact posterior is called miscalibrated.
 LEVELS = (0.5, 0.8, 0.9, 0.95)
-POINTS = 2**15  # Draws per call, which bounds the memory.
+POINTS = 2**15  # The number of draws in one call, which bounds the memory.
 
 
 @dataclass(frozen=True)
 class Assessment:
-    """Each of `marginal`, `joint` and `tarp` is uniform on (0, 1) for a calibrated posterior."""
+    """The calibration statistics of a posterior with d parameters, on B simulations.
+
+    For a calibrated posterior, each of `marginal`, `joint` and `tarp` is uniform on (0, 1).
+
+    Args:
+        names: The name of each parameter.
+        marginal: The scaled rank of θ* among the draws, [B, d].
+        joint: The share of draws with a higher density than θ*, [B], or None if the model has no joint density.
+        tarp: The share of draws that lie nearer to a random point than θ* does, [B].
+        log_density: The log density of θ*, [B], or None if the model has no joint density.
+        gain: The marginal log density of θ* given its own x, minus that given another x, [B, d].
+        contraction: 1 minus the posterior's mean variance over the prior's, [d].
+    """
 
     names: tuple[str, ...]
-    marginal: NDArray[Any]  # [B, d]: the rank of θ* among the draws.
-    joint: NDArray[Any] | None  # [B]: the share of draws with a higher density than θ*; None without a density.
-    tarp: NDArray[Any]  # [B]
-    log_density: NDArray[Any] | None  # [B]
-    gain: NDArray[Any]  # [B, d]: the marginal log density of θ* given its own x, less that given another.
-    contraction: NDArray[Any]  # [d]: 1 − the posterior's mean variance over the prior's.
+    marginal: NDArray[Any]
+    joint: NDArray[Any] | None
+    tarp: NDArray[Any]
+    log_density: NDArray[Any] | None
+    gain: NDArray[Any]
+    contraction: NDArray[Any]
 
     @property
     def findings(self) -> list[str]:
-        """Such as "overconfident in beta"; none if every test passes."""
-        level, found = ALPHA / (3 * len(self.names) + 2), []
+        """The faults that were found, such as "overconfident in beta". It is empty if every test passes."""
+        level = ALPHA / (3 * len(self.names) + 2)  # There are three tests for each parameter, and two joint ones.
+        limit = stats.norm.isf(level / 2)
+        found = []
         for name, u in zip(self.names, self.marginal.T, strict=True):
             # Under uniformity u and |2u − 1| both have mean 1/2 and variance 1/12.
             shift, spread = ((values.mean() - 0.5) * np.sqrt(12 * len(u)) for values in (u, np.abs(2 * u - 1)))
-            limit = stats.norm.isf(level / 2)
             if abs(shift) > max(limit, abs(spread)):
                 found.append(bias_finding(u, f"in {name}"))
             elif abs(spread) > limit or _uniformity(u) < level:
@@ -56,6 +70,7 @@ class Assessment:
 
     @property
     def verdict(self) -> str:
+        """The findings in one line, with the parameters about which the model has learnt next to nothing."""
         gain = np.clip(np.nan_to_num(self.gain), -10, 10)
         unlearnt = gain.mean(0) <= np.maximum(2 * gain.std(0) / np.sqrt(len(gain)), 0.005)
         parts = self.findings or [f"calibrated, as far as {len(gain):,} simulations can tell"]
@@ -64,10 +79,15 @@ class Assessment:
         return "; ".join(parts)
 
     def to_dict(self) -> dict[str, Any]:
+        """Summarise the assessment for JSON.
+
+        Returns:
+            The `verdict`, the joint statistics, and under `parameters` the statistics of each parameter.
+        """
         covered, d = central_coverage(self.marginal, LEVELS), len(self.names)
         parameters = {
             name: {
-                "sbc_p_value": min(1.0, d * _uniformity(self.marginal[:, j])),  # Corrected for d tests.
+                "sbc_p_value": min(1.0, d * _uniformity(self.marginal[:, j])),  # It is corrected for d tests.
                 "coverage": dict(zip(map(str, LEVELS), covered[:, j].tolist(), strict=True)),
                 "contraction": float(self.contraction[j]),
             }
@@ -89,11 +109,13 @@ class Assessment:
 
 
 def _uniformity(u: NDArray[Any]) -> float:
+    """Return the p-value of the Kolmogorov–Smirnov test that u is uniform on (0, 1)."""
     return float(stats.kstest(u, "uniform").pvalue)
 
 
 @partial(compiled, static=(1,))
 def _measure(posterior: Posterior, draws: int, seed: Any, theta: Any, other: Any, x: Any) -> dict[str, Any]:
+    """Draw for each x, and score its true parameters `theta`, those of an `other` row, and the draws."""
     samples = posterior.sample(jax.random.key(seed), x, draws)
     own, foreign = posterior.marginal_log_prob(jax.numpy.stack([theta, other]), x)
     found = {"samples": samples, "own": own, "foreign": foreign}
@@ -104,26 +126,37 @@ def _measure(posterior: Posterior, draws: int, seed: Any, theta: Any, other: Any
 
 
 def assess(posterior: Posterior, theta: Any, x: Any, *, draws: int = 500, seed: int = 0) -> Assessment:
-    """Judge a posterior on pairs θ* [B, d] and x [B, ...] from prior and simulator that it has not seen."""
+    """Test a posterior's calibration on simulations that it has not seen.
+
+    Args:
+        posterior: The trained posterior.
+        theta: The true parameters θ*, drawn from the prior, [B, d].
+        x: What the simulator made of each, [B, ...].
+        draws: The number of posterior draws for each simulation.
+        seed: The seed of the draws and of breaking ties.
+
+    Returns:
+        The statistics, with their `verdict`.
+
+    Raises:
+        UserError: If the shapes do not fit the model, or the draws would be more than 2 × 10⁸ values.
+    """
     x = posterior.spec.layout.in_order(x)
     theta, count = as_floats(in_parameter_order(theta, posterior.names), "theta"), len(values_of(x))
     if theta.shape != (count, len(posterior.names)) or count < 2:
         raise UserError(f"expected theta [{count}, {len(posterior.names)}] with at least 2 rows, got {theta.shape}")
     if count * draws * theta.shape[1] > 2 * 10**8:
-        raise UserError(
-            f"{count:,} simulations with {draws:,} draws each are too many; lower eval.simulations or draws"
-        )
-    x = posterior.accept(x)  # Checked once, and not in every chunk.
+        raise UserError(f"{count:,} simulations of {draws:,} draws each are too many; lower eval.simulations or draws")
+    x = posterior.accept(x)  # It is checked once here, and not in every chunk.
 
-    # A random other row, since in a sorted table the neighbour has nearly the same θ.
+    # Each row gets a random partner, since in a sorted table the neighbour has nearly the same θ.
     cycle = np.random.default_rng([seed, 3]).permutation(count)
     partner = np.roll(cycle, 1)[np.argsort(cycle)]
     size, others = min(max(POINTS // draws, 1), count), theta[partner]
-    chunks = np.arange(-(-count // size) * size).reshape(-1, size) % count
+    chunks = np.arange(math.ceil(count / size) * size).reshape(-1, size) % count
     seeds = np.random.default_rng([seed, 2]).integers(2**31, size=len(chunks))
-    parts = [
-        _measure(posterior, draws, seeds[i], theta[rows], others[rows], x.take(rows)) for i, rows in enumerate(chunks)
-    ]
+    measure = partial(_measure, posterior, draws)
+    parts = [measure(seeds[i], theta[rows], others[rows], x.take(rows)) for i, rows in enumerate(chunks)]
     found = jax.tree.map(lambda *arrays: np.concatenate(arrays)[:count], *parts)
     samples, joint, log_prob = found["samples"], None, found.get("log_prob")
     if log_prob is not None:

@@ -1,4 +1,4 @@
-"""A failed test of calibration in words, each with the figure that shows the fault."""
+"""Puts a failed calibration test into words, with the figure that shows the fault."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 LEVELS = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99])
-USUAL = 8  # The index of 90%, which is quoted if it shows the fault.
+USUAL = 8  # The index of the 90% level, which is quoted if it shows the fault.
 SLIGHT = 0.03  # A share that is off by less than this is a slight fault.
-CLEAR = 3.0  # In standard errors: a gap that is no chance.
+CLEAR = 3.0  # A gap of this many standard errors is taken to be no chance.
 
 
 def width_finding(smallest: NDArray[Any], where: str, sets: str) -> str | None:
@@ -22,7 +22,8 @@ def width_finding(smallest: NDArray[Any], where: str, sets: str) -> str | None:
     covered = (smallest <= LEVELS[:, None]).mean(1)
     gaps = covered - LEVELS
     gaps[np.abs(gaps) < CLEAR * np.sqrt(LEVELS * (1 - LEVELS) / len(smallest))] = 0
-    if not (largest := np.abs(gaps).max()):
+    largest = np.abs(gaps).max()
+    if not largest:
         return None
 
     def quoted(i: Any) -> str:
@@ -36,12 +37,13 @@ def width_finding(smallest: NDArray[Any], where: str, sets: str) -> str | None:
 
 
 def bias_finding(ranks: NDArray[Any], where: str) -> str:
-    """Say to which side the draws lie of θ*, from its ranks among them, [B], scaled to (0, 1)."""
+    """Say on which side of θ* the draws lie, from its ranks among them, [B], scaled to (0, 1)."""
     gap = float(ranks.mean()) - 0.5
-    degree, (bias, side) = "slightly " if abs(gap) < SLIGHT else "", ("low", "below") if gap > 0 else ("high", "above")
+    degree = "slightly " if abs(gap) < SLIGHT else ""
+    bias, side = ("low", "below") if gap > 0 else ("high", "above")
     return f"{degree}biased {bias} {where} ({_percent(0.5 + abs(gap), gap)} of its draws lie {side} the true value)"
 
 
 def _percent(share: float, gap: float) -> str:
-    """Give enough digits to tell the share from the one that is right."""
+    """Format a share with enough digits to tell it from the nominal one."""
     return f"{share:.1%}" if abs(gap) < SLIGHT else f"{share:.0%}"

@@ -1,5 +1,6 @@
 """Figures of draws and of calibration. They need no display, and names are never read as TeX."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -26,20 +27,34 @@ def _tidy(axes: Any) -> None:
     axes.tick_params(labelsize=8)
 
 
+def _bins(values: Any, marks: list[float]) -> Any:
+    """Return histogram edges that span the values and the marks. A small count gets one bin for each number."""
+    ends = [*np.quantile(values, [0.002, 0.998]), *marks]
+    low, high = min(ends), max(ends)
+    if (values == np.floor(values)).all() and high - low < 80:
+        return np.arange(np.floor(low) - 0.5, high + 1)
+    pad = 0.04 * (high - low) or 0.5
+    return np.linspace(low - pad, high + pad, 71)
+
+
 def plot_corner(draws: Any, names: Sequence[str], truth: Any = None, title: str = "Posterior draws") -> Figure:
-    """Histograms and pairs of draws [n, d], for the first six parameters; `truth` [d] is marked."""
+    """Plot histograms of the first six parameters, and of each pair of them.
+
+    Args:
+        draws: The draws for one observation, [n, d].
+        names: The name of each parameter.
+        truth: The true parameters to mark, [d].
+        title: The figure's title.
+
+    Returns:
+        The Matplotlib figure.
+    """
     draws, d = np.asarray(draws, np.float64), min(len(names), MAX_CORNER)
     size = max(5.5, 1.5 * d)
-    figure = _figure(
-        size, size if d > 1 else 3.5, title + (f" ({d} of {len(names)} parameters)" if d < len(names) else "")
-    )
-    grid, bins = figure.subplots(d, d, squeeze=False), []
-    for j in range(d):
-        ends = [*np.quantile(draws[:, j], [0.002, 0.998]), *([] if truth is None else [truth[j]])]
-        low, high = min(ends), max(ends)
-        whole, pad = (draws[:, j] == np.floor(draws[:, j])).all() and high - low < 80, 0.04 * (high - low) or 0.5
-        bins.append(np.arange(np.floor(low) - 0.5, high + 1) if whole else np.linspace(low - pad, high + pad, 71))
-    for (i, j), axes in np.ndenumerate(grid):
+    title += f" ({d} of {len(names)} parameters)" if d < len(names) else ""
+    figure = _figure(size, size if d > 1 else 3.5, title)
+    bins = [_bins(draws[:, j], [] if truth is None else [truth[j]]) for j in range(d)]
+    for (i, j), axes in np.ndenumerate(figure.subplots(d, d, squeeze=False)):
         if j > i:
             axes.remove()
             continue
@@ -62,17 +77,23 @@ def plot_corner(draws: Any, names: Sequence[str], truth: Any = None, title: str 
 
 
 def plot_ranks(assessment: Assessment) -> Figure:
-    """SBC histograms, with a band that holds all bins of a calibrated parameter at least 95 times in 100."""
+    """Plot each parameter's SBC histogram.
+
+    The grey band holds all bins of a calibrated parameter at least 95 times in 100.
+
+    Args:
+        assessment: The result of `assess`.
+
+    Returns:
+        The Matplotlib figure, with the first 20 parameters.
+    """
     count, total = assessment.marginal.shape
     d, bins = min(total, MAX_PANELS), int(np.clip(count // 40, 4, 20))
     columns = min(d, 4 if d > 6 else 3)
-    rows = -(-d // columns)
-    title = (
-        "Ranks of the true values. Flat is calibrated, a valley overconfident, a hill underconfident, a slope biased."
-    )
-    figure = _figure(
-        max(6, 2.2 * columns), 1.0 + 1.8 * rows, title + (f" The first {d} of {total}." if d < total else "")
-    )
+    rows = math.ceil(d / columns)
+    guide = "Flat is calibrated, a valley overconfident, a hill underconfident, a slope biased."
+    note = f" The first {d} of {total}." if d < total else ""
+    figure = _figure(max(6, 2.2 * columns), 1.0 + 1.8 * rows, f"Ranks of the true values. {guide}{note}")
     band = stats.binom.interval(1 - 0.05 / bins, count, 1 / bins)
     for j, name in enumerate(assessment.names[:d]):
         axes = figure.add_subplot(rows, columns, j + 1)
@@ -85,7 +106,16 @@ def plot_ranks(assessment: Assessment) -> Figure:
 
 
 def plot_coverage(assessment: Assessment) -> Figure:
-    """Empirical against nominal coverage, under the verdict. The band is simultaneous, at 95% per curve."""
+    """Plot empirical against nominal coverage, under the verdict.
+
+    The grey band holds the whole of a calibrated curve 95 times in 100.
+
+    Args:
+        assessment: The result of `assess`.
+
+    Returns:
+        The Matplotlib figure.
+    """
     figure, levels = _figure(6, 5.5, f"Verdict: {assessment.verdict}"), np.linspace(0, 1, 101)
     axes, margin = figure.subplots(), stats.kstwo.isf(0.05, len(assessment.marginal))
     axes.fill_between(levels, levels - margin, levels + margin, color=GREY, label="calibrated (95% band)")

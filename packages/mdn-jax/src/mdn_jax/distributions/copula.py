@@ -14,7 +14,7 @@ from mdn_jax.distributions.special import normal_score, normal_tails
 
 
 class Density(Protocol):
-    """What a model gives for an observation."""
+    """The distribution that a model gives for an observation."""
 
     @property
     def marginals(self) -> Marginals: ...
@@ -22,11 +22,11 @@ class Density(Protocol):
     def log_prob(self, t: Array, /) -> Array: ...
 
     def sample(self, key: Array, n: int) -> Array:
-        """[n, d], for one observation."""
+        """Return draws [n, d] for one observation."""
 
 
 class Copula(struct.PyTreeNode):
-    """The dependence is that of the Gaussian mixture g; without one, the coordinates are independent."""
+    """Marginals with the dependence of the Gaussian mixture g. Without g, the coordinates are independent."""
 
     marginals: Marginals
     g: GaussianMixture | None
@@ -39,7 +39,8 @@ class Copula(struct.PyTreeNode):
             return each.sum(-1) + log_copula_density(self.g, self.marginals.score(t))
         if len(counts) > 1:
             raise NotImplementedError("with several counts the joint density has no closed form; use marginal_log_prob")
-        (j,), g_marginals = counts, self.g.marginals
+        # The density is integrated over the step that the count takes in its CDF.
+        j, g_marginals = counts[0], self.g.marginals
         scores = jnp.stack([self.marginals.score(t), self.marginals.score_below(t)])
         y, y_below = g_marginals.invert(scores)
         log_ratios = each - g_marginals.log_prob(y)
@@ -57,13 +58,14 @@ class Copula(struct.PyTreeNode):
 
 
 def log_copula_density(g: GaussianMixture, scores: Array) -> Array:
+    """Return log c(u) for the copula of g, at the normal scores of u, [..., d]."""
     marginals = g.marginals
     y = marginals.invert(scores)
     return g.log_prob(y) - marginals.log_prob(y).sum(-1)
 
 
 def uniform_scores(marginals: Marginals, t: Array, key: Array) -> Array:
-    """Normal scores of t in which a count is spread at random over its step of the CDF, so that they are continuous."""
+    """Return the normal scores of t. A count is spread at random over its step of the CDF, to make them continuous."""
     scores = marginals.score(t)
     if not marginals.counts:
         return scores
@@ -73,7 +75,7 @@ def uniform_scores(marginals: Marginals, t: Array, key: Array) -> Array:
 
 
 def energy_score(g: GaussianMixture, scores: Array, key: Array, draws: int) -> Array:
-    """2·mean‖u − v_i‖ − mean‖v_i − v_i'‖ over draws v from the copula (Gneiting and Raftery, 2007); [...]."""
+    """Return 2·mean‖u − v_i‖ − mean‖v_i − v_j‖ over draws v from the copula (Gneiting and Raftery, 2007)."""
 
     def norm(difference: Array) -> Array:
         return jnp.sqrt(jnp.square(difference).sum(-1) + 1e-12)  # At zero the plain norm's gradient is NaN.

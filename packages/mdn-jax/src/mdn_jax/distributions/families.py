@@ -18,15 +18,13 @@ from mdn_jax.distributions.special import (
     normal_tails,
 )
 
-LARGEST_COUNT = 2.0**24  # Beyond it float32 skips integers.
-
 
 class Family(ABC):
-    """`t` must lie in the support; `Support` sees to that."""
+    """A family of distributions. Its methods assume that `t` lies in the support, which the links ensure."""
 
-    @abstractmethod
     def from_head(self, location: Array, log_scale: Array) -> tuple[Array, Array]:
-        """The parameters of a component about `link(location)` whose width, before the link, is exp(log_scale)."""
+        """Return a and b of the component around `link(location)` whose width before the link is exp(log_scale)."""
+        return location, jnp.exp(log_scale)
 
     @abstractmethod
     def log_prob(self, a: Array, b: Array, t: Array) -> Array: ...
@@ -36,30 +34,29 @@ class Family(ABC):
 
 
 class Continuous(Family):
-    """Quantiles are solved for in a variable v on the real line, with t = link(v)."""
+    """A family whose quantiles are solved for in a variable v on the real line, with t = link(v)."""
+
+    limits: tuple[float, float] | None = None  # The range of v to search, or None if `guess` is exact.
 
     @abstractmethod
     def link(self, v: Array) -> tuple[Array, Array]:
-        """t and dt/dv."""
+        """Return t and dt/dv."""
 
     @abstractmethod
     def guess(self, a: Array, b: Array, score: Array) -> Array:
-        """About where v has this normal score."""
-
-    limits: tuple[float, float] | None = None  # Of v; None if the guess is exact.
+        """Return roughly the v that has this normal score."""
 
 
 class Discrete(Family):
+    """A family of counts, whose quantiles are found by bisection."""
+
     @abstractmethod
     def ceiling(self, a: Array, b: Array, score: Array) -> Array:
-        """A count that the quantile at this normal score does not exceed."""
+        """Return a count that the quantile at this normal score does not exceed."""
 
 
 class Gaussian(Continuous):
-    """Mean a, deviation b."""
-
-    def from_head(self, location: Array, log_scale: Array) -> tuple[Array, Array]:
-        return location, jnp.exp(log_scale)
+    """The normal distribution with mean a and standard deviation b."""
 
     def log_prob(self, a: Array, b: Array, t: Array) -> Array:
         return -0.5 * jnp.square((t - a) / b) - jnp.log(b) - HALF_LOG_2PI
@@ -75,7 +72,7 @@ class Gaussian(Continuous):
 
 
 class Gamma(Continuous):
-    """Shape a, rate b."""
+    """The Gamma distribution with shape a and rate b."""
 
     limits = (-85.0, 85.0)
 
@@ -97,7 +94,7 @@ class Gamma(Continuous):
 
 
 class Beta(Continuous):
-    """Shapes a and b."""
+    """The Beta distribution with shapes a and b."""
 
     limits = (-85.0, 16.0)
 
@@ -119,7 +116,7 @@ class Beta(Continuous):
 
 
 class NegativeBinomial(Discrete):
-    """Failures before success number a, each trial succeeding with probability sigmoid(b)."""
+    """The number of failures before success number a, when each trial succeeds with probability sigmoid(b)."""
 
     def from_head(self, location: Array, log_scale: Array) -> tuple[Array, Array]:
         log_r = jnp.clip(-2 * log_scale, -9, 10)
@@ -137,10 +134,7 @@ class NegativeBinomial(Discrete):
 
 
 class FlooredLogNormal(Discrete):
-    """⌊exp(v)⌋ for v ~ N(a, b²). Unlike a negative binomial it can be narrower than a Poisson count."""
-
-    def from_head(self, location: Array, log_scale: Array) -> tuple[Array, Array]:
-        return location, jnp.exp(log_scale)
+    """The count ⌊exp(v)⌋ for v ~ N(a, b²). Unlike a negative binomial, it can be narrower than a Poisson count."""
 
     def log_prob(self, a: Array, b: Array, t: Array) -> Array:
         high = (jnp.log1p(t) - a) / b

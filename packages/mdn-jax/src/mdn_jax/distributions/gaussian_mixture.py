@@ -10,32 +10,30 @@ from jax.scipy.linalg import solve_triangular
 
 from mdn_jax.distributions.marginals import Marginals
 from mdn_jax.distributions.special import HALF_LOG_2PI, log_normal_mass
+from trainkeel.config import fast_paths_enabled
 
-UNROLLED = 5  # Up to this size, loops written out beat LAPACK calls and reductions.
+UNROLLED = 5  # Up to this many parameters, drawing with a loop that is written out takes about half the time.
 
 
 def invert_lower(matrices: Array) -> Array:
     """Invert lower-triangular matrices [..., d, d, K]."""
-    d = matrices.shape[-2]
-    identity = jnp.eye(d, dtype=matrices.dtype)
-    if d > UNROLLED:
-        stacked = jnp.moveaxis(matrices, -1, -3)
-        return jnp.moveaxis(solve_triangular(stacked, jnp.broadcast_to(identity, stacked.shape), lower=True), -3, -1)
-    rows: list[Array] = []
-    for i in range(d):
-        known = sum(matrices[..., i, j, None, :] * row for j, row in enumerate(rows))
-        rows.append((identity[i, :, None] - known) / matrices[..., i, i, None, :])
-    return jnp.stack(rows, -3)
+    stacked = jnp.moveaxis(matrices, -1, -3)
+    identity = jnp.broadcast_to(jnp.eye(stacked.shape[-1], dtype=stacked.dtype), stacked.shape)
+    return jnp.moveaxis(solve_triangular(stacked, identity, lower=True), -3, -1)
 
 
 class GaussianMixture(struct.PyTreeNode):
-    """Components come last, so that arithmetic is vectorised over them. Under `jit`, an unused field costs nothing."""
+    """A mixture of K Gaussians in d dimensions.
+
+    The components are the last axis, so that arithmetic is vectorised over them. Under `jit`, an unused field costs
+    nothing.
+    """
 
     log_weights: Array  # [..., K], normalised.
     means: Array  # [..., d, K]
     factor: Array  # [..., d, d, K]: lower-triangular L with Σ = L Lᵀ, for sampling.
     whitener: Array  # [..., d, d, K]: L⁻¹, for densities.
-    log_det: Array  # [..., K]: of the whitener.
+    log_det: Array  # [..., K]: the log determinant of the whitener.
 
     @classmethod
     def from_factor(cls, logits: Array, means: Array, factor: Array) -> Self:
@@ -43,7 +41,7 @@ class GaussianMixture(struct.PyTreeNode):
         return cls(jax.nn.log_softmax(logits), means, factor, invert_lower(factor), log_det)
 
     def affine(self, shift: Array, factor: Array, whitener: Array) -> Self:
-        """The mixture of shift + factor · y, for one lower-triangular [d, d] matrix and its inverse."""
+        """Return the mixture of shift + factor · y, for a lower-triangular [d, d] `factor` and its inverse."""
         return self.replace(
             means=shift[..., None] + jnp.einsum("ij,...jk->...ik", factor, self.means, precision="highest"),
             factor=jnp.einsum("ij,...jlk->...ilk", factor, self.factor, precision="highest"),
@@ -61,9 +59,9 @@ class GaussianMixture(struct.PyTreeNode):
         return jax.nn.logsumexp(self._log_components(self._whiten(y)), -1)
 
     def log_prob_between(self, y: Array, j: int, low: Array) -> Array:
-        """The log density of the other coordinates, with coordinate j integrated from `low` [...] up to y[..., j]."""
+        """Return the log density with coordinate j integrated from `low` [...] up to y[..., j]."""
         z, column = self._whiten(y), self.whitener[..., :, j, :]
-        root_precision = jnp.sqrt(jnp.square(column).sum(-2))  # Of y_j given the others.
+        root_precision = jnp.sqrt(jnp.square(column).sum(-2))  # It is that of y_j given the other coordinates.
         direction = column / root_precision[..., None, :]
         high = (z * direction).sum(-2)
         others = self._log_components(z - high[..., None, :] * direction) + HALF_LOG_2PI - jnp.log(root_precision)
@@ -71,7 +69,7 @@ class GaussianMixture(struct.PyTreeNode):
         return jax.nn.logsumexp(others + mass, -1)
 
     def sample(self, key: Array, n: int) -> Array:
-        """[n, d] draws from one mixture, which has no leading axes."""
+        """Return draws [n, d] from one mixture, which must have no leading axes."""
         pick, noise = jax.random.split(key)
         edges = jnp.cumsum(jnp.exp(self.log_weights))
         u = jax.random.uniform(pick, (n,), edges.dtype) * edges[-1]
@@ -82,12 +80,12 @@ class GaussianMixture(struct.PyTreeNode):
         def chosen(values: Array) -> Array:
             return jnp.moveaxis(values, -1, 0).at[k].get(mode="promise_in_bounds")
 
-        if d > UNROLLED:
+        if d > UNROLLED or not fast_paths_enabled():
             return chosen(self.means) + (chosen(self.factor) * z[:, None]).sum(-1)
         return chosen(self.means) + sum(chosen(self.factor[:, j]) * z[:, j, None] for j in range(d))
 
     def sample_straight_through(self, key: Array, n: int, temperature: float = 0.5) -> Array:
-        """[n, ..., d] draws whose choice of component has the gradient of a Gumbel-softmax."""
+        """Return draws [n, ..., d] whose choice of component has the gradient of a Gumbel-softmax."""
         pick, noise = jax.random.split(key)
         logits = self.log_weights + jax.random.gumbel(pick, (n, *self.log_weights.shape))
         soft = jax.nn.softmax(logits / temperature)

@@ -1,4 +1,4 @@
-"""One mixture per coordinate. Levels are passed as normal scores Φ⁻¹(F), which resolve both tails."""
+"""One mixture for each coordinate. CDF values are passed as normal scores Φ⁻¹(F), which resolve both tails."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,16 +9,18 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from mdn_jax.distributions.families import FAMILIES, LARGEST_COUNT, Continuous, Discrete, Family
+from mdn_jax.data.supports import MAX_COUNT
+from mdn_jax.distributions.families import FAMILIES, Continuous, Discrete, Family
 from mdn_jax.distributions.roots import least_integer, newton
 from mdn_jax.distributions.special import HALF_LOG_2PI, Tails, normal_score
+from trainkeel.config import fast_paths_enabled
 
 MAX_SCORE = 11.0  # Tails are kept down to 1e-30.
-LEVELS = MAX_SCORE * np.sinh(np.linspace(-3, 3, 48)) / np.sinh(3)  # Normal scores, close together where draws are.
+LEVELS = MAX_SCORE * np.sinh(np.linspace(-3, 3, 48)) / np.sinh(3)  # These scores are dense where most draws fall.
 
 
 class _Mixtures(NamedTuple):
-    """The coordinates that share a family."""
+    """The mixtures of those coordinates that share a family."""
 
     family: Family
     log_weights: Array
@@ -37,6 +39,7 @@ class _Mixtures(NamedTuple):
         return normal_score(*self.tails(t))
 
     def score_and_slope(self, v: Array) -> tuple[Array, Array]:
+        """Return the normal score at link(v), and its derivative in v."""
         assert isinstance(self.family, Continuous)
         t, stretch = self.family.link(v)
         score = self.score(t)
@@ -44,7 +47,7 @@ class _Mixtures(NamedTuple):
         return score, density * stretch * jnp.exp(0.5 * score**2 + HALF_LOG_2PI)
 
     def bracket(self, score: Array) -> tuple[Array, Array, Array]:
-        """A first guess of v, and two ends. A mixture's quantile lies between those of its components."""
+        """Return a first guess of v and two bounds. A mixture's quantile lies between those of its components."""
         assert isinstance(self.family, Continuous)
         guesses = self.family.guess(self.a, self.b, score[..., None])
         low, high = self.family.limits or (guesses.min(-1), guesses.max(-1))
@@ -52,7 +55,7 @@ class _Mixtures(NamedTuple):
         return start, jnp.asarray(low, start.dtype), jnp.asarray(high, start.dtype)
 
     def look_up(self, score: Array) -> tuple[Array, Array, Array]:
-        """The same for many scores [n, d] of one observation, from a table of its CDF: it saves most Newton steps."""
+        """Do as `bracket` for many scores [n, d] of one observation. A table of its CDF saves most Newton steps."""
         assert isinstance(self.family, Continuous)
         knots = self.family.guess(self.a, self.b, jnp.asarray(LEVELS)[:, None, None]).swapaxes(1, 2)
         knots = jnp.sort(knots.reshape(-1, score.shape[1]), 0)
@@ -64,24 +67,27 @@ class _Mixtures(NamedTuple):
         return low + (high - low) * (score - first) / jnp.maximum(last - first, 1e-6), low, high
 
     def invert(self, score: Array) -> Array:
+        """Return the quantiles at these normal scores."""
         family, score = self.family, jnp.clip(score, -MAX_SCORE, MAX_SCORE)
         log_weights, a, b, target = jax.lax.stop_gradient((self.log_weights, self.a, self.b, score))
         frozen = _Mixtures(family, log_weights, a, b)
         if isinstance(family, Discrete):
-            high = jnp.minimum(jnp.ceil(family.ceiling(a, b, target[..., None]).max(-1)), LARGEST_COUNT)
+            high = jnp.minimum(jnp.ceil(family.ceiling(a, b, target[..., None]).max(-1)), MAX_COUNT)
             return least_integer(lambda t: frozen.score(t) >= target, high)
         assert isinstance(family, Continuous)
         many = a.ndim == target.ndim == 2 and len(target) >= 2 * len(LEVELS) * a.shape[-1]
-        v = newton(frozen.score_and_slope, target, *(frozen.look_up(target) if many else frozen.bracket(target)))
-        # The implicit function theorem: a Newton step carries the derivative, and only that is kept of it.
+        find_start = frozen.look_up if many and fast_paths_enabled() else frozen.bracket
+        v = newton(frozen.score_and_slope, target, *find_start(target))
+        # By the implicit function theorem, one more Newton step has the root's derivative. Only that is kept of it.
         value, slope = self.score_and_slope(v)
         step = (score - value) / jax.lax.stop_gradient(jnp.maximum(slope, 1e-6))
-        return family.link(_with_derivative_of(v, step))[0]
+        v = _with_derivative_of(v, step) if fast_paths_enabled() else v + (step - jax.lax.stop_gradient(step))
+        return family.link(v)[0]
 
 
 @jax.custom_jvp
 def _with_derivative_of(value: Array, other: Array) -> Array:
-    """`value`; `other` costs nothing unless it is differentiated."""
+    """Return `value` with the derivative of `other`, which is then not computed unless it is differentiated."""
     return value
 
 
@@ -89,7 +95,7 @@ _with_derivative_of.defjvp(lambda primals, tangents: (_with_derivative_of(*prima
 
 
 class Marginals(struct.PyTreeNode):
-    """d mixtures of K components. Points and scores are [..., d], and their leading axes broadcast."""
+    """A mixture of K components for each of d coordinates. Points and scores are [..., d], and broadcast."""
 
     families: tuple[str, ...] = struct.field(pytree_node=False)
     log_weights: Array  # [..., d, K], normalised.
@@ -98,7 +104,7 @@ class Marginals(struct.PyTreeNode):
 
     @property
     def counts(self) -> list[int]:
-        """The discrete coordinates."""
+        """The indices of the discrete coordinates."""
         return [j for j, name in enumerate(self.families) if isinstance(FAMILIES[name], Discrete)]
 
     def log_prob(self, t: Array) -> Array:
@@ -108,18 +114,20 @@ class Marginals(struct.PyTreeNode):
         return jnp.minimum(self._by_family(lambda mixtures, t: mixtures.tails(t)[0], t), 1)
 
     def score(self, t: Array) -> Array:
+        """Return the normal score of P(T ≤ t)."""
         return self._by_family(_Mixtures.score, t)
 
     def score_below(self, t: Array) -> Array:
-        """That of P(T < t), which differs from `score` for counts."""
+        """Return the normal score of P(T < t), which differs from `score` for counts."""
         step = np.isin(np.arange(len(self.families)), self.counts)
         return jnp.where(step & (t < 1), -MAX_SCORE, self.score(jnp.where(step, jnp.maximum(t - 1, 0), t)))
 
     def invert(self, score: Array) -> Array:
-        """The least point whose normal score is at least `score`."""
+        """Return the least point whose normal score is at least `score`."""
         return self._by_family(_Mixtures.invert, score)
 
     def _by_family(self, method: Callable[[_Mixtures, Array], Array], values: Array) -> Array:
+        """Apply a method to the coordinates of each family, and put the results back in order."""
         arrays = self.log_weights, self.a, self.b
         if len(set(self.families)) == 1:
             return method(_Mixtures(FAMILIES[self.families[0]], *arrays), values)

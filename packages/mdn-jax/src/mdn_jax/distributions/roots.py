@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-TOLERANCE = 2e-4  # In normal scores. One more Newton step follows, which squares it.
+TOLERANCE = 2e-4  # It is in normal scores. One more Newton step follows, which squares the error.
 MAX_STEPS = 64
-Curve = Callable[[Array], tuple[Array, Array]]  # Gives the value and the slope.
+Curve = Callable[[Array], tuple[Array, Array]]  # A function that returns its value and its slope.
 
 
 def newton(curve: Curve, target: Array, start: Array, low: Array, high: Array) -> Array:
-    """Solve curve(v) = target in [low, high]. A step that leaves the bracket, or fails to shrink, is a bisection."""
+    """Solve curve(v) = target in [low, high]. A step that leaves the bracket or fails to shrink becomes a bisection."""
 
     def refine(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, v, low, high, last, before_last, active = state
@@ -33,7 +33,7 @@ def newton(curve: Curve, target: Array, start: Array, low: Array, high: Array) -
 
 
 def least_integer(reaches: Callable[[Array], Array], high: Array) -> Array:
-    """The least of 0, 1, ..., high at which `reaches` holds; it must hold from there on."""
+    """Return the least of 0, 1, ..., high at which `reaches` holds. It must hold from there on."""
 
     def halve(bracket: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bracket

@@ -18,23 +18,20 @@ Tails = tuple[Array, Array]  # P(T ≤ t) and P(T > t). Each is accurate where i
 
 
 def normal_tails(z: Array) -> Tails:
+    """Return Φ(z) and 1 − Φ(z)."""
     below = z < 0
     tail = 0.5 * special.erfc(jnp.where(below, -z, z) * math.sqrt(0.5))
     return jnp.where(below, tail, 1 - tail), jnp.where(below, 1 - tail, tail)
 
 
 def normal_score(lower: Array, upper: Array) -> Array:
-    """Φ⁻¹(lower), from the smaller tail: in float32 a CDF rounds to 1 beyond 5.4 deviations."""
+    """Return Φ⁻¹(lower), computed from the smaller tail. In float32 a CDF rounds to 1 beyond 5.4 deviations."""
     below = lower < upper
-    t = jnp.sqrt(-2 * jnp.log(jnp.clip(jnp.where(below, lower, upper), 1e-30, 0.6)))
-    # Odeh and Evans (1974): as exact as float32, and one branch where `ndtri` has three to compile and to run.
-    above = 0.322232431088 + t * (1 + t * (0.342242088547 + t * (0.0204231210245 + t * 0.453642210148e-4)))
-    under = 0.0993484626060 + t * (0.588581570495 + t * (0.531103462366 + t * (0.103537752850 + t * 0.38560700634e-2)))
-    return jnp.where(below, -1, 1) * (t - above / under)
+    return jnp.where(below, 1, -1) * special.ndtri(jnp.clip(jnp.where(below, lower, upper), 1e-30, 0.6))
 
 
 def log_normal_mass(low: Array, high: Array) -> Array:
-    """log(Φ(high) − Φ(low)), finite far into either tail."""
+    """Return log(Φ(high) − Φ(low)), which stays finite far into either tail."""
     mirror = low + high > 0
     low, high = jnp.where(mirror, -high, low), jnp.where(mirror, -low, high)
     log_high = special.log_ndtr(high)
@@ -42,6 +39,7 @@ def log_normal_mass(low: Array, high: Array) -> Array:
 
 
 def _stirling_error(a: Array) -> Array:
+    """Return log Γ(a) minus Stirling's approximation of it."""
     small, large = jnp.minimum(a, 8), jnp.maximum(a, 8)
     direct = special.gammaln(small) - (small - 0.5) * jnp.log(small) + small - HALF_LOG_2PI
     return jnp.where(a < 8, direct, (1 / 12 - (1 / large) ** 2 / 360) / large)
@@ -52,18 +50,19 @@ def _deviance(ratio: Array) -> Array:
 
 
 def log_gamma_kernel(a: Array, t: Array) -> Array:
-    """log(t^a e^−t / Γ(a))."""
+    """Return log(t^a e^−t / Γ(a))."""
     return 0.5 * jnp.log(a) - HALF_LOG_2PI - a * _deviance(t / a) - _stirling_error(a)
 
 
 def log_beta_kernel(a: Array, b: Array, t: Array, rest: Array) -> Array:
-    """log(t^a rest^b / B(a, b)), where rest = 1 − t."""
+    """Return log(t^a rest^b / B(a, b)), where rest = 1 − t."""
     n = a + b
     correction = _stirling_error(n) - _stirling_error(a) - _stirling_error(b)
     return 0.5 * jnp.log(a / n * b) - HALF_LOG_2PI - a * _deviance(t * n / a) - b * _deviance(rest * n / b) + correction
 
 
 def gamma_tails(a: Array, t: Array) -> Tails:
+    """Return both tails of the Gamma distribution with shape a and rate 1."""
     # From this shape on, Wilson and Hilferty's cube root is nearer the truth than the float32 series.
     large, small = a > 300, jnp.minimum(a, 300)
     lower, upper = normal_tails((jnp.cbrt(t / a) - 1 + 1 / (9 * a)) * 3 * jnp.sqrt(a))
@@ -72,7 +71,7 @@ def gamma_tails(a: Array, t: Array) -> Tails:
 
 
 def _continued_fraction(a: Array, b: Array, t: Array) -> Array:
-    """That of the incomplete beta function (DLMF 8.17.22), by Lentz's method."""
+    """Evaluate the continued fraction of the incomplete beta function (DLMF 8.17.22) by Lentz's method."""
 
     def away(value: Array) -> Array:
         return jnp.where(jnp.abs(value) < 1e-20, 1e-20, value)
@@ -93,7 +92,10 @@ def _continued_fraction(a: Array, b: Array, t: Array) -> Array:
 
 @jax.custom_jvp
 def beta_tails(a: Array, b: Array, t: Array, rest: Array) -> Tails:
-    """I_t(a, b) and its complement from one evaluation, where rest = 1 − t. Differentiable in the shapes too."""
+    """Return I_t(a, b) and its complement, where rest = 1 − t.
+
+    JAX's `betainc` has no derivative in the shapes, and JAX cannot differentiate the loop, so this has its own.
+    """
     direct = t * (b + 1) < rest * (a + 1)
     first, second = jnp.where(direct, a, b), jnp.where(direct, b, a)
     fraction = _continued_fraction(first, second, jnp.where(direct, t, rest))
@@ -105,7 +107,7 @@ def beta_tails(a: Array, b: Array, t: Array, rest: Array) -> Tails:
 def _beta_tails_jvp(primals: Any, tangents: Any) -> tuple[Tails, Tails]:
     a, b, t, rest = primals
     lower, upper = beta_tails(a, b, t, rest)
-    # The shapes have no closed-form derivative: central differences of the smaller tail, good to about 0.1%.
+    # The shapes have no closed-form derivative. Central differences of the smaller tail are good to about 0.1%.
     step_a, step_b = (0.02 * jnp.minimum(shape, jnp.sqrt(shape)) for shape in (a, b))
     shifted = [(a + step_a, b), (a - step_a, b), (a, b + step_b), (a, b - step_b)]
     shapes = (jnp.stack([jnp.broadcast_to(pair[i], lower.shape) for pair in shifted]) for i in (0, 1))

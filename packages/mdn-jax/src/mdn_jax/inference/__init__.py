@@ -1,1 +1,1 @@
-"""Posterior draws for real observations."""
+"""Reads real observations, and holds the posterior draws for them."""

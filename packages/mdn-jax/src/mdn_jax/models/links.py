@@ -1,7 +1,6 @@
-"""Increasing maps from a parameter's support to where its mixture lives. Draws cannot leave the support."""
+"""Increasing maps from a parameter's support to the space of its mixture. They keep draws inside the support."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ EDGE = 2.0**-24  # The least distance from 1 in float32. Points on a bound are m
 
 @dataclass(frozen=True)
 class Link:
-    """For one coordinate; arrays have any shape."""
+    """The map for one coordinate: a probit on an interval, a log on a half-line, or none for a native family."""
 
     support: Support
     family: str
@@ -26,8 +25,9 @@ class Link:
         return inside & (theta == jnp.floor(theta)) if self.support.discrete else inside
 
     def forward(self, theta: Array) -> tuple[Array, Array]:
-        """t and log dt/dθ, finite for any finite θ."""
-        (low, high, count), zero = self.support, jnp.zeros_like(theta)
+        """Return t and log dt/dθ, which are finite for any finite θ."""
+        low, high, count = self.support
+        zero = jnp.zeros_like(theta)
         if count:
             return jnp.floor(jnp.maximum(theta, 0)), zero
         if math.isfinite(low) and math.isfinite(high):
@@ -44,6 +44,7 @@ class Link:
         return jnp.log(gap) * (1 if math.isfinite(low) else -1), -jnp.log(gap)
 
     def inverse(self, t: Array) -> Array:
+        """Return the θ of t."""
         low, high, count = self.support
         if count:
             return t
@@ -57,30 +58,27 @@ class Link:
             t = low + (t if self.family == "gamma" else jnp.exp(t))
         elif math.isfinite(high):
             t = high - jnp.exp(-t)
-        # Strictly inside, however the bounds round.
+        # The result stays strictly inside, however the bounds round.
         inner = [np.nextafter(np.asarray(a, t.dtype), np.asarray(b, t.dtype)) for a, b in ((low, high), (high, low))]
         return jnp.clip(t, TINY if low == 0 else inner[0], -TINY if high == 0 else inner[1])
 
 
 @dataclass(frozen=True)
 class Links:
-    """For all coordinates; arrays are [..., d]. Those with equal links are computed together."""
+    """The maps for all coordinates, on arrays [..., d]. Neighbours with equal links are computed together."""
 
     links: tuple[Link, ...]
 
     def contains(self, theta: Array) -> Array:
-        return self._join([link.contains(part) for link, part in self._split(theta)])
+        return jnp.concatenate([link.contains(part) for link, part in self._split(theta)], -1)
 
     def forward(self, theta: Array) -> tuple[Array, Array]:
         t, log_slopes = zip(*(link.forward(part) for link, part in self._split(theta)), strict=True)
-        return self._join(t), self._join(log_slopes)
+        return jnp.concatenate(t, -1), jnp.concatenate(log_slopes, -1)
 
     def inverse(self, t: Array) -> Array:
-        return self._join([link.inverse(part) for link, part in self._split(t)])
+        return jnp.concatenate([link.inverse(part) for link, part in self._split(t)], -1)
 
     def _split(self, values: Array) -> list[tuple[Link, Array]]:
         starts = [j for j, link in enumerate(self.links) if j == 0 or link != self.links[j - 1]]
         return [(self.links[a], values[..., a:b]) for a, b in zip(starts, [*starts[1:], None], strict=True)]
-
-    def _join(self, parts: Sequence[Array]) -> Array:
-        return jnp.concatenate(list(parts), -1)

@@ -1,4 +1,7 @@
-"""The trainable models: from a scaled observation to a density. B: batch, d: parameters, K: components."""
+"""The trainable models, which map a scaled observation to a density.
+
+In shapes, B is the batch size, d the number of parameters and K the number of components.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +15,7 @@ from jax import Array
 from mdn_jax.config import ModelConfig
 from mdn_jax.data.rows import Rows
 from mdn_jax.distributions.copula import Copula, Density
-from mdn_jax.distributions.families import FAMILIES
+from mdn_jax.distributions.families import FAMILIES, Discrete
 from mdn_jax.distributions.gaussian_mixture import GaussianMixture, invert_lower
 from mdn_jax.distributions.marginals import Marginals
 from mdn_jax.models.observations import Layout
@@ -23,13 +26,13 @@ MAX_LOG_SCALE = 12.0
 
 
 class Network(nn.Module):
-    """A summary, a SiLU trunk, and a head [B, rows, K] for each entry of `heads`, which starts at zero."""
+    """A summary network, a SiLU trunk, and a head [B, rows, K] for each entry of `heads`. The heads start at zero."""
 
     hidden: tuple[int, ...]
     heads: tuple[tuple[str, int], ...]
     components: int
     summary: nn.Module | None
-    constant: tuple[str, ...] = ()  # Heads that do not depend on x.
+    constant: tuple[str, ...] = ()  # These heads do not depend on x.
 
     @nn.compact
     def __call__(self, x: Any) -> dict[str, Array]:
@@ -39,23 +42,23 @@ class Network(nn.Module):
             h = nn.silu(dense(width)(h))
         found = {}
         for name, rows in self.heads:
-            zeros = nn.initializers.zeros
-            head = nn.Dense(rows * self.components, kernel_init=zeros, precision="highest", name=name)
+            head = nn.Dense(rows * self.components, kernel_init=nn.initializers.zeros, precision="highest", name=name)
             found[name] = head(0 * h if name in self.constant else h).reshape(len(h), rows, self.components)
         return found
 
 
 def features(x: Any) -> Array:
-    """What the linear fit regresses on, [B, features]."""
+    """Return the regressors of the linear fit, [B, features]."""
     return masked_mean(x.values, x.mask) if isinstance(x, Rows) else x.reshape(len(x), -1)
 
 
 def _mixture_heads(d: int) -> tuple[tuple[str, int], ...]:
+    """Return the name and the number of rows of each head of a full-covariance mixture."""
     return ("logits", 1), ("means", d), ("log_precisions", d), *([("couplings", d * (d - 1) // 2)] if d > 1 else [])
 
 
 def _mixture(heads: dict[str, Array], logit_offsets: Array | float = 0.0) -> GaussianMixture:
-    """The heads give L⁻¹ = diag(exp(log_precisions)) · (I + couplings), so the density needs no solve."""
+    """Build a mixture whose heads give L⁻¹ = diag(exp(log_precisions)) · (I + couplings), so it needs no solve."""
     d = heads["means"].shape[-2]
     unit = jnp.eye(d)[..., None]
     if d > 1:
@@ -70,13 +73,13 @@ def _mixture(heads: dict[str, Array], logit_offsets: Array | float = 0.0) -> Gau
 
 @dataclass(frozen=True)
 class Networks:
-    """The `joint` or `copula` model.
+    """The `joint` or the `copula` model.
 
-    Its weights are `first` (the joint mixture or the marginals), `copula`, and `base`: a linear-Gaussian fit in
-    whose residual units `first` works, with `logit_offsets` that can switch components off.
+    Its weights have three parts. `first` is the joint mixture or the marginals, and `copula` is the second stage.
+    `base` is a linear-Gaussian fit in whose residual units `first` works. Its `logit_offsets` turn components off.
     """
 
-    config: ModelConfig  # With nothing left at auto.
+    config: ModelConfig  # None of its keys is left at auto.
     families: tuple[str, ...]
     layout: Layout
     module: nn.Module | None = None  # The user's summary network.
@@ -90,11 +93,11 @@ class Networks:
 
     @property
     def has_log_prob(self) -> bool:
-        return (
-            not self.has_copula or sum(name in ("negative_binomial", "floored_lognormal") for name in self.families) < 2
-        )
+        """Whether there is a joint density. A copula over two or more counts has none in closed form."""
+        return not self.has_copula or sum(isinstance(FAMILIES[name], Discrete) for name in self.families) < 2
 
     def network(self, part: str) -> Network:
+        """Return the Flax module of the part `first` or `copula`."""
         config, d = self.config, len(self.families)
         summary = self.module
         if config.summary == "set":
@@ -114,7 +117,7 @@ class Networks:
         return Copula(self.marginals(weights, x), self.copula(weights, x) if "copula" in weights else None)
 
     def first_log_prob(self, weights: Weights, x: Any, t: Array) -> Array:
-        """What the first stage maximises, [B]."""
+        """Return the log density that the first stage maximises, [B]."""
         if self.config.kind != "joint":
             return self.marginals(weights, x).log_prob(t).sum(-1)
         whitener = weights["base"]["whitener"]  # It is cheaper to move the point than every component.
@@ -128,7 +131,8 @@ class Networks:
         log_scale = jnp.log(scale) - jnp.clip(heads["log_precisions"], -MAX_LOG_SCALE, MAX_LOG_SCALE)
         a = b = jnp.zeros_like(location)
         for name in dict.fromkeys(self.families):
-            chosen, found = (np.array(self.families) == name)[:, None], FAMILIES[name].from_head(location, log_scale)
+            chosen = (np.array(self.families) == name)[:, None]
+            found = FAMILIES[name].from_head(location, log_scale)
             a, b = jnp.where(chosen, found[0], a), jnp.where(chosen, found[1], b)
         return Marginals(self.families, jax.nn.log_softmax(heads["logits"] + base["logit_offsets"]), a, b)
 
@@ -143,4 +147,5 @@ class Networks:
 
 
 def _location(base: Weights, x: Any) -> Array:
+    """Return the linear fit's prediction, [B, d]."""
     return jnp.asarray(jnp.matmul(features(x), base["slope"], precision="highest") + base["intercept"])

@@ -10,19 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdn_jax.data.floats import as_array
-from mdn_jax.data.rows import Rows, plain_rows, take, values_of
+from mdn_jax.data.rows import Rows, as_rows, plain_rows, take, values_of
 from mdn_jax.models.scaling import Scaling, fit_scaling
 from mdn_jax.runtime.compiling import is_traced
 from trainkeel.errors import UserError
 
 log = logging.getLogger(__name__)
-MARGIN = 0.25  # Of a column's scaled training range. Further out than this, an observation gets a warning.
+MARGIN = 0.25  # An observation gets a warning if it lies outside a column's scaled training range by this share of it.
 FAR = "%s lies far outside the training range, so the posterior there is not to be trusted"
 LIMIT = 1e3  # Scaled values are cut here, so that even an absurd observation gives finite results.
 
 
 class Accepted(NamedTuple):
-    """Observations that a posterior has checked, less their origin."""
+    """Observations that a posterior has checked, and from which it has subtracted the origin."""
 
     centred: Any
 
@@ -31,7 +31,7 @@ class Accepted(NamedTuple):
 
 
 def by_name(table: Any, names: tuple[str, ...], what: str) -> Any:
-    """The named columns of a data frame or a mapping, along the last axis. An array stays as it is."""
+    """Stack the named columns of a data frame or a mapping along the last axis. An array is returned as it is."""
     if not hasattr(table, "keys"):
         return table
     keys = {str(key): key for key in table.keys()}  # noqa: SIM118
@@ -43,10 +43,12 @@ def by_name(table: Any, names: tuple[str, ...], what: str) -> Any:
 
 @dataclass(frozen=True)
 class Layout:
-    shape: tuple[int, ...]  # Of one observation; with rows, (the most rows, columns).
-    names: tuple[str, ...] = ()  # Of the columns, if training knew them.
-    rows: tuple[int, int] | None = None  # The least and the most in training; None for a fixed shape.
-    timed: bool = False  # Whether rows came with times.
+    """The form of the observations that a model was trained on."""
+
+    shape: tuple[int, ...]  # The shape of one observation. With rows, it is (the most rows, columns).
+    names: tuple[str, ...] = ()  # The names of the columns, if training knew them.
+    rows: tuple[int, int] | None = None  # The fewest and the most rows in training, or None for a fixed shape.
+    timed: bool = False  # Whether the rows came with times.
 
     @property
     def width(self) -> int:
@@ -56,7 +58,7 @@ class Layout:
         return self.names[column % len(self.names)] if self.names else f"x_{column}"
 
     def columns(self, x: Any) -> NDArray[Any]:
-        """All values that count, [values, width]."""
+        """Return all values that are not masked, [values, width]."""
         values = np.asarray(values_of(x))
         if isinstance(x, Rows) and x.mask is not None:
             values = values[np.asarray(x.mask, bool)]
@@ -66,14 +68,17 @@ class Layout:
         return tuple(values_of(x).shape[: -len(self.shape)])
 
     def in_order(self, x: Any) -> Any:
-        """A data frame or a mapping as an array, with its columns matched by name."""
+        """Return a data frame or a mapping as an array, with its columns matched by name."""
         return by_name(x, self.names, "the observation") if self.names else x
 
     def check_shape(self, x: Any) -> None:
         self.accept(x, {"origin": np.zeros(self.width), "time_origin": 0}, check=False)
 
     def accept(self, x: Any, stats: dict[str, Any], check: bool = True) -> Any:
-        """Check x, fill in mask and times, and subtract the origin: in float64 unless traced, as dates need."""
+        """Check x, fill in its mask and times, and subtract the origin.
+
+        Unless x is traced this is done in float64, which dates and other large offsets need.
+        """
         x = self.in_order(x)
         xp: Any = jnp if is_traced(x, stats) else np
         dtype = np.float64 if xp is np else float
@@ -87,7 +92,7 @@ class Layout:
                 raise UserError(f"the model takes observations of shape {self.shape} (after any batch axes), got {got}")
             x, centred = values, values - xp.asarray(stats["origin"]).reshape(self.shape)
         else:
-            x = self._complete(x if isinstance(x, Rows) else Rows(x), values, xp, dtype)
+            x = self._complete(as_rows(x), values, xp, dtype)
             times = xp.where(x.mask, x.times - xp.asarray(stats["time_origin"]), 0)
             centred = Rows(xp.where(x.mask[..., None], values - xp.asarray(stats["origin"]), 0), x.mask, times)
         if check and xp is np:
@@ -95,6 +100,7 @@ class Layout:
         return centred
 
     def _complete(self, x: Rows, values: Any, xp: Any, dtype: Any) -> Rows:
+        """Check the rows' shape, and return them with a mask and times. `xp` is NumPy or its JAX twin."""
         if values.ndim < 2 or values.shape[-1] != self.width or values.shape[-2] == 0:
             raise UserError(f"the model takes observations of shape (rows, {self.width}), got shape {values.shape}")
         if (x.times is not None) != self.timed:
@@ -107,21 +113,23 @@ class Layout:
             raise UserError(f"mask and times must have shape {values.shape[:-1]}: one entry per row") from None
 
     def _check_values(self, x: Any, stats: dict[str, Any]) -> None:
+        """Refuse values that are not finite, and warn of those far outside the training range."""
         columns = self.columns(x)
-        if (bad := np.argwhere(~np.isfinite(columns))).size:
-            row, column = bad[0]
+        if not np.isfinite(columns).all():
+            row, column = np.argwhere(~np.isfinite(columns))[0]
             raise UserError(f"the observation holds {columns[row, column]} in column {self.name(column)}")
         if self.rows:
-            counts, (least, most) = x.mask.sum(-1), self.rows
-            if not np.isfinite(x.times[x.mask]).all():
+            counts, times = x.mask.sum(-1), x.times[x.mask]
+            least, most = self.rows
+            if not np.isfinite(times).all():
                 raise UserError("the observation holds a time that is not a finite number")
             if (counts == 0).any():
                 raise UserError("an observation has no rows: its mask hides them all")
             if (odd := counts[(counts < least) | (counts > most)]).size:
                 log.warning("an observation has %d rows, but training saw %d to %d", odd[0], least, most)
-            start, span = float(stats["time_origin"]) + float(stats["time_shift"]), float(stats["time_span"])
-            times = x.times[x.mask]
-            if self.timed and (far_times := times[np.abs((times - start) / span - 0.5) > 0.5 + MARGIN]).size:
+            start = float(stats["time_origin"]) + float(stats["time_shift"])
+            far_times = times[np.abs((times - start) / float(stats["time_span"]) - 0.5) > 0.5 + MARGIN]
+            if self.timed and far_times.size:
                 log.warning(FAR, f"the time {far_times[0]:g}")
         centred = columns - np.asarray(stats["origin"])
         far = (centred < np.asarray(stats["low"])) | (centred > np.asarray(stats["high"]))
@@ -130,7 +138,7 @@ class Layout:
             log.warning(FAR, f"{self.name(column)} = {columns[row, column]:g}")
 
     def scale(self, x: Any, stats: dict[str, Any]) -> Any:
-        """The networks' input [B, ...] from what `accept` gave, with all batch axes as one."""
+        """Turn the result of `accept` into the networks' input [B, ...], with all batch axes merged into one."""
         values = values_of(x)
         flat = values.reshape(-1, values.shape[-2], self.width) if self.rows else values.reshape(-1, self.width)
         z = Scaling(**stats["scaling"]).forward(flat)[0] * stats["used"]
@@ -142,18 +150,19 @@ class Layout:
         return Rows(jnp.where(mask[..., None], z, 0), mask, jnp.where(mask, times, 0))
 
     def fit_statistics(self, x: Any) -> dict[str, Any]:
-        """What `accept` and `scale` need, from the training split."""
+        """Compute the statistics that `accept` and `scale` need, from the training rows."""
         columns = self.columns(x).astype(np.float64)
         origin = np.median(columns, axis=0).astype(np.float32)
         columns = columns - origin
         scaling, ends = fit_scaling(columns), np.stack([columns.min(0), columns.max(0)])
         used = ends[0] < ends[1]
-        for column in np.flatnonzero(scaling.scale < np.finfo(np.float32).tiny):
+        if (tiny := np.flatnonzero(scaling.scale < np.finfo(np.float32).tiny)).size:
             problem = "varies by less than 1e-38, which float32 cannot hold"
-            raise UserError(f"the column {self.name(int(column))} {problem}; rescale it or take logarithms")
+            raise UserError(f"the column {self.name(int(tiny[0]))} {problem}; rescale it or take logarithms")
         if not used.all():
             names = ", ".join(self.name(j) for j in np.flatnonzero(~used)[:10])
             log.warning("constant in training, so the model ignores it: %s", names)
+        # The range without a warning is the training range, widened by the margin in scaled units.
         z = (ends - scaling.shift) / scaling.scale
         z = np.where(scaling.heavy, np.arcsinh(z), z)
         z += MARGIN * (z[1] - z[0]) * np.array([[-1], [1]])
@@ -168,7 +177,7 @@ class Layout:
 
 
 def given_statistics(mean: NDArray[Any], std: NDArray[Any]) -> dict[str, Any]:
-    """Those of plain standardisation, for a model whose training range is not known."""
+    """Return the statistics of plain standardisation, for a model whose training range is not known."""
     zeros = np.zeros_like(mean, np.float32)
     scaling = Scaling(zeros, np.where(std == 0, 1, std).astype(np.float32), zeros)
     stats = {"origin": mean, "used": zeros + 1, "low": zeros - np.inf, "high": zeros + np.inf, "limit": np.inf}

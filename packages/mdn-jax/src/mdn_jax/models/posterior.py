@@ -1,5 +1,6 @@
-"""The trained q(θ | x), in the user's units."""
+"""The trained posterior q(θ | x), in the user's units."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,7 +12,7 @@ from flax import struct
 from jax import Array
 
 from mdn_jax.data.floats import as_floats
-from mdn_jax.data.supports import Support
+from mdn_jax.data.supports import Support, default_names
 from mdn_jax.distributions.copula import Density
 from mdn_jax.distributions.special import normal_score
 from mdn_jax.models.links import Link, Links
@@ -25,10 +26,12 @@ from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 
 PACKAGE, VERSION = "mdn-jax", 1
-CHUNK = 4096  # Draws that are made at once: few enough for their components to stay in the cache.
+CHUNK = 4096  # This many draws are made at once, which is few enough for their components to stay in the cache.
 
 
 class Architecture(Protocol):
+    """What a posterior needs of its networks, which are this package's or the original project's."""
+
     @property
     def families(self) -> tuple[str, ...]: ...
 
@@ -36,12 +39,12 @@ class Architecture(Protocol):
     def has_log_prob(self) -> bool: ...
 
     def density(self, weights: dict[str, Any], x: Any) -> Density:
-        """For scaled observations [B, ...]; every array in it has that leading axis."""
+        """Return the density for scaled observations [B, ...]. Every array in it has that leading axis."""
 
 
 @dataclass(frozen=True)
 class Spec:
-    """All about a posterior but its arrays. Posteriors with equal specs share their compiled code."""
+    """Everything about a posterior except its arrays. Posteriors with equal specs share their compiled code."""
 
     names: tuple[str, ...]
     supports: tuple[Support, ...]
@@ -54,7 +57,7 @@ class Spec:
 
 
 def describe(spec: Spec) -> dict[str, Any]:
-    """What a checkpoint needs, besides weights, to build the posterior again."""
+    """Return the metadata that a checkpoint needs, besides the weights, to build the posterior again."""
     architecture = spec.architecture
     info = {"package": PACKAGE, "version": VERSION, "names": list(spec.names), "layout": to_dict(spec.layout)}
     info |= {"supports": [support.plain() for support in spec.supports], "families": list(architecture.families)}
@@ -64,19 +67,18 @@ def describe(spec: Spec) -> dict[str, Any]:
 
 
 def in_parameter_order(theta: Any, names: tuple[str, ...]) -> Any:
-    """By name, but for a data frame that is given to a model whose parameters were never named."""
-    unnamed = names == tuple(f"theta_{j}" for j in range(len(names)))
-    if unnamed and hasattr(theta, "iloc") and not set(names) <= set(theta.keys()):
+    """Match θ's columns by name. A data frame keeps its order if the model's parameters were never named."""
+    if names == default_names(len(names)) and hasattr(theta, "iloc") and not set(names) <= set(theta.keys()):
         return theta
     return by_name(theta, names, "theta")
 
 
 class Posterior(struct.PyTreeNode):
-    """A pytree whose methods are pure JAX functions: jit, vmap and differentiate them as you like.
+    """A trained posterior q(θ | x). It is a pytree whose methods are pure, so jit, vmap and grad all work on them.
 
     `x` is [..., p], or for a model of sets or sequences [..., n, p] or `Rows`. Its leading axes broadcast with those
-    of θ or u, which are [..., d]. Outside a transformation x is checked: a NaN is a `ValueError`, and a value far from
-    the training data gets a warning.
+    of θ or u, which are [..., d]. Data frames and mappings are matched by name. Outside a transformation x is checked:
+    a NaN raises a `ValueError`, and a value far from the training data gets a warning.
     """
 
     spec: Spec = struct.field(pytree_node=False)
@@ -84,32 +86,81 @@ class Posterior(struct.PyTreeNode):
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The name of each parameter."""
         return self.spec.names
 
     @property
     def supports(self) -> tuple[Support, ...]:
+        """The support of each parameter."""
         return self.spec.supports
 
     def sample(self, key: Array, x: Any, n: int) -> Array:
-        """[..., n, d] draws, all inside the support. Their gradient follows the chosen component, not the choice."""
+        """Draw parameters. A draw's gradient follows its component, and not the choice of that component.
+
+        Args:
+            key: A JAX random key.
+            x: The observations, with any leading axes.
+            n: The number of draws for each observation.
+
+        Returns:
+            Draws inside the support, [..., n, d].
+
+        Raises:
+            UserError: If n is below 1, or x does not fit the model.
+        """
         if n < 1:
             raise UserError(f"the number of draws must be at least 1, got {n}")
         return jnp.asarray((_sample_many if n > CHUNK else _sample_few)(self, key, self._accept(x), n))
 
     def log_prob(self, theta: Any, x: Any) -> Array:
-        """The joint log density (a mass, along counts), [...]; −∞ outside the support."""
+        """Evaluate the joint log density, which along a count is a log mass.
+
+        Args:
+            theta: The parameters, [..., d].
+            x: The observations.
+
+        Returns:
+            log q(θ | x), [...]. It is −∞ outside the support.
+
+        Raises:
+            NotImplementedError: For a copula over several counts, and for the original project's implicit copula.
+        """
         return jnp.asarray(_log_prob(self, self._points(theta), self._accept(x)))
 
     def marginal_log_prob(self, theta: Any, x: Any) -> Array:
-        """log q(θ_j | x), [..., d]."""
+        """Evaluate each parameter's marginal log density.
+
+        Args:
+            theta: The parameters, [..., d].
+            x: The observations.
+
+        Returns:
+            log q(θ_j | x), [..., d].
+        """
         return jnp.asarray(_marginal_log_prob(self, self._points(theta), self._accept(x)))
 
     def cdf(self, theta: Any, x: Any) -> Array:
-        """P(θ_j ≤ theta_j | x), [..., d]."""
+        """Evaluate each parameter's marginal CDF.
+
+        Args:
+            theta: The parameters, [..., d].
+            x: The observations.
+
+        Returns:
+            P(θ_j ≤ theta_j | x), [..., d].
+        """
         return jnp.asarray(_cdf(self, self._points(theta), self._accept(x)))
 
     def quantile(self, u: Any, x: Any) -> Array:
-        """The least θ_j whose `cdf` reaches u_j, [..., d]. A last axis of 1, or a number, serves every parameter."""
+        """Compute each parameter's marginal quantiles, without sampling.
+
+        Args:
+            u: The probabilities, [..., d]. A number, or a last axis of 1, serves every parameter.
+            x: The observations.
+
+        Returns:
+            The least θ_j whose `cdf` reaches u_j, [..., d].
+        """
         u = in_parameter_order(u, self.names)
         if np.shape(u)[-1:] in ((), (1,)):
             u = (jnp.asarray(u) if is_traced(u) else as_floats(u, "u")) * np.ones(len(self.names))
@@ -117,11 +168,28 @@ class Posterior(struct.PyTreeNode):
         return jnp.asarray(_quantile(self, u, 1 - u, self._accept(x)))
 
     def accept(self, x: Any) -> Accepted:
-        """Check x and centre it in float64, before it enters a function of yours under `jit`. Every method takes it."""
+        """Check observations and centre them in float64, before they enter a function of yours under `jit`.
+
+        Args:
+            x: The observations.
+
+        Returns:
+            A pytree that every method takes in place of x.
+
+        Raises:
+            UserError: If x has another shape than the model takes, or a value that is not finite.
+        """
         return Accepted(self._accept(x))
 
     def save(self, folder: PathLike) -> Path:
-        """Write a folder of safetensors and JSON, which `load_model` reads."""
+        """Write the posterior as safetensors and JSON, which `load_model` reads.
+
+        Args:
+            folder: The folder to write.
+
+        Returns:
+            The folder that was written.
+        """
         return write_export(folder, {"model": {"weights": self.weights}}, step=0, info=describe(self.spec))
 
     def __repr__(self) -> str:
@@ -138,15 +206,16 @@ class Posterior(struct.PyTreeNode):
         return points
 
     def _density(self, x: Any, flat: bool = False) -> Density:
+        """Return the density for x, with x's batch axes, or if `flat` with all of them merged into one."""
         layout = self.spec.layout
         density = self.spec.architecture.density(self.weights, layout.scale(x, self.weights["x"]))
         return density if flat else jax.tree.map(lambda a: a.reshape(*layout.batch_shape(x), *a.shape[1:]), density)
 
     def _forward(self, theta: Array) -> tuple[Array, Array, Array]:
-        """Where the mixtures see θ, the log Jacobian, and whether θ is in the support; each [..., d]."""
-        linked, first = self.spec.links.forward(jnp.where(jnp.isinf(theta), 0, theta))
-        t, second = Scaling(**self.weights["theta"]).forward(linked)
-        return t, first + second, self.spec.links.contains(theta) | jnp.isnan(theta)
+        """Return θ in the space of the mixtures, the log Jacobian, and whether θ is in the support; each [..., d]."""
+        linked, link_slope = self.spec.links.forward(jnp.where(jnp.isinf(theta), 0, theta))
+        t, scaling_slope = Scaling(**self.weights["theta"]).forward(linked)
+        return t, link_slope + scaling_slope, self.spec.links.contains(theta) | jnp.isnan(theta)
 
     def _inverse(self, t: Array) -> Array:
         return self.spec.links.inverse(Scaling(**self.weights["theta"]).inverse(t))
@@ -156,13 +225,15 @@ class Posterior(struct.PyTreeNode):
 
 
 def _sample(posterior: Posterior, key: Array, x: Any, n: int) -> Array:
+    """Draw n points for each observation, as jobs of at most `CHUNK` draws."""
     density, shape = posterior._density(x, flat=True), posterior.spec.layout.batch_shape(x)
-    chunks = -(-n // CHUNK)
-    size, count = -(-n // chunks), int(np.prod(shape)) * chunks
+    chunks = math.ceil(n / CHUNK)
+    size, count = math.ceil(n / chunks), math.prod(shape) * chunks
 
     def draw(job: tuple[Array, Array]) -> Array:
-        one: Density = jax.tree.map(lambda a: a[job[0] // chunks], density)
-        return posterior._inverse(one.sample(job[1], size))
+        number, job_key = job
+        one: Density = jax.tree.map(lambda a: a[number // chunks], density)
+        return posterior._inverse(one.sample(job_key, size))
 
     # The batch size divides the jobs, since a remainder would be compiled a second time.
     together = max((k for k in range(2, min(CHUNK // size, count) + 1) if count % k == 0), default=None)
@@ -188,7 +259,8 @@ def _marginal_log_prob(posterior: Posterior, theta: Array, x: Any) -> Array:
 
 @compiled
 def _cdf(posterior: Posterior, theta: Array, x: Any) -> Array:
-    (low, high), counts = posterior._bounds(), np.array([support.discrete for support in posterior.supports])
+    low, high = posterior._bounds()
+    counts = np.array([support.discrete for support in posterior.supports])
     within = posterior._density(x).marginals.cdf(posterior._forward(theta)[0])
     return jnp.where(jnp.where(counts, theta < low, theta <= low), 0, jnp.where(theta >= high, 1, within))
 

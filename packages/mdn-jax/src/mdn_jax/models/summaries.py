@@ -8,12 +8,12 @@ from mdn_jax.data.rows import Rows
 
 
 def dense(width: int, name: str | None = None) -> nn.Dense:
-    # A GPU's default float32 product keeps ten bits, too few for a narrow posterior.
+    # A GPU's default float32 matmul keeps ten bits, which is too few for a narrow posterior.
     return nn.Dense(width, precision="highest", name=name)
 
 
 def masked_mean(h: Array, mask: Array) -> Array:
-    """[..., n, width] → [..., width]."""
+    """Average h [..., n, width] over the rows that count, to [..., width]."""
     return jnp.where(mask[..., None], h, 0).sum(-2) / jnp.maximum(mask.sum(-1, keepdims=True), 1)
 
 
@@ -22,7 +22,7 @@ def _log_count(mask: Array) -> Array:
 
 
 class SetSummary(nn.Module):
-    """The mean of φ(x_i), and log n (Zaheer et al., 2017). The trunk that follows is ρ."""
+    """A deep set (Zaheer et al., 2017): the mean of φ(x_i), and log n. The trunk that follows is ρ."""
 
     width: int
 
@@ -39,7 +39,7 @@ class SequenceSummary(nn.Module):
     """
 
     width: int
-    length: int  # The longest in training. Times are scaled so that training spans 0 to 1.
+    length: int  # The length of the longest training series. Times are scaled so that training spans 0 to 1.
     dilations: tuple[int, ...] = (1, 2, 4)
 
     @nn.compact
@@ -52,7 +52,7 @@ class SequenceSummary(nn.Module):
         h = jnp.concatenate([values, jnp.stack([times, jnp.arcsinh(gaps * self.length), is_last], -1)], -1)
         for layer, dilation in enumerate(self.dilations):
             earlier = jnp.pad(h, [*[(0, 0)] * (h.ndim - 2), (dilation, 0), (0, 0)])[..., : h.shape[-2], :]
-            # Gated, so that one layer can multiply a value by an earlier one, as an autocovariance does.
+            # The gate lets one layer multiply a value by an earlier one, as an autocovariance does.
             value, gate = jnp.split(dense(2 * self.width)(jnp.concatenate([h, earlier], -1)), 2, -1)
             update = value * jnp.tanh(gate)
             h = h + update if layer else update

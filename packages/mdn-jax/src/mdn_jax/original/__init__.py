@@ -1,1 +1,1 @@
-"""The original project's checkpoints and run folders."""
+"""What exists for users of the original project: its helpers, its checkpoints and its run folders."""

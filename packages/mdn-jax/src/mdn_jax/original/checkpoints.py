@@ -1,4 +1,4 @@
-"""The original's savers and loaders, in its layouts."""
+"""The original project's savers and loaders, with its folder layouts."""
 
 import logging
 import re
@@ -26,17 +26,42 @@ Loaded = tuple[nn.Module, dict[str, Any]]
 
 
 def save_MDN(ckpt_dir: PathLike, dim: int, params: Any) -> None:
-    """Write the tree to `<ckpt_dir>/ckpt_<dim>`. An earlier checkpoint stays until the new one is whole."""
+    """Save one coordinate's MDN to `<ckpt_dir>/ckpt_<dim>`. An earlier checkpoint stays until the new one is whole.
+
+    Args:
+        ckpt_dir: The folder of all coordinates' checkpoints.
+        dim: The coordinate's index.
+        params: The tree of arrays to save.
+
+    Raises:
+        UserError: If the target holds files but is no Orbax checkpoint.
+    """
     _save(Path(ckpt_dir, f"ckpt_{dim}"), params)
 
 
 def save_multiMDN(path: PathLike, params: Any) -> None:
-    """Write `{"params": params}` to `<path>/ckpt_multi_mdn/multi_mdn_0`."""
+    """Save an MDN that all coordinates share to `<path>/ckpt_multi_mdn/multi_mdn_0`.
+
+    Args:
+        path: The folder to save under.
+        params: The tree of arrays, which is saved as `{"params": params}`.
+
+    Raises:
+        UserError: If the target holds files but is no Orbax checkpoint.
+    """
     _save(Path(path, SHARED), {"params": params})
 
 
 def save_gen(path: PathLike, params: Any) -> None:
-    """Write the tree to `<path>/gen/ckpt_gen/gen_0`."""
+    """Save a copula's network to `<path>/gen/ckpt_gen/gen_0`.
+
+    Args:
+        path: The run folder.
+        params: The tree of arrays to save.
+
+    Raises:
+        UserError: If the target holds files but is no Orbax checkpoint.
+    """
     _save(Path(path, GENERATOR), params)
 
 
@@ -48,7 +73,23 @@ def load_MDN(
     K: int,
     x_dim: int,
 ) -> Loaded:
-    """Build `model_def(hidden_dims=, K=)` and return it with the variables in the checkpoint folder `ckpt_dir`."""
+    """Build an MDN and load its variables.
+
+    Args:
+        ckpt_dir: The checkpoint folder.
+        model_def: The model's class, which is called as `model_def(hidden_dims=, K=)`.
+        rng_key: A JAX random key, used only to trace the model's shapes.
+        hidden_dims: The widths of the hidden layers.
+        K: The number of components.
+        x_dim: The width of x.
+
+    Returns:
+        The model, and its variables as `{"params": ...}`.
+
+    Raises:
+        FileNotFoundError: If the folder is missing.
+        ValueError: If a saved array does not fit the model.
+    """
     return _load(Path(ckpt_dir), model_def(hidden_dims=hidden_dims, K=K), rng_key, x_dim)
 
 
@@ -62,13 +103,31 @@ def load_gen(
     x_dim: int,
     out_dim: int,
 ) -> Loaded:
-    """As `load_MDN`, for an implicit copula `model_def(emb_dim=, hidden_dims=, out_dim=)` that is called on (z, x)."""
+    """Build an implicit copula, which is called on (z, x), and load its variables.
+
+    Args:
+        ckpt_dir: The checkpoint folder.
+        model_def: The model's class, which is called as `model_def(emb_dim=, hidden_dims=, out_dim=)`.
+        rng_key: A JAX random key, used only to trace the model's shapes.
+        emb_dim: The width of the embeddings of z and x.
+        hidden_dims: The widths of the hidden layers.
+        z_dim: The width of the noise z.
+        x_dim: The width of x.
+        out_dim: The number of parameters.
+
+    Returns:
+        The model, and its variables as `{"params": ...}`.
+
+    Raises:
+        FileNotFoundError: If the folder is missing.
+        ValueError: If a saved array does not fit the model.
+    """
     model = model_def(emb_dim=emb_dim, hidden_dims=hidden_dims, out_dim=out_dim)
     return _load(Path(ckpt_dir), model, rng_key, z_dim, x_dim)
 
 
 def read_params(folder: Path) -> dict[str, Any]:
-    """The layers in a checkpoint, without its outer `params` levels."""
+    """Return the layers in a checkpoint, without its outer `params` levels."""
     tree = read_tree(folder)
     while isinstance(tree, Mapping) and list(tree) == ["params"]:
         tree = tree["params"]
@@ -76,11 +135,11 @@ def read_params(folder: Path) -> dict[str, Any]:
 
 
 def _save(target: Path, tree: Any) -> None:
-    target = check_output(target, folder=True).resolve()  # A link stays one.
+    """Write the tree beside `target`, and then swap the two."""
+    target = check_output(target, folder=True).resolve()  # Resolving it lets a symbolic link stay one.
     for folder in (target, _previous(target)):
         if any(folder.glob("*")) and not any((folder / name).is_file() for name in ORBAX_MARKS):
             raise UserError(f"{folder} is not an Orbax checkpoint, so it is not replaced; save to another folder")
-    target.parent.mkdir(parents=True, exist_ok=True)
     scratch = temporary_beside(target)
     new, old = scratch / "new", _previous(target)
     try:
@@ -107,11 +166,12 @@ def _retire(old: Path, successor: Path) -> None:
 
 
 def _previous(target: Path) -> Path:
-    """Where a checkpoint waits between the two renames of a swap."""
+    """Return the place where the old checkpoint waits between the two renames of a swap."""
     return target.with_name(f".previous-{target.name}")
 
 
 def _load(folder: Path, model: nn.Module, key: Any, *widths: int) -> Loaded:
+    """Load a checkpoint for a model whose inputs have these widths, and check every shape."""
     if not folder.exists() and _previous(folder.resolve()).exists():
         folder = _previous(folder.resolve())
     saved = flatten_dict(read_params(folder), sep="/")

@@ -1,4 +1,4 @@
-"""The original's networks, as functions of its parameter trees. Every size follows from the shapes."""
+"""The original project's networks, as functions of its parameter trees. Every size follows from the shapes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,13 +24,13 @@ HEADS = {
 
 
 def numbered(tree: Tree, prefix: str = "Dense_") -> list[Any]:
-    return [
-        tree[name] for name in sorted((n for n in tree if n.startswith(prefix)), key=lambda n: int(n[len(prefix) :]))
-    ]
+    """Return the subtrees whose names are the prefix and a number, in the order of those numbers."""
+    by_number = {int(name.removeprefix(prefix)): part for name, part in tree.items() if name.startswith(prefix)}
+    return [by_number[number] for number in sorted(by_number)]
 
 
 def _dense(layer: Tree, h: Array) -> Array:
-    """Also for a stack of layers, with kernel [d, in, out]."""
+    """Apply a dense layer, or a stack of d of them with a kernel [d, in, out]."""
     return jnp.asarray(jnp.tensordot(h, layer["kernel"], (-1, -2), precision="highest") + layer["bias"])
 
 
@@ -41,13 +41,14 @@ def _trunk(layers: list[Tree], h: Array, activation: Callable[[Array], Array] = 
 
 
 def _parameters(family: str, a: Array, b: Array) -> tuple[Array, Array]:
+    """Turn the outputs of a family's two heads into its parameters, as the original does."""
     if family == "gaussian":
         return a, jnp.exp(b)
     return jnp.exp(a) + 1e-4, b if family == "negative_binomial" else jnp.exp(b) + 1e-4
 
 
 def _stack(families: tuple[str, ...], heads: list[list[Array]]) -> Marginals:
-    """From (logits, a, b), each [B, K], per coordinate. Narrower mixtures get components without weight."""
+    """Join each coordinate's heads (logits, a, b), all [B, K]. Smaller mixtures get components without weight."""
     K = max(logits.shape[-1] for logits, _, _ in heads)
     columns = []
     for family, (logits, a, b) in zip(families, heads, strict=True):
@@ -58,12 +59,14 @@ def _stack(families: tuple[str, ...], heads: list[list[Array]]) -> Marginals:
 
 
 def _separate(trees: Tree, x: Array) -> Marginals:
+    """Run one Gaussian MDN for each coordinate."""
     networks = [numbered(tree) for tree in numbered(trees, "ckpt_")]
     heads = [[_dense(head, _trunk(layers[:-3], x)) for head in layers[-3:]] for layers in networks]
     return _stack(("gaussian",) * len(heads), heads)
 
 
 def _shared(tree: Tree, x: Array) -> Marginals:
+    """Run one trunk with a stack of Gaussian heads."""
     h = _trunk(numbered(tree), x)
     logits, means = _dense(tree["VmapDense_0"], h), _dense(tree["VmapDense_1"], h)
     log_scales = tree["log_scales"] if "log_scales" in tree else _dense(tree["VmapDense_2"], h)
@@ -72,11 +75,13 @@ def _shared(tree: Tree, x: Array) -> Marginals:
 
 
 def _named(families: tuple[str, ...], tree: Tree, x: Array) -> Marginals:
+    """Run one trunk with heads that are named after their families."""
     h = jax.nn.relu(_trunk(numbered(tree), x))
     return _stack(families, [[_dense(tree[name], h) for name in HEADS[family]] for family in families])
 
 
 def _mixture(tree: Tree, x: Array, d: int) -> GaussianMixture:
+    """Run the network of a Gaussian-mixture copula."""
     layers = numbered(tree)
     logits, means, packed = (_dense(head, _trunk(layers[:-3], x)) for head in layers[-3:])
     B, K = logits.shape
@@ -88,7 +93,7 @@ def _mixture(tree: Tree, x: Array, d: int) -> GaussianMixture:
 
 
 class ImplicitCopula(struct.PyTreeNode):
-    """y = net(z, x), with an MDN for each coordinate of y in the place of its true marginal."""
+    """A copula given by y = network(z, x). An MDN for each coordinate of y stands in for its true marginal."""
 
     marginals: Marginals
     y_marginals: Marginals
@@ -106,7 +111,7 @@ class ImplicitCopula(struct.PyTreeNode):
 
 @dataclass(frozen=True)
 class OriginalNetworks:
-    """Its weights are `marginals` and, as the run has them, `copula` and `y_marginals`."""
+    """A model of the original project. Its weights are `marginals`, and optionally `copula` and `y_marginals`."""
 
     kind: Literal["separate", "shared", "named"]
     families: tuple[str, ...]
@@ -123,14 +128,13 @@ class OriginalNetworks:
         else:
             marginals = _shared(tree, x) if self.kind == "shared" else _separate(tree, x)
         if not self.implicit:
-            return Copula(
-                marginals, _mixture(weights["copula"], x, len(self.families)) if "copula" in weights else None
-            )
-        of_z, of_x, *layers = numbered(weights["copula"])
+            g = _mixture(weights["copula"], x, len(self.families)) if "copula" in weights else None
+            return Copula(marginals, g)
+        z_layer, x_layer, *layers = numbered(weights["copula"])
 
         def network(z: Array, embedded_x: Array) -> Array:
-            both = [_dense(of_z, z), jnp.broadcast_to(embedded_x, (len(z), len(embedded_x)))]
+            both = [_dense(z_layer, z), jnp.broadcast_to(embedded_x, (len(z), len(embedded_x)))]
             return _trunk(layers, jnp.concatenate(both, -1), jax.nn.silu)
 
         y_marginals = _separate(weights["y_marginals"], x)
-        return ImplicitCopula(marginals, y_marginals, _dense(of_x, x), network, len(of_z["kernel"]))
+        return ImplicitCopula(marginals, y_marginals, _dense(x_layer, x), network, len(z_layer["kernel"]))

@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 
-# They halve the time to compile. They go to each call: JAX's global config is the user's.
+from trainkeel.config import fast_paths_enabled
+
+# These options nearly halve the time to compile. They go to each call, since JAX's global config is the user's.
 QUICK: dict[str, Any] = {
     "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_parallel_codegen_split_count": os.cpu_count() or 1,
@@ -21,7 +23,7 @@ def is_traced(*trees: Any) -> bool:
 
 @jax.jit
 def _probe() -> int:
-    """Gives a tracer inside another `jit`, even if all arguments are concrete."""
+    """Return a tracer when called inside another `jit`, even if all arguments are concrete."""
     return 0
 
 
@@ -35,11 +37,12 @@ def _quick_works() -> bool:
 
 
 def compiled(function: Callable[..., Any], static: tuple[int, ...] = ()) -> Callable[..., Any]:
+    """Return the jitted function. `static` are the positions of its static arguments."""
     plain = jax.jit(function, static_argnums=static)
     quick = jax.jit(function, static_argnums=static, compiler_options=QUICK)
 
     def call(*args: Any) -> Any:
-        outermost = not is_traced(args, _probe())  # Only there does JAX take options.
-        return (quick if outermost and _quick_works() else plain)(*args)
+        outermost = not is_traced(args, _probe())  # JAX takes compiler options only for the outermost `jit`.
+        return (quick if outermost and fast_paths_enabled() and _quick_works() else plain)(*args)
 
     return call

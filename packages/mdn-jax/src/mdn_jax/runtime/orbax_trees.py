@@ -1,6 +1,5 @@
 """Trees of arrays in Orbax folders, read without regard to the devices that wrote them."""
 
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,23 +12,17 @@ from trainkeel.errors import UserError
 
 
 def write_tree(folder: Path, tree: Any) -> None:
-    """By way of a temporary folder: on a full disk Orbax's threads print dozens of tracebacks, and raise no OSError."""
-    with tempfile.TemporaryDirectory() as temporary:
-        size = sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(tree))
-        try:  # That folder may be on the same disk.
-            (probe := Path(temporary, "probe")).write_bytes(bytes(size + 2**20))
-        except OSError as error:
-            raise OSError(error.errno, f"{error.strerror} in the temporary folder (TMPDIR)", temporary) from None
-        probe.unlink()
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            checkpointer.save(written := Path(temporary, "tree").absolute(), tree)
-        for file in filter(Path.is_file, written.rglob("*")):
-            (target := folder / file.relative_to(written)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, target)
+    """Save a tree as the new Orbax checkpoint `folder`."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # On a full disk Orbax's threads print dozens of tracebacks and raise no OSError, so test for room first.
+    with tempfile.TemporaryFile(dir=folder.parent) as probe:
+        probe.write(bytes(sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(tree)) + 2**20))
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        checkpointer.save(folder.absolute(), tree)
 
 
 def read_tree(folder: Path) -> Any:
-    """Every leaf as a numpy array."""
+    """Return the saved tree, with every leaf as a NumPy array."""
     if not folder.is_dir():
         raise FileNotFoundError(f"there is no checkpoint folder {folder}")
     if not (folder / "_METADATA").is_file():

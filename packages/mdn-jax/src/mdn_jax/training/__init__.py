@@ -1,1 +1,1 @@
-"""Fitting a posterior on the core's loop."""
+"""Fits a posterior on the core's training loop."""

@@ -1,5 +1,6 @@
 """The compiled work of one step: a scan of minibatches, and then the validation loss."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -21,13 +22,15 @@ VALIDATION_BATCH = 1000
 
 
 class Learner(NamedTuple):
+    """One network in training: its parameters, their EMA, and the optimizer's state."""
+
     params: Any
     average: Any
     optimizer: Any
 
 
 def build_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
-    """With a rate of 1: each update is scaled by its own, so the schedule is no state."""
+    """Build the optimizer without a learning rate. The step applies that, so the schedule needs no state."""
 
     def kernels(params: Any) -> Any:
         return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
@@ -41,14 +44,13 @@ def build_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
 
     muon = optax.chain(
         optax.contrib.scale_by_muon(weight_dimension_numbers=axes),
-        # To the size of Adam's updates, so that one rate serves both (Liu et al., 2025).
+        # Muon's updates are scaled to the size of Adam's, so that one learning rate serves both (Liu et al., 2025).
         optax.stateless_with_tree_map(lambda update, _: 0.2 * max(update.shape) ** 0.5 * update),
     )
+    parts = {"muon": muon, "adam": optax.scale_by_adam(b2=0.99)}
     return optax.chain(
         optax.clip_by_global_norm(config.clip) if config.clip else optax.identity(),
-        optax.partition(
-            {"muon": muon, "adam": optax.scale_by_adam(b2=0.99)}, lambda p: jax.tree.map_with_path(label, p)
-        ),
+        optax.partition(parts, lambda params: jax.tree.map_with_path(label, params)),
         optax.add_decayed_weights(config.weight_decay or 0, kernels),
     )
 
@@ -57,10 +59,11 @@ def shorten(x: Rows, key: Array, least: int, ordered: bool) -> Rows:
     """Keep a random number of each observation's rows: the earliest if they are ordered, else any."""
     size_key, order_key = jax.random.split(key)
     most = x.mask.sum(-1)
-    u, low = jax.random.uniform(size_key, (2, len(most))), jnp.minimum(least, most)
-    # Half on a log scale, since the posterior changes fastest at few rows; a few keep all, the likeliest use.
-    n = jnp.where(u[0] < 0.5, low * ((most + 1) / low) ** u[1], low + (most + 1 - low) * u[1])
-    n = jnp.where(u[0] > 0.85, most, jnp.floor(n))
+    low = jnp.minimum(least, most)
+    choice, u = jax.random.uniform(size_key, (2, len(most)))
+    # Half of the sizes are log-uniform, since the posterior changes fastest at few rows.
+    n = jnp.where(choice < 0.5, low * ((most + 1) / low) ** u, low + (most + 1 - low) * u)
+    n = jnp.where(choice > 0.85, most, jnp.floor(n))  # Some keep all rows, which is the likeliest use.
     priority = jnp.where(x.mask, x.times if ordered else jax.random.uniform(order_key, x.mask.shape), jnp.inf)
     mask = x.mask & (priority.argsort(-1).argsort(-1) < n[:, None])
     return Rows(jnp.where(mask[..., None], x.values, 0), mask, jnp.where(mask, x.times, 0))
@@ -70,16 +73,17 @@ class Updater:
     """Trains one `part` of the weights, `first` or `copula`, while the others stay as they are."""
 
     def __init__(self, problem: Problem, part: str, config: OptimizerConfig, batches: NamedSharding) -> None:
-        self.problem, self.part, self.config, self.batches = problem, part, config, batches
+        self.problem, self.part, self.batches = problem, part, batches
         self.optimizer = build_optimizer(config)
         self._init_optimizer = compiled(self.optimizer.init)
-        self.advance, self._init = compiled(self._advance), compiled(self.problem.networks.network(part).init)
+        self._init = compiled(problem.networks.network(part).init)
+        self.advance = compiled(self._advance)
 
     def start(self, params: Any) -> Learner:
         return Learner(params, params, jax.device_get(self._init_optimizer(params)))
 
     def initial_params(self, seed: int, x: Any) -> Any:
-        """At first the mixture is close to its base: a standard normal, whose components are spread a little."""
+        """Return parameters whose mixture is close to its base: a standard normal with slightly spread components."""
         x = jax.tree.map(lambda a: a[:1], x)
         variables = jax.device_get(self._init(jax.random.key(seed % 2**31, impl="rbg"), x))
         if others := set(variables) - {"params"}:
@@ -91,22 +95,27 @@ class Updater:
         return params
 
     def losses(self, weights: Weights, batch: Batch, key: Array) -> Array:
-        """[B]. Under the likelihood, −log q(θ | x) in the user's units."""
-        networks, x, keys = self.problem.networks, batch.x, jax.random.split(key, 3)
+        """Return each row's loss, [B]. Under the likelihood it is −log q(θ | x), in the user's units."""
+        networks, x = self.problem.networks, batch.x
+        rows_key, count_key, draw_key = jax.random.split(key, 3)
         if self.problem.shorten:
-            x = shorten(x, keys[0], networks.config.min_rows or 1, networks.config.summary != "set")
+            x = shorten(x, rows_key, networks.config.min_rows or 1, networks.config.summary != "set")
         if self.part == "first":
             return jnp.asarray(-networks.first_log_prob(weights, x, batch.t) - batch.log_jacobian)
-        marginals, g, copula = networks.marginals(weights, x), networks.copula(weights, x), networks.config.copula
-        scores = uniform_scores(marginals, batch.t, keys[1])
-        if copula.loss == "energy":
-            return energy_score(g, scores, keys[2], copula.draws)
+        marginals, g = networks.marginals(weights, x), networks.copula(weights, x)
+        scores = uniform_scores(marginals, batch.t, count_key)
+        if networks.config.copula.loss == "energy":
+            return energy_score(g, scores, draw_key, networks.config.copula.draws)
         return jnp.asarray(-log_copula_density(g, scores) - marginals.log_prob(batch.t).sum(-1) - batch.log_jacobian)
 
     def _advance(
         self, learner: Learner, frozen: Weights, train: Batch, validation: Batch, plan: dict[str, Array]
     ) -> tuple[Learner, Array]:
-        """`plan` has an entry per update: its `rows` [batch], `lr`, `ema` and `seed`. Also returns both losses."""
+        """Run the updates in `plan`, which gives each one its `rows` [batch], `lr`, `ema` and `seed`.
+
+        Returns:
+            The new learner, and an array of the training loss, the validation loss and the number of skipped updates.
+        """
 
         def update(learner: Learner, entry: dict[str, Array]) -> tuple[Learner, Array]:
             batch = jax.tree.map(lambda a: a[entry["rows"]], train)
@@ -130,14 +139,12 @@ class Updater:
         return learner, jnp.stack([jnp.nanmean(losses), held_out, jnp.isnan(losses).sum()])
 
     def _validation_loss(self, weights: Weights, validation: Batch) -> Array:
-        """With the same noise every time, so that steps can be compared."""
+        """Return the mean validation loss. It uses the same noise every time, so that steps can be compared."""
         n = len(validation.t)
-        chunks = -(-n // VALIDATION_BATCH)
-        if chunks == 1:
-            return self.losses(weights, validation, jax.random.key(0)).mean()
+        chunks = math.ceil(n / VALIDATION_BATCH)
 
         def chunk(rows: Array) -> Array:
             return self.losses(weights, jax.tree.map(lambda a: a[rows], validation), jax.random.key(rows[0]))
 
-        rows = np.arange(chunks * -(-n // chunks)).reshape(chunks, -1) % n
+        rows = np.arange(chunks * math.ceil(n / chunks)).reshape(chunks, -1) % n
         return jnp.asarray(jax.lax.map(chunk, rows).ravel()[:n].mean())

@@ -1,11 +1,10 @@
 """The one switch for all hand-tuned fast paths."""
 
-import os
 from functools import cache
 
 import torch
 
-VARIABLE = "TRAINKEEL_FAST_PATHS"
+from trainkeel.config.fast_paths import fast_paths_enabled
 
 
 def use_fast_path(*private_operators: str) -> bool:
@@ -20,7 +19,7 @@ def use_fast_path(*private_operators: str) -> bool:
     Returns:
         False if fast paths are turned off, or if one of the operators is missing.
     """
-    return os.environ.get(VARIABLE) != "0" and all(_has_operator(name) for name in private_operators)
+    return fast_paths_enabled() and all(_has_operator(name) for name in private_operators)
 
 
 @cache

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from mdn_jax.config import DataConfig
 from mdn_jax.data.cells import read_number
-from mdn_jax.data.observed import read_observations
 from mdn_jax.data.sources import read_source
+from mdn_jax.inference.observed import read_observations
 from mdn_jax.models.observations import Layout
 from trainkeel import UserError
 
@@ -93,3 +93,23 @@ def test_an_npz_is_never_unpickled(tmp_path):
 def test_any_number_survives_either_convention(value, pattern):
     text = pattern.format(value)
     assert read_number(text, ".") == read_number(text.translate(str.maketrans(".,", ",.")), ",") == value
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("1,2\n3,4\n", [[1, 2], [3, 4]]),
+        ("0,5;1,25\n", [[0.5, 1.25]]),
+        ("0,5 1,25\n2 3,5\n", [[0.5, 1.25], [2, 3.5]]),
+        ("Run 7 of May\n\nu;v\n0,5;2\n", [[0.5, 2]]),
+        ("u     v\n0.5  12\n1.25 2\n", [[0.5, 12], [1.25, 2]]),
+        ("site|u|v\nfar north|1|2\n", [[1, 2]]),
+        ("y\n1,5\n2,5\n", [[1.5], [2.5]]),
+        ("1,5\n2\n3,5\n", [[1.5], [2], [3.5]]),
+        ("body mass\n1.5\n2.5\n", [[1.5], [2.5]]),
+    ],
+)
+def test_the_delimiter_is_found_without_known_names(tmp_path, text, values):
+    (tmp_path / "t.csv").write_text(text)
+    x, _ = read_observations(tmp_path / "t.csv", Layout((len(values[0]),)), DataConfig(), False)
+    assert x.tolist() == values

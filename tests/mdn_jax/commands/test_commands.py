@@ -11,7 +11,7 @@ import pytest
 import mdn_jax
 from mdn_jax.__main__ import main
 from mdn_jax.commands.evaluate import Monitor
-from mdn_jax.configure import PRESETS
+from mdn_jax.config import PRESETS
 from tests.processes import ENV, outcome, python, saved_step, start, wait_until
 from trainkeel import UserError, open_checkpoint, read_metrics, write_export
 

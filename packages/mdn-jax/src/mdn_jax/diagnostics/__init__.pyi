@@ -1,0 +1,9 @@
+from .assessment import Assessment as Assessment
+from .assessment import assess as assess
+from .plots import plot_corner as plot_corner
+from .plots import plot_coverage as plot_coverage
+from .plots import plot_ranks as plot_ranks
+from .statistics import c2st as c2st
+from .statistics import coverage as coverage
+from .statistics import sbc_ranks as sbc_ranks
+from .statistics import tarp as tarp
