@@ -1,4 +1,4 @@
-"""The `tokenizer-train` command. Each verb is one Python call of the same name."""
+"""The `tokenizer-train` command line. Each verb calls one function of `commands/`."""
 
 import sys
 from argparse import Namespace
@@ -28,11 +28,13 @@ SETTING = "a sampling shorthand such as oc:10:1.5, sc:0.7:3.75:0.2 or nt:0.85, o
 
 
 def _prior_config(args: Namespace) -> Any:
+    """Return the config that `train-prior --print-config` shows. With `--from`, it inherits from the tokenizer."""
     if args.source is None:
         return _call("prior_config", TRAINING)(args)
     from tokenizer_train.commands.train_prior import resolve_prior
 
-    return resolve_prior(args.source, args.out, args.preset, args.config, args.overrides)[2]
+    _, _, config = resolve_prior(args.source, args.out, args.preset, args.config, args.overrides)
+    return config
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,10 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     cli = CommandLine("tokenizer-train", "Image tokenizers and their autoregressive prior.")
 
     cli.add_training("train", _call("train_config", TRAINING), _call("train"), "train a tokenizer")
-    parser = cli.add_training("train-prior", _prior_config, _call("train_prior"), "train a prior on its tokens")
+    parser = cli.add_training("train-prior", _prior_config, _call("train_prior"), "train a prior on tokens")
     add_allow_code(parser).add_argument("--from", dest="source", metavar="DIR", help="the tokenizer's run or export")
 
-    parser = cli.add_reading("sample", _call("sample"), "draw new images")
+    parser = cli.add_reading("sample", _call("sample"), "sample new images")
     add_sample_flags(parser)
     parser.add_argument("--class", dest="classes", metavar="C", action="append", help="a name or a number; repeatable")
     parser.add_argument("--setting", help=SETTING)
@@ -52,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_reconstruct_flags(cli.add_reading("reconstruct", _call("reconstruct"), "pass images through a tokenizer"))
 
     parser = cli.add_reading("tokenize", _call("tokenize"), "write a token file")
-    parser.add_argument("--out", metavar="FILE", required=True, help="an .npz")
+    parser.add_argument("--out", metavar="FILE", required=True, help="the .npz to write")
     parser.add_argument("--crops", default="center", choices=["center", "flip", "random", "ten"])
     add_image_source(parser, "train")
 
@@ -62,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     parser = cli.add("fid", _call("fid"), "compare two sets of images, as JSON")
     parser.add_argument("a", metavar="A", help="the samples: a folder, an .npz or cached statistics")
-    parser.add_argument("b", metavar="B", help="the reference, likewise")
+    parser.add_argument("b", metavar="B", help="the reference, in any of the same forms")
     networks = "inception (the default), inception-pytorch-fid, timm/NAME or a hub id"
     parser.add_argument("--features", default="inception", help=networks)
     parser.add_argument("--feature-weights", metavar="FILE", help="the network's weights, in place of a download")
@@ -74,8 +76,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     cli.add_export(_call("export"))
 
     parser = cli.add("import", _call("import_original"), "convert the original's checkpoint folders to an export")
-    add_import_paths(parser, "TOKENIZER", "its folder, or hf://Zyriix/prologue/FOLDER")
-    parser.add_argument("--prior", metavar="FOLDER", help="the prior's folder, likewise")
+    add_import_paths(parser, "TOKENIZER", "the tokenizer's folder, or hf://Zyriix/prologue/FOLDER")
+    parser.add_argument("--prior", metavar="FOLDER", help="the prior's folder, local or on the hub")
     parser.add_argument("--preset", metavar="NAME", help="default: the one of a released folder's name")
     add_config_files(parser, "the YAML it was trained with")
     add_weights(parser, "as published")

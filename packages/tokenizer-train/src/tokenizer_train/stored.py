@@ -1,18 +1,17 @@
-"""Trained models on disk: runs, checkpoints and exports."""
+"""Loading trained models from runs, checkpoints and exports."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from tokenizer_train.config import PriorTrainConfig, TrainConfig
-from tokenizer_train.configure import PATH_KEYS
+from tokenizer_train.config import PATH_KEYS, PriorTrainConfig, TrainConfig
 from tokenizer_train.models.config import PriorConfig, TokenizerConfig
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.prior import Prior
 from tokenizer_train.models.tokenizer import Tokenizer
+from tokenizer_train.original.checkpoints import is_original
 from trainkeel.commands import Weights
 from trainkeel.config import load_config, to_dict
 from trainkeel.errors import UserError
@@ -22,8 +21,6 @@ from trainkeel.vision.commands import ImageModel
 PACKAGE = "tokenizer-train"
 PARTS = ("tokenizer", "prior")
 M = TypeVar("M", bound=nn.Module)
-# What `eval` may override; any other key would do nothing.
-EVAL_KEYS = ("data.", "eval.", "sampling.", "tokens.source", "tokens.eval_source", "run.seed")
 
 
 def describe(
@@ -34,19 +31,28 @@ def describe(
     prior_classes: Sequence[str] = (),
     preset: str | None = None,
 ) -> dict[str, Any]:
-    """What a checkpoint needs, besides weights, to build its networks again."""
-    about = {"config": to_dict(tokenizer.config), "shape": tokenizer.shape, "classes": list(tokenizer_classes)}
-    info = {"package": PACKAGE, "version": Stored.version, "stage": stage, "preset": preset, "tokenizer": about}
-    return info | ({"prior": {"config": to_dict(prior.config), "classes": list(prior_classes)}} if prior else {})
+    """Return the metadata that a checkpoint needs, besides the weights, to rebuild its networks."""
+    info: dict[str, Any] = {"package": PACKAGE, "version": Stored.version, "stage": stage, "preset": preset}
+    info["tokenizer"] = {
+        "config": to_dict(tokenizer.config),
+        "shape": tokenizer.shape,
+        "classes": list(tokenizer_classes),
+    }
+    if prior is not None:
+        info["prior"] = {"config": to_dict(prior.config), "classes": list(prior_classes)}
+    return info
 
 
 class Stored(ImageModel[TrainConfig | PriorTrainConfig]):
     """A verified checkpoint or export of this package."""
 
-    package, schemas, trained_parts, path_keys = PACKAGE, (TrainConfig, PriorTrainConfig), PARTS, PATH_KEYS
+    package = PACKAGE
+    schemas = (TrainConfig, PriorTrainConfig)
+    trained_parts = PARTS
+    path_keys = PATH_KEYS
 
     def refuse_foreign(self) -> None:
-        if (self.path / "model.safetensors").exists():
+        if is_original(self.path):
             raise UserError(f"{self.path} looks like a checkpoint of the original; convert it with `{PACKAGE} import`")
 
     @property
@@ -54,27 +60,32 @@ class Stored(ImageModel[TrainConfig | PriorTrainConfig]):
         return "prior" in self.info
 
     def classes(self, part: str) -> tuple[str, ...]:
+        """Return the names of the classes that "tokenizer" or "prior" was trained on."""
         return tuple(self.info[part]["classes"])
 
     def tokenizer(self) -> Tokenizer:
-        about = self.info["tokenizer"]
-        config, shape = load_config(TokenizerConfig, about["config"]), tuple(about["shape"])
-        with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's generator alone.
-            return self._loaded(Tokenizer(config, shape, len(about["classes"])), "tokenizer")
+        """Load the tokenizer, in eval mode."""
+        metadata = self.info["tokenizer"]
+        config = load_config(TokenizerConfig, metadata["config"])
+        return self._load_part("tokenizer", Tokenizer, config, tuple(metadata["shape"]), len(metadata["classes"]))
 
     def generator(self, setting: str | None = None) -> ImageGenerator:
+        """Load the prior and its tokenizer, in eval mode. `setting` is a sampling shorthand."""
         if not self.has_prior:
             raise UserError(f"{self.path} holds a tokenizer but no prior; make one with train-prior --from {self.path}")
         replaced = {key for key in self.changed if key.startswith("sampling.") and not key.endswith(("top_k", "top_p"))}
         if setting and replaced:
             raise UserError(f"--setting {setting} would replace {min(replaced)}; give one or the other")
-        tokenizer, config = self.tokenizer(), load_config(PriorConfig, self.info["prior"]["config"])
-        with torch.random.fork_rng(devices=[]):
-            prior = self._loaded(Prior(config, tokenizer.layout, len(self.classes("prior"))), "prior")
-        classes = self.classes("prior") if self.config.label_dropout < 1 else ()  # Else it never saw a label.
+        tokenizer, classes = self.tokenizer(), self.classes("prior")
+        config = load_config(PriorConfig, self.info["prior"]["config"])
+        prior = self._load_part("prior", Prior, config, tokenizer.layout, len(classes))
+        if self.config.label_dropout == 1:  # This prior has never seen a label, so it knows only the null class.
+            classes = ()
         return ImageGenerator(tokenizer, prior, classes, self.config.sampling.with_setting(setting)).eval()
 
-    def _loaded(self, model: M, part: str) -> M:
+    def _load_part(self, part: str, network: type[M], *arguments: Any) -> M:
+        with torch.random.fork_rng(devices=[]):  # Initialising the weights must not advance the caller's generator.
+            model = network(*arguments)
         model.load_state_dict(self.read(part))
         return model.eval()
 
@@ -82,18 +93,20 @@ class Stored(ImageModel[TrainConfig | PriorTrainConfig]):
 def load_model(
     path: PathLike, *, checkpoint: str | int = "best", weights: Weights = "auto", device: str | torch.device = "cpu"
 ) -> Tokenizer | ImageGenerator:
-    """The model of a run or an export, in eval mode: a `Tokenizer` from stage 1, an `ImageGenerator` from stage 2.
+    """Load a trained model, in eval mode.
 
     Args:
-        checkpoint: `best` (the last, if the run ranks none), `last`, or a step.
-        weights: `auto` takes the EMA where there is one.
+        path: A run, a checkpoint or an export.
+        checkpoint: "best" (the last, if the run ranks none), "last", or a step.
+        weights: "ema" or "raw". "auto" takes the EMA weights where there are any.
+        device: The device to put it on.
+
+    Returns:
+        A `Tokenizer` if `path` is from `train`, or an `ImageGenerator` if it is from `train_prior`.
+
+    Raises:
+        UserError: If `path` holds no model of this package, or fails verification.
     """
     stored = Stored(path, checkpoint, weights)
     model = stored.tokenizer() if stored.info["stage"] == 1 else stored.generator()
     return model.to(device)
-
-
-def export(path: PathLike, out: PathLike, *, checkpoint: str | int = "best", weights: Weights = "auto") -> Path:
-    """Write a model's weights and config, without optimizers or history, into the folder `out`."""
-    stored = Stored(path, checkpoint, weights)
-    return stored.export(out, [part for part in PARTS if part in stored.info])

@@ -1,31 +1,15 @@
-"""Images through a tokenizer and back."""
+"""The `reconstruct` command, which passes images through a tokenizer."""
 
-from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from tokenizer_train.data.images import stored_images
-from tokenizer_train.models.tokenizer import Tokenizer
+from tokenizer_train.data.loader import Loader
+from tokenizer_train.evaluation.images import reconstruct_batches
 from tokenizer_train.stored import Stored
 from trainkeel.commands import Weights
 from trainkeel.config import Overrides
 from trainkeel.io import PathLike
-from trainkeel.torch import Batches, Runtime
 from trainkeel.vision.commands import check_reconstruct_request, write_reconstructions
-from trainkeel.vision.data import Subset, workers_for
-
-
-def reconstruct_batches(
-    tokenizer: Tokenizer, images: Subset, runtime: Runtime, batch_size: int, workers: int
-) -> Iterator[Tensor]:
-    """This rank's batches of images and their clamped reconstructions, [B, 2, C, H, W]."""
-    batches = Batches(images, batch_size * runtime.size, workers=workers, device=runtime.device, ranks=runtime)
-    for batch in batches.in_order():
-        with torch.no_grad(), runtime.autocast():
-            fake = tokenizer(batch["images"], batch["labels"]).reconstruction.clamp(-1, 1)
-        yield torch.stack([batch["images"], fake], 1)
 
 
 def reconstruct(
@@ -40,20 +24,30 @@ def reconstruct(
     weights: Weights = "auto",
     allow_code: bool = False,
 ) -> dict[str, Any]:
-    """Reconstruct images into `out`; without it, return them as `images`.
+    """Encode and decode images with a trained tokenizer.
 
     Args:
-        out: A .png with each image above its reconstruction, or an .npz (`arr_0`, and the images' `names`).
-        source: By default the model's own data.
-        split: train, validation, test or all. The default is all of a `source`, else test.
-        n: At most so many, evenly spread; by default 32 for a picture and otherwise all.
-        allow_code: Import the `module:factory` that the model names for its data or its scores.
+        path: A run, a checkpoint or an export.
+        out: A .png that shows each image above its reconstruction, or an .npz with `arr_0` and the images' `names`.
+        source: The images, as a path or in memory. By default, they are the model's own data.
+        split: "train", "validation", "test" or "all". The default is "all" with a `source`, and otherwise "test".
+        n: The most images to take, evenly spread. The default is 32 for a picture, and otherwise all.
+        overrides: Values for `data.` keys, `run.device`, `run.precision` or `eval.batch_size`.
+        checkpoint: "best" (the last, if the run ranks none), "last", or a step.
+        weights: "ema" or "raw". "auto" takes the EMA weights where there are any.
+        allow_code: Whether to import a `module:factory` that the model's config names.
+
+    Returns:
+        The number of images `n` and their `psnr`, among other details. Without `out`, the reconstructions are
+        returned as `images`.
+
+    Raises:
+        UserError: If the model or the images cannot be read, or `out` would replace an input.
     """
     stored = Stored(path, checkpoint, weights, overrides, ["data."], allow_code)
     out = check_reconstruct_request(out, n, [source, *stored.inputs])
-    whole, runtime = stored_images(stored, "tokenizer", source, split, default="test"), stored.runtime()
+    images = stored_images(stored, "tokenizer", source, split, default="test")
+    runtime = stored.runtime()
     tokenizer = stored.tokenizer().to(runtime.device)
-    loading = stored.config.eval.batch_size, workers_for(whole, stored.config.data.workers)
-    return write_reconstructions(
-        whole, n, out, runtime, lambda images: reconstruct_batches(tokenizer, images, runtime, *loading)
-    )
+    loader = Loader.of(stored.config, runtime, images)
+    return write_reconstructions(images, n, out, runtime, lambda chosen: reconstruct_batches(tokenizer, chosen, loader))

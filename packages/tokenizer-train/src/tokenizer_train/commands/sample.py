@@ -1,11 +1,14 @@
-"""New images from a prior."""
+"""The `sample` command, which generates new images with a prior."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tokenizer_train.data.loader import Loader
+from tokenizer_train.evaluation.images import balanced_labels, sample_batches
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.stored import Stored
 from trainkeel.commands import Weights
@@ -13,32 +16,7 @@ from trainkeel.config import Overrides
 from trainkeel.errors import UserError, suggestion
 from trainkeel.io import PathLike
 from trainkeel.seeding import derive_seed
-from trainkeel.torch import Runtime
-from trainkeel.vision.commands import check_image_file, check_sample_count, seeded_batches, write_samples
-
-
-def balanced_labels(generator: ImageGenerator, count: int) -> Tensor:
-    """The classes in turn; the null class if there are none."""
-    return (
-        torch.arange(count) % len(generator.classes)
-        if generator.classes
-        else torch.full((count,), generator.prior.num_classes)
-    )
-
-
-def draw_images(
-    generator: ImageGenerator,
-    labels: Tensor,
-    seed: int,
-    batch_size: int,
-    runtime: Runtime,
-    prefix: Tensor | None = None,
-) -> Iterator[Tensor]:
-    """This rank's batches of images for `labels`: every `runtime.size`-th, each with a seed of its own."""
-    for rows, noise in seeded_batches(len(labels), seed, batch_size, runtime):
-        with runtime.autocast():
-            images = generator.sample(labels[rows], generator=noise, prefix=None if prefix is None else prefix[rows])
-        yield images
+from trainkeel.vision.commands import check_image_file, check_sample_count, write_samples
 
 
 def sample(
@@ -54,64 +32,85 @@ def sample(
     checkpoint: str | int = "best",
     weights: Weights = "auto",
 ) -> dict[str, Any]:
-    """Draw `n` images into `out`, a .png grid or an .npz (`arr_0`, `labels`); without `out`, return them as `images`.
+    """Generate images with a trained prior.
 
     Args:
-        classes: Names or numbers, taken in turn; by default all. "null" is the null class.
+        path: A run, a checkpoint or an export that holds a prior.
+        n: The number of images.
+        out: A .png for a grid, or an .npz with `arr_0` and `labels`.
+        classes: The names or numbers of the classes to cycle through. The default is all. "null" is the null class.
+        seed: The random seed. The images also depend on `eval.batch_size`.
         setting: A shorthand such as `sc:0.7:3.75:0.2`, or `unguided`, in place of the `sampling.` keys.
-        variations: So many images in a row share one prologue and differ in their visual tokens.
+        variations: The number of consecutive images that share a prologue and differ only in their visual tokens.
+        overrides: Values for `sampling.` keys, `run.device`, `run.precision` or `eval.batch_size`.
+        checkpoint: "best" (the last, if the run ranks none), "last", or a step.
+        weights: "ema" or "raw". "auto" takes the EMA weights where there are any.
+
+    Returns:
+        `n`, `seed` and the number of `classes`. Without `out`, there are also the `images` [n, H, W, C] and their
+        `labels`.
+
+    Raises:
+        UserError: If `path` holds no prior, a class or setting is unknown, or `out` would replace an input.
     """
     check_sample_count(n)
     if variations < 1:
         raise UserError(f"--variations must be at least 1, got {variations}")
     stored = Stored(path, checkpoint, weights, overrides, ["sampling."])
-    runtime, config = stored.runtime(), stored.config
+    runtime = stored.runtime()
     generator = stored.generator(setting).to(runtime.device)
-    out, groups = check_image_file(out, n, generator.tokenizer.shape, stored.inputs), -(-n // variations)
-    labels = balanced_labels(generator, groups)
-    if classes is not None:
-        asked = torch.tensor(
-            [_label(name, generator) for name in ([classes] if isinstance(classes, int | str) else classes)]
-        )
-        labels = asked[torch.arange(groups) % len(asked)]
+    out = check_image_file(out, n, generator.tokenizer.shape, stored.inputs)
+    loader = Loader.of(stored.config, runtime)
+
+    labels = _cycle_classes(generator, classes, math.ceil(n / variations))
     prefix = None
     if variations > 1:
-        prefix = _prologues(generator, labels, seed, config.eval.batch_size, runtime).repeat_interleave(variations, 0)[
-            :n
-        ]
+        prefix = _sample_prologues(generator, labels, seed, loader).repeat_interleave(variations, 0)[:n]
         labels = labels.repeat_interleave(variations)[:n]
-    drawn = draw_images(generator, labels, seed, config.eval.batch_size, runtime, prefix)
-    results: dict[str, Any] = {"n": n, "seed": seed, "classes": len(labels.unique())}
-    # A column per class where that fits a page.
-    columns = variations if variations > 1 else results["classes"] if 4 <= results["classes"] <= 16 else round(n**0.5)
-    return results | write_samples(drawn, n, out, runtime, stored.intensity_range, columns, labels=labels.numpy())
+    images = sample_batches(generator, labels, seed, loader, prefix)
+
+    class_count = len(labels.unique())
+    if variations > 1:
+        columns = variations
+    elif 4 <= class_count <= 16:  # Each class gets a column, if that fits on a page.
+        columns = class_count
+    else:
+        columns = round(n**0.5)
+    written = write_samples(images, n, out, runtime, stored.intensity_range, columns, labels=labels.numpy())
+    return {"n": n, "seed": seed, "classes": class_count} | written
 
 
-def _label(name: int | str, generator: ImageGenerator) -> int:
-    """A class by its name or, if no class has that name, by its number."""
+def _cycle_classes(generator: ImageGenerator, classes: int | str | Sequence[int | str] | None, count: int) -> Tensor:
+    """Return labels [count] that cycle through the named classes, or through all of them."""
+    if classes is None:
+        return balanced_labels(generator, count)
+    names = [classes] if isinstance(classes, int | str) else classes
+    labels = torch.tensor([_find_label(name, generator) for name in names])
+    return labels[torch.arange(count) % len(labels)]
+
+
+def _find_label(name: int | str, generator: ImageGenerator) -> int:
+    """Find a class by its exact name, else by its name in another case, else by its number."""
     known, text = generator.classes, str(name)
-    for spelling in (text, *(other for other in known if other.casefold() == text.casefold())):
-        if isinstance(name, str) and spelling in known:
-            return known.index(spelling)
+    matches = [other for other in known if other.casefold() == text.casefold()]
+    if isinstance(name, str) and matches:
+        return known.index(text if text in matches else matches[0])
     if text == "null":
         return generator.prior.num_classes
     if text.isdecimal() and int(text) < len(known):
         return int(text)
     if not known:
         raise UserError(f"--class {name}: this prior was trained without labels")
-    raise UserError(
-        f"--class {name}: expected a name or a number from 0 to {len(known) - 1}; {suggestion(text, known)}"
-    )
+    expected = f"a name or a number from 0 to {len(known) - 1}"
+    raise UserError(f"--class {name}: expected {expected}; {suggestion(text, known)}")
 
 
-def _prologues(generator: ImageGenerator, labels: Tensor, seed: int, batch_size: int, runtime: Runtime) -> Tensor:
-    length = generator.tokenizer.layout.prologue_length
+def _sample_prologues(generator: ImageGenerator, labels: Tensor, seed: int, loader: Loader) -> Tensor:
+    """Sample one prologue for each label, [len(labels), Z]. Every rank gets the same ones."""
+    length, variant = generator.tokenizer.layout.prologue_length, generator.tokenizer.config.variant
     if not length:
-        raise UserError(
-            f"--variations keeps a prologue fixed; a {generator.tokenizer.config.variant} tokenizer has none"
-        )
+        raise UserError(f"--variations keeps a prologue fixed; a {variant} tokenizer has none")
     noise = torch.Generator().manual_seed(derive_seed(seed, "prologue"))
-    with runtime.autocast():
-        return torch.cat(
-            [generator.sample_tokens(part, generator=noise)[:, :length] for part in labels.split(batch_size)]
-        )
+    with loader.runtime.autocast():
+        rows = [generator.sample_tokens(part, generator=noise) for part in labels.split(loader.batch_size)]
+    return torch.cat(rows)[:, :length]

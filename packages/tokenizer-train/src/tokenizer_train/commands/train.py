@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from tokenizer_train.configure import PATH_KEYS, train_config, with_absolute_paths
+from tokenizer_train.config import PATH_KEYS, train_config
 from tokenizer_train.stored import PACKAGE
 from tokenizer_train.training.tokenizer_stage import TokenizerStage
 from trainkeel.commands import refuse_other_run
-from trainkeel.config import Overrides, Sources
+from trainkeel.config import Overrides, Sources, absolute_paths
 from trainkeel.io import PathLike
 from trainkeel.torch import Runtime
 from trainkeel.training import fit
@@ -45,7 +45,7 @@ def build_trainer(
     out: PathLike, *, preset: str | None = None, config: Sources = (), overrides: Overrides = (), data: object = None
 ) -> TokenizerStage:
     """Check the arguments of `train` and return its trainer, untrained."""
-    settings = with_absolute_paths(train_config(preset, config, overrides))
+    settings = absolute_paths(train_config(preset, config, overrides), PATH_KEYS)
     refuse_other_run(out, PACKAGE, stage=1)
     check_run_folder(out, settings, PATH_KEYS, data)
     runtime = Runtime(settings.run)

@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from tokenizer_train.config import PriorTrainConfig
-from tokenizer_train.configure import PATH_KEYS, prior_config, prior_config_over, with_absolute_paths
+from tokenizer_train.config import PATH_KEYS, PriorTrainConfig, prior_config, prior_config_over
 from tokenizer_train.stored import PACKAGE, Stored
 from tokenizer_train.training.prior_stage import PriorStage
 from trainkeel.checkpoints import run_checkpoints
 from trainkeel.commands import refuse_other_run
-from trainkeel.config import Overrides, Sources
+from trainkeel.config import Overrides, Sources, absolute_paths
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 from trainkeel.torch import Runtime
@@ -66,11 +65,12 @@ def build_trainer(
     refuse_other_run(out, PACKAGE, stage=2)
     stored, preset, settings = resolve_prior(source, out, preset, config, overrides, data is not None)
     stored.allow_code = allow_code
-    asked = prior_config(preset, config, overrides).data  # Without what it inherits from the tokenizer.
-    keys = ["eval_source"] + ["source"] * (data is None)
+    asked = prior_config(preset, config, overrides).data  # The caller's own keys, without the inherited ones.
+    keys = ["eval_source", "source"] if data is None else ["eval_source"]
     stored.refuse_unnamed_code([f"data.{key}" for key in keys if getattr(asked, key) != getattr(settings.data, key)])
     check_run_folder(out, settings, PATH_KEYS, data, source)
-    return PriorStage(with_absolute_paths(settings), stored, Runtime(settings.run), data, preset, run_identity(out))
+    settings = absolute_paths(settings, PATH_KEYS)
+    return PriorStage(settings, stored, Runtime(settings.run), data, preset, run_identity(out))
 
 
 def resolve_prior(
@@ -81,11 +81,12 @@ def resolve_prior(
     overrides: Overrides,
     own_data: bool = False,
 ) -> tuple[Stored, str | None, PriorTrainConfig]:
-    """The stored tokenizer, the preset and the config of a `train_prior` call."""
+    """Return the stored tokenizer, the preset and the config that a `train_prior` call stands for."""
     if tokenizer is None and not (out and run_checkpoints(Path(out)).all()):
         raise UserError("--from is required: the run or export of a tokenizer")
     source = Stored(tokenizer) if tokenizer is not None else Stored(str(out), "last")
-    preset = preset or (None if config else source.info["preset"])
+    if not preset and not config:
+        preset = source.info["preset"]
     settings = load_stage_two_config(
         source.config.data, lambda data: prior_config_over({"data": data}, preset, config, overrides), own_data
     )

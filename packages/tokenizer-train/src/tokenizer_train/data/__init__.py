@@ -1,1 +1,1 @@
-"""Reading the data that models train on."""
+"""The images and tokens that models train on and are scored on."""

@@ -1,4 +1,4 @@
-"""The images that commands on a trained model read."""
+"""Opening images for a trained model, with labels numbered as the model knows them."""
 
 from collections.abc import Sequence
 
@@ -10,26 +10,27 @@ from trainkeel.vision import ImageData, ImageSet
 
 
 def stored_data(stored: Stored, part: str, data: object | None = None) -> ImageData:
-    """The splits of a model's data, or of other data, with labels numbered as its `part` knows them."""
+    """Open the splits of a model's data, or of other data, for its `part`: "tokenizer" or "prior"."""
     opened = stored.open_splits(data)
+    # One object can serve as two splits, and its labels must be renumbered only once.
     for images in {id(images): images for images in (opened.train, opened.validation, opened.test)}.values():
         fit_to_model(images, stored, part)
     return opened
 
 
 def stored_images(stored: Stored, part: str, source: object | None, split: str | None, default: str) -> ImageSet:
-    """All of a source that the caller names, else one split of the model's data."""
+    """Open all of a source that the caller names, or else one split of the model's own data."""
     return fit_to_model(stored.open_split(source, split, default), stored, part)
 
 
 def fit_to_model(images: ImageSet, stored: Stored, part: str) -> ImageSet:
-    """Check the shape and, if the model reads labels, renumber them by name, in place."""
-    about = stored.info["tokenizer"]
-    if list(images.shape) != list(about["shape"]):
-        sizes = ["×".join(map(str, shape)) for shape in (images.shape, about["shape"])]
-        raise UserError(f"data.channels and data.image_size give images of {sizes[0]}; the tokenizer takes {sizes[1]}")
+    """Check the images' shape. If the model reads labels, also renumber them by class name, in place."""
+    metadata = stored.info["tokenizer"]
+    if list(images.shape) != list(metadata["shape"]):
+        got, wanted = ["×".join(map(str, shape)) for shape in (images.shape, metadata["shape"])]
+        raise UserError(f"data.channels and data.image_size give images of {got}; the tokenizer takes {wanted}")
     known = stored.classes(part)
-    if part == "prior" or about["config"]["condition"] == "label":
+    if part == "prior" or metadata["config"]["condition"] == "label":
         numbers = match_classes(images.classes, known)
         if known and None in numbers:
             unknown = images.classes[numbers.index(None)]
@@ -40,7 +41,10 @@ def fit_to_model(images: ImageSet, stored: Stored, part: str) -> ImageSet:
 
 
 def match_classes(classes: Sequence[str], known: Sequence[str]) -> list[int | None]:
-    """Each class's number among the `known`. As many classes that have only numbers for names match by position."""
+    """Return the index of each class among the `known` ones, or None for a class that is not among them.
+
+    Classes match by name. If the known classes have only numbers for names, and are as many, they match by position.
+    """
     if list(classes) == list(known):  # Two classes may share a name, as ImageNet's two cranes do.
         return list(range(len(classes)))
     numbers = {name: number for number, name in enumerate(known)}

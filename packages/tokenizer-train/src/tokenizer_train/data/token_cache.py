@@ -1,4 +1,4 @@
-"""The tokens that a prior trains on: made once, kept in the run folder, and mapped into memory."""
+"""Opening token files for a prior: checking them, caching their rows uncompressed, and holding some out."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,13 +19,14 @@ from trainkeel.torch import fingerprint
 def open_token_files(
     tokens: TokensConfig, tokenizer: Tokenizer, classes: Sequence[str] | None = None
 ) -> list[TokenFile]:
-    """The token files that are set, once they are known to fit the tokenizer and the same classes."""
+    """Open the training file and any held-out file, and check that they fit the tokenizer and the classes."""
     if tokens.source is None and tokens.eval_source is not None:
         raise UserError("tokens.eval_source is set without tokens.source")
-    files = [
-        TokenFile(path, tokenizer.layout.length) for path in (tokens.source, tokens.eval_source) if path is not None
-    ]
-    for file in (file for file in files if file.about):
+    paths = [path for path in (tokens.source, tokens.eval_source) if path is not None]
+    files = [TokenFile(path, tokenizer.layout.length) for path in paths]
+    for file in files:
+        if not file.about:  # The original project's files do not say what made them.
+            continue
         if file.about["tokenizer"] != fingerprint(tokenizer):
             raise UserError(f"{file.path} was made by other weights than this tokenizer's")
         classes = file.about["classes"] if classes is None else classes
@@ -41,7 +42,7 @@ def file_tokens(
     folder: Path | None = None,
     ranks: Ranks | None = None,
 ) -> tuple[TokenSet, TokenSet]:
-    """The training and the held-out rows: of two files, or of one, of which `fraction` is held out."""
+    """Return the training rows and the held-out rows. Given one file, hold out `fraction` of its rows."""
     layout = prior.layout
 
     def load(file: TokenFile, name: str) -> TokenSet:
@@ -54,7 +55,8 @@ def file_tokens(
         return train, load(files[1], "validation")
     if fraction == 0 or count == 1:
         return train, TokenSet("train", train.source, layout.length)
-    order, held = np.random.default_rng(0).permutation(count), min(max(round(fraction * count), 1), count - 1)
+    order = np.random.default_rng(0).permutation(count)
+    held = min(max(round(fraction * count), 1), count - 1)  # Each side gets at least one row.
     name = f"{train.name} (held-out {100 * fraction:g}%)"
     return (
         TokenSet(train.name, train.source, layout.length, np.sort(order[held:])),

@@ -1,6 +1,8 @@
-"""Token files: an .npz whose `data` is unsigned [images, crops·L + 1], with the label in the last column.
+"""Reading and writing token files.
 
-That much is the original's format. Ours add `about`, a JSON text with the version, layout, classes and tokenizer.
+A token file is an .npz whose `data` is an unsigned array [images, crops·L + 1], with the label in the last column.
+That is the original project's format. This package adds `about`, a JSON text with the format's version, the layout,
+the classes and the tokenizer's fingerprint.
 """
 
 import dataclasses
@@ -23,23 +25,25 @@ FORMAT, VERSION = "tokenizer-train-tokens", 1
 
 
 def row_dtype(layout: TokenLayout, num_classes: int) -> np.dtype:
-    """The smallest that holds visual ids, prologue ids and labels, the null class among them."""
+    """Return the smallest dtype that holds the visual ids, the prologue ids and the labels with the null class."""
     return np.min_scalar_type(max(layout.visual_codes - 1, layout.prologue_codes - 1, num_classes))
 
 
 def write_tokens(
     path: PathLike, count: int, rows: Iterable[np.ndarray], layout: TokenLayout, classes: Sequence[str], tokenizer: str
 ) -> None:
+    """Write `count` rows, given in chunks. `tokenizer` is the fingerprint of the weights that made them."""
     about = {"format": FORMAT, "version": VERSION, "layout": dataclasses.asdict(layout), "classes": list(classes)}
     write_npz(path, "data", count, rows, {"about": json.dumps(about | {"tokenizer": tokenizer})}, compress=True)
 
 
 class TokenFile:
-    """A token file whose header has been checked against the row length L.
+    """A token file whose header has been checked against L, the number of tokens in a crop.
 
     Attributes:
-        about: Empty for the original's files.
-        fingerprint: Changes with its rows.
+        about: The file's metadata. It is empty for the original project's files.
+        fingerprint: A string that changes whenever the rows do.
+        count: The number of rows.
     """
 
     def __init__(self, path: PathLike, length: int) -> None:
@@ -61,22 +65,24 @@ class TokenFile:
             yield from npz.chunks("data")
 
     def checked_chunks(self, layout: TokenLayout, num_classes: int) -> Iterator[np.ndarray]:
-        """Its rows, once ids and labels are known to be in range."""
+        """Yield the rows in chunks, after checking that their ids and labels are in range."""
         start = 0
         for chunk in self.chunks():
             rows = torch.from_numpy(chunk.astype(np.int64))
             layout.check(rows[:, :-1].reshape(-1, self.length), str(self.path))
-            for row in np.flatnonzero((chunk[:, -1] < 0) | (chunk[:, -1].astype(np.int64) > num_classes))[:1]:
-                raise UserError(
-                    f"{self.path}, row {start + row}: label {chunk[row, -1]} is not one of {num_classes} classes"
-                )
+            invalid = (rows[:, -1] < 0) | (rows[:, -1] > num_classes)
+            if invalid.any():
+                row = int(invalid.nonzero()[0])
+                label = chunk[row, -1]
+                raise UserError(f"{self.path}, row {start + row}: label {label} is not one of {num_classes} classes")
             start += len(chunk)
             yield chunk
 
 
 def _read_about(npz: Npz) -> dict[str, Any]:
     about = parse_json(str(npz.read("about")), f"{npz.path}/about")
-    if isinstance(about, dict) and isinstance(version := about.get("version"), int) and version > VERSION:
+    version = about.get("version") if isinstance(about, dict) else None
+    if isinstance(version, int) and version > VERSION:
         raise UserError(f"{npz.path} has format version {version}; this package reads up to {VERSION}")
     match about:
         case {"layout": dict(layout), "classes": list(), "tokenizer": str()}:
@@ -87,14 +93,25 @@ def _read_about(npz: Npz) -> dict[str, Any]:
 
 
 def read_tokens(path: PathLike, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Tokens [images, crops, length] and labels [images] of a token file, both int64."""
+    """Read a whole token file, from `tokenize` or from the original project.
+
+    Args:
+        path: The .npz file.
+        length: The number of tokens in one crop.
+
+    Returns:
+        The tokens [images, crops, length] and the labels [images], both int64.
+
+    Raises:
+        UserError: If the file cannot be read, or its rows do not divide into crops of that length.
+    """
     rows = np.concatenate(list(TokenFile(path, length).chunks())).astype(np.int64)
     return rows[:, :-1].reshape(len(rows), -1, length), rows[:, -1]
 
 
 @dataclass
 class TokenSet:
-    """The rows `indices` of an uncompressed array of token rows, in memory or in a .npy file."""
+    """A data set of token rows, in memory or in a .npy file. With `indices`, it has only those rows."""
 
     name: str
     source: np.ndarray | Path
@@ -108,7 +125,7 @@ class TokenSet:
 
     @cached_property
     def _header(self) -> tuple[ArrayHeader, int]:
-        """The file's header and where it ends. Parsing it takes longer than reading a batch."""
+        """The file's header and its length. It is cached, because parsing it takes longer than reading a batch."""
         assert isinstance(self.source, Path)
         with self.source.open("rb") as file:
             return npy_header(file, self.name), file.tell()
@@ -116,15 +133,16 @@ class TokenSet:
     def _rows(self, indices: np.ndarray) -> np.ndarray:
         if not isinstance(self.source, Path):
             return np.asarray(self.source[indices])
-        # Read, not mapped: in shuffled order, all of a mapped file would soon count as this process's memory.
-        ((_, width), _, dtype), start = self._header
+        # The rows are read instead of mapped. In shuffled order, a whole mapped file would soon be resident.
+        header, start = self._header
+        width, dtype = header.shape[1], header.dtype
         size = width * dtype.itemsize
         with self.source.open("rb", buffering=0) as file:
             rows = b"".join(os.pread(file.fileno(), size, start + size * row) for row in indices.tolist())
         return np.frombuffer(rows, dtype).reshape(len(indices), width)
 
     def load_batch(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> dict[str, np.ndarray]:
-        """`tokens` [B, L] and `labels` [B]: of the crop that each seed picks, or of the first."""
+        """Return `tokens` [B, L] and `labels` [B]. Each seed picks a crop. Without seeds, the first is taken."""
         rows = self._rows(indices if self.indices is None else self.indices[indices]).astype(np.int64)
         crops = rows[:, :-1].reshape(len(rows), -1, self.length)
         picks = 0 if seeds is None else (seeds % np.uint64(crops.shape[1])).astype(np.int64)

@@ -1,1 +1,1 @@
-"""Scores and pictures of tokenizers and priors."""
+"""The scores and pictures of tokenizers and priors, during training and after it."""

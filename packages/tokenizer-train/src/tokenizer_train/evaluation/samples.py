@@ -1,4 +1,4 @@
-"""Scores of samples that need no pretrained network: all are computed from pixels in [0, 1]."""
+"""Scores of class-conditional samples that need no pretrained network. They are computed from pixels in [0, 1]."""
 
 import warnings
 from typing import Any
@@ -25,13 +25,14 @@ def class_scores(
         "real_class_accuracy": None if train is None else float(classifier.score(test.pixels - mean, test.labels)),
     }
     pairs = [(samples[labels == label], test.pixels[test.labels == label]) for label in np.unique(labels)]
-    if ratios := [_spread(a) / _spread(b) for a, b in pairs if min(len(a), len(b)) > 1 and _spread(b) > 0]:
+    ratios = [_spread(a) / _spread(b) for a, b in pairs if min(len(a), len(b)) > 1 and _spread(b) > 0]
+    if ratios:
         scores |= {"class_spread": float(np.mean(ratios)), "class_spread_min": min(ratios)}
     return scores
 
 
 def _spread(rows: np.ndarray) -> float:
-    """The root-mean-square distance from the mean."""
+    """Return the rows' root-mean-square distance from their mean."""
     return float(np.sqrt(rows.var(0, ddof=1).sum()))
 
 
@@ -40,5 +41,6 @@ def _logistic_regression(features: np.ndarray, labels: np.ndarray) -> Any:
     from sklearn.linear_model import LogisticRegression
 
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # Its accuracy settles long before; it is reported.
+        # The accuracy settles long before the solver converges, and real_class_accuracy reports it.
+        warnings.simplefilter("ignore", ConvergenceWarning)
         return LogisticRegression(max_iter=100).fit(features, labels)

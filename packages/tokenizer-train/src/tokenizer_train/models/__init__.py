@@ -1,1 +1,1 @@
-"""The networks. Parameter names are those of the original Prologue checkpoints."""
+"""The networks. Their parameters have the names that the original Prologue checkpoints use."""

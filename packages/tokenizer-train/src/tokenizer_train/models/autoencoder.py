@@ -1,41 +1,67 @@
-"""A tokenizer as an autoencoder with continuous latents, for priors that do not model ids."""
+"""A tokenizer used as an autoencoder with continuous latents, for priors that do not model token ids."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tokenizer_train.models.generator import ImageGenerator
+from tokenizer_train.models.layers import full_precision, unit
 from tokenizer_train.models.quantizer import nearest_codes
 from tokenizer_train.models.tokenizer import Tokenizer
 from trainkeel.errors import UserError
 
 
 class Autoencoder(nn.Module):
-    """Images [B, C, H, W] in [−1, 1] to the visual tokens' latents before quantization, and back.
+    """Maps images to the latents that a tokenizer has before quantization, and back.
 
-    Latents have their z channels first: [B, z, H / patch, W / patch], or [B, z, tokens] for the `1d` variant. A
-    prologue is left out, since the decoder never sees it. A tokenizer that reads labels is given the null class.
+    Latents have their z channels first. They are [B, z, H / patch, W / patch], or [B, z, tokens] for the `1d` variant.
+    A prologue is left out, because the decoder never sees it. A tokenizer that reads labels is given the null class.
+
+    Args:
+        tokenizer: A tokenizer, or a generator that holds one, as `load_model` returns them.
+
+    Raises:
+        UserError: If `tokenizer` is any other object.
     """
 
     def __init__(self, tokenizer: Tokenizer | ImageGenerator) -> None:
         super().__init__()
-        tokenizer = tokenizer.tokenizer if isinstance(tokenizer, ImageGenerator) else tokenizer
+        if isinstance(tokenizer, ImageGenerator):
+            tokenizer = tokenizer.tokenizer
         if not isinstance(tokenizer, Tokenizer):
             raise UserError(f"expected a model from `load_model`, got a {type(tokenizer).__name__}")
         self.tokenizer, config = tokenizer, tokenizer.config
-        self.latent_shape = (config.code_dim, *((config.latent_tokens,) if config.variant == "1d" else tokenizer.grid))
+        positions = (config.latent_tokens,) if config.variant == "1d" else tokenizer.grid
+        self.latent_shape = (config.code_dim, *positions)
 
     @torch.no_grad()
     def encode(self, images: Tensor) -> Tensor:
-        """Latents of unit length along axis 1."""
+        """Encode images without quantizing them.
+
+        Args:
+            images: Floats in [−1, 1], [B, C, H, W].
+
+        Returns:
+            Latents [B, *latent_shape], which have unit length along axis 1.
+        """
         return self.tokenizer.quantize(images).visual.latents.mT.reshape(len(images), *self.latent_shape)
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
-        """Images, not clamped. Each latent becomes its nearest code first: the decoder was trained on nothing else."""
+        """Decode latents. Each is first replaced by its nearest code, because the decoder has seen only codes.
+
+        Args:
+            latents: Any latents, [B, *latent_shape].
+
+        Returns:
+            Images [B, C, H, W], not clamped.
+
+        Raises:
+            UserError: If the latents have another shape.
+        """
         if tuple(latents.shape[1:]) != self.latent_shape:
             raise UserError(f"expected latents [B, {', '.join(map(str, self.latent_shape))}], got {[*latents.shape]}")
-        quantizer, rows = self.tokenizer.quantizer, latents.float().flatten(2).mT  # [B, tokens, z]
-        with torch.autocast(rows.device.type, enabled=False):
-            ids = nearest_codes(rows.flatten(0, 1), F.normalize(quantizer.embedding.weight, dim=-1))
-        return self.tokenizer.render(quantizer.lookup(ids.view(rows.shape[:2])))
+        quantizer = self.tokenizer.quantizer
+        vectors = latents.float().flatten(2).mT  # [B, tokens, z]
+        with full_precision(vectors):
+            ids = nearest_codes(vectors.flatten(0, 1), unit(quantizer.embedding.weight))
+        return self.tokenizer.render(quantizer.lookup(ids.view(vectors.shape[:2])))

@@ -1,4 +1,4 @@
-"""The sizes of the networks. Lengths, channels and class counts follow from the data."""
+"""The config of the networks. Sequence lengths, channels and the number of classes come from the data."""
 
 from dataclasses import dataclass
 from fractions import Fraction
@@ -9,16 +9,18 @@ from trainkeel.config import at_least, fixed, require, within
 
 @dataclass(frozen=True, kw_only=True)
 class BlocksConfig:
-    layers: int = fixed(4, minimum=1)  # Transformer blocks.
-    dim: int = fixed(256, minimum=2)  # Their width, a multiple of twice the heads.
-    heads: int = fixed(4, minimum=1)  # Of attention.
-    mlp_ratio: str = fixed("8/3")  # Hidden width over dim; a fraction or a decimal.
-    # How a head is split over row, column and index: three even numbers that add up to its size.
+    """The keys that every transformer has."""
+
+    layers: int = fixed(4, minimum=1)  # The number of transformer blocks.
+    dim: int = fixed(256, minimum=2)  # The width, which must be a multiple of twice the number of heads.
+    heads: int = fixed(4, minimum=1)  # The number of attention heads.
+    mlp_ratio: str = fixed("8/3")  # The feed-forward width divided by dim, as a fraction or a decimal.
+    # How RoPE splits a head among row, column and index: three even numbers that add up to the head size.
     rope_axes: tuple[int, int, int] | Literal["auto"] = fixed("auto")
-    token_theta: float = fixed(10000.0, minimum=1)  # RoPE base of latent tokens, and of the prior.
-    dropout: float = within(0.0, 0, 1)  # After attention and the feed-forward layer.
-    embedding_dropout: float = within(0.0, 0, 1)  # On the inputs and the condition.
-    attention_dropout: float = within(0.0, 0, 1)  # On the attention weights.
+    token_theta: float = fixed(10000.0, minimum=1)  # The RoPE base for latent tokens, and for the prior's tokens.
+    dropout: float = within(0.0, 0, 1)  # The dropout after attention and after the feed-forward layer.
+    embedding_dropout: float = within(0.0, 0, 1)  # The dropout on the inputs and on the condition.
+    attention_dropout: float = within(0.0, 0, 1)  # The dropout on the attention weights.
 
     def __post_init__(self) -> None:
         require(self.dim % (2 * self.heads) == 0, "dim", f"{self.dim} is not a multiple of twice {self.heads} heads")
@@ -42,28 +44,34 @@ class BlocksConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TransformerConfig(BlocksConfig):
-    patch_theta: float = fixed(2000.0, minimum=1)  # RoPE base of patches.
+    """The size of one of a tokenizer's transformers. The config page describes each key."""
+
+    patch_theta: float = fixed(2000.0, minimum=1)  # The RoPE base for patches.
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerConfig:
-    # A token per patch; a sequence of latent tokens; a prologue before the patches' tokens; or a prologue added to a
-    # trained 2d tokenizer.
+    """The variant and size of a tokenizer: the `model.` keys of `train`."""
+
+    # 2d has one token for each patch, and 1d has a sequence of latent tokens. prologue puts prologue tokens before
+    # those of the patches, and post adds such a prologue to a trained 2d tokenizer.
     variant: Literal["2d", "1d", "prologue", "post"] = fixed("2d")
-    patch_size: int = fixed(4, minimum=1)  # A patch's side in pixels.
-    codebook_size: int = fixed(256, minimum=2)  # Kv: the codes of the visual tokens.
-    code_dim: int = fixed(8, minimum=1)  # z: the width of such a code.
-    latent_tokens: int = fixed(16, minimum=1)  # Z: the tokens of 1d, or the prologue's.
-    prologue_codebook_size: int = fixed(1024, minimum=2)  # Ks: the codes of the prologue.
-    prologue_code_dim: int | None = fixed(None, minimum=1)  # Their width; null: the same as code_dim.
-    prologue_temperature: float = at_least(0.1, 1e-6)  # τ of the softmax that carries the prologue's gradient.
-    commitment: float = at_least(0.25, 0)  # β of the quantizer's loss.
-    # What the adaptive norms see: the image's class, always the null class, or nothing (plain norms, no gates).
+    patch_size: int = fixed(4, minimum=1)  # The side of a patch, in pixels.
+    codebook_size: int = fixed(256, minimum=2)  # The number of codes for visual tokens (Kv).
+    code_dim: int = fixed(8, minimum=1)  # The width of a visual code (z).
+    latent_tokens: int = fixed(16, minimum=1)  # The number of tokens of the 1d variant, or of the prologue (Z).
+    prologue_codebook_size: int = fixed(1024, minimum=2)  # The number of codes for prologue tokens (Ks).
+    prologue_code_dim: int | None = fixed(None, minimum=1)  # The width of a prologue code. null means code_dim.
+    # The temperature of the softmax through which the prologue gets its gradient.
+    prologue_temperature: float = at_least(0.1, 1e-6)
+    commitment: float = at_least(0.25, 0)  # The weight β of the commitment term in the quantizer's loss.
+    # What the adaptive norms are given. label is the image's class, and constant is always the null class. none uses
+    # plain norms and no gates.
     condition: Literal["label", "constant", "none"] = fixed("none")
     condition_dim: int = fixed(32, minimum=1)  # The width of the condition's embedding.
     encoder: TransformerConfig = TransformerConfig()
     decoder: TransformerConfig = TransformerConfig()
-    prologue_encoder: TransformerConfig = TransformerConfig()  # Of the variant post only.
+    prologue_encoder: TransformerConfig = TransformerConfig()  # Only the post variant has this network.
 
     @property
     def has_prologue(self) -> bool:
@@ -72,10 +80,14 @@ class TokenizerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class PriorConfig(BlocksConfig):
+    """The size of a prior: the `model.` keys of `train-prior`, and the `prior.` keys of `train`."""
+
     mlp_ratio: str = fixed("11/4")
-    # What the adaptive norms see. With `label` the class enters through them (DiT), else as the first input (LlamaGen).
+    # What the adaptive norms are given. With label, the class enters through them, as in DiT. Otherwise it is the first
+    # input, as in LlamaGen.
     condition: Literal["label", "constant", "none"] = fixed("none")
     condition_dim: int = fixed(32, minimum=1)  # The width of the condition's embedding.
-    class_token: bool | Literal["auto"] = fixed("auto")  # One first input per class; auto: unless condition is label.
-    separator: bool = fixed(True)  # An id of its own between prologue and visual tokens.
-    tied_embedding: bool = fixed(False)  # One table for input and output.
+    # Whether each class has a first input of its own. auto means yes, unless condition is label.
+    class_token: bool | Literal["auto"] = fixed("auto")
+    separator: bool = fixed(True)  # Whether a separator token stands between the prologue and the visual tokens.
+    tied_embedding: bool = fixed(False)  # Whether the input embedding also serves as the output layer.

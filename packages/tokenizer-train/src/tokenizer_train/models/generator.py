@@ -1,4 +1,4 @@
-"""A prior together with the tokenizer whose tokens it draws."""
+"""A prior together with the tokenizer that decodes its tokens."""
 
 from typing import Any
 
@@ -10,7 +10,14 @@ from tokenizer_train.models.tokenizer import Tokenizer
 
 
 class ImageGenerator(nn.Module):
-    """Labels to new images. `classes` names the labels, and `sampling` holds the settings that it was saved with."""
+    """Generates images from class labels. `load_model` returns one for a run of `train-prior`.
+
+    Args:
+        tokenizer: The tokenizer that decodes the tokens.
+        prior: The prior that samples them.
+        classes: The name of each label.
+        sampling: The default sampling settings.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, prior: Prior, classes: tuple[str, ...] = (), sampling: SamplingConfig | None = None
@@ -20,10 +27,26 @@ class ImageGenerator(nn.Module):
         self.classes, self.sampling = classes, sampling or SamplingConfig()
 
     def sample_tokens(self, labels: Tensor, **options: Any) -> Tensor:
-        """Token rows [B, L] for labels [B]. `options` are those of `Prior.sample`, and replace the saved settings."""
+        """Sample tokens without decoding them.
+
+        Args:
+            labels: The class of each sample, int64 [B].
+            **options: Keyword arguments of `Prior.sample`, which replace the default settings.
+
+        Returns:
+            Token rows, int64 [B, L].
+        """
         return self.prior.sample(labels, **self.sampling.options() | options)
 
     def sample(self, labels: Tensor, **options: Any) -> Tensor:
-        """Images [B, C, H, W] in [−1, 1], with the options of `sample_tokens`."""
+        """Sample images.
+
+        Args:
+            labels: The class of each sample, int64 [B].
+            **options: Keyword arguments of `Prior.sample`, which replace the default settings.
+
+        Returns:
+            Images in [−1, 1], [B, C, H, W].
+        """
         tokens = self.sample_tokens(labels, **options)
         return self.tokenizer.decode(tokens, labels.to(tokens.device)).clamp(-1, 1)

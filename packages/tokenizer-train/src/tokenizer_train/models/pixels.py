@@ -1,4 +1,4 @@
-"""Images as patches, and between their value ranges."""
+"""Converting images to patches and back, and between ranges of pixel values."""
 
 from einops import rearrange
 from torch import Tensor
@@ -13,13 +13,41 @@ def _grid(size: tuple[int, int], patch_size: int) -> tuple[int, int]:
 
 
 def patchify(x: Tensor, patch_size: int) -> Tensor:
-    """[B, C, H, W] to [B, N, p·p·C]: patches in raster order, and in each one row, column, channel."""
+    """Cut images into square patches.
+
+    Args:
+        x: Images, [B, C, H, W].
+        patch_size: The side p of a patch.
+
+    Returns:
+        The patches in raster order, [B, N, p·p·C]. A patch's values are ordered by row, column and channel.
+
+    Raises:
+        ValueError: If the patch size does not divide the image.
+
+    Example:
+        >>> import torch
+        >>> patchify(torch.zeros(2, 3, 8, 8), 4).shape
+        torch.Size([2, 4, 48])
+    """
     rows, columns = _grid((x.shape[-2], x.shape[-1]), patch_size)
     return rearrange(x, "b c (h p) (w q) -> b (h w) (p q c)", h=rows, w=columns)
 
 
 def unpatchify(x: Tensor, image_size: int | tuple[int, int], patch_size: int) -> Tensor:
-    """The inverse of `patchify`; `image_size` is a side, or (height, width)."""
+    """Put patches together into images. This is the inverse of `patchify`.
+
+    Args:
+        x: Patches, [B, N, p·p·C].
+        image_size: The side of an image, or its (height, width).
+        patch_size: The side p of a patch.
+
+    Returns:
+        Images, [B, C, H, W].
+
+    Raises:
+        ValueError: If the patches do not fill an image of that size.
+    """
     rows, columns = _grid((image_size, image_size) if isinstance(image_size, int) else image_size, patch_size)
     if x.shape[1] != rows * columns:
         raise ValueError(f"{x.shape[1]} patches do not fill a grid of {rows}×{columns}")
@@ -27,15 +55,36 @@ def unpatchify(x: Tensor, image_size: int | tuple[int, int], patch_size: int) ->
 
 
 def img_uint8_to_norm(x: Tensor) -> Tensor:
-    """0..255 to [−1, 1]."""
+    """Convert 8-bit pixels to the range that the models take.
+
+    Args:
+        x: Pixels from 0 to 255.
+
+    Returns:
+        Float32 pixels in [−1, 1], in the same shape.
+    """
     return x.float() / 127.5 - 1
 
 
 def img_denormalize(x: Tensor) -> Tensor:
-    """[−1, 1] to [0, 1], clamped."""
+    """Convert a model's pixels to the range [0, 1].
+
+    Args:
+        x: Pixels in [−1, 1]. Values outside that range are clamped.
+
+    Returns:
+        Pixels in [0, 1], in the same shape.
+    """
     return x.clamp(-1, 1) / 2 + 0.5
 
 
 def img_norm_to_uint8(x: Tensor) -> Tensor:
-    """[−1, 1] to the nearest of 0..255."""
+    """Round a model's pixels to 8 bits.
+
+    Args:
+        x: Pixels in [−1, 1]. Values outside that range are clamped.
+
+    Returns:
+        The nearest values from 0 to 255, as uint8, in the same shape.
+    """
     return to_uint8(x)

@@ -1,1 +1,1 @@
-"""The checkpoints of the original project, Zyriix/prologue."""
+"""What users of the original project, Zyriix/prologue, need: its checkpoints, its configs and its helpers."""

@@ -1,4 +1,4 @@
-"""The original's released folders on the Hugging Face hub."""
+"""The checkpoint folders that the original project has released on the Hugging Face Hub."""
 
 import os
 import re
@@ -7,7 +7,8 @@ from pathlib import Path
 from trainkeel.errors import UserError, import_extra
 from trainkeel.io import PathLike, refuse_url
 
-PRESETS = {
+# The preset that each released folder was trained with.
+RELEASED_PRESETS = {
     "1d-tokenizer": "1d",
     "ar-1d-base": "1d",
     "2d-tokenizer": "2d",
@@ -21,21 +22,18 @@ PRESETS = {
 }
 
 
-def released_preset(folder: PathLike) -> str | None:
-    return PRESETS.get(Path(folder).name)
-
-
 def fetch(folder: PathLike) -> Path:
-    """A local folder as it is; `hf://OWNER/REPO/FOLDER` after downloading its safetensors files, and no pickles."""
+    """Return a local folder. For `hf://OWNER/REPO/FOLDER`, first download its safetensors files, but no pickles."""
     name = os.fspath(folder)
     if not name.startswith("hf:"):
         return Path(refuse_url(folder))
     parts = re.fullmatch(r"hf:/+([\w.-]+/[\w.-]+)((?:/\w[\w.-]*)*)/?", name)
     if parts is None:
         raise UserError(f"{name}: expected hf://OWNER/REPO/FOLDER")
-    hub, inner = import_extra("huggingface_hub", "tokenizer-train", "hub"), Path(parts[2].strip("/"))
+    hub = import_extra("huggingface_hub", "tokenizer-train", "hub")
+    repository, inner = parts[1], Path(parts[2].strip("/"))
     try:
-        root = hub.snapshot_download(parts[1], allow_patterns=[(inner / "model*.safetensors").as_posix()])
+        root = hub.snapshot_download(repository, allow_patterns=[(inner / "model*.safetensors").as_posix()])
     except (OSError, ValueError) as error:
         raise UserError(f"{name} could not be downloaded: {str(error).strip().splitlines()[0]}") from error
     return Path(root) / inner

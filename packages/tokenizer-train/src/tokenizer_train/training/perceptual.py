@@ -44,9 +44,8 @@ class LogitDistance(nn.Module):
     def __init__(self, name: str, pretrained: bool = True) -> None:
         super().__init__()
         if name == "convnext":
-            self.network = _import_optional("torchvision.models").convnext_small(
-                weights="IMAGENET1K_V1" if pretrained else None
-            )
+            weights = "IMAGENET1K_V1" if pretrained else None
+            self.network = _import_optional("torchvision.models").convnext_small(weights=weights)
             settings: Any = IMAGENET
         else:
             self.network = _import_optional("timm").create_model(name.removeprefix("timm/"), pretrained=pretrained)

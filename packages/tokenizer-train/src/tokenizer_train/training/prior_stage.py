@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizer_train.commands.tokenize import encode_rows
 from tokenizer_train.config import PriorTrainConfig
+from tokenizer_train.data.encoding import encode_rows
 from tokenizer_train.data.images import fit_to_model
+from tokenizer_train.data.loader import Loader
 from tokenizer_train.data.token_cache import file_tokens, open_token_files
 from tokenizer_train.data.token_files import TokenSet
 from tokenizer_train.evaluation.monitor import Monitor
@@ -23,7 +24,7 @@ from trainkeel.errors import UserError
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import Runtime, evaluating, fingerprint, load_whole, mean_of, shard, unsharded
 from trainkeel.vision import ImageSet
-from trainkeel.vision.data import data_identity, open_run_data, workers_for
+from trainkeel.vision.data import data_identity, open_run_data
 
 log = logging.getLogger(__name__)
 
@@ -61,11 +62,8 @@ class PriorStage(Stage):
         if self._files:
             self.classes = tuple(self._files[0].about.get("classes", source.classes("tokenizer")))
             held_out = self._files[1].fingerprint if self._files[1:] else str(config.data.eval_fraction)
-            self.identity = {
-                **self.identity,
-                "tokens.source": self._files[0].fingerprint,
-                "tokens.eval_source": held_out,
-            }
+            files_identity = {"tokens.source": self._files[0].fingerprint, "tokens.eval_source": held_out}
+            self.identity = {**self.identity, **files_identity}
         else:
             validation = self._open_images(source, data, stored_identity or {})
         config = self.config
@@ -128,10 +126,10 @@ class PriorStage(Stage):
 
     def _tokens(self, images: ImageSet, crops: str, cache: Path | None, limit: int | None = None) -> TokenSet:
         """Tokenize the images, or read their tokens from `cache` if it holds them."""
-        loading = self.runtime, self.config.eval.batch_size, workers_for(images, self.config.data.workers)
+        loader = Loader.of(self.config, self.runtime, images)
         key = [self.identity, crops, self.config.data.crop, self.config.data.flip]
         rows = cached_rows(
-            cache, key, len(images), lambda: encode_rows(self.tokenizer, images, crops, *loading, limit), self.runtime
+            cache, key, len(images), lambda: encode_rows(self.tokenizer, images, crops, loader, limit), self.runtime
         )
         return TokenSet(images.name, rows, self.tokenizer.layout.length)
 

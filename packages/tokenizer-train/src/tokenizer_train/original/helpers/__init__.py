@@ -1,1 +1,1 @@
-"""The original project's helpers, for those who keep a training loop of their own."""
+"""The original project's helper functions, for those who keep a training loop of their own."""

@@ -1,24 +1,31 @@
-"""What a loop is fed: batches without end, and balanced labels to sample from."""
+"""Inputs for a training loop: an endless stream of batches, and balanced labels to sample from."""
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from accelerate import Accelerator
 
 T = TypeVar("T")
 
 
 class InfiniteIterator(Iterator[T]):
-    """Pass over `iterable` again and again. Nothing is cached, so a loader shuffles anew each time.
+    """Repeats an iterable for ever. Nothing is cached, so a data loader reshuffles for each pass.
+
+    Args:
+        iterable: What to repeat. A pass that gives no item raises ValueError.
+        dl_generator: The generator with which the data loader shuffles.
 
     Attributes:
-        total_yielded: The items given so far.
-        _pre_epoch_gen_state: The state that `dl_generator` had before the current pass, from which a resumed run
-            can draw the same order. None without a generator.
+        total_yielded: The number of items so far.
+        _pre_epoch_gen_state: The state that `dl_generator` had before the current pass, from which a resumed run can
+            draw the same order. It is None without a generator.
+
+    Example:
+        >>> items = InfiniteIterator("ab")
+        >>> [next(items) for _ in range(3)]
+        ['a', 'b', 'a']
     """
 
     def __init__(self, iterable: Iterable[T], dl_generator: torch.Generator | None = None) -> None:
@@ -47,12 +54,21 @@ class InfiniteIterator(Iterator[T]):
 
 
 def generate_uniform_labels(
-    *, num_samples: int, num_classes: int, accelerator: "Accelerator", exclude_uncond: bool = True
+    *, num_samples: int, num_classes: int, accelerator: Accelerator, exclude_uncond: bool = True
 ) -> Tensor:
-    """This rank's run of the labels 0, 1, 2, ..., which wrap around; the last rank takes the remainder.
+    """Make this rank's part of a class-balanced list of labels, which counts 0, 1, 2, ... and wraps around.
 
     Args:
-        exclude_uncond: Leave out the last class, the null class.
+        num_samples: The number of labels over all ranks. The last rank takes the remainder.
+        num_classes: The number of classes, including any null class.
+        accelerator: It gives the rank, the number of ranks and the device.
+        exclude_uncond: Whether to leave out the last class, which is the null class.
+
+    Returns:
+        This rank's labels, int64.
+
+    Raises:
+        ValueError: If no class is left, or `num_samples` is negative.
     """
     classes = num_classes - bool(exclude_uncond)
     if classes < 1 or num_samples < 0:

@@ -1,4 +1,4 @@
-"""Which ids a prior may give at each position."""
+"""The mask of the ids that a prior may predict at each position."""
 
 import math
 
@@ -10,10 +10,22 @@ from torch.nn.functional import pad
 def build_ar_logit_mask(
     vis_pos_mask: Tensor | None, sem_pos_mask: Tensor | None, vis_cb_size: int, sem_cb_size: int
 ) -> Tensor | None:
-    """Join the additive masks [N, Kv] and [Z, Ks] into float32 [Z + N, Kv + Ks], on their device.
+    """Join the additive logit masks of the prologue and the visual tokens into one.
 
-    Prologue rows come first, and prologue ids last. Each row has −inf for the other codebook; None adds no rows.
+    Args:
+        vis_pos_mask: The visual tokens' mask [N, Kv], or None to add no rows for them.
+        sem_pos_mask: The prologue's mask [Z, Ks], or None to add no rows for it.
+        vis_cb_size: The number of visual codes, Kv.
+        sem_cb_size: The number of prologue codes, Ks.
+
+    Returns:
+        A float32 mask [Z + N, Kv + Ks] on the inputs' device, or None if both are None. The prologue's rows come
+        first, and its ids last. Each row has −inf for the other codebook's ids.
+
+    Raises:
+        ValueError: If a mask does not fit its codebook.
     """
+    # Each segment has a mask, a codebook size, and the numbers of other ids on its left and right.
     segments = (sem_pos_mask, sem_cb_size, (vis_cb_size, 0)), (vis_pos_mask, vis_cb_size, (0, sem_cb_size))
     rows = []
     for mask, codes, others in segments:

@@ -1,44 +1,51 @@
-"""Switches on a model, through whatever wraps it.
-
-`accelerator` is accepted and not needed: `unwrap` finds the same model.
-"""
+"""Helpers that act on a whole model, through any wrappers around it."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
-import torch
+from accelerate import Accelerator
 from torch import nn
 
-if TYPE_CHECKING:
-    from accelerate import Accelerator
-
-LARGEST_GRADIENT = 1e5
+import trainkeel.torch as core
 
 
-def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside `torch.compile` and data-parallel wrappers, nested in any order."""
+def _unwrap(model: nn.Module) -> nn.Module:
+    """Take off `torch.compile` and data-parallel wrappers, which may be nested in any order.
+
+    Args:
+        model: A model, wrapped or not.
+
+    Returns:
+        The model inside.
+    """
     if hasattr(model, "_orig_mod"):
-        return unwrap(model._orig_mod)  # type: ignore[arg-type]
-    # A model may call one of its own parts `module`; a wrapper holds nothing else that learns.
+        return _unwrap(model._orig_mod)  # type: ignore[arg-type]
+    # A model may call one of its own parts `module`. Unlike a wrapper, it then has other children or parameters too.
     has_more = isinstance(model, nn.Module) and (len(model._modules) > 1 or bool(model._parameters))
     inner = getattr(model, "module", None)
-    return model if inner is None or has_more else unwrap(inner)
+    return model if inner is None or has_more else _unwrap(inner)
 
 
 def parts_of(model: nn.Module | None, names: Iterable[str] | None = None) -> list[nn.Module]:
-    """The named children of the unwrapped model, or without names that model itself. None has no parts."""
+    """Return the named children of the unwrapped model or, without names, that model itself. None has no parts."""
     if model is None:
         return []
-    return [unwrap(model)] if names is None else [getattr(unwrap(model), name) for name in names]
+    return [_unwrap(model)] if names is None else [getattr(_unwrap(model), name) for name in names]
 
 
 def toggle_require_grad(
     model: nn.Module | None,
     grads: bool = True,
-    accelerator: "Accelerator | None" = None,
+    accelerator: Accelerator | None = None,
     sub_modules: Iterable[str] | None = None,
 ) -> None:
-    """Thaw or freeze the model, or only its children named in `sub_modules`."""
+    """Freeze or unfreeze a model's parameters.
+
+    Args:
+        model: The model, which may be wrapped. With None, nothing happens.
+        grads: Whether the parameters get gradients.
+        accelerator: Not used, because the model is unwrapped without it.
+        sub_modules: The names of the children to act on. The default is the whole model.
+    """
     for part in parts_of(model, sub_modules):
         part.requires_grad_(grads)
 
@@ -46,16 +53,31 @@ def toggle_require_grad(
 def toggle_train_eval(
     model: nn.Module | None,
     train: bool = True,
-    accelerator: "Accelerator | None" = None,
+    accelerator: Accelerator | None = None,
     sub_modules: Iterable[str] | None = None,
 ) -> None:
-    """Put the model, or only its children named in `sub_modules`, in training or evaluation mode."""
+    """Put a model in training or evaluation mode.
+
+    Args:
+        model: The model, which may be wrapped. With None, nothing happens.
+        train: True for training mode, and False for evaluation mode.
+        accelerator: Not used, because the model is unwrapped without it.
+        sub_modules: The names of the children to act on. The default is the whole model.
+    """
     for part in parts_of(model, sub_modules):
         part.train(train)
 
 
-def zero_nan_gradients(model: nn.Module | None, accelerator: "Accelerator | None" = None) -> None:
-    """In the gradients, replace NaN by 0 and ±inf by ±1e5, or by the largest value of a dtype that ends below it."""
-    for grad in (p.grad for part in parts_of(model) for p in part.parameters() if p.grad is not None):
-        largest = min(LARGEST_GRADIENT, torch.finfo(grad.dtype).max)
-        grad.nan_to_num_(0.0, largest, -largest)
+def ema_update(model: nn.Module | None, ema_model: nn.Module | None, ema_rate: float) -> None:
+    """Move EMA weights towards a model's, as e ← rate·e + (1 − rate)·p. Buffers are copied.
+
+    Args:
+        model: The model, which may be wrapped. With None, nothing happens.
+        ema_model: The model that holds the average, which may also be wrapped or None.
+        ema_rate: The weight of the old average.
+
+    Raises:
+        ValueError: If the two models' names or shapes differ.
+    """
+    if model is not None and ema_model is not None:
+        core.ema_update(_unwrap(model), _unwrap(ema_model), ema_rate)

@@ -1,28 +1,22 @@
-"""Entropies per position, collected batch by batch from all ranks and then charted."""
+"""Collecting each position's entropy from all ranks, batch by batch, and then charting it."""
 
-from typing import TYPE_CHECKING, Any
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tokenizer_train.evaluation.entropy import compute_posterior_entropy_from_logits
-from tokenizer_train.original.helpers import charts
+from tokenizer_train.analysis.entropy import compute_posterior_entropy_from_logits
+from tokenizer_train.original.helpers import charts, trie
 from tokenizer_train.original.helpers.processes import AcceleratorRanks
-from tokenizer_train.original.helpers.trie import (
-    TrieNode,
-    trie_conditional_entropy_all_positions,
-    trie_depth,
-    trie_insert,
-)
 from trainkeel.io import PathLike
-
-if TYPE_CHECKING:
-    from accelerate import Accelerator
 
 
 def _grow(acc: dict[str, Any], length: int, device: torch.device) -> None:
+    """Pad the running sums and counts with zeros to at least `length` positions."""
     for key, dtype in ("ent_sum", torch.float32), ("ent_cnt", torch.int64):
         held = torch.zeros(0, dtype=dtype, device=device) if acc.get(key) is None else acc[key]
         acc[key] = pad(held, (0, max(length - len(held), 0)))
@@ -33,7 +27,7 @@ def draw_conditional_entropy(
     acc: dict[str, Any],
     *,
     logits: Tensor | None = None,
-    accelerator: "Accelerator",
+    accelerator: Accelerator,
     save_dir: PathLike,
     global_step: int,
     log_base: float = 2.0,
@@ -42,10 +36,24 @@ def draw_conditional_entropy(
     gFID: float = 0.0,
     codebook_size: int | None = None,
 ) -> None:
-    """Add the entropies of a prior's logits [B, L, K] to `acc`, which starts as `{}`; L may vary.
+    """Collect the entropy of a prior's predictions over batches, and chart and log its means in a last call.
 
-    The last call has `finalize` on and takes no logits. Every rank makes it, also one that had no batch: it sums
-    `acc` over the ranks, and charts and logs the means.
+    Every rank must make the last call, even a rank that had no batch.
+
+    Args:
+        acc: The running sums, which are updated in place. Start with `{}`.
+        logits: One batch's logits [B, L, K]. L may vary between calls.
+        accelerator: The accelerator, whose trackers receive the chart.
+        save_dir: The chart is written to a folder for this step under `save_dir/analysis_ar`.
+        global_step: The step, counted from 0.
+        log_base: The base of the logarithm. 2 gives bits.
+        finalize: Whether this is the last call, which takes no logits.
+        rFID: The reconstruction FID, for that folder's name.
+        gFID: The generation FID, for that folder's name.
+        codebook_size: The number of codes K, for a reference line at log K.
+
+    Raises:
+        ValueError: If the logits do not have three axes.
     """
     if not finalize:
         if logits is not None:
@@ -58,7 +66,8 @@ def draw_conditional_entropy(
             acc["ent_cnt"][:length] += batch
         return
     own = 0 if acc.get("ent_sum") is None else len(acc["ent_sum"])
-    if not (length := max(AcceleratorRanks(accelerator).gather(own))):
+    length = max(AcceleratorRanks(accelerator).gather(own))
+    if not length:
         return
     _grow(acc, length, accelerator.device)
     acc.update({key: accelerator.reduce(acc[key], reduction="sum") for key in ("ent_sum", "ent_cnt")})
@@ -71,10 +80,10 @@ def draw_conditional_entropy(
 
 
 def draw_data_conditional_entropy(
-    trie_root: TrieNode | None,
+    trie_root: trie.TrieNode | None,
     *,
     idx: Tensor | None = None,
-    accelerator: "Accelerator",
+    accelerator: Accelerator,
     save_dir: PathLike,
     global_step: int,
     log_base: float = 2.0,
@@ -83,26 +92,41 @@ def draw_data_conditional_entropy(
     gFID: float = 0.0,
     max_depth: int = 0,
     codebook_size: int | None = None,
-) -> TrieNode | None:
-    """Add all ranks' tokens [B, L] to the main process's trie, which starts as None, and return it.
+) -> trie.TrieNode | None:
+    """Collect tokens over batches, and chart and log their entropy given the prefix in a last call.
 
-    Every rank makes every call; their batches may differ in size, or be None. The last call has `finalize` on and
-    takes no tokens: it charts and logs H(X_d | X_<d).
+    Every rank must make every call.
 
     Args:
-        max_depth: The positions to look at; 0 means all.
+        trie_root: The result of the previous call. Start with None.
+        idx: This rank's tokens [B, L], or None if it has none. B may differ between ranks.
+        accelerator: The accelerator, whose trackers receive the chart.
+        save_dir: The chart is written to a folder for this step under `save_dir/analysis_ae`.
+        global_step: The step, counted from 0.
+        log_base: The base of the logarithm. 2 gives bits.
+        finalize: Whether this is the last call, which takes no tokens.
+        rFID: The reconstruction FID, for that folder's name.
+        gFID: The generation FID, for that folder's name.
+        max_depth: The number of positions to look at. 0 means all.
+        codebook_size: The number of codes K, for a reference line at log K.
+
+    Returns:
+        The trie with all ranks' tokens on the main process. Other ranks get `trie_root` back.
+
+    Raises:
+        ValueError: If the tokens do not have two axes.
     """
     if not finalize:
         if idx is not None and idx.ndim != 2:
             raise ValueError(f"expected tokens [B, L], got the shape {list(idx.shape)}")
         batches = AcceleratorRanks(accelerator).gather([] if idx is None else idx.tolist())
         if accelerator.is_main_process:
-            for row in (row for batch in batches for row in batch):
-                trie_root = trie_root or TrieNode()
-                trie_insert(trie_root, row, max_depth if max_depth > 0 else len(row))
+            for row in chain.from_iterable(batches):
+                trie_root = trie_root or trie.TrieNode()
+                trie.trie_insert(trie_root, row, max_depth if max_depth > 0 else len(row))
     elif accelerator.is_main_process and trie_root is not None and trie_root.children:
-        depth = max_depth if max_depth > 0 else trie_depth(trie_root)
-        entropies, _ = trie_conditional_entropy_all_positions(trie_root, depth, log_base)
+        depth = max_depth if max_depth > 0 else trie.trie_depth(trie_root)
+        entropies, _ = trie.trie_conditional_entropy_all_positions(trie_root, depth, log_base)
         path = charts.step_folder(save_dir, "ae", global_step, rFID, gFID) / "ae_data_conditional_entropy.png"
         if charts.plot_data_conditional_entropy(path, entropies, log_base, codebook_size):
             charts.log_chart(accelerator, path.stem, path, global_step)

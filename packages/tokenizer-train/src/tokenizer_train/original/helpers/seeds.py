@@ -1,4 +1,4 @@
-"""Seeds for the global generators, in the main process and in a loader's workers."""
+"""Seeding the global random generators, in the main process and in a data loader's workers."""
 
 import os
 import random
@@ -18,24 +18,39 @@ def _seed_python_and_numpy(seed: int) -> None:
 
 
 def seed_everything(seed: int) -> None:
-    """Seed Python, numpy and torch on all devices. `PYTHONHASHSEED` is set too, which only new processes read."""
+    """Seed Python, NumPy, and torch on all devices. Also set `PYTHONHASHSEED`, which only new processes read.
+
+    Args:
+        seed: The seed.
+    """
     seed = int(seed)
     _seed_python_and_numpy(seed)
     torch.manual_seed(seed)
-    os.environ["PYTHONHASHSEED"] = str(seed % 2**32)  # Python does not start with one outside this range.
+    os.environ["PYTHONHASHSEED"] = str(seed % 2**32)  # Python refuses to start with a value outside this range.
 
 
 def worker_init_fn(worker_id: int) -> None:
-    """Seed Python and numpy from the seed that the loader gave to this worker's torch."""
+    """Seed Python and NumPy in a data loader's worker, from the seed that the loader gave to torch.
+
+    Args:
+        worker_id: Not used, because torch's seed already differs between workers.
+    """
     _seed_python_and_numpy(torch.initial_seed() % 2**32)
 
 
 def make_worker_init_fn(base_seed: int) -> Callable[[int], None]:
-    """A picklable `worker_init_fn` that gives Python, numpy and torch a stream for each worker, rank and epoch."""
+    """Make a `worker_init_fn` that seeds Python, NumPy and torch differently for each worker, rank and epoch.
+
+    Args:
+        base_seed: The seed from which all others are derived.
+
+    Returns:
+        A function for `DataLoader(worker_init_fn=...)`. It can be pickled.
+    """
     return partial(_seed_worker, int(base_seed), current_rank())
 
 
 def _seed_worker(base_seed: int, rank: int, worker_id: int) -> None:
-    # The rank is asked for twice: the group may not have existed yet, and a spawned worker is not in it.
-    # The loader draws a new torch seed for its workers in each epoch.
+    # The rank is read both here and earlier: the process group may have started since, but a spawned worker is not
+    # in it. Torch's seed makes the epochs differ, because the loader draws a new one for each.
     seed_globals(base_seed, "worker", worker_id, rank or current_rank(), torch.initial_seed())

@@ -1,4 +1,4 @@
-"""Checkpoints as accelerate and the original write them: saving, loading the weights, and deleting."""
+"""Saving, loading and deleting checkpoint folders in the format of accelerate and the original project."""
 
 import glob
 import logging
@@ -7,9 +7,10 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from accelerate import Accelerator
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -18,28 +19,34 @@ from trainkeel.errors import UserError
 from trainkeel.io import PathLike, check_output, remove_folder, swap_folder, temporary_beside
 from trainkeel.torch import read_torch
 
-if TYPE_CHECKING:
-    from accelerate import Accelerator
-
 log = logging.getLogger(__name__)
 
-# What `save_state` writes. A former save may have had more models or ranks, whose files must not linger.
+# The files that `save_state` writes. An earlier save may have had more models or ranks, whose files must not remain.
 STATE_FILE = re.compile(
     r"model(_\d+)?\.safetensors|scaler\.pt|(random_states|custom_checkpoint)_\d+\.pkl"
     r"|(pytorch_model(_fsdp)?|optimizer|scheduler|sampler|dl_state_dict)(_\d+)?\.bin"
 )
-# Without one of these, a model.safetensors in the folder may be anyone's, such as a pretrained model's.
+# Without one of these files, a model.safetensors in the folder may be something else, such as a pretrained model.
 SIGNS_OF_A_SAVE = ("extra_state.pt", "random_states_0.pkl")
 
 
 def save_training_state(
-    accelerator: "Accelerator", save_path: PathLike, extra_state: dict[str, Any], **updates: Any
+    accelerator: Accelerator, save_path: PathLike, extra_state: dict[str, Any], **updates: Any
 ) -> None:
-    """Put `updates` into `extra_state`, and write it as `extra_state.pt` beside `accelerator.save_state`'s files.
+    """Save an accelerator's state, with `extra_state.pt` beside it.
 
-    All ranks call this, and if it fails on one it raises on all. The folder is built under another name, so
-    `save_path` never holds a part of a checkpoint or a mix of two. Other files that it held are kept. A folder
-    that holds a model but no former save is refused, and so is the current folder.
+    All ranks must call this. If it fails on one, it raises on all. The folder is built under another name and then
+    renamed, so `save_path` never holds part of a checkpoint or a mix of two.
+
+    Args:
+        accelerator: The accelerator whose `save_state` is called.
+        save_path: The folder. An earlier save there is replaced, and other files in it are kept.
+        extra_state: The caller's own state.
+        **updates: Values that are put into `extra_state` first.
+
+    Raises:
+        UserError: If the folder holds a model but no earlier save, or contains the current folder.
+        ValueError: If the accelerator has `automatic_checkpoint_naming` on.
     """
     if getattr(getattr(accelerator, "project_configuration", None), "automatic_checkpoint_naming", False):
         raise ValueError("with automatic_checkpoint_naming, accelerate would not write to save_path; turn it off")
@@ -76,6 +83,8 @@ def _publish(folder: Path, target: Path, extra_state: dict[str, Any]) -> None:
 
 
 def _keep_other_files(old: Path, new: Path) -> None:
+    """Link or copy into `new` the files of `old` that are no part of a saved state."""
+
     def link(source: str, destination: str) -> None:
         try:
             os.link(source, destination)
@@ -83,26 +92,33 @@ def _keep_other_files(old: Path, new: Path) -> None:
             shutil.copy2(source, destination)
 
     replaced = [path.name for path in old.iterdir() if STATE_FILE.fullmatch(path.name) or (new / path.name).exists()]
-    shutil.copytree(
-        old,
-        new,
-        symlinks=True,
-        ignore=lambda parent, _: replaced if Path(parent) == old else [],
-        copy_function=link,
-        dirs_exist_ok=True,
-    )
+
+    def ignored(parent: str, _: list[str]) -> list[str]:
+        return replaced if Path(parent) == old else []
+
+    shutil.copytree(old, new, symlinks=True, ignore=ignored, copy_function=link, dirs_exist_ok=True)
 
 
 def load_accelerate_weights_only(
     *,
-    accelerator: "Accelerator",
+    accelerator: Accelerator,
     input_dir: PathLike,
     strict: bool = True,
     map_location: str | torch.device | None = "cpu",
 ) -> None:
-    """Load the prepared models, in their order, from a `save_state` folder. Optimizers and generators stay as they are.
+    """Load the weights of the prepared models from a `save_state` folder, but no optimizer or random state.
 
-    Model i comes from `model_i.safetensors`, else from `pytorch_model_i.bin`; the first has no number.
+    Model i is read from `model_i.safetensors`, or else from `pytorch_model_i.bin`. The first model has no number.
+
+    Args:
+        accelerator: The accelerator that has prepared the models, in the order in which they were saved.
+        input_dir: The folder.
+        strict: Whether the weights' names must match exactly, as for `load_state_dict`.
+        map_location: The device onto which safetensors files are read.
+
+    Raises:
+        ValueError: If `input_dir` is not a folder.
+        FileNotFoundError: If a model has no file. No model has changed then.
     """
     folder = Path(input_dir).expanduser()
     if not folder.is_dir():
@@ -110,7 +126,8 @@ def load_accelerate_weights_only(
     models, device = accelerator._models, str(map_location or "cpu")
     if not models:
         log.warning("nothing was loaded from %s: the accelerator has not prepared any model", folder)
-    paths = [_weights_file(folder, index) for index in range(len(models))]  # All of them, before a model changes.
+    # All files are found first, so that a missing one leaves every model unchanged.
+    paths = [_weights_file(folder, index) for index in range(len(models))]
     for model, path in zip(models, paths, strict=True):
         weights = read_torch(path) if path.suffix == ".bin" else load_file(path, device)
         model.load_state_dict(_named_for(model, weights), strict=strict)
@@ -126,7 +143,7 @@ def _weights_file(folder: Path, index: int) -> Path:
 
 
 def _named_for(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The weights under this model's names: either side may be compiled, and a file has tied weights only once."""
+    """Rename weights to fit a model. Either side may be compiled, and a file holds tied weights only once."""
     own = model.state_dict(keep_vars=True)
     names = {name.replace("_orig_mod.", ""): name for name in own}
     named = {names.get(name.replace("_orig_mod.", ""), name): x for name, x in weights.items()}
@@ -135,7 +152,12 @@ def _named_for(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Ten
 
 
 def remove_old_best_checkpoints(ckpt_dir: PathLike, metric_type: str = "gFID") -> None:
-    """Delete every folder `best-*-<metric_type>=*` in `ckpt_dir`. A failure is only a warning."""
+    """Delete every folder named `best-*-<metric_type>=*`. A failure only logs a warning.
+
+    Args:
+        ckpt_dir: The folder that holds the checkpoints.
+        metric_type: The metric in their names.
+    """
     try:
         paths = sorted(Path(ckpt_dir).glob(f"best-*-{glob.escape(metric_type)}=*"))
     except (OSError, ValueError) as error:
@@ -143,14 +165,20 @@ def remove_old_best_checkpoints(ckpt_dir: PathLike, metric_type: str = "gFID") -
         return
     for path in paths:
         try:
-            if path.is_dir():
-                path.unlink() if path.is_symlink() else remove_folder(path)
+            if path.is_dir() and path.is_symlink():
+                path.unlink()
+            elif path.is_dir():
+                remove_folder(path)
         except OSError as error:
             log.warning("could not remove %s: %s", path, error)
 
 
 def safe_remove_file(path: PathLike | None) -> None:
-    """Delete a file if there is one. A failure is only a warning."""
+    """Delete a file if it exists. A failure only logs a warning.
+
+    Args:
+        path: The file. With None, nothing happens.
+    """
     try:
         if path:
             Path(path).unlink(missing_ok=True)

@@ -1,1 +1,1 @@
-"""The YAML of the original project, Zyriix/prologue, read as our config."""
+"""Reading the original project's YAML files, and translating them into this package's config."""

@@ -1,58 +1,47 @@
-"""The expressions of `${eval:'...'}`: arithmetic, and nothing else that Python could run."""
+"""The expressions of `${eval:'...'}`. They may do arithmetic, and nothing else that Python could run."""
 
 import ast
-import operator
-from collections.abc import Callable
-from typing import Any
+
+from simpleeval import DEFAULT_OPERATORS, InvalidExpression, SimpleEval
 
 from trainkeel.errors import UserError
 
 MAX_LENGTH = 1000
+MAX_EXPONENT = 100
 LARGEST = 1e30
-FUNCTIONS: dict[str, Callable[..., Any]] = {"int": int, "round": round, "min": min, "max": max}
-OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-}
+OPERATORS = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.USub, ast.UAdd)
 
 
 def calculate(expression: object) -> int | float:
+    """Evaluate an expression of numbers, arithmetic operators, `int`, `round`, `min` and `max`."""
     text = str(expression).strip()
+    operators = {kind: DEFAULT_OPERATORS[kind] for kind in OPERATORS} | {ast.Pow: _power}
+    evaluator = SimpleEval(operators, {"int": int, "round": _round, "min": min, "max": max}, names={})
+    # simpleeval would also accept attributes, indexing and conditions.
+    evaluator.nodes = {kind: evaluator.nodes[kind] for kind in (ast.UnaryOp, ast.BinOp, ast.Call)}
+    evaluator.nodes[ast.Constant] = lambda node: _checked(node.value)
     try:
         if len(text) > MAX_LENGTH:
             raise ValueError(f"it is longer than {MAX_LENGTH} characters")
-        return _value(ast.parse(text, mode="eval").body)
+        return _checked(evaluator.eval(text, ast.parse(text, mode="eval").body))
+    except InvalidExpression:
+        reason = "only arithmetic and int, round, min, max are allowed"
     except (SyntaxError, ValueError, TypeError, ArithmeticError, RecursionError, MemoryError) as error:
-        raise UserError(f"cannot calculate {text[:80]!r}: {error}") from None
+        reason = str(error)
+    raise UserError(f"cannot calculate {text[:80]!r}: {reason}")
 
 
-def _value(node: ast.expr) -> float:
-    match node:
-        case ast.Constant(value=int() | float() as number):
-            result = number
-        case ast.UnaryOp(op, operand) if type(op) in OPERATORS:
-            result = OPERATORS[type(op)](_value(operand))
-        case ast.BinOp(left, op, right) if type(op) in OPERATORS:
-            a, b = _value(left), _value(right)
-            result = OPERATORS[type(op)](a, _small(b) if isinstance(op, ast.Pow) else b)
-        case ast.Call(ast.Name(name), arguments, []) if name in FUNCTIONS:
-            values = [_value(argument) for argument in arguments]
-            result = FUNCTIONS[name](*(values[:1] + [_small(x) for x in values[1:]] if name == "round" else values))
-        case _:
-            raise ValueError(f"only arithmetic and {', '.join(FUNCTIONS)} are allowed")
-    if isinstance(result, complex) or not abs(result) <= LARGEST:
-        raise ValueError(f"a result is not a real number up to {LARGEST:g}")
-    return result
+def _checked(value: object, limit: float = LARGEST) -> float:
+    if not isinstance(value, int | float) or not abs(value) <= limit:
+        raise ValueError(f"a value is not a real number up to {limit:g}")
+    return value
 
 
-def _small(exponent: float) -> float:
-    if abs(exponent) > 100:
-        raise ValueError("an exponent is above 100")
-    return exponent
+# A large exponent, or number of digits to round to, could take hours. simpleeval's own limit is in the millions.
+def _power(base: float, exponent: float) -> float:
+    return _checked(base ** _checked(exponent, MAX_EXPONENT))
+
+
+def _round(number: float, digits: int | None = None) -> float:
+    _checked(digits or 0, MAX_EXPONENT)
+    return round(number, digits)

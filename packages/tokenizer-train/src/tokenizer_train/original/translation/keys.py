@@ -1,7 +1,11 @@
-"""The original's config keys, as tables: ours for each, the only value that we build, or no meaning here."""
+"""Tables of the original project's config keys.
+
+A key is renamed to one of ours, must have the only value that is supported (`ONLY`), or has no effect here.
+"""
 
 from typing import Any
 
+# The next tables map the original's keys to ours.
 BOTH_STAGES = {
     "data_dir": "data.source",
     "eval_data_dir": "data.eval_source",
@@ -28,6 +32,7 @@ BOTH_STAGES = {
     "topK": "sampling.top_k",
     "topP": "sampling.top_p",
 }
+# Guidance with one span for the prologue and one for the visual tokens.
 TWO_SPANS = {
     "semantic_cfg_scale": "sampling.prologue_guidance",
     "semantic_cfg_schedule": "sampling.prologue_schedule",
@@ -99,7 +104,7 @@ TRANSFORMER = {
     "attn_drop": "attention_dropout",
 }
 PRIOR = {"use_eos": "separator", "ARModel.tied_embedding": "tied_embedding", "ARModel.cond_dim": "condition_dim"}
-# The top-level variable that the original's sections refer to; it counts where a file lacks the section.
+# The original's sections refer to top-level variables. Where a file lacks a section's key, the variable is used.
 _SHARED_VARIABLES = {key: key for key in ("norm_layer", "ffn_type", "abs_pos", "rope", "use_label")}
 _AUTOENCODER = {
     "dim": "dim",
@@ -122,6 +127,7 @@ _SECTION_VARIABLES = {
     },
 }
 VARIABLES = {f"{section}.{key}": name for section, names in _SECTION_VARIABLES.items() for key, name in names.items()}
+# Values that we spell differently, by our key.
 SPELLINGS = {
     "loss.perceptual_network": {"both": "vgg+convnext"},
     "discriminator.loss": {"non-saturating": "vanilla"},
@@ -140,6 +146,7 @@ _OF_TOKENIZER = {
     **dict.fromkeys(_BIASES, True),
 }
 _QUANTIZER = {"use_entropy_loss": False, "z_norm_type": "l2", "codebook_proj": "l2", "frozen_codebook": False}
+# For each section, the keys of which only one value is supported.
 ONLY: dict[str, dict[str, Any]] = {
     "Encoder": {**_OF_TOKENIZER, "out_norm": False, "out_layer": False},
     "SemanticEncoder": {**_OF_TOKENIZER, "out_norm": False, "out_layer": False},
@@ -150,13 +157,13 @@ ONLY: dict[str, dict[str, Any]] = {
     "SemanticQuantizer": {**_QUANTIZER, "ste": "ProbQ", "use_quant_loss": False, "pos_select_mask": False},
     "GANLoss": {"disc_type": "patchgan", "disc_weight": 1.0},
 }
-# Inside a section: sizes that follow from the data or from other keys, and switches that change no result.
+# Other keys of a section: sizes that follow from the data or from other keys, and switches that change no result.
 DERIVED = """
 input_dim output_dim cond_dim cond_input_dim max_seq_len ctx_max_seq_len length dim use_label context_type
 rope_input_type rope_ctx_type rope_theta rope_ctx_theta rope_hybrid_l_len conditional_injection ste_ar_embedding
 input_bias out_layer zero_out codebook_init monitor_metrics temperature vq_beta image_size disc_in_channels aug_prob
 norm_type"""
-# At the top: those that the translation reads by name, the variables that sections refer to,
+# Top-level keys that the translator reads by name, or that sections refer to.
 READ = """
 Prologue share_semantic_codebook share_semantic_encoder semantic_input_type semantic_drop ae_no_label precision
 beta1 beta2 ar_beta1 ar_beta2 embedding_nowd lr_dec_min weight_decay_dec grad_clip_dec grad_clip_ar crop_type
@@ -164,7 +171,7 @@ eval_crop_type eval_fid_ref_path exp_total_phase_steps resume_train resume_enc r
 resume_ckpt_path continuous_training pretoken_dir save_best num_classes patch_dim x_len dim z_dim cond_emb_dim
 codebook_size semantic_dim norm_layer ffn_type abs_pos rope rope_axes_dim use_label drop emb_drop attn_drop ar_drop
 ar_emb_drop ar_attn_drop"""
-# and those about the original's folders, logging and machine, for which the command line stands.
+# Top-level keys about the original's folders, logging and machine, which our command line replaces.
 IGNORED = """
 wandb_dir wandb_name wandb_project save_dir tmp_dir save_ckpt visualize_freq tokenizer_ckpt_path ar_ckpt_path
 use_tf32 cache_kv find_unused_parameters ema_sampling ema_reconstruction entropy_loss_weight sanity_check
@@ -176,6 +183,7 @@ TOP_LEVEL = {key.partition(".")[0] for key in [*_RENAMED, *ONLY, *READ.split(), 
 
 
 def is_known(key: str) -> bool:
+    """Say whether a dotted key is one of the original's."""
     section, _, name = key.partition(".")
     if section not in ONLY:
         return section in TOP_LEVEL

@@ -1,4 +1,4 @@
-"""The original's layered YAML, as the DictConfig that its code expects."""
+"""Reading the original project's layered YAML into the DictConfig that its code expects."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -16,9 +16,17 @@ VERSION = tuple(map(int, omegaconf.__version__.split(".")[:2]))
 
 
 def load_config(argv: Sequence[str] | None = None) -> DictConfig:
-    """Merge `--config=a` or `--configs=a,b` (later wins) and then `key.sub=value`, from `argv` or `sys.argv`.
+    """Merge YAML files and `key=value` overrides from a command line, as the original project's scripts do.
 
-    References are resolved when they are read, and `${eval:'...'}` does arithmetic only.
+    Args:
+        argv: The arguments, by default from `sys.argv`. `--config=a` or `--configs=a,b` names the files, of which
+            later ones win. Other options are ignored.
+
+    Returns:
+        The config. Its references are resolved when they are read, and `${eval:'...'}` does arithmetic only.
+
+    Raises:
+        UserError: If no file is named, a file cannot be read, or an argument is not an override.
     """
     files: list[str] = []
     overrides, words = [], iter(sys.argv[1:] if argv is None else argv)
@@ -26,7 +34,8 @@ def load_config(argv: Sequence[str] | None = None) -> DictConfig:
         option, equals, value = word.partition("=")
         if option in ("--config", "--configs"):
             value = value if equals else next(words, "")
-            files += [name.strip() for name in (value.split(",") if option == "--configs" else [value]) if name.strip()]
+            names = value.split(",") if option == "--configs" else [value]
+            files += [name.strip() for name in names if name.strip()]
         elif equals and not option.startswith("-"):
             overrides.append(word)
         elif not option.startswith("-"):  # Options are left to the caller's own parser, or to a launcher's.
@@ -37,12 +46,14 @@ def load_config(argv: Sequence[str] | None = None) -> DictConfig:
 
 
 def split_override(item: str) -> tuple[str, Any]:
+    """Split `key=value`. A list, mapping or quoted value is parsed, and any other stays text for now."""
     key, _, value = item.partition("=")
     return key.strip(), parse_value(value, key) if value.startswith(("[", "{", "'", '"')) else Text(value)
 
 
 def merge(layers: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any]) -> DictConfig:
-    # OmegaConf 2.3, which the original pins, has this function under a longer name and an older one under this.
+    """Merge the layers and then the overrides, with types guessed from the text."""
+    # In OmegaConf 2.3, which the original pins, `register_resolver` is an older function with other arguments.
     register: Any = OmegaConf.register_new_resolver if VERSION < (2, 4) else OmegaConf.register_resolver
     register("eval", calculate, replace=True)
     try:

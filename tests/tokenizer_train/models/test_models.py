@@ -8,11 +8,10 @@ import torch.nn.functional as F
 
 import tokenizer_train as tt
 from tests.tokenizer_train.recordings import NAMES, Recording
-from tokenizer_train.config import DiscriminatorConfig, LossConfig
-from tokenizer_train.configure import PRESETS
+from tokenizer_train.config import PRESETS, DiscriminatorConfig, LossConfig
 from tokenizer_train.models import quantizer
-from tokenizer_train.models.drawing import draw
 from tokenizer_train.models.layers import unit
+from tokenizer_train.models.sampling import sample_ids
 from tokenizer_train.training.gan import Adversary, adaptive_weight
 from tokenizer_train.training.perceptual import PerceptualLoss
 from trainkeel import UserError
@@ -32,19 +31,22 @@ def test_decoding_the_tokens_is_the_reconstruction_and_changes_no_state(name):
     torch.testing.assert_close(model.state_dict(), r.tokenizer.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("size", [40, 1024])  # The second goes by blocks.
-def test_nearest_codes_in_chunks_are_the_plain_argmax(monkeypatch, size):
+@pytest.mark.parametrize("size", [40, 1024])  # The second size can be searched by blocks.
+@pytest.mark.parametrize("fast", ["0", "1"])
+def test_nearest_codes_in_chunks_are_the_plain_argmax(monkeypatch, size, fast):
+    monkeypatch.setenv("TRAINKEEL_FAST_PATHS", fast)
     monkeypatch.setattr(quantizer, "SCORES_ON_CPU", 7 * size)
     u, codes = torch.randn(100, 5), torch.randn(size, 5)
     assert torch.equal(quantizer.nearest_codes(u, codes), (u @ codes.T).argmax(1))
 
 
-def test_the_written_out_derivative_of_the_norm():
-    x, pull = torch.randn(3, 4, 5, requires_grad=True), torch.randn(3, 4, 5)
-    torch.testing.assert_close(*(torch.autograd.grad(y, x, pull) for y in (unit(x), F.normalize(x, dim=-1))))
+def test_a_row_of_zeros_has_a_finite_norm_and_gradient():
+    x = torch.zeros(2, 8, requires_grad=True)
+    y = unit(x)
+    assert not y.any() and torch.autograd.grad(y.sum(), x)[0].isfinite().all()
 
 
-def test_a_large_batch_folds_gains_into_weights_with_the_same_result():
+def test_a_large_batch_gives_the_same_result():
     r = Recording("prologue")
     large = r.tokenizer(r.images.repeat(20, 1, 1, 1)).reconstruction
     assert r.matches("reconstruction", large[-4:])
@@ -81,7 +83,7 @@ def test_any_prefix_continues_as_sampling_did(length):
 
 def test_drawing_never_picks_an_impossible_id():
     logits = torch.tensor([[-math.inf, 0.0, 0.0, -math.inf]]).expand(2, -1)
-    assert draw(logits, torch.tensor([[0.0], [1 - 2**-24]]), 1.0, 0, 1.0).tolist() == [2, 1]
+    assert sample_ids(logits, torch.tensor([[0.0], [1 - 2**-24]]), 1.0, 0, 1.0).tolist() == [2, 1]
 
 
 def test_misfits_are_named():

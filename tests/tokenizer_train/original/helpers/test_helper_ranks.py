@@ -3,9 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.tokenizer_train.helpers import two_ranks
+import pytest
+
+from tests.tokenizer_train.original.helpers import two_ranks
 
 
+@pytest.mark.slow
 def test_the_helpers_on_two_processes():
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}

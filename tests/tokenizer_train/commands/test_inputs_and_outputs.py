@@ -11,6 +11,7 @@ from PIL import Image
 from scipy.stats import entropy
 
 import tokenizer_train as tt
+from tokenizer_train.data.loader import Loader
 from tokenizer_train.evaluation.tokens import encode_and_score
 from trainkeel import RunConfig, UserError, open_checkpoint
 from trainkeel.torch import Runtime
@@ -143,7 +144,7 @@ def test_baselines_are_left_out_where_only_the_scored_images_are_at_hand(caplog)
 
 def test_the_entropies_of_the_code_are_of_one_distribution(runs):
     tokenizer, images = tt.load_model(runs / "prologue"), Subset(open_images("sample:test"), 40)
-    found = encode_and_score(tokenizer, images, Runtime(RunConfig(device="cpu")), 16, 0).entropies()
+    found = encode_and_score(tokenizer, images, Loader(Runtime(RunConfig(device="cpu")), 16)).entropies()
     with torch.no_grad():
         encoding = tokenizer.quantize(torch.from_numpy(images.load_batch(np.arange(40))["images"]))
         p = tokenizer.semantic_quantizer.logits(encoding.prologue.latents).softmax(-1).numpy()

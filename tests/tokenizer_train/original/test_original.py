@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import tokenizer_train as tt
 from tests.tokenizer_train.recordings import DATA, NAMES, Recording
-from tokenizer_train.original.releases import PRESETS
+from tokenizer_train.original.releases import RELEASED_PRESETS
 from tokenizer_train.original.translation.arithmetic import calculate
 from trainkeel import UserError
 
@@ -137,7 +137,7 @@ def test_an_import_from_the_hub_takes_only_safetensors(tmp_path, monkeypatch):
 
 
 def test_a_released_name_implies_its_preset(tmp_path):
-    assert len(PRESETS) == 15 and all(tt.train_config(preset) for preset in PRESETS.values())
+    assert len(RELEASED_PRESETS) == 15 and all(tt.train_config(preset) for preset in RELEASED_PRESETS.values())
     shutil.copytree(DATA / "2d" / "tokenizer", tmp_path / "2d-tokenizer")
     with pytest.raises(UserError, match=r"dec\.cond_proj\.0\.bias is \[8\] there, \[32\] by the config"):
         tt.import_original(

@@ -15,7 +15,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tokenizer_train as helpers
-from tokenizer_train.evaluation.plots import COLOURS, bar_figure
+from tokenizer_train.analysis.plots import COLOURS, bar_figure
 from tokenizer_train.original.helpers import charts
 
 STEP = "Step=10-rFID=1.2500-gFID=0.0000"

@@ -6,17 +6,15 @@ import torch
 
 import tokenizer_train as tt
 from tests.processes import kill_during_saves, outcome, python, run
-from tokenizer_train.training.tokenizer_stage import TokenizerStage
+from tokenizer_train.commands.train import build_trainer
 from trainkeel import RunError, UserError, open_checkpoint, read_metrics
-from trainkeel.torch import Runtime
-from trainkeel.vision import open_data
 
 QUICK = ["eval.images=12", "eval.shown=0"]
 
 
 def stage(*overrides):
-    config = tt.train_config("tiny-prologue", overrides=["loss.gan_start=0", *overrides])
-    return TokenizerStage(config, open_data(config.data), Runtime(config.run))
+    """Build a trainer without training it. Nothing is written to its run folder."""
+    return build_trainer("unused-run", preset="tiny-prologue", overrides=["loss.gan_start=0", *overrides])
 
 
 def snapshot(trainer):
@@ -36,6 +34,7 @@ def test_both_stages_learn(runs):
 
 
 @pytest.mark.parametrize("verb", ["train", "train-prior"])
+@pytest.mark.slow
 def test_kill_9_changes_nothing(runs, tmp_path, verb, command):
     words = [
         verb,
@@ -57,6 +56,7 @@ def test_kill_9_changes_nothing(runs, tmp_path, verb, command):
     assert outcome(tmp_path / "killed") == outcome(tmp_path / "straight")
 
 
+@pytest.mark.slow
 def test_three_ranks_train_tokenize_and_score_as_one(tmp_path):
     def go(ranks, *words):
         return run(python("-m", "tokenizer_train", *words, ranks=ranks)).stdout

@@ -6,6 +6,8 @@ import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 
+from tests.common.vision.fidelity.conftest import a, b, network  # noqa: F401 (fixtures)
+
 
 @pytest.fixture(autouse=True)
 def seeded_and_elsewhere(tmp_path, monkeypatch):
