@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 import layered_flux as lf
 from layered_flux.designs.design import trimmed
+from layered_flux.posters.filling.complete import _inpainted
 
 SIZE = 320, 240
 
@@ -52,8 +53,8 @@ class KnowingSplitter:
             layer = trimmed(known.get(tuple(box), clear))
             layers.append(replace(layer, name=name, kind=kind or layer.kind))
         background = self.truth.background.copy()
-        if self.inpainter:
-            background[..., :3] = self.inpainter(image, np.ones(image.shape[:2], bool))
+        if self.inpainter:  # It is called through the real splitter's check of its result.
+            background[..., :3] = _inpainted(self.inpainter, image, np.ones(image.shape[:2], bool))
         return lf.Design(background, tuple(layers), prompt, flat=image)
 
 

@@ -13,7 +13,7 @@ import layered_flux as lf
 from layered_flux.models import tiny_flux as miniature
 from layered_flux.models.adapter import Adapter
 from layered_flux.models.lora import Factors, write_lora
-from layered_flux.models.text_encoders import Prompts
+from layered_flux.models.text_encoders import PromptEncoder
 from layered_flux.models.transparent_decoder import TransparentDecoder
 from layered_flux.models.trunk import FluxShape
 from layered_flux.models.weight_files import STEM
@@ -55,5 +55,5 @@ def with_text(model: lf.LayeredFlux) -> lf.LayeredFlux:
     tiny = miniature.encoders()
     clip = text.CLIPTextModel(text.CLIPTextConfig(**tiny.clip.config.to_dict() | {"hidden_size": 64}))
     t5 = text.T5EncoderModel(text.T5Config(vocab_size=259, d_model=256, d_ff=1024, num_layers=4, num_heads=4))
-    model.prompts = Prompts(lambda: tiny._replace(clip=clip.eval(), t5=t5.eval()), model.device)
+    model.prompts = PromptEncoder(lambda: tiny._replace(clip=clip.eval(), t5=t5.eval()), model.device)
     return model

@@ -13,10 +13,10 @@ from diffusers.models.autoencoders.autoencoder_kl import AutoencoderKL
 from gymnasium import spaces
 from torch import Tensor, nn
 
-import layered_flux.configure
+import layered_flux.config
 import lsgm_utils.config
 import rl_tools
-import tokenizer_train.configure
+import tokenizer_train.config
 from layered_flux.models import trunk
 from layered_flux.models.adapter import Adapter
 from layered_flux.models.backbone import Backbone
@@ -24,7 +24,7 @@ from layered_flux.models.codecs import VaeCodec
 from layered_flux.models.inputs import Inputs, Text
 from layered_flux.models.network import Network
 from layered_flux.models.transparent_decoder import TransparentDecoder
-from layered_flux.models.tuning import Tuned
+from layered_flux.models.tuning import TrainableLoras
 from layered_flux.training.updater import Updater
 from lsgm_utils.models.building import build_vae
 from lsgm_utils.training import prior_stage as score_stage
@@ -74,7 +74,7 @@ def _modules(stage: Any) -> list[nn.Module]:
 
 
 def tokenizer(preset: str) -> Case:
-    config = tokenizer_train.configure.train_config(preset)
+    config = tokenizer_train.config.train_config(preset)
     data, untrained = _images(config), partial(PerceptualLoss, pretrained=False)
     with (
         _without_files(tokenizer_stage),
@@ -93,8 +93,8 @@ def tokenizer(preset: str) -> Case:
 
 
 def token_prior(preset: str, first: Keys | None = None, second: Keys | None = None) -> Case:
-    before = tokenizer_train.configure.train_config(preset, overrides=first or {})
-    config = tokenizer_train.configure.prior_config(preset, overrides=second or {})
+    before = tokenizer_train.config.train_config(preset, overrides=first or {})
+    config = tokenizer_train.config.prior_config(preset, overrides=second or {})
     frozen = Tokenizer(before.model, _images(before).train.shape, len(IMAGENET))
 
     def open_images(stage: Any, *_: Any) -> None:
@@ -143,7 +143,7 @@ def _lsgm(stage: Any) -> Case:
 
 def flux(preset: str, canvases: int) -> Case:
     """Build the case of designs whose boxes cover the canvas `canvases` times. The preset's batch is per GPU."""
-    config, shape = layered_flux.configure.train_config(preset), trunk.FluxShape(guidance_embeds=True)
+    config, shape = layered_flux.config.train_config(preset), trunk.FluxShape(guidance_embeds=True)
     stock: Any = AutoencoderKL
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
     autoencoder = stock(**blocks, block_out_channels=(128, 256, 512, 512), layers_per_block=2, latent_channels=16)
@@ -151,7 +151,7 @@ def flux(preset: str, canvases: int) -> Case:
     backbone = Backbone(shape, config.model.slots)
     adapter = Adapter(trunk.FluxShape(num_layers=6, num_single_layers=0, guidance_embeds=True), shape)
     network = Network(backbone, adapter).train()
-    Tuned(network, config.lora)
+    TrainableLoras(network, config.lora)
     for module in (*network.modules(), *codec.requires_grad_(False).modules()):
         for name, p in list(module.named_parameters(recurse=False)):
             if not p.requires_grad:

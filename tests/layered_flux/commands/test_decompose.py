@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
 import layered_flux as lf
-from layered_flux.designs.detail import with_detail
 from layered_flux.decomposition.requests import folder_names, named_boxes, read_boxes, read_requests
+from layered_flux.designs.detail import with_detail
 from layered_flux.designs.frame import Frame
 from layered_flux.designs.pictures import on_grey, read_rgba
 from layered_flux.evaluation.published_scores import score_design

@@ -14,8 +14,8 @@ from psd_tools import PSDImage
 from psd_tools.constants import Resource, SheetColorType, Tag
 
 import layered_flux as lf
-from layered_flux.formats.samples import write_sample
 from layered_flux.designs.detail import with_detail
+from layered_flux.formats.samples import write_sample
 from tests.layered_flux import stand_in
 from tests.processes import python
 from tests.processes import run as run_process

@@ -9,11 +9,11 @@ from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import layered_flux as lf
-from layered_flux.formats.samples import write_sample
 from layered_flux.designs.pictures import opaque
-from layered_flux.evaluation.baselines import BASELINES
+from layered_flux.evaluation.baselines import BASELINES, all_baselines
 from layered_flux.evaluation.layer_scores import compare, summarise
 from layered_flux.evaluation.published_scores import NAMES, score_design
+from layered_flux.formats.samples import write_sample
 from tests.layered_flux import stand_in
 from tests.layered_flux.conftest import RECORDED
 from trainkeel import UserError
@@ -34,9 +34,8 @@ def test_the_baselines_on_overlapping_squares():
     ramp = np.broadcast_to(np.arange(100, 220, 5, dtype=np.uint8)[:, None], (24, 24, 3))
     design = lf.Design(opaque(ramp), (square((255, 0, 0, 255), 2, 2), square((0, 0, 255, 255), 7, 7)))
     boxes = [(2, 2, 12, 12), (7, 7, 19, 17)]  # The second is 2 too wide.
-    found = {
-        name: score_design(design, method(design.image, boxes), boxes).values for name, method in BASELINES.items()
-    }
+    results = all_baselines(design.image, boxes)
+    found = {name: score_design(design, result, boxes).values for name, result in results.items()}
     assert found["crop"]["Mask IoU"] == [1, 100 / 120]
     assert found["colour key"]["Mask IoU"] == [1, 1]
     assert found["commonest colour"]["Mask IoU"] == [0.75, 1]

@@ -7,6 +7,7 @@ import torch
 from diffusers import FluxPipeline, FluxTransformer2DModel
 
 import layered_flux as lf
+from layered_flux.data.batches import noisy_batch
 from layered_flux.models.adapter import Adapter
 from layered_flux.models.backbone import Backbone
 from layered_flux.models.codecs import PixelCodec, slot_pixels
@@ -15,7 +16,6 @@ from layered_flux.models.network import pixel_network
 from layered_flux.models.pretrained import load_backbone
 from layered_flux.models.trunk import FluxShape
 from layered_flux.stored import new_model
-from layered_flux.data.batches import noised
 from tests.layered_flux.conftest import MODEL
 
 CPU = torch.device("cpu")
@@ -60,7 +60,8 @@ def test_the_published_sizes():
         backbone, adapter = Backbone(shape, 52), Adapter(replace(shape, num_layers=6, num_single_layers=0), shape)
     assert count(backbone) == 11_901_408_320 + 52 * 3072  # FLUX.1-dev, and layer_pe.
     assert len(adapter.blocks) == 5 and round(count(adapter.blocks[0]) / 1e9, 2) == 0.34
-    assert adapter.is_dead("transformer_blocks.5.ff.net.2.bias") and not adapter.is_dead("transformer_blocks.6.ff.bias")
+    assert adapter.is_unbuilt("transformer_blocks.5.ff.net.2.bias")
+    assert not adapter.is_unbuilt("transformer_blocks.6.ff.bias")
 
 
 @pytest.mark.parametrize(("prompt", "weight", "passes"), [("a poster", 3.5, 2), ("a poster", 1, 1), ("", 3.5, 1)])
@@ -87,8 +88,8 @@ def test_padding_changes_no_loss(preset, designs):
     config = lf.train_config(preset)
     model = new_model(config, CPU, torch.float32)
     examples, seeds = [model.example(designs[index]) for index in range(4)], np.arange(4)
-    batch = noised(examples, seeds, config, model)
-    alone = [model.network.loss(*noised([x], seeds[i : i + 1], config, model)) for i, x in enumerate(examples)]
+    batch = noisy_batch(examples, seeds, config, model)
+    alone = [model.network.loss(*noisy_batch([x], seeds[i : i + 1], config, model)) for i, x in enumerate(examples)]
     assert batch.inputs.real is not None
     torch.testing.assert_close(model.network.loss(*batch), torch.cat(alone))
 
@@ -98,6 +99,6 @@ def test_a_step_stays_on_its_device(designs):
     model = new_model(config, CPU, torch.float32)
     examples = [model.example(designs[index]) for index in range(2)]
     model.network = pixel_network(config.model).to("meta")
-    loss = model.network.loss(*noised(examples, np.arange(2), config, model))
+    loss = model.network.loss(*noisy_batch(examples, np.arange(2), config, model))
     loss.sum().backward()
     assert loss.is_meta and all(p.grad.is_meta for p in model.network.parameters())

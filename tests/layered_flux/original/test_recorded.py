@@ -98,6 +98,35 @@ def test_an_import_gives_the_recorded_velocity_and_holds_no_base_weights(importe
     close(velocity(lf.load_model(imported, overrides=[f"base.adapter={moved}"])), WANT["velocity"][0])
 
 
+@pytest.mark.parametrize("kind", ["folder", "file", "run"])
+def test_an_import_replaces_nothing_but_an_export(kind, run, tmp_path, refused):
+    if kind == "run":
+        shutil.copytree(run, tmp_path / "run")
+    else:
+        (tmp_path / "folder").mkdir()
+        (tmp_path / "folder/config.json").write_text("mine")
+        (tmp_path / "file").write_text("mine")
+
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    before = contents()
+    assert str(tmp_path / kind) in refused("import", MODEL / "infer.yaml", "--out", tmp_path / kind)
+    assert contents() == before
+
+
+def test_an_import_replaces_an_earlier_one(imported, tmp_path):
+    out = shutil.copytree(imported, tmp_path / "export")
+    (out / "network.safetensors").write_bytes(b"")
+    lf.import_original(MODEL / "infer.yaml", out)
+    assert (out / "network.safetensors").read_bytes() == (imported / "network.safetensors").read_bytes()
+
+
+def test_a_bad_output_is_refused_before_any_weights_are_read(tmp_path, refused):
+    (tmp_path / "infer.yaml").write_text("cfg: 4")
+    assert "expected a folder" in refused("import", tmp_path / "infer.yaml", "--out", tmp_path / "infer.yaml")
+
+
 def test_weights_load_once_in_the_asked_dtype_and_can_be_offloaded():
     model = lf.load_original(infer_yaml(), dtype=torch.bfloat16)
     assert {p.dtype for name, p in model.named_parameters() if "layer_pe" not in name} == {torch.bfloat16}

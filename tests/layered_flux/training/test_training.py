@@ -6,15 +6,14 @@ import torch
 from safetensors.torch import load_file
 
 import layered_flux as lf
-from layered_flux.configure import PRESETS
-from layered_flux.data.batches import designs_at
-from layered_flux.data.sources import open_data
-from layered_flux.training.trainer import LayerTrainer
+from layered_flux.commands.train import build_trainer
+from layered_flux.config import PRESETS
+from layered_flux.data.batches import batch_indices
 from tests import processes
 from tests.layered_flux.conftest import MODEL
 from tools.bench.layered_quality import latent_error
 from trainkeel import fit, read_metrics
-from trainkeel.torch import Runtime, fingerprint
+from trainkeel.torch import fingerprint
 
 QUICK = ["eval.designs=0", "run.log_every=1"]
 
@@ -23,9 +22,10 @@ def own_designs(count):
     return list(lf.DesignGenerator(lf.SynthConfig(count=count), 16))
 
 
-def trainer_of(preset, *overrides):
-    config = lf.train_config(preset, overrides=overrides)
-    return LayerTrainer(config, *open_data(config), Runtime(config.run))
+@pytest.fixture
+def trainer_of(tmp_path):
+    """Build the trainer of a preset with overrides, without training it."""
+    return lambda preset, *overrides: build_trainer(tmp_path / "run", preset=preset, overrides=overrides)
 
 
 def weights(out):
@@ -42,6 +42,7 @@ def test_a_preset_is_a_config(preset, command, tmp_path):
     assert lf.train_config(config=tmp_path / "c.yaml") == lf.train_config(preset)
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_like_a_straight_one(run, tmp_path):
     words = processes.python("-m", "layered_flux", "train", "--preset=tiny", "--out", tmp_path, "run.save_every=7")
     processes.kill_during_saves(words, tmp_path, kills=1)
@@ -56,7 +57,8 @@ def test_the_pixel_model_learns(run, tmp_path):
     assert 'alt="layers"' in (tmp_path / "report.html").read_text()
 
 
-def test_a_fine_tune_overfits_leaves_the_base_alone_and_reloads(tmp_path):
+@pytest.mark.slow
+def test_a_fine_tune_overfits_leaves_the_base_alone_and_reloads(trainer_of, tmp_path):
     trainer = trainer_of("tiny-lora", "run.steps=240", "batch_size=8", "optimizer.cooldown=0.5", "run.save_every=0")
     designs, model = [trainer.designs[index] for index in range(8)], trainer.model
     before, base = latent_error(model, designs), frozen(model)
@@ -97,7 +99,7 @@ def test_a_continued_run_equals_a_straight_one_also_with_a_damaged_cache(preset,
 
 
 @pytest.mark.parametrize("preset", ["tiny", "tiny-lora"])
-def test_cache_accumulation_and_checkpointing_change_no_gradient(preset, tmp_path):
+def test_cache_accumulation_and_checkpointing_change_no_gradient(preset, trainer_of, tmp_path):
     found = []
     for keys in ([], ["data.cache=false", "accumulation=3", "gradient_checkpointing=true"]):
         trainer = trainer_of(preset, "data.sort_window=1", *keys)
@@ -107,7 +109,7 @@ def test_cache_accumulation_and_checkpointing_change_no_gradient(preset, tmp_pat
     torch.testing.assert_close(*found, atol=1e-6, rtol=1e-4)
 
 
-def test_bf16_keeps_what_learns_in_float32():
+def test_bf16_keeps_what_learns_in_float32(trainer_of):
     trainers = [trainer_of("tiny-lora", f"run.precision={kind}", "batch_size=2") for kind in ("bf16", "fp32")]
     assert {(p.requires_grad, p.dtype) for p in trainers[0].model.parameters()} == {
         (True, torch.float32),
@@ -116,6 +118,7 @@ def test_bf16_keeps_what_learns_in_float32():
     assert trainers[0].step(1)["loss"].item() == pytest.approx(trainers[1].step(1)["loss"].item(), rel=0.05)
 
 
+@pytest.mark.slow
 def test_two_ranks_do_what_one_does(tmp_path):
     keys = ["run.steps=1", "optimizer.name=adamw", "synth.count=24"]
     one = lf.train(tmp_path / "one", preset="tiny", overrides=keys)["metrics"]
@@ -130,7 +133,7 @@ def test_two_ranks_do_what_one_does(tmp_path):
 def test_sorting_by_length_keeps_every_design_of_an_epoch():
     config = lf.train_config(overrides=["batch_size=5", "data.sort_window=4"])
     lengths = np.random.default_rng(0).permutation(40)
-    batches = [designs_at(step, config, 40, lengths)[0] for step in range(1, 9)]
+    batches = [batch_indices(step, config, 40, lengths)[0] for step in range(1, 9)]
     assert sorted(np.concatenate(batches)) == list(range(40))
     assert np.mean([np.ptp(lengths[batch]) for batch in batches]) < 12
 

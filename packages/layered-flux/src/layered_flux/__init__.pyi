@@ -1,13 +1,12 @@
 from .commands.decompose import decompose as decompose
 from .commands.evaluate import evaluate_model as evaluate_model
+from .commands.import_original import import_original as import_original
+from .commands.score import evaluate as evaluate
 from .commands.synth import synth as synth
 from .commands.train import train as train
 from .config import SynthConfig as SynthConfig
 from .config import TrainConfig as TrainConfig
-from .configure import train_config as train_config
-from .formats.files import read_design as read_design
-from .formats.ora import write_ora as write_ora
-from .formats.psd import write_psd as write_psd
+from .config import train_config as train_config
 from .decomposition.proposer import propose_boxes as propose_boxes
 from .designs.boxes import scale_box_xyxy as scale_box_xyxy
 from .designs.boxes import xywh_to_xyxy as xywh_to_xyxy
@@ -15,7 +14,9 @@ from .designs.boxes import xyxy_to_xywh as xyxy_to_xywh
 from .designs.design import Design as Design
 from .designs.design import Layer as Layer
 from .designs.sheets import contact_sheet as contact_sheet
-from .commands.score import evaluate as evaluate
+from .formats.files import read_design as read_design
+from .formats.ora import write_ora as write_ora
+from .formats.psd import write_psd as write_psd
 from .models.layout import build_layer_mask as build_layer_mask
 from .models.lora import set_lora_into_transformer as set_lora_into_transformer
 from .models.model import LayeredFlux as LayeredFlux
@@ -32,7 +33,6 @@ from .original.settings import load_config as load_config
 from .posters.splitter import PosterSplitter as PosterSplitter
 from .posters.splitter import load_splitter as load_splitter
 from .stored import export as export
-from .stored import import_original as import_original
 from .stored import load_model as load_model
 from .svg.document import write_svg as write_svg
 from .synthesis.generator import DesignGenerator as DesignGenerator

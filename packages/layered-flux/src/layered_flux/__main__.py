@@ -23,13 +23,14 @@ _call = partial(calling, lf)
 
 
 def _decompose(args: Namespace) -> dict[str, Any]:
+    """Run `decompose`, and exit with status 1 if any picture failed."""
     results: dict[str, Any] = _call("decompose")(args)
     args.status = 1 if results["failed"] else 0
     return results
 
 
 def _add_offload(parser: ArgumentParser) -> None:
-    parser.add_argument("--offload", action="store_true", help="keep FLUX's weights in the host's memory")
+    parser.add_argument("--offload", action="store_true", help="keep FLUX's weights in CPU memory")
 
 
 def _add_fid(parser: ArgumentParser) -> None:
@@ -44,18 +45,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.add("decompose", _decompose, "split pictures into layers")
     parser.add_argument("source", metavar="INPUT", help="an image, a folder, or a JSONL file of requests")
     parser.add_argument("--model", metavar="DIR", help="a run, a checkpoint or an export; default: built-in splitter")
-    parser.add_argument("--out", metavar="DIR", required=True, help="gets one folder for each picture")
+    parser.add_argument("--out", metavar="DIR", required=True, help="where to write one folder for each picture")
     parser.add_argument("--boxes", metavar="FILE", help="JSON: [x0, y0, x1, y1] or {box, name, kind}, bottom first")
     parser.add_argument("--prompt", metavar="TEXT", help="a caption, for FLUX models")
     parser.add_argument("--format", dest="formats", metavar="LIST", default="png", help="any of png,psd,ora,svg")
-    parser.add_argument("--proposer", metavar="MODULE:FUNCTION", help="your own way to find boxes")
-    parser.add_argument("--inpainter", metavar="MODULE:FACTORY", help="your own way to fill in what layers hid")
+    parser.add_argument("--proposer", metavar="MODULE:FUNCTION", help="your own function for finding boxes")
+    parser.add_argument("--inpainter", metavar="MODULE:FACTORY", help="your own inpainter for the hidden parts")
     parser.add_argument("--ocr", action="store_true", help="name text layers by their words; needs the extra ocr")
     parser.add_argument("--seed", type=int, help="default: the model's run.seed")
     parser.add_argument("--box-size", metavar="N", type=int, help="the boxes are for an N×N canvas, not the picture")
     parser.add_argument("--image-dir", metavar="DIR", help="where a JSONL file's images are; default: beside it")
-    parser.add_argument("--start", metavar="N", type=int, default=1, help="the first request to do, from 1")
-    parser.add_argument("--end", metavar="N", type=int, help="the last one")
+    parser.add_argument("--start", metavar="N", type=int, default=1, help="the first request to do, counted from 1")
+    parser.add_argument("--end", metavar="N", type=int, help="the last request to do")
     add_checkpoint(parser)
     _add_offload(parser)
     add_overrides(parser, "such as sampling.steps=14")
@@ -63,12 +64,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     summary = "train the poster splitter or a pixel model, or fine-tune FLUX"
     cli.add_training("train", _call("train_config", TRAINING), _call("train"), summary)
 
-    parser = cli.add("synth", _call("synth"), "make designs")
-    parser.add_argument("--out", metavar="DIR", required=True, help="gets one sample folder for each design")
-    parser.add_argument("--n", type=int, help="how many (default: synth.count)")
-    parser.add_argument("--start", metavar="INDEX", type=int, default=0, help="of the first (default: 0)")
-    parser.add_argument("--sheet", metavar="FILE", help="also show the first few in this .png")
-    parser.add_argument("--preset", metavar="NAME", help="make the kind of design that it trains on")
+    parser = cli.add("synth", _call("synth"), "generate layered designs")
+    parser.add_argument("--out", metavar="DIR", required=True, help="where to write one sample folder for each design")
+    parser.add_argument("--n", type=int, help="the number of designs (default: synth.count)")
+    parser.add_argument("--start", metavar="INDEX", type=int, default=0, help="the first design's index (default: 0)")
+    parser.add_argument("--sheet", metavar="FILE", help="also show the first few designs in this .png")
+    parser.add_argument("--preset", metavar="NAME", help="generate the kind of design that this preset trains on")
     add_config_files(parser)
     add_overrides(parser, "such as synth.art=FOLDER")
 
@@ -78,8 +79,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_offload(parser)
 
     parser = cli.add("score", _call("evaluate"), "score result folders beside the baselines, as JSON")
-    parser.add_argument("truth_dir", metavar="TRUTH", help="layered designs")
-    parser.add_argument("predicted_dir", metavar="RESULTS", help="a folder of the same name for each")
+    parser.add_argument("truth_dir", metavar="TRUTH", help="the true layered designs")
+    parser.add_argument("predicted_dir", metavar="RESULTS", help="holds a result folder named after each design")
     _add_fid(parser)
 
     cli.add_export(_call("export"))

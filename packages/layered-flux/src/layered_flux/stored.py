@@ -1,4 +1,4 @@
-"""Trained models on disk: runs, checkpoints and exports."""
+"""Load and export trained models: runs, checkpoints and exports."""
 
 import logging
 from pathlib import Path
@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from layered_flux.config import TrainConfig
-from layered_flux.configure import PATH_KEYS, refuse_idle_for_codec
+from layered_flux.config import PATH_KEYS, TrainConfig, refuse_idle_for_codec
 from layered_flux.formats.digests import digest_of
 from layered_flux.posters.splitter import METHOD, PosterSplitter, networks_with
-from trainkeel.checkpoints import MANIFEST, write_export
+from trainkeel.checkpoints import MANIFEST
 from trainkeel.commands import Weights
-from trainkeel.config import Overrides, to_dict
+from trainkeel.config import Overrides
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, sha256
 from trainkeel.torch import Runtime
@@ -21,31 +20,24 @@ from trainkeel.vision.commands import ImageModel
 # FLUX's libraries take seconds to import, and the poster splitter needs none of them.
 if TYPE_CHECKING:
     from layered_flux.models.model import LayeredFlux
-    from layered_flux.models.tuning import Tuning
+    from layered_flux.models.tuning import FineTuneWeights
 
 log = logging.getLogger(__name__)
 PACKAGE, PART = "layered-flux", "network"
 INFO = {"package": PACKAGE, "version": ImageModel.version, "stage": 1}
-SAMPLING_KEYS = (
-    "sampling.",
-    "base.flux",
-    "base.transformer",
-    "base.adapter",
-    "base.decoder",
-    "base.loras",
-    "model.size",
-)
+# The keys that may be overridden when a model is loaded.
+SAMPLING_KEYS = ("sampling.", *(f"base.{key}" for key in PATH_KEYS["base"]), "base.loras", "model.size")
 
 
 def new_model(
     config: TrainConfig,
     device: torch.device,
     dtype: torch.dtype,
-    tuning: "Tuning | None" = None,
+    tuning: "FineTuneWeights | None" = None,
     offload: bool = False,
     on_host: bool = False,
 ) -> "LayeredFlux":
-    """A pixel model with random weights, or a frozen FLUX in `dtype`."""
+    """Build a pixel model with random weights, or load a frozen FLUX in `dtype`. `flux_model` explains the options."""
     from layered_flux.models.codecs import PixelCodec
     from layered_flux.models.model import LayeredFlux
     from layered_flux.models.network import pixel_network
@@ -62,7 +54,7 @@ def new_model(
 
 
 def dtype_of(runtime: Runtime) -> torch.dtype:
-    """Of frozen weights."""
+    """Return the dtype for frozen weights at the runtime's precision."""
     return torch.bfloat16 if runtime.config.precision == "bf16" else torch.float32
 
 
@@ -70,7 +62,10 @@ class Stored(ImageModel[Any]):
     """A verified checkpoint or export of this package."""
 
     config: TrainConfig
-    package, schemas, trained_parts, path_keys = PACKAGE, (TrainConfig,), (PART,), PATH_KEYS
+    package = PACKAGE
+    schemas = (TrainConfig,)
+    trained_parts = (PART,)
+    path_keys = PATH_KEYS
 
     def refuse_foreign(self) -> None:
         if self.path.suffix.lower() in (".yaml", ".yml") or (self.path / "layer_pe.pth").exists():
@@ -78,24 +73,26 @@ class Stored(ImageModel[Any]):
 
     @property
     def fingerprint(self) -> str:
-        """Of the weights and of the settings that decide a result."""
-        config = self.config
+        """A digest of the weights and of the settings that affect a result."""
+        config, weights = self.config, sha256(self.checkpoint.path / MANIFEST)
         if config.model.codec == "poster":
-            return digest_of(sha256(self.checkpoint.path / MANIFEST), METHOD)
-        return digest_of(sha256(self.checkpoint.path / MANIFEST), config.sampling, config.model.size, config.base.files)
+            return digest_of(weights, METHOD)
+        return digest_of(weights, config.sampling, config.model.size, config.base.files)
 
-    def tuning(self) -> "Tuning":
-        from layered_flux.models.tuning import Tuning
+    def tuning(self) -> "FineTuneWeights":
+        """Read the trained weights of a FLUX fine-tune."""
+        from layered_flux.models.tuning import FineTuneWeights
 
-        return Tuning.from_tensors(self.read(PART), self.config.lora, self.path)
+        return FineTuneWeights.from_tensors(self.read(PART), self.config.lora, self.path)
 
     def model(self, device: torch.device, dtype: torch.dtype, offload: bool = False) -> "LayeredFlux | PosterSplitter":
+        """Build the model and load its weights. `dtype` and `offload` are for FLUX models."""
         if self.config.model.codec == "poster":
             refuse_idle_for_codec(self.changed, self.config)
             if offload:
                 raise UserError("offloading is for FLUX models; this one is a poster splitter")
             return PosterSplitter(networks_with(self.read(PART)).to(device))
-        with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's generator alone.
+        with torch.random.fork_rng(devices=[]):  # Loading must not advance the caller's random generator.
             if self.config.model.codec == "vae":
                 self._check_base()
                 return new_model(self.config, device, dtype, self.tuning(), offload)
@@ -105,6 +102,7 @@ class Stored(ImageModel[Any]):
         return model.requires_grad_(False)
 
     def _check_base(self) -> None:
+        """Refuse missing base weights, and warn about any that differ from those used in training."""
         from layered_flux.models.pretrained import base_identity, check_base
 
         check_base(self.config.base)
@@ -124,28 +122,39 @@ def load_model(
     offload: bool = False,
     overrides: Overrides = (),
 ) -> "LayeredFlux | PosterSplitter":
-    """The model of a run or an export, in eval mode. It is a `PosterSplitter` if its `model.codec` is poster.
+    """Load the model of a run, a checkpoint or an export.
 
     Args:
-        checkpoint: `best` (the last, if the run ranks none), `last`, or a step.
-        dtype, offload: For FLUX models, as for `load_original`.
-        overrides: Of `sampling.` keys, `model.size`, or `base.` paths that have moved.
+        path: The folder of the run, checkpoint or export.
+        checkpoint: `best`, `last` or a step. `best` is the last one if the run ranks none.
+        weights: `auto` or `raw`. This package keeps no EMA weights.
+        device: The device to put the model on.
+        dtype: The dtype of a FLUX model's frozen weights.
+        offload: Keep a FLUX model's blocks and text encoders in CPU memory, and move each to `device` as it runs.
+        overrides: Changes to `sampling.` keys, to `model.size`, or to `base.` paths that have moved.
+
+    Returns:
+        The model in eval mode: a `PosterSplitter` if `model.codec` is poster, and otherwise a `LayeredFlux`.
+
+    Raises:
+        UserError: If `path` holds no intact model of this package, or an option does not apply to it.
     """
     return Stored(path, checkpoint, weights, overrides, SAMPLING_KEYS).model(torch.device(device), dtype, offload)
 
 
 def export(path: PathLike, out: PathLike, *, checkpoint: str | int = "best", weights: Weights = "auto") -> Path:
-    """Write a model's trained weights and config, without optimizers or history, into the folder `out`."""
+    """Write a model's trained weights and config, without optimizers or history.
+
+    Args:
+        path: The folder of a run, a checkpoint or an export.
+        out: The folder to write. An earlier export in it is replaced.
+        checkpoint: `best`, `last` or a step.
+        weights: `auto` or `raw`. This package keeps no EMA weights.
+
+    Returns:
+        The export's folder.
+
+    Raises:
+        UserError: If `path` holds no intact model, or `out` holds anything other than an export.
+    """
     return Stored(path, checkpoint, weights).export(out, [PART])
-
-
-def import_original(path: PathLike, out: PathLike) -> Path:
-    """Write the trained weights that an `infer.yaml` names as an export, which refers to the frozen ones."""
-    from layered_flux.models.pretrained import base_identity, check_base, check_tuning
-    from layered_flux.original.loading import translate
-
-    settings, tuning = translate(path)
-    check_base(settings.base)
-    check_tuning(settings, tuning)
-    about = {"step": 0, "metrics": {}, "identity": base_identity(settings.base), "info": INFO}
-    return write_export(out, {PART: tuning.tensors(settings.lora)}, config=to_dict(settings), **about)

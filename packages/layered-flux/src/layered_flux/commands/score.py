@@ -1,16 +1,16 @@
-"""`score`: result folders against true designs."""
+"""The `score` command: compare result folders with true designs."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from layered_flux.formats.files import DesignFiles, read_design
-from layered_flux.formats.records import read_object
-from layered_flux.formats.samples import Sample
 from layered_flux.decomposition.requests import META, folder_names, named_boxes, read_boxes
 from layered_flux.decomposition.results import BOXES, read_result
 from layered_flux.designs.boxes import FIRST_LAYER, Box, snap
 from layered_flux.evaluation.published_scores import windows_of
-from layered_flux.evaluation.tally import Tally
+from layered_flux.evaluation.scorer import Scorer
+from layered_flux.formats.files import DesignFiles, read_design
+from layered_flux.formats.records import read_object
+from layered_flux.formats.samples import Sample
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 from trainkeel.logs import Progress
@@ -26,36 +26,49 @@ def evaluate(
     features: "str | nn.Module | None" = None,
     feature_weights: PathLike | None = None,
 ) -> dict[str, Any]:
-    """Score the result of each true design, which is the folder of its name. A missing one is an error.
+    """Score result folders against true designs, beside the baselines.
 
-    The result's layers are stacked anew and measured at the truth's size. If it was made from the true boxes, layer i
-    is scored against layer i. Otherwise the layers are paired by their overlap.
+    A result's layers are composited again and measured at the size of the truth. If the result was made from the true
+    boxes, layer i is scored against layer i. Otherwise the layers are paired by their overlap.
 
     Args:
-        features: Also compute `Layer FID` and `Composite FID`, with this network, such as inception.
+        truth_dir: The true designs: sample folders, PSD files or OpenRaster files.
+        predicted_dir: The folder that holds a result folder named after each design.
+        features: Also compute `Layer FID` and `Composite FID` with this network, such as inception.
+        feature_weights: A file with that network's weights, to use instead of a download.
+
+    Returns:
+        The scores by name, such as `alpha_iou` and `Layer PSNR`, with `by_type` for each kind of layer and `baselines`
+            for the methods that use no model.
+
+    Raises:
+        UserError: If a design has no result, or a file cannot be read.
     """
     truths = DesignFiles.below(truth_dir, "the truth")
     folders = [Path(predicted_dir, name) for name in folder_names([name for name, _ in truths.items])]
     if missing := [folder for folder in folders if not folder.is_dir()]:
         raise UserError(f"{missing[0]} is missing; {len(missing)} of {len(folders)} designs have no result")
-    tally = Tally(features, feature_weights)
+    scorer = Scorer(features, feature_weights)
     with Progress("scoring", len(folders), unit="designs") as progress:
         for done, ((_, item), folder) in enumerate(zip(truths.items, folders, strict=True), 1):
-            truth = item.read(crop=False) if isinstance(item, Sample) else read_design(item)
-            given = [entry.box for entry in item.entries] if isinstance(item, Sample) else truth.boxes
+            if isinstance(item, Sample):
+                truth, given = item.read(crop=False), [entry.box for entry in item.entries]
+            else:
+                truth = read_design(item)
+                given = truth.boxes
             boxes = [snap(box, truth.size, 1) for box in given]
             result, slots = read_result(folder, truth.size), _stated_slots(folder)
             if (folder / BOXES).is_file():
                 by_index = [tuple(map(round, entry.box)) for entry in read_boxes(folder / BOXES)] == given
-            else:  # The original writes no such file.
+            else:  # The original project writes no boxes.json.
                 by_index = slots is not None and slots == windows_of(boxes, truth.size, slots)
-            tally.add(truth, boxes, result, by_index and len(result.layers) == len(boxes), slots)
+            scorer.add(truth, boxes, result, by_index and len(result.layers) == len(boxes), slots)
             progress.update(done)
-    return tally.summary()
+    return scorer.summary()
 
 
 def _stated_slots(folder: Path) -> list[Box] | None:
-    """Return the boxes in which the result says that its layers lie, if it does."""
+    """Return the layer boxes that the result's metadata states, or None if it states none."""
     slots = read_object(folder / META).get("boxes") if (folder / META).is_file() else None
     if slots is None:
         return None

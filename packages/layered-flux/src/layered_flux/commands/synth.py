@@ -1,12 +1,12 @@
-"""`synth`."""
+"""The `synth` command: write generated designs as sample folders."""
 
 import shutil
 from typing import Any
 
-from layered_flux.configure import input_paths, train_config
-from layered_flux.formats.samples import LISTING, METADATA, write_sample
+from layered_flux.config import input_paths, train_config
 from layered_flux.designs.pictures import write_png
 from layered_flux.designs.sheets import design_rows
+from layered_flux.formats.samples import LISTING, METADATA, write_sample
 from layered_flux.synthesis.generator import DesignGenerator
 from trainkeel.config import Overrides, Sources, named_keys
 from trainkeel.errors import UserError
@@ -14,7 +14,8 @@ from trainkeel.io import PathLike, atomic_file, check_output, read_json, tempora
 from trainkeel.logs import Progress
 from trainkeel.vision.sources import is_ignored
 
-MARK, VERSION = "synth.json", 1
+MARK = "synth.json"  # This file records which generator settings filled the folder.
+VERSION = 1
 
 
 def synth(
@@ -27,11 +28,28 @@ def synth(
     overrides: Overrides = (),
     sheet: PathLike | None = None,
 ) -> dict[str, Any]:
-    """Write designs `start` to `start + n − 1` as sample folders, but for those that `out` holds already.
+    """Write generated designs as sample folders. Designs that `out` already holds are skipped.
 
     Args:
-        n: By default `synth.count`.
-        sheet: A .png to show the first few in.
+        out: The folder to write into.
+        n: The number of designs. The default is `synth.count`.
+        start: The index of the first design.
+        preset: Generate the kind of design that this preset trains on.
+        config: One or more YAML files, mappings or `TrainConfig`s. Later ones win.
+        overrides: Changes to `synth.` keys, such as `["synth.size=512"]`.
+        sheet: A .png file in which to show the first few designs.
+
+    Returns:
+        The output `path`, and the numbers of designs `written` and `skipped`.
+
+    Raises:
+        UserError: If a setting is invalid, or `out` holds other files or designs made with other settings.
+
+    Example:
+        >>> synth("designs", n=2)["written"]
+        2
+        >>> synth("designs", n=3)["skipped"]
+        2
     """
     settings = train_config(preset, config, overrides)
     if idle := sorted(key for key in named_keys(overrides) if not key.startswith("synth.")):
@@ -40,7 +58,8 @@ def synth(
     if n < 1 or start < 0:
         raise UserError(f"--n must be at least 1 and --start at least 0, got {n} and {start}")
     inputs = input_paths(settings)
-    out, sheet = check_output(out, folder=True, inputs=inputs), sheet and check_output(sheet, ".png", inputs=inputs)
+    out = check_output(out, folder=True, inputs=inputs)
+    sheet = sheet and check_output(sheet, ".png", inputs=inputs)
     generator = DesignGenerator(settings.synth, settings.model.size)
     mark = {"format": "layered-flux-synth", "version": VERSION, "generator": generator.recipe}
     if (out / MARK).exists() and read_json(out / MARK) != mark:
@@ -48,11 +67,15 @@ def synth(
     if out.exists() and not (out / MARK).exists() and any(not is_ignored(path.name) for path in out.iterdir()):
         raise UserError(f"{out} is not empty; choose another --out")
     write_json(out / MARK, mark)
+
     written = 0
     with Progress(out.name, n, unit="designs") as progress:
         for done, index in enumerate(range(start, start + n), 1):
-            if not (target := out / f"sample_{index:06d}").exists():
-                (folder := temporary_beside(target)).mkdir()
+            target = out / f"sample_{index:06d}"
+            if not target.exists():
+                # The folder is renamed once it is complete, so a killed command leaves no partial sample.
+                folder = temporary_beside(target)
+                folder.mkdir()
                 try:
                     write_sample(generator[index], folder)
                     folder.rename(target)

@@ -1,12 +1,11 @@
-"""`train`."""
+"""The `train` command."""
 
 from dataclasses import replace
 from typing import Any
 
-from layered_flux.config import TrainConfig
-from layered_flux.configure import input_paths, refuse_idle_for_codec, train_config, with_absolute_paths
-from layered_flux.stored import PACKAGE
+from layered_flux.config import TrainConfig, input_paths, refuse_idle_for_codec, train_config, with_absolute_paths
 from layered_flux.data.sources import open_data
+from layered_flux.stored import PACKAGE
 from trainkeel.commands import PYTHON_OBJECT, refuse_other_run
 from trainkeel.config import Overrides, Sources, named_keys, refuse_idle
 from trainkeel.io import PathLike, check_output
@@ -17,12 +16,20 @@ from trainkeel.training import fit
 def train(
     out: PathLike, *, preset: str | None = None, config: Sources = (), overrides: Overrides = (), data: object = None
 ) -> dict[str, Any]:
-    """Train in the folder `out`, or continue the run there, and return its results.
+    """Train a model, or continue the run that is already in `out`.
 
     Args:
-        config: One or more YAML files, mappings or `TrainConfig`s; later ones win.
-        overrides: Such as `["run.steps=100"]` or `{"run.steps": 100}`.
-        data: Replaces `data.source`: a sequence of `Design`s.
+        out: The run's folder.
+        preset: The name of a preset to start from.
+        config: One or more YAML files, mappings or `TrainConfig`s. Later ones win.
+        overrides: Applied last, such as `["run.steps=100"]` or `{"run.steps": 100}`.
+        data: A sequence of `Design`s to use instead of `data.source`.
+
+    Returns:
+        The run's results, which include its last `metrics`.
+
+    Raises:
+        UserError: If the config or the data is invalid, or `out` holds a different run.
     """
     trainer = build_trainer(out, preset=preset, config=config, overrides=overrides, data=data)
     return fit(trainer, trainer.config, out)
@@ -45,7 +52,7 @@ def build_trainer(
 
 
 def _trainer_class(config: TrainConfig) -> Any:
-    # Imported here, since FLUX's libraries take seconds to load and the poster splitter needs none of them.
+    # The imports are local because FLUX's libraries take seconds to load, and the poster splitter needs none of them.
     if config.model.codec == "poster":
         from layered_flux.training.poster.trainer import PosterTrainer
 

@@ -1,1 +1,1 @@
-"""Layered designs on disk: sample folders, PSD and OpenRaster."""
+"""Training data: where designs come from, their cached encodings, and the batch of each step."""

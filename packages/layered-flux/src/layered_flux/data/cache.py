@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 from safetensors.torch import save_file
-from torch import Tensor
 
 from layered_flux.models.inputs import Example
 from trainkeel.checkpoints import find_damage, write_sealed
@@ -21,14 +20,17 @@ SHARD_BYTES, SHARD_DESIGNS = 2**28, 1024
 
 
 class ExampleCache:
-    """Safetensors shards, which are mapped and not read into memory. They are reused while they verify.
+    """Encoded designs in memory-mapped safetensors shards, which are reused as long as they pass verification.
 
     Args:
-        key: Plain values that stand for all that decides the examples.
-        encode: Gives the examples of some indices. Each rank encodes a share.
+        folder: The cache's folder.
+        key: Plain values that identify everything the examples depend on. Another key rebuilds the cache.
+        count: The number of examples.
+        encode: Yields the examples at the given indices.
+        ranks: The processes, each of which encodes a share.
 
     Attributes:
-        lengths: Each example's tokens.
+        lengths: The number of tokens in each example.
     """
 
     def __init__(
@@ -44,17 +46,18 @@ class ExampleCache:
         def fill(new: Path) -> None:
             if ranks.is_main:
                 (new / "key.json").write_text(text)
-            mine = range(ranks.rank, count, ranks.size)
-            _write_shards(new, mine, encode(mine), ranks.is_main)
+            indices = range(ranks.rank, count, ranks.size)
+            _write_shards(new, indices, encode(indices), ranks.is_main)
 
         if not ranks.on_main(usable):
             write_sealed(folder, "layered-flux-cache", fill, ranks)
         self.lengths, self._shard_of = np.zeros(count, np.int64), np.zeros(count, np.int64)
         self._shards: list[Any] = [safe_open(path, "pt") for path in sorted(folder.glob("*.safetensors"))]
         for number, shard in enumerate(self._shards):
-            about = json.loads(shard.metadata()["about"])
-            self.lengths[about["indices"]], self._shard_of[about["indices"]] = about["lengths"], number
-            self._names: list[str] = about["names"]
+            metadata = json.loads(shard.metadata()["about"])
+            self.lengths[metadata["indices"]] = metadata["lengths"]
+            self._shard_of[metadata["indices"]] = number
+            self._names: list[str] = metadata["names"]
 
     def __getitem__(self, index: int) -> Example:
         shard = self._shards[self._shard_of[index]]
@@ -62,22 +65,17 @@ class ExampleCache:
 
 
 def _write_shards(folder: Path, indices: Sequence[int], examples: Iterator[Example], show: bool) -> None:
-    held: dict[int, Example] = {}
+    pending: dict[int, Example] = {}
     size = 0
     with Progress("encoding", len(indices), unit="designs", show=show) as progress:
         for done, (index, example) in enumerate(zip(indices, examples, strict=True), 1):
-            held[index], size = example, size + sum(x.nbytes for x in example.values())
-            if size >= SHARD_BYTES or len(held) == SHARD_DESIGNS or done == len(indices):
-                about = {
-                    "indices": list(held),
-                    "lengths": [len(x["ids"]) for x in held.values()],
-                    "names": list(example),
-                }
-                save_file(_tensors(held), folder / f"{index:09d}.safetensors", {"about": json.dumps(about)})
-                held, size = {}, 0
+            pending[index] = example
+            size += sum(tensor.nbytes for tensor in example.values())
+            if size >= SHARD_BYTES or len(pending) == SHARD_DESIGNS or done == len(indices):
+                lengths = [len(x["ids"]) for x in pending.values()]
+                metadata = {"indices": list(pending), "lengths": lengths, "names": list(example)}
+                # Designs with the same prompt share their text tensors, which safetensors refuses, so copy them.
+                tensors = {f"{i}.{name}": x[name].contiguous().clone() for i, x in pending.items() for name in x}
+                save_file(tensors, folder / f"{index:09d}.safetensors", {"about": json.dumps(metadata)})
+                pending, size = {}, 0
             progress.update(done)
-
-
-def _tensors(examples: dict[int, Example]) -> dict[str, Tensor]:
-    # Copies, since designs with the same prompt share their text, and safetensors refuses that.
-    return {f"{i}.{name}": x.contiguous().clone() for i, example in examples.items() for name, x in example.items()}

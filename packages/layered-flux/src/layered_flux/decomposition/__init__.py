@@ -1,1 +1,1 @@
-"""From flat pictures to result folders."""
+"""The machinery of `decompose`, from flat pictures to result folders."""

@@ -1,15 +1,16 @@
-"""The two kinds of model behind `decompose`: a poster splitter, and a diffusion model. Each loads on first use."""
+"""The two kinds of model behind `decompose`: poster splitters and diffusion models. Each loads on first use."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 from layered_flux.decomposition.inpainter import code_name, inpainter_identity, make_inpainter
-from layered_flux.decomposition.input_image import Original, with_transparency
+from layered_flux.decomposition.input_image import InputImage, with_transparency
 from layered_flux.decomposition.proposer import propose_boxes
-from layered_flux.decomposition.requests import NamedBox, named_boxes, with_names
+from layered_flux.decomposition.requests import NamedBox, named_boxes, with_default_names
 from layered_flux.designs.boxes import FIRST_LAYER
 from layered_flux.designs.design import Design
 from layered_flux.posters.filling.complete import Inpainter
@@ -23,20 +24,20 @@ if TYPE_CHECKING:
     from layered_flux.stored import Stored
 
 log = logging.getLogger(__name__)
-FINDER = "splitter "  # Before the fingerprint, in the name of a splitter's finder.
-BUILT_IN_KEYS = ("run.device",)
+FINDER = "splitter "  # A splitter's name as a box finder is this prefix and its fingerprint.
+SPLITTER_KEYS = {"run.device"}  # The only keys that may be overridden for a splitter.
 
 
 class ModelError(UserError):
-    """A model cannot be loaded. That is no picture's fault, so it ends a batch."""
+    """A model cannot be loaded. No single picture is at fault, so this error ends a batch."""
 
 
 class Engine(Protocol):
-    """What a job needs of a model.
+    """What a `Job` needs from a model.
 
     Attributes:
-        inputs: The paths that it reads.
-        seed: The seed for a command that gives none.
+        inputs: The paths that the model is read from.
+        seed: The seed to use if the command gives none.
     """
 
     runtime: Runtime
@@ -46,24 +47,24 @@ class Engine(Protocol):
 
     @property
     def settings(self) -> list[Any]:
-        """All of the model that decides a result."""
+        """Everything about the model that affects a result."""
 
     @property
     def finder(self) -> str:
-        """A name for the way in which `find` works."""
+        """The name of the method that `find` uses, which is stored with the boxes that it found."""
 
-    def find(self, original: Original, name: str) -> list[NamedBox]:
-        """Return the boxes of the picture `name`, which came without any."""
+    def find(self, picture: InputImage, name: str) -> list[NamedBox]:
+        """Find boxes in the picture `name`, which came without any."""
 
     def completed(self, boxes: Sequence[NamedBox]) -> list[NamedBox]:
-        """Return the boxes as they are to be stored."""
+        """Return the boxes as they are to be stored, with any default names added."""
 
-    def split(self, original: Original, boxes: Sequence[NamedBox], prompt: str, seed: int) -> Design:
+    def split(self, picture: InputImage, boxes: Sequence[NamedBox], prompt: str, seed: int) -> Design:
         """Return the background and one layer for each box."""
 
 
 def is_default_finder(name: str | None) -> bool:
-    """Return whether boxes with this origin were found by a model's default, and not given or found by a user."""
+    """Return whether `name` is a model's own box finder, as opposed to a user's proposer or given boxes."""
     return name is not None and (name.startswith(FINDER) or name == code_name(propose_boxes))
 
 
@@ -80,14 +81,14 @@ class SplitterEngine:
 
     @cached_property
     def _splitter(self) -> Any:
-        if self._stored is not None:
-            import torch
+        import torch
 
-            stored = self._stored
-            return _loaded(lambda: stored.model(self.runtime.device, torch.float32))
         from layered_flux.posters.splitter import load_splitter
 
-        return _loaded(lambda: load_splitter(device=self.runtime.device))
+        with _loading_model():
+            if self._stored is None:
+                return load_splitter(device=self.runtime.device)
+            return self._stored.model(self.runtime.device, torch.float32)
 
     @property
     def settings(self) -> list[Any]:
@@ -97,23 +98,25 @@ class SplitterEngine:
     def finder(self) -> str:
         return f"{FINDER}{self._splitter.fingerprint}"
 
-    def find(self, original: Original, name: str) -> list[NamedBox]:
-        found = [{"box": box, "kind": kind} for box, kind in self._splitter.find_boxes(original.contrasted)]
+    def find(self, picture: InputImage, name: str) -> list[NamedBox]:
+        found = [{"box": box, "kind": kind} for box, kind in self._splitter.find_boxes(picture.contrasted)]
         return named_boxes(found, "the boxes that were found")
 
     def completed(self, boxes: Sequence[NamedBox]) -> list[NamedBox]:
         return list(boxes)
 
-    def split(self, original: Original, boxes: Sequence[NamedBox], prompt: str, seed: int) -> Design:
-        if (inpainter := self._inpainter) is not None and self._splitter.inpainter is None:
-            self._splitter.inpainter = _loaded(lambda: make_inpainter(inpainter))
-        places, names, kinds = ([entry[column] for entry in boxes] for column in range(3))
-        design = self._splitter.decompose(original.contrasted, places, prompt, names=names, kinds=kinds, seed=seed)
-        return with_transparency(design, original)
+    def split(self, picture: InputImage, boxes: Sequence[NamedBox], prompt: str, seed: int) -> Design:
+        if self._inpainter is not None and self._splitter.inpainter is None:
+            with _loading_model():
+                self._splitter.inpainter = make_inpainter(self._inpainter)
+        places = [entry.box for entry in boxes]
+        names, kinds = [entry.name for entry in boxes], [entry.kind for entry in boxes]
+        design = self._splitter.decompose(picture.contrasted, places, prompt, names=names, kinds=kinds, seed=seed)
+        return with_transparency(design, picture)
 
 
 class DiffusionEngine:
-    """A pixel model or a FLUX."""
+    """A pixel model or a FLUX model."""
 
     finder = code_name(propose_boxes)
 
@@ -128,22 +131,23 @@ class DiffusionEngine:
     def _model(self) -> Any:
         from layered_flux.stored import dtype_of
 
-        model = _loaded(lambda: self._stored.model(self.runtime.device, dtype_of(self.runtime), self._offload))
-        if model.prompts is not None:
-            _loaded(lambda: model.prompts("", model.config.text_length))
+        with _loading_model():
+            model: Any = self._stored.model(self.runtime.device, dtype_of(self.runtime), self._offload)
+            if model.prompts is not None:  # Load the text encoders now, so that no picture is blamed if that fails.
+                model.prompts("", model.config.text_length)
         return model
 
-    def find(self, original: Original, name: str) -> list[NamedBox]:
-        found, limit = propose_boxes(original.flat), self._stored.config.model.slots - FIRST_LAYER
+    def find(self, picture: InputImage, name: str) -> list[NamedBox]:
+        found, limit = propose_boxes(picture.flat), self._stored.config.model.slots - FIRST_LAYER
         if len(found) > limit:
             log.warning("%s: only the largest %d of %d boxes fit the model", name, limit, len(found))
         return named_boxes(found[:limit], "the boxes that were found")
 
     def completed(self, boxes: Sequence[NamedBox]) -> list[NamedBox]:
-        return with_names(boxes)
+        return with_default_names(boxes)
 
-    def split(self, original: Original, boxes: Sequence[NamedBox], prompt: str, seed: int) -> Design:
-        design: Design = self._model.decompose(original.flat, [entry.box for entry in boxes], prompt, seed=seed)
+    def split(self, picture: InputImage, boxes: Sequence[NamedBox], prompt: str, seed: int) -> Design:
+        design: Design = self._model.decompose(picture.flat, [entry.box for entry in boxes], prompt, seed=seed)
         pairs = zip(design.layers, boxes, strict=True)
         return replace(design, layers=tuple(replace(x, name=entry.name, kind=entry.kind) for x, entry in pairs))
 
@@ -161,16 +165,15 @@ def open_engine(
     offload: bool,
     inpainter: str | Inpainter | None,
 ) -> Engine:
-    """Return the engine of a run or an export, or without one the built-in splitter. Idle options are refused."""
+    """Open a run or an export, or the built-in splitter if `model` is None. Options without effect are refused."""
     if model is None:
         options = {"--checkpoint": checkpoint != "best", "weights": weights != "auto", "--offload": offload}
-        if idle := [name for name, given in options.items() if given] + sorted(
-            named_keys(overrides) - {*BUILT_IN_KEYS}
-        ):
+        idle = [name for name, given in options.items() if given] + sorted(named_keys(overrides) - SPLITTER_KEYS)
+        if idle:
             raise UserError(f"{idle[0]} has no effect on the built-in splitter; name another model with --model")
         return SplitterEngine(None, Runtime(load_config(_BuiltInConfig, overrides=overrides).run), inpainter)
 
-    # Imported here, since the other models' libraries take seconds to load.
+    # The import is local because the libraries of the other models take seconds to load.
     from layered_flux.stored import SAMPLING_KEYS, Stored
 
     stored = Stored(model, checkpoint, weights, overrides, SAMPLING_KEYS)
@@ -178,13 +181,16 @@ def open_engine(
         if inpainter is not None:
             raise UserError(f"--inpainter is for the poster splitter; {model} fills in hidden parts by itself")
         return DiffusionEngine(stored, offload)
-    if idle := ["--offload"] * offload + sorted(stored.changed - {*BUILT_IN_KEYS}):
+    idle = ["--offload"] if offload else sorted(stored.changed - SPLITTER_KEYS)
+    if idle:
         raise UserError(f"{idle[0]} has no effect on the poster splitter {model}")
     return SplitterEngine(stored, stored.runtime(), inpainter)
 
 
-def _loaded(load: Callable[[], Any]) -> Any:
+@contextmanager
+def _loading_model() -> Iterator[None]:
+    """Turn a `UserError` in the block into a `ModelError`."""
     try:
-        return load()
+        yield
     except UserError as error:
         raise ModelError(str(error)) from error

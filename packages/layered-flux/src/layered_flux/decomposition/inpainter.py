@@ -1,4 +1,4 @@
-"""A user's own way to fill in what layers hid."""
+"""Load and identify a user's own inpainter, which fills in the parts that layers hid."""
 
 import inspect
 from pathlib import Path
@@ -21,14 +21,13 @@ def inpainter_identity(given: str | Inpainter) -> list[str]:
     code = find_factory(given, "--inpainter") if isinstance(given, str) else given
     if not callable(code):
         raise UserError(f"inpainter: expected module:factory or a function of an image and a mask, got {given!r:.40}")
-    file = Path(getattr(inspect.getmodule(code), "__file__", None) or "")  # A notebook has none.
+    file = Path(getattr(inspect.getmodule(code), "__file__", None) or "")  # Code in a notebook has no file.
     return [given if isinstance(given, str) else code_name(code), sha256(file) if file.is_file() else ""]
 
 
 def make_inpainter(given: str | Inpainter) -> Inpainter:
     """Call the factory, if one is named, and return the inpainter."""
-    inpaint = call_factory(given, {}, "--inpainter") if isinstance(given, str) else given
-    if not callable(inpaint):
-        raise UserError(f"--inpainter {given} must return a function of an image and a mask, not {inpaint!r:.40}")
-    inpainter: Inpainter = inpaint
+    inpainter: Inpainter = call_factory(given, {}, "--inpainter") if isinstance(given, str) else given
+    if not callable(inpainter):
+        raise UserError(f"--inpainter {given} must return a function of an image and a mask, not {inpainter!r:.40}")
     return inpainter

@@ -12,13 +12,14 @@ from layered_flux.designs.design import Design, Layer
 from trainkeel.errors import import_extra
 
 MAX_NAME = 60
-READ_SIDE = 640  # A longer text layer is scaled down towards this before it is read,
-MIN_READ_HEIGHT = 96  # but not so far that a long line becomes too low.
+READ_SIDE = 640  # A longer text layer is scaled down towards this side before it is read.
+MIN_READ_HEIGHT = 96  # A long line is never scaled below this height.
 
 
 def with_layer_names(design: Design, read_words: Callable[[Layer], str] | None = None) -> Design:
-    """Return the design with every unnamed layer named by its kind and a number, or a text by its words."""
-    taken, counts, layers = {layer.name for layer in design.layers}, Counter[str](), []
+    """Name every unnamed layer by its kind and a number, or a text layer by its words if `read_words` is given."""
+    taken = {layer.name for layer in design.layers}
+    counts, layers = Counter[str](), []
     for layer in design.layers:
         name = layer.name or (read_words(layer) if read_words and layer.kind == "text" else "")
         while not name:
@@ -35,7 +36,7 @@ class WordReader:
     def __init__(self) -> None:
         import_extra("onnxruntime", "layered-flux", "ocr")
         library: Any = import_extra("rapidocr", "layered-flux", "ocr")
-        # Its defaults are for whole pages: they enlarge a short line to many times the work.
+        # RapidOCR's defaults suit whole pages. They would enlarge a short line and take many times longer.
         self._engine = library.RapidOCR(
             params={"Global.log_level": "error", "Global.use_cls": False, "Det.limit_side_len": 64}
         )
@@ -49,7 +50,7 @@ class WordReader:
 
 
 def _on_paper(pixels: np.ndarray) -> np.ndarray:
-    """Return the layer on black or white, whichever it stands out from, with a margin; BGR."""
+    """Return the layer in BGR with a margin, on black or on white, whichever gives more contrast."""
     alpha = pixels[..., 3:] / np.float32(pixels[..., 3].max())
     paper = 0 if (pixels[..., :3] * alpha).mean() > 128 * alpha.mean() else 255
     flat = (pixels[..., 2::-1] * alpha + paper * (1 - alpha)).astype(np.uint8)

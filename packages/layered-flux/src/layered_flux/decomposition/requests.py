@@ -1,4 +1,4 @@
-"""What there is to decompose: an image, a folder or a JSONL file, and boxes."""
+"""Read what there is to decompose: an image, a folder or a JSONL file, and the boxes that come with them."""
 
 import logging
 import re
@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from layered_flux.formats.digests import digest_of
-from layered_flux.formats.records import LISTINGS, as_numbers, locate, read_lines, read_object, text_at
-from layered_flux.formats.samples import METADATA, WHOLE, Sample
 from layered_flux.designs.boxes import checked_box
 from layered_flux.designs.design import KINDS, MAX_LAYERS
+from layered_flux.formats.digests import digest_of
+from layered_flux.formats.records import LISTINGS, as_numbers, locate, read_object, read_records, text_at
+from layered_flux.formats.samples import METADATA, WHOLE, Sample
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, parse_json, read_text
 from trainkeel.vision.sources import READABLE, UNREADABLE, log_skipped, select_images, suffix, walk
@@ -38,14 +38,16 @@ class NamedBox(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    name: str  # Of its result folder.
+    """One picture to decompose."""
+
+    name: str  # The name of its result folder.
     image: Path
-    boxes: Sequence[NamedBox] | None  # None: they are to be proposed.
+    boxes: Sequence[NamedBox] | None  # None if the boxes are still to be found.
     prompt: str = ""
 
 
 def named_boxes(values: Any, where: str) -> list[NamedBox]:
-    """From a list of [x0, y0, x1, y1], or of objects with `box`, and optionally `name` and `kind`."""
+    """Check and convert a list of [x0, y0, x1, y1], or of objects with `box` and optionally `name` and `kind`."""
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, list | tuple):
         raise UserError(f"{where}: expected a list of [x0, y0, x1, y1], or of objects with box and name")
@@ -53,39 +55,46 @@ def named_boxes(values: Any, where: str) -> list[NamedBox]:
         raise UserError(f"{where}: there are more than the limit of {MAX_LAYERS:,} boxes")
     found = []
     for number, value in enumerate(values, 1):
-        place, entry = f"{where}, box {number}", value if isinstance(value, dict) else {"box": value}
+        place = f"{where}, box {number}"
+        entry = value if isinstance(value, dict) else {"box": value}
         if "box" not in entry:
             raise UserError(f"{place}: the key box is missing")
         box = as_numbers(entry["box"])
         x0, y0, x1, y1 = (int(v) if v == int(v) else float(v) for v in checked_box(box, None, place))
-        if (kind := text_at(entry, "kind", place).lower()) not in ("", *KINDS):
+        kind = text_at(entry, "kind", place).lower()
+        if kind not in ("", *KINDS):
             raise UserError(f"{place}: the kind {kind!r:.40} is unknown; expected one of {', '.join(KINDS)}")
         found.append(NamedBox((x0, y0, x1, y1), text_at(entry, "name", place), kind))
     return found
 
 
 def read_boxes(path: PathLike) -> list[NamedBox]:
+    """Read a JSON file of boxes."""
     return named_boxes(parse_json(read_text(path, MAX_BOX_BYTES), str(path), fold_keys=True), str(path))
 
 
-def with_names(boxes: Sequence[NamedBox]) -> list[NamedBox]:
-    """Return the boxes with the name `Layer N` for each that has neither a name nor a kind to be named by."""
+def with_default_names(boxes: Sequence[NamedBox]) -> list[NamedBox]:
+    """Give the name `Layer N` to each box that has neither a name nor a kind to be named after."""
     return [box if box.name or box.kind else box._replace(name=f"Layer {n}") for n, box in enumerate(boxes, 1)]
 
 
 def safe_name(name: str) -> str:
-    """One visible part of a path, on any system."""
+    """Turn a name into a single path component that is valid, and not hidden, on any system."""
     name = re.sub(r'[\x00-\x1f\x7f/\\:*?"<>|\ud800-\udfff]|^\.|[. ]$', "_", unicodedata.normalize("NFC", name))
     if len(name.encode()) > MAX_NAME_BYTES:
         return f"{name.encode()[: MAX_NAME_BYTES - 9].decode(errors='ignore')}-{digest_of(name)[:8]}"
     return name or "_"
 
 
-def folder_names(paths: Sequence[str], is_its: Callable[[str, int], bool] = lambda name, index: False) -> list[str]:
-    """A result folder for each relative path: without its extension, unless another would have the same.
+def folder_names(paths: Sequence[str], owns: Callable[[str, int], bool] = lambda name, index: False) -> list[str]:
+    """Choose a distinct result folder for each relative path.
+
+    A folder is named after the path without its extension. If two names clash, the extension is kept, and if they
+    still clash, a digest is added.
 
     Args:
-        is_its: Whether a folder holds an earlier result of the path at an index. The path then keeps that folder.
+        paths: The relative paths of the pictures.
+        owns: Whether a folder holds an earlier result of the path at an index. The path then keeps that folder.
     """
     known = (*READABLE, "psd", "psb", "ora")
     stems = [path.rpartition(".")[0] if suffix(path) in known else path for path in paths]
@@ -93,19 +102,21 @@ def folder_names(paths: Sequence[str], is_its: Callable[[str, int], bool] = lamb
         [safe_name(name) for name in (stem, path, f"{path}-{digest_of(path)[:8]}")]
         for stem, path in zip(stems, paths, strict=True)
     ]
-    owners: dict[str, int] = {}
-    for index, own in enumerate(choices):
-        if kept := next((name for name in own if name.casefold() not in owners and is_its(name, index)), None):
-            owners[kept.casefold()], choices[index] = index, [kept] * len(own)
-    names = [own[0] for own in choices]
-    for turn in (1, 2):
+    kept_names: set[str] = set()
+    for index, options in enumerate(choices):
+        kept = next((name for name in options if name.casefold() not in kept_names and owns(name, index)), None)
+        if kept:
+            kept_names.add(kept.casefold())
+            choices[index] = [kept] * len(options)
+    names = [options[0] for options in choices]
+    for fallback in (1, 2):
         counts = Counter(name.casefold() for name in names)
-        names = [own[turn] if counts[name.casefold()] > 1 else name for name, own in zip(names, choices, strict=True)]
+        names = [choices[i][fallback] if counts[name.casefold()] > 1 else name for i, name in enumerate(names)]
     return names
 
 
 def read_requests(source: PathLike, image_dir: PathLike | None = None, out: PathLike | None = None) -> list[Request]:
-    """A folder's pictures keep the names that their earlier results have in `out`."""
+    """Return the requests in `source`. A folder's pictures keep the names of their earlier results in `out`."""
     path = Path(source)
     if not path.exists():
         raise UserError(f"{path} does not exist")
@@ -119,14 +130,15 @@ def read_requests(source: PathLike, image_dir: PathLike | None = None, out: Path
 
 
 def _in_folder(root: Path, out: PathLike | None) -> list[Request]:
-    """Sample folders bring their boxes and captions. Earlier results are passed over."""
+    """Return the requests in a folder. Sample folders bring their boxes and captions; results are passed over."""
     files = [name.rpartition("/") for name in walk(root)]
     results = {folder for folder, _, name in files if name == META}
-    samples = {f for f, _, name in files if name == METADATA} & {f for f, _, name in files if name == WHOLE}
+    with_metadata = {folder for folder, _, name in files if name == METADATA}
+    samples = with_metadata & {folder for folder, _, name in files if name == WHOLE}
     loose = ["".join(parts) for parts in files if parts[0] not in results | samples]
     if samples:
         loose = [name for name in loose if suffix(name) not in LISTINGS]
-    # A layered file or an array is no flat picture. A picture in a format that we cannot read fails on its own.
+    # Layered files and arrays are left out. A picture in an unreadable format stays in, and fails on its own.
     for name in (name for name in loose if suffix(name) in NOT_FLAT):
         log.warning("%s is left out; export a flat PNG to decompose it", root / name)
     unreadable = [name for name in loose if suffix(name) in UNREADABLE - {*NOT_FLAT}]
@@ -141,37 +153,40 @@ def _in_folder(root: Path, out: PathLike | None) -> list[Request]:
         [folder or root.resolve().name for folder in sorted(samples)] + images,
         lambda name, index: out is not None and _is_result_of(Path(out, name), root, pictures[index]),
     )
+    sample_names, image_names = names[: len(samples)], names[len(samples) :]
     requests = []
-    for name, folder in zip(names, sorted(samples), strict=False):
+    for name, folder in zip(sample_names, sorted(samples), strict=True):
         sample = Sample.open(root / folder)
         boxes = [NamedBox(entry.box, entry.caption) for entry in sample.entries]
         requests.append(Request(name, sample.folder / WHOLE, boxes, sample.caption))
-    return requests + [
-        Request(name, root / image, None) for name, image in zip(names[len(samples) :], images, strict=True)
-    ]
+    return requests + [Request(name, root / image, None) for name, image in zip(image_names, images, strict=True)]
 
 
 def _is_result_of(folder: Path, root: Path, picture: str) -> bool:
-    with suppress(UserError):  # No result, or a damaged one, which its own picture will name.
+    with suppress(UserError):  # There is no result, or a damaged one, which is reported when its picture is decomposed.
         match read_object(folder / META):
-            case {"request": {"source": str(source)}}:  # By its end too, since the pictures may have moved.
+            # The end of the path is enough, since the pictures may have moved.
+            case {"request": {"source": str(source)}}:
                 return source.endswith(f"/{picture}") or source == str((root / picture).resolve())
     return False
 
 
 def _listed(path: Path, roots: Sequence[Path]) -> list[Request]:
+    """Return the requests of a JSONL file. Images are looked for in each of `roots` in turn."""
     requests = []
     seen: dict[str, str] = {}
-    for where, record in read_lines(path):
-        if not (file := text_at(record, "image", where)):
+    for where, record in read_records(path):
+        file = text_at(record, "image", where)
+        if not file:
             raise UserError(f"{where}: the key image is missing")
         image = locate(roots, file)
         name = safe_name(text_at(record, "sample_or_stem", where) or image.stem)
         if name.casefold() in seen:
             raise UserError(f"{where}: the result {name} is also that of {seen[name.casefold()]}; set sample_or_stem")
         seen[name.casefold()] = where.rpartition(", ")[2]
-        for key, near in (("bboxes", ".*box.*"), ("whole_caption", "caption|prompt")):
-            if key not in record and (others := [other for other in record if re.fullmatch(near, other)]):
+        for key, lookalike in (("bboxes", ".*box.*"), ("whole_caption", "caption|prompt")):
+            others = [other for other in record if re.fullmatch(lookalike, other)]
+            if others and key not in record:
                 raise UserError(f"{where}: unknown key {others[0]}; did you mean {key}?")
         boxes = None if record.get("bboxes") is None else named_boxes(record["bboxes"], where)
         requests.append(Request(name, image, boxes, text_at(record, "whole_caption", where)))

@@ -1,4 +1,4 @@
-"""The result folder of one picture, in the original's layout."""
+"""Write and read the result folder of one picture, which has the original project's layout."""
 
 import json
 import re
@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from layered_flux.formats.ora import write_ora
-from layered_flux.formats.psd import write_psd
-from layered_flux.formats.records import read_object
-from layered_flux.decomposition.requests import META, NamedBox, read_boxes, with_names
+from layered_flux.decomposition.requests import META, NamedBox, read_boxes, with_default_names
 from layered_flux.designs.boxes import FIRST_LAYER, Size
 from layered_flux.designs.design import MAX_LAYERS, Design, Layer, trimmed
 from layered_flux.designs.pictures import opaque, png_bytes, read_rgba, resized, write_png
 from layered_flux.designs.sheets import contact_sheet
+from layered_flux.formats.ora import write_ora
+from layered_flux.formats.psd import write_psd
+from layered_flux.formats.records import read_object
 from layered_flux.page.writer import write_page
 from trainkeel.checkpoints import MANIFEST, read_manifest, write_sealed
 from trainkeel.errors import UserError
@@ -33,7 +33,7 @@ def layer_file(index: int) -> str:
 def write_result(
     design: Design, boxes: Sequence[NamedBox], folder: Path, formats: Collection[str], request: dict[str, Any]
 ) -> None:
-    """Write the folder, whole or not at all. `request` is kept in it, to tell later whether it is up to date."""
+    """Write a result folder atomically. `request` is stored in it, to tell later whether it is up to date."""
     entries = [box.as_entry() for box in boxes]
     lines = ",\n".join(f"  {json.dumps(entry, ensure_ascii=False)}" for entry in entries)
     tight = replace(design, layers=tuple(map(trimmed, design.layers)))
@@ -61,7 +61,8 @@ def write_result(
 
             write_svg(design, new / "layers.svg")
 
-    # Merely looking at a result leaves these caches in it, for which the whole earlier folder would be kept.
+    # A file manager leaves these caches in any folder that it shows. They would count as the user's own files, and the
+    # whole earlier folder would be kept for them.
     for name in (".DS_Store", "Thumbs.db"):
         (folder / name).unlink(missing_ok=True)
     write_sealed(folder, KIND, fill)
@@ -88,19 +89,25 @@ def read_doubts(folder: Path) -> list[str]:
 
 
 def earlier_request(folder: Path) -> dict[str, Any]:
-    """What the result in this folder was asked for; empty if there is none of ours."""
-    manifest = read_manifest(folder)
-    if manifest is None or manifest[0] != KIND or not (folder / META).is_file():
+    """Return the request stored in a result folder, or an empty dict if it holds no result of ours.
+
+    The key `edited` says whether the user has changed the boxes, and `complete` whether all files are present.
+    """
+    kind, digests = read_manifest(folder) or ("", {})
+    if kind != KIND or not (folder / META).is_file():
         return {}
     request = dict(read_object(folder / META).get("request", {}))
-    # Boxes that were edited stay the user's own, also once a result has been made from them.
-    changed = (folder / BOXES).is_file() and sha256(folder / BOXES) != manifest[1].get(BOXES)
-    request["edited"] = (folder / BOXES).is_file() and (changed or request.get("edited", False))
-    return request | {"complete": all((folder / name).is_file() for name in manifest[1])}
+    # Boxes that were edited stay the user's own, even after a result has been made from them.
+    boxes = folder / BOXES
+    request["edited"] = boxes.is_file() and (sha256(boxes) != digests.get(BOXES) or request.get("edited", False))
+    return request | {"complete": all((folder / name).is_file() for name in digests)}
 
 
 def check_replaceable(folder: Path, boxes: Sequence[NamedBox], edited: bool) -> None:
-    """Refuse to replace anything but our own untouched files, and edited boxes that the new result is made from."""
+    """Refuse to replace a folder that holds the user's work.
+
+    Only our own untouched files may be replaced, and an edited boxes.json that the new result is made from.
+    """
     if not folder.exists():
         return
     kind, ours = read_manifest(folder) or ("", {})
@@ -110,7 +117,7 @@ def check_replaceable(folder: Path, boxes: Sequence[NamedBox], edited: bool) -> 
             continue
         untouched = kind == KIND and path.is_file() and ours.get(path.name) == sha256(path)
         if path.name == BOXES:
-            untouched = (untouched and not edited) or with_names(read_boxes(path)) == with_names(boxes)
+            untouched = (untouched and not edited) or with_default_names(read_boxes(path)) == with_default_names(boxes)
         if not untouched:
             advice = "pass it as --boxes, move it" if path.name == BOXES else "move it"
             raise UserError(
@@ -119,9 +126,9 @@ def check_replaceable(folder: Path, boxes: Sequence[NamedBox], edited: bool) -> 
 
 
 def read_result(folder: Path, size: Size) -> Design:
-    """Return the background and the layers of a result, ours or the original's, scaled to `size`.
+    """Read the background and the layers of a result, ours or the original project's, scaled to `size`.
 
-    Only their PNG files are read, so nothing that the result says of itself has any effect.
+    Only the PNG files are read, so nothing that a result claims about itself affects its scores.
     """
     if not (folder / BACKGROUND).is_file():
         raise UserError(f"{folder} has no {BACKGROUND}; decompose with --format png")

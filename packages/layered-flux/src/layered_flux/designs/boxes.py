@@ -1,4 +1,4 @@
-"""Boxes: (x0, y0, x1, y1) in pixels from the top left, far edges exclusive."""
+"""Boxes are (x0, y0, x1, y1) in pixels from the top left corner. The far edges are exclusive."""
 
 import math
 from collections.abc import Sequence
@@ -9,17 +9,21 @@ from trainkeel.errors import UserError
 
 Box = tuple[int, int, int, int]
 Size = tuple[int, int]  # Width, height.
-Slots = Sequence[Sequence[float] | None]  # The whole picture, the background, then the layers from the bottom.
+# One box for each slot: the whole picture, the background, and then the layers from the bottom.
+Slots = Sequence[Sequence[float] | None]
 N = TypeVar("N", int, float)
-FIRST_LAYER = 2  # Its slot.
+FIRST_LAYER = 2  # The slot of the lowest layer.
 
 
 def snap(box: Sequence[float], size: Size, grid: int) -> Box:
-    """The smallest box on the grid and the canvas that covers `box`. It is at least one cell."""
+    """Return the smallest box on the grid that covers `box`, clamped to the canvas. It has at least one cell."""
     if min(size) <= 0 or size[0] % grid or size[1] % grid:
         raise UserError(f"the canvas is {size[0]}×{size[1]}; its sides must be positive multiples of {grid}")
-    x0, y0, x1, y1 = _ordered(box)
-    (left, right), (top, bottom) = _snap_side(x0, x1, size[0], grid), _snap_side(y0, y1, size[1], grid)
+    x0, y0, x1, y1 = _four(box)
+    if x1 < x0 or y1 < y0:
+        raise UserError(f"the box {list(box)} is reversed; give two corners, not a width and a height")
+    left, right = _snap_side(x0, x1, size[0], grid)
+    top, bottom = _snap_side(y0, y1, size[1], grid)
     return left, top, right, bottom
 
 
@@ -29,12 +33,12 @@ def _snap_side(near: float, far: float, length: int, grid: int) -> tuple[int, in
 
 
 def rescale(box: Sequence[float], source: Size, target: Size) -> Box:
-    """The pixels that a box touches once its canvas is resized."""
+    """Return the pixels that a box touches after its canvas is resized from `source` to `target`."""
     return snap([value * target[i % 2] / source[i % 2] for i, value in enumerate(box)], target, 1)
 
 
 def checked_box(box: Any, size: Size | None, where: str) -> tuple[float, float, float, float]:
-    """A user's box, if it has an area and, given a `size`, touches that canvas."""
+    """Return a user's box after checking that it has an area and, if `size` is given, touches that canvas."""
     four = hasattr(box, "__len__") and not isinstance(box, str | dict) and len(box) == 4
     if not four or not all(isinstance(v, Real) and not isinstance(v, bool) and abs(float(v)) < 2**31 for v in box):
         raise UserError(f"{where}: expected four numbers [x0, y0, x1, y1], got {str(box)[:60]}")
@@ -67,7 +71,23 @@ def union(boxes: Sequence[Box]) -> Box:
 
 
 def scale_box_xyxy(box: Sequence[float], source_size: int, target_size: int) -> Box:
-    """Each value as floor(v·target/source), clamped to the target."""
+    """Scale a box from one square canvas to another.
+
+    Args:
+        box: (x0, y0, x1, y1) on the source canvas.
+        source_size: The side of the source canvas.
+        target_size: The side of the target canvas.
+
+    Returns:
+        The box with each value scaled, rounded down and clamped to the target.
+
+    Raises:
+        UserError: If a size is not positive, or the box does not have four values.
+
+    Example:
+        >>> scale_box_xyxy((10, 20, 101, 2000), 1024, 512)
+        (5, 10, 50, 512)
+    """
     if source_size <= 0 or target_size <= 0:
         raise UserError(f"sizes must be positive, got {source_size} and {target_size}")
     x0, y0, x1, y1 = (min(max(int(value * target_size // source_size), 0), target_size) for value in _four(box))
@@ -75,11 +95,33 @@ def scale_box_xyxy(box: Sequence[float], source_size: int, target_size: int) -> 
 
 
 def xywh_to_xyxy(box: Sequence[N]) -> tuple[N, N, N, N]:
+    """Convert a box from a corner and a size to two corners.
+
+    Args:
+        box: (x, y, width, height).
+
+    Returns:
+        (x0, y0, x1, y1).
+
+    Raises:
+        UserError: If the box does not have four values.
+    """
     x, y, width, height = _four(box)
     return x, y, x + width, y + height
 
 
 def xyxy_to_xywh(box: Sequence[N]) -> tuple[N, N, N, N]:
+    """Convert a box from two corners to a corner and a size.
+
+    Args:
+        box: (x0, y0, x1, y1).
+
+    Returns:
+        (x, y, width, height).
+
+    Raises:
+        UserError: If the box does not have four values.
+    """
     x0, y0, x1, y1 = _four(box)
     return x0, y0, x1 - x0, y1 - y0
 
@@ -87,11 +129,4 @@ def xyxy_to_xywh(box: Sequence[N]) -> tuple[N, N, N, N]:
 def _four(box: Sequence[N]) -> Sequence[N]:
     if len(box) != 4:
         raise UserError(f"a box has four values, not {len(box)}: {list(box)}")
-    return box
-
-
-def _ordered(box: Sequence[float]) -> Sequence[float]:
-    x0, y0, x1, y1 = _four(box)
-    if x1 < x0 or y1 < y0:
-        raise UserError(f"the box {list(box)} is reversed; give two corners, not a width and a height")
     return box

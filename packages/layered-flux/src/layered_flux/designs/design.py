@@ -14,16 +14,22 @@ from trainkeel.errors import UserError
 
 KINDS = ("text", "shape", "art", "photo")
 MAX_LAYERS = 1000
-MAX_LAYER_PIXELS = 2**31  # Of all layers together, which take 8 GiB.
+MAX_LAYER_PIXELS = 2**31  # The limit for all layers of a design together, which then take 8 GiB.
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """RGBA pixels, uint8 [y1 − y0, x1 − x0, 4], and their place.
+    """RGBA pixels and their position on a canvas.
 
-    Attributes:
-        kind: `text`, `shape`, `art` or `photo`; empty if it is not known.
-        doubt: Why the layer may be wrong, in a few words; empty if there is no reason to think so.
+    Args:
+        pixels: uint8 [y1 − y0, x1 − x0, 4], with straight alpha.
+        box: (x0, y0, x1, y1) on the canvas. The far edges are exclusive.
+        name: The layer's name or caption.
+        kind: `text`, `shape`, `art` or `photo`, or empty if it is not known.
+        doubt: A few words on why the layer may be wrong, or empty if there is no reason to think so.
+
+    Raises:
+        UserError: If the kind is unknown, or the pixels do not fit the box.
     """
 
     pixels: np.ndarray
@@ -42,11 +48,30 @@ class Layer:
 
     @classmethod
     def at(cls, pixels: np.ndarray, x: int, y: int, name: str = "", kind: str = "", doubt: str = "") -> Self:
-        """Return a layer of these pixels whose top left corner is at (x, y)."""
+        """Make a layer whose box follows from its pixels and its top left corner.
+
+        Args:
+            pixels: uint8 [height, width, 4].
+            x: The left edge on the canvas.
+            y: The top edge on the canvas.
+            name: The layer's name or caption.
+            kind: `text`, `shape`, `art` or `photo`, or empty.
+            doubt: Why the layer may be wrong, or empty.
+
+        Returns:
+            The layer.
+        """
         return cls(pixels, (x, y, x + pixels.shape[1], y + pixels.shape[0]), name, kind, doubt)
 
     def within(self, box: Box) -> "Layer":
-        """The same layer, cut or filled with clear pixels to another box."""
+        """Crop the layer to another box, padding it with transparent pixels where needed.
+
+        Args:
+            box: The new box, on the same canvas.
+
+        Returns:
+            A layer with that box.
+        """
         if box == self.box:
             return self
         x, y = self.box[:2]
@@ -54,11 +79,22 @@ class Layer:
         return replace(self, pixels=np.asarray(part), box=box)
 
     def on_canvas(self, size: Size) -> np.ndarray:
-        """[H, W, 4]."""
+        """Place the layer on a transparent canvas.
+
+        Args:
+            size: The width and height of the canvas.
+
+        Returns:
+            uint8 [H, W, 4].
+        """
         return self.within((0, 0, *size)).pixels
 
     def tightened(self) -> "Layer | None":
-        """Cut to what is not clear, if there is any."""
+        """Crop away the layer's transparent margin.
+
+        Returns:
+            The cropped layer, or None if it is wholly transparent.
+        """
         found = Image.fromarray(self.pixels[..., 3]).getbbox()
         if found is None:
             return None
@@ -69,12 +105,29 @@ class Layer:
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """A background, uint8 [H, W, 4], under layers that are listed from the bottom and lie on the canvas.
+    """A background with a stack of layers on it.
 
-    Attributes:
-        flat: The flattened picture [H, W, 3], if it is known and may differ from the stack.
-        dpi: The pixels to an inch, across and down, if they are known.
+    Args:
+        background: uint8 [H, W, 4].
+        layers: The layers, from the bottom up. Each must lie on the canvas.
+        caption: A description of the whole design.
+        background_caption: A description of the background.
+        flat: The flattened picture, uint8 [H, W, 3], if it is known and may differ from the composite.
+        name: The design's name, such as that of its sample folder.
+        dpi: The horizontal and vertical pixels per inch, if they are known.
         profile: The ICC profile of all its RGB values. Without one they are sRGB.
+
+    Raises:
+        UserError: If the background has another dtype or shape, or a layer is not on the canvas.
+
+    Example:
+        >>> white = np.full((4, 6, 4), 255, np.uint8)
+        >>> red = Layer.at(np.full((2, 2, 4), (255, 0, 0, 255), np.uint8), x=1, y=0)
+        >>> design = Design(white, (red,))
+        >>> design.size, design.boxes
+        ((6, 4), [(1, 0, 3, 2)])
+        >>> design.image[0, 1].tolist()
+        [255, 0, 0]
     """
 
     background: np.ndarray
@@ -95,15 +148,17 @@ class Design:
 
     @property
     def size(self) -> Size:
+        """The width and height of the canvas."""
         return size_of(self.background)
 
     @property
     def boxes(self) -> list[Box]:
+        """The boxes of the layers, from the bottom up."""
         return [layer.box for layer in self.layers]
 
     @cached_property
     def merged(self) -> np.ndarray:
-        """The stack of the background and the layers, [H, W, 4]."""
+        """The composite of the background and the layers, uint8 [H, W, 4]."""
         canvas = Image.fromarray(self.background).copy()
         for layer in self.layers:
             canvas.alpha_composite(Image.fromarray(layer.pixels), layer.box[:2])
@@ -111,18 +166,18 @@ class Design:
 
     @property
     def image(self) -> np.ndarray:
-        """What a model is given, [H, W, 3]."""
+        """The flat picture that a model is given, uint8 [H, W, 3]: `flat`, or else the composite on grey."""
         return on_grey(self.merged) if self.flat is None else self.flat
 
 
 def trimmed(layer: Layer) -> Layer:
-    """Return the layer cut to its pixels. A clear one becomes one clear pixel, so that it keeps its place in a file."""
+    """Crop a layer to its pixels. An empty layer becomes one transparent pixel, so it keeps its place in a file."""
     x, y = layer.box[:2]
     return layer.tightened() or layer.within((x, y, x + 1, y + 1))
 
 
 def check_layers(sizes: Sequence[Size], name: object) -> None:
-    """Before any layer is decoded: a small file can describe very many, or very large ones."""
+    """Refuse too many or too large layers before any is decoded, since a small file can describe huge ones."""
     if len(sizes) > MAX_LAYERS + 1:  # One may be the background.
         raise UserError(f"{name} has more than the limit of {MAX_LAYERS:,} layers")
     for size in (size for size in sizes if min(size) > 0):
@@ -132,10 +187,12 @@ def check_layers(sizes: Sequence[Size], name: object) -> None:
 
 
 def from_stack(stack: Iterable[Layer], size: Size, name: str) -> Design:
-    """The design of a document's layers. The lowest is the background if it covers the canvas."""
+    """Build a design from a document's layers. The lowest layer is the background if it covers the canvas."""
     layers = []
     for layer in stack:
-        if (box := overlap(layer.box, (0, 0, *size))) and (visible := layer.within(box).tightened()):
+        box = overlap(layer.box, (0, 0, *size))
+        visible = layer.within(box).tightened() if box else None
+        if visible:
             layers.append(visible)
     if not layers:
         raise UserError(f"{name} has no visible layers; it may have been flattened")

@@ -1,4 +1,4 @@
-"""Sharpening layers that were made at a lower resolution, by the picture that they came from."""
+"""Sharpen layers that a model made at a lower resolution, using the full-size picture that they came from."""
 
 from dataclasses import replace
 
@@ -9,16 +9,19 @@ from layered_flux.designs.boxes import Box, Size, overlap, window
 from layered_flux.designs.design import Design, Layer
 from layered_flux.designs.pictures import on_grey, opaque, to_bytes
 
-DAMPING = 0.02  # A squared difference of colours. Much below it, a layer and what is behind it say nothing of alpha.
-SMALL_ERROR, LARGE_ERROR = 0.1, 0.2  # Of the stack at the model's resolution, in any channel, of 1.
-BAND = 256  # The rows that are sharpened at a time, so that a large picture is never held in floats.
+# Alpha is left almost alone where the squared colour difference between a layer and its backdrop is far below this.
+DAMPING = 0.02
+# The model is trusted fully below the first error and not at all above the second. An error is the largest channel
+# difference, from 0 to 1, between its composite and the picture at the model's resolution.
+SMALL_ERROR, LARGE_ERROR = 0.1, 0.2
+BAND = 256  # The number of rows sharpened at a time, so that a large picture is never held in floats.
 
 
 def with_detail(design: Design, image: np.ndarray, seen: Size) -> Design:
-    """Return the design with the detail of `image` that was too fine for a model which saw it at the size `seen`.
+    """Add to the design the detail of `image` that was too fine for a model which saw it at the size `seen`.
 
-    Hidden parts stay as they are. So do the places where the model was wrong at its own resolution: making the stack
-    match there would only copy what one layer lacks into another.
+    Hidden parts stay as they are. So do the places where the model was wrong at its own resolution, because making the
+    composite match there would only copy what one layer lacks into another.
     """
     small = [cv2.resize(x, seen, interpolation=cv2.INTER_AREA) for x in (image, on_grey(design.merged))]
     error = np.abs(small[0].astype(np.int16) - small[1]).max(-1) / 255
@@ -34,7 +37,7 @@ def with_detail(design: Design, image: np.ndarray, seen: Size) -> Design:
 
 
 def _sharpen(base: np.ndarray, layers: tuple[Layer, ...], band: Box, image: np.ndarray, trust: np.ndarray) -> None:
-    """Change one band of the background and the layers in place, as little as it takes to move towards `image`."""
+    """Change one band of the background and the layers in place, by the least that moves them towards `image`."""
     background = base[..., :3] / np.float32(255)
     stack, parts = background.copy(), []
     for layer in layers:
@@ -45,7 +48,8 @@ def _sharpen(base: np.ndarray, layers: tuple[Layer, ...], band: Box, image: np.n
             stack[place] += rgba[..., 3:] * (rgba[..., :3] - stack[place])
     error = (image / np.float32(255) - stack) * (trust[..., None] / np.float32(255))
 
-    # First the soft edges move, from the top: each alpha by least squares, as in matting with known colours.
+    # First adjust the soft edges, from the top layer down. Each alpha is a least-squares fit, as in matting with known
+    # colours.
     uncovered, weights = np.ones_like(error[..., :1]), []
     squares = np.zeros_like(uncovered)
     for _, colour, alpha, place, below in reversed(parts):
@@ -58,7 +62,7 @@ def _sharpen(base: np.ndarray, layers: tuple[Layer, ...], band: Box, image: np.n
         squares[place] += np.square(weights[-1])
         uncovered[place] *= 1 - alpha
 
-    # Then the colours take the rest, each by its share in the pixel.
+    # Then spread the remaining error over the colours, in proportion to each layer's share of the pixel.
     error /= squares + np.square(uncovered)
     for (pixels, colour, alpha, place, _), weight in zip(parts, reversed(weights), strict=True):
         pixels[:] = to_bytes(np.dstack([colour + weight * error[place], alpha]))

@@ -1,4 +1,4 @@
-"""Pictures as uint8 arrays [H, W, 3 or 4]. Alpha is straight."""
+"""Read, convert and write pictures as uint8 arrays [H, W, 3 or 4] with straight alpha."""
 
 import base64
 import io
@@ -14,9 +14,9 @@ from trainkeel.io import PathLike, reading
 from trainkeel.vision.formats import on_eight_bit_scale, open_picture, orientation_of, picture_values, upright
 
 Picture = PathLike | Image.Image | np.ndarray
-GREY = 128  # What the models see behind transparency.
+GREY = 128  # The colour that the models see behind transparency.
 MAX_PIXELS = 2**26
-MAX_SIDE = 30_000  # PSD's.
+MAX_SIDE = 30_000  # This is the limit of the PSD format.
 
 
 def check_size(size: Size, name: object) -> None:
@@ -25,11 +25,12 @@ def check_size(size: Size, name: object) -> None:
 
 
 def size_of(pixels: np.ndarray) -> Size:
+    """Return the width and height of an array [H, W, ...]."""
     return pixels.shape[1], pixels.shape[0]
 
 
 def read_rgba(picture: Picture) -> np.ndarray:
-    """A file, a Pillow image or a uint8 array in any colour mode, upright and in sRGB."""
+    """Read a file, a Pillow image or a uint8 array in any colour mode as upright sRGB, uint8 [H, W, 4]."""
     if isinstance(picture, np.ndarray):
         if picture.dtype != np.uint8 or picture.ndim < 2 or picture.shape[2:] not in ((), (2,), (3,), (4,)):
             raise UserError(f"expected uint8 pixels [H, W] or [H, W, 2 to 4], got {picture.dtype} {picture.shape}")
@@ -41,6 +42,7 @@ def read_rgba(picture: Picture) -> np.ndarray:
 
 
 def decode_rgba(file: IO[bytes], name: str) -> np.ndarray:
+    """Read an open file as `read_rgba` does. Messages call it `name`."""
     with reading(name, "an image"):
         return _rgba(open_picture(file, name), name)
 
@@ -48,14 +50,15 @@ def decode_rgba(file: IO[bytes], name: str) -> np.ndarray:
 def _rgba(image: Image.Image, name: str) -> np.ndarray:
     check_size(image.size, name)
     if image.mode in ("RGB", "RGBA") and not image.info.get("icc_profile"):  # The usual case needs no conversion.
-        image.load()  # Pillow turns a TIFF as it loads it, and then drops the orientation.
+        image.load()  # Pillow rotates a TIFF as it loads it, and then drops the orientation.
         return np.array(upright(np.asarray(image.convert("RGBA")), orientation_of(image)), order="C")
     alpha = None
-    if image.has_transparency_data and not image.mode.startswith("I"):  # The core would put it on white.
-        both = image.convert("RGBA")
-        image = both.convert("L" if image.mode in ("L", "LA") else "RGB")
+    # Split off the alpha, because the core's decoder would composite the picture on white.
+    if image.has_transparency_data and not image.mode.startswith("I"):
+        rgba = image.convert("RGBA")
+        image = rgba.convert("L" if image.mode in ("L", "LA") else "RGB")
         image.info.pop("transparency", None)
-        alpha = upright(np.asarray(both.getchannel("A")), orientation_of(image))
+        alpha = upright(np.asarray(rgba.getchannel("A")), orientation_of(image))
     values = picture_values(image)
     pixels = np.empty((*values.shape[:2], 4), np.uint8)
     pixels[..., :3] = values if values.dtype == np.uint8 else on_eight_bit_scale(values).round()
@@ -64,7 +67,7 @@ def _rgba(image: Image.Image, name: str) -> np.ndarray:
 
 
 def on_grey(pixels: np.ndarray) -> np.ndarray:
-    """[..., 3 or 4] flattened to [..., 3]."""
+    """Composite pixels [..., 3 or 4] on grey, giving [..., 3]."""
     if pixels.shape[-1] == 3 or pixels[..., 3].min() == 255:
         return pixels[..., :3]
     alpha = pixels[..., 3:].astype(np.uint16)
@@ -72,17 +75,17 @@ def on_grey(pixels: np.ndarray) -> np.ndarray:
 
 
 def opaque(pixels: np.ndarray) -> np.ndarray:
-    """[H, W, 3] as [H, W, 4]."""
+    """Add an opaque alpha channel to pixels [H, W, 3]."""
     return np.array(Image.fromarray(pixels).convert("RGBA"))
 
 
 def to_bytes(values: np.ndarray) -> np.ndarray:
-    """Values in [0, 1], rounded."""
+    """Round values in [0, 1] to uint8."""
     return np.asarray(values.clip(0, 1) * 255 + 0.5).astype(np.uint8)
 
 
 def resized(pixels: np.ndarray, size: Size, region: tuple[float, float, float, float] | None = None) -> np.ndarray:
-    """The picture, or a region of it, at another size. Colours are weighted by their alpha."""
+    """Resize the picture, or a region of it. Colours are weighted by their alpha."""
     if region is None and size == size_of(pixels):
         return pixels
     return np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.LANCZOS, region))
@@ -97,7 +100,8 @@ def write_png(
 
 def png_bytes(pixels: np.ndarray, dpi: tuple[float, float] | None = None, profile: bytes | None = None) -> bytes:
     """Return the content of the file that `write_png` writes."""
-    write_png(file := io.BytesIO(), pixels, dpi, profile)
+    file = io.BytesIO()
+    write_png(file, pixels, dpi, profile)
     return file.getvalue()
 
 

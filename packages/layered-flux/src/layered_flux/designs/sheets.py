@@ -1,4 +1,4 @@
-"""Pictures of designs beside their layers, on a checkerboard."""
+"""Contact sheets, which show designs beside their layers on a checkerboard."""
 
 from collections.abc import Sequence
 
@@ -10,24 +10,28 @@ from layered_flux.designs.design import Design, Layer
 from layered_flux.designs.frame import Frame
 from layered_flux.designs.pictures import opaque, size_of
 
-GAP, LABEL, SQUARE = 6, 18, 8
+GAP, LABEL, SQUARE = 6, 18, 8  # In pixels: the gap between tiles, a label's height, and a checkerboard square.
 COLUMNS = 6
-Tile = tuple[Image.Image, str]
+Tile = tuple[Image.Image, str]  # A picture and its label.
 
 
 def contact_sheet(design: Design) -> np.ndarray:
-    """The input, the stack, the background and every layer, each with its name; [H, W, 3]."""
+    """Draw a design's input, composite, background and layers side by side, each with its name.
+
+    Args:
+        design: The design to show.
+
+    Returns:
+        The sheet, uint8 [H, W, 3].
+    """
     side = 256 if max(design.size) > 64 else 192
-    tiles = [
-        (_tile(opaque(design.image), side), "Input"),
-        (_tile(design.merged, side), "Merged"),
-        *_slots(design, side),
-    ]
+    tiles = [(_tile(opaque(design.image), side), "Input"), (_tile(design.merged, side), "Merged")]
+    tiles += _slots(design, side)
     return _arrange([tiles[start : start + COLUMNS] for start in range(0, len(tiles), COLUMNS)], side, LABEL)
 
 
 def design_rows(designs: Sequence[Design], side: int = 128) -> np.ndarray:
-    """A row for each design: the flat picture, the background and its first layers; [H, W, 3]."""
+    """Draw a row for each design, with its flat picture, its background and its first layers; uint8 [H, W, 3]."""
     return _arrange([[(_tile(opaque(x.image), side), ""), *_slots(x, side, 8)] for x in designs], side, 0)
 
 
@@ -41,7 +45,7 @@ def _slots(design: Design, side: int, limit: int | None = None) -> list[Tile]:
 def _layer_tile(layer: Layer, size: Size, side: int) -> Image.Image:
     if side > max(size):
         return _tile(layer.on_canvas(size), side)
-    # Only the layer's own part is scaled down, which on a large canvas is many times quicker.
+    # Scaling down only the layer's own box is many times faster on a large canvas.
     small = Frame(size, side, 1).scaled
     x0, y0, x1, y1 = box = rescale(layer.box, size, small)
     part = Image.fromarray(layer.within(rescale(box, small, size)).pixels)
@@ -52,7 +56,7 @@ def _layer_tile(layer: Layer, size: Size, side: int) -> Image.Image:
 
 def _tile(pixels: np.ndarray, side: int) -> Image.Image:
     size = Frame(size_of(pixels), side, 1).scaled
-    # Enlarged without smoothing, which would hide what the model drew.
+    # Small pictures are enlarged without smoothing, which would hide what the model drew.
     method = Image.Resampling.NEAREST if side > max(size_of(pixels)) else Image.Resampling.BILINEAR
     return Image.alpha_composite(_checkerboard(size), Image.fromarray(pixels).resize(size, method))
 
@@ -70,7 +74,7 @@ def _arrange(rows: list[list[Tile]], side: int, label: int) -> np.ndarray:
         for x, (tile, name) in enumerate(row):
             sheet.paste(tile, (GAP + x * across, GAP + y * down))
             if label:
-                strip = Image.new("RGB", (side, label), "white")  # It cuts a long name off.
+                strip = Image.new("RGB", (side, label), "white")  # Drawing on a strip cuts a long name off.
                 ImageDraw.Draw(strip).text((0, 2), " ".join(name[:80].split()), "black", font)
                 sheet.paste(strip, (GAP + x * across, GAP + y * down + tile.height))
     return np.asarray(sheet)

@@ -1,6 +1,6 @@
 """Scores of whole layers: their soft outlines, their hidden parts, the background behind them and their order.
 
-Only the pixels of a result count. Its boxes and its own idea of the stack do not enter any score.
+Only the pixels of a result count. Neither its boxes nor its own composite enters any score.
 """
 
 import math
@@ -17,7 +17,7 @@ from layered_flux.designs.design import Design, Layer
 from layered_flux.designs.pictures import GREY
 from trainkeel.errors import UserError
 
-MAX_PSNR = 50.0  # Applied before any mean, so that a few exact layers cannot carry it.
+MAX_PSNR = 50.0  # The cap applies before any mean, so that a few exact layers cannot dominate it.
 FOUND_IOU = 0.5
 GOOD_IOU, GOOD_PSNR, GOOD_BACKGROUND_PSNR = 0.9, 25.0, 30.0
 MIN_HIDDEN_PIXELS, MIN_OVERLAP_PIXELS = 100, 50
@@ -28,8 +28,8 @@ class LayerScore:
     """The scores of one true layer.
 
     Attributes:
-        partner: The index of the result's layer that it was scored against, or None if that was a clear one.
-        hidden_psnr: None if too little of it lies under other layers.
+        partner: The index of the predicted layer that it was scored against, or None for a transparent layer.
+        hidden_psnr: The PSNR of the part under other layers, or None if that part is too small.
         found: Whether the best assignment gives it a layer with a soft IoU of at least 0.5.
     """
 
@@ -50,10 +50,10 @@ class DesignScore:
     """The scores of one design.
 
     Attributes:
-        by_index: Whether the layers were paired by their index, and not by their overlap.
-        predicted: How many layers the result has.
-        background_psnr: None if no layer covers the background.
-        order: For each two found layers that overlap, whether they are stacked the right way round.
+        by_index: Whether the layers were paired by their index rather than by their overlap.
+        predicted: The number of layers in the result.
+        background_psnr: The PSNR of the covered part of the background, or None if no layer covers it.
+        order: For each overlapping pair of found layers, whether the two are stacked in the right order.
     """
 
     layers: tuple[LayerScore, ...]
@@ -74,9 +74,11 @@ def compare(truth: Design, result: Design, by_index: bool, boxes: Sequence[Box] 
     """Score a result against the true design of the same size.
 
     Args:
+        truth: The true design.
+        result: The predicted design.
         by_index: Score layer i against layer i, which is right if the result was made from the true boxes. Otherwise
             layers are paired by the assignment with the largest total soft IoU.
-        boxes: The true boxes, if they are not those of the true layers' pixels.
+        boxes: The true boxes, if they differ from the boxes of the true layers.
     """
     if result.size != truth.size or (by_index and len(result.layers) != len(truth.layers)):
         shapes = [f"{len(design.layers)} layers on {design.size}" for design in (result, truth)]
@@ -85,10 +87,11 @@ def compare(truth: Design, result: Design, by_index: bool, boxes: Sequence[Box] 
     assigned = {int(i): int(j) for i, j in zip(*linear_sum_assignment(ious, maximize=True), strict=True) if ious[i, j]}
     found = {i: j for i, j in assigned.items() if ious[i, j] >= FOUND_IOU}
 
-    # From the top, so that `cover` is the joint alpha of the layers above.
+    # Go from the top down, so that `cover` is the joint alpha of the layers above.
     cover, layers = np.zeros(truth.background.shape[:2], np.float32), []
     for index, box in reversed(list(enumerate(truth.boxes if boxes is None else boxes))):
-        true, partner = truth.layers[index], index if by_index else assigned.get(index)
+        true = truth.layers[index]
+        partner = index if by_index else assigned.get(index)
         wanted, above = _premultiplied(true.within(box).pixels), cover[window(box)]
         hidden = (above > 0.5) & (wanted[..., 3] > 0.1)
         psnrs = _layer_psnrs(wanted, None if partner is None else result.layers[partner], box, hidden)
@@ -103,6 +106,7 @@ def compare(truth: Design, result: Design, by_index: bool, boxes: Sequence[Box] 
         stack[place] = pixels[..., :3] + (1 - pixels[..., 3:]) * stack[place]
     stack -= truth.image / np.float32(255)
     pairs = combinations(sorted(found), 2)
+    overlapping = [(i, j) for i, j in pairs if _shared(truth.layers[i], truth.layers[j]) >= MIN_OVERLAP_PIXELS]
     return DesignScore(
         layers=tuple(reversed(layers)),
         by_index=by_index,
@@ -110,16 +114,12 @@ def compare(truth: Design, result: Design, by_index: bool, boxes: Sequence[Box] 
         background_psnr=_psnr(behind[covered].mean()) if covered.any() else None,
         restack_mae=255 * float(np.abs(stack).mean()),
         restack_psnr=_psnr(np.square(stack).mean()),
-        order=tuple(
-            found[low] < found[high]
-            for low, high in pairs
-            if _shared(truth.layers[low], truth.layers[high]) >= MIN_OVERLAP_PIXELS
-        ),
+        order=tuple(found[low] < found[high] for low, high in overlapping),
     )
 
 
 def summarise(scores: Iterable[DesignScore]) -> dict[str, float]:
-    """Return the figures of a set of designs. One that no layer or design gives a value for is left out."""
+    """Return the mean scores of a set of designs. A score that no layer or design has a value for is left out."""
     designs = list(scores)
     layers = [layer for design in designs for layer in design.layers]
     found, predicted = sum(layer.found for layer in layers), sum(design.predicted for design in designs)
@@ -135,7 +135,7 @@ def summarise(scores: Iterable[DesignScore]) -> dict[str, float]:
 
 
 def by_kind(scores: Iterable[DesignScore]) -> dict[str, dict[str, float]]:
-    """Return the number and the figures of the true layers of each kind. Those without a kind are `other`."""
+    """Return the count and the mean scores of the true layers of each kind. Layers without a kind are `other`."""
     kinds: dict[str, list[LayerScore]] = {}
     for design in scores:
         for layer in design.layers:
@@ -168,11 +168,12 @@ def _means(**columns: Sequence[float | None]) -> dict[str, float]:
 
 
 def _layer_psnrs(wanted: np.ndarray, layer: Layer | None, box: Box, hidden: np.ndarray) -> tuple[float, float | None]:
-    """Return the PSNR in the true box and in its hidden part. What the layer spills outside the box is an error too."""
+    """Return the PSNR in the true box and in its hidden part. Pixels that spill outside the box count as error."""
     difference, spill = wanted, 0.0
     if layer is not None:
         difference = wanted - _premultiplied(layer.within(box).pixels)
-        if (inside := overlap(layer.box, box)) != layer.box:
+        inside = overlap(layer.box, box)
+        if inside != layer.box:
             outside = layer.pixels.copy()
             if inside:
                 outside[window(inside, layer.box)] = 0
@@ -183,7 +184,7 @@ def _layer_psnrs(wanted: np.ndarray, layer: Layer | None, box: Box, hidden: np.n
 
 
 def _soft_ious(true: Sequence[Layer], predicted: Sequence[Layer]) -> np.ndarray:
-    """Return sum(min(a, b)) / sum(max(a, b)) of the alphas, [true, predicted]. Two clear layers score 1."""
+    """Return sum(min(a, b)) / sum(max(a, b)) of the alphas, [true, predicted]. Two empty layers score 1."""
     both = np.array([[_shared(a, b) for b in predicted] for a in true]).reshape(len(true), len(predicted))
     rows, columns = (np.array([x.pixels[..., 3].sum() / 255 for x in layers]) for layers in (true, predicted))
     either = rows[:, None] + columns - both
@@ -192,14 +193,15 @@ def _soft_ious(true: Sequence[Layer], predicted: Sequence[Layer]) -> np.ndarray:
 
 def _shared(a: Layer, b: Layer) -> float:
     """Return the area that two layers both cover, in pixels."""
-    if (box := overlap(a.box, b.box)) is None:
+    box = overlap(a.box, b.box)
+    if box is None:
         return 0.0
     first, second = (layer.pixels[window(box, layer.box)][..., 3] for layer in (a, b))
     return float(np.minimum(first, second).sum() / 255)
 
 
 def _premultiplied(pixels: np.ndarray) -> np.ndarray:
-    """Return RGBA in [0, 1]. Alpha stays as a channel, or a clear layer would be a perfect black text."""
+    """Return premultiplied RGBA in [0, 1]. Without the alpha channel, an empty layer would match black text."""
     values: np.ndarray = pixels / np.float32(255)
     for channel in range(3):
         values[..., channel] *= values[..., 3]

@@ -1,4 +1,4 @@
-"""How near predicted layers are to the true ones."""
+"""The scores that the original project publishes: PSNR, SSIM and mask overlap of the layers and the composite."""
 
 import math
 from collections.abc import Sequence
@@ -15,17 +15,17 @@ from trainkeel.vision.metrics import MAX_PSNR
 
 LAYER = ("Layer PSNR", "Layer SSIM", "Mask IoU", "Mask Precision", "Mask Recall", "Mask F1")
 NAMES = (*LAYER, "Composite PSNR", "Composite SSIM")
-THRESHOLD = 0.1  # Of alpha.
-WINDOW = 7
-BAND = 64
+THRESHOLD = 0.1  # A pixel is in a layer's mask if its alpha is above this.
+WINDOW = 7  # The side of SSIM's window.
+BAND = 64  # The number of rows that SSIM is computed on at a time.
 _ALPHAS = np.arange(256)[:, None] / 255
-_ON_GREY = (np.arange(256) * _ALPHAS + GREY * (1 - _ALPHAS)).astype(np.uint8)  # By alpha, then by value.
+_ON_GREY = (np.arange(256) * _ALPHAS + GREY * (1 - _ALPHAS)).astype(np.uint8)  # A lookup table, [alpha, value].
 GRIDS = (4, 8, 16)  # The sides of the tokens of the pixel models and of FLUX.
 
 
 @dataclass
 class Scores:
-    """Each score's value for every layer or design so far."""
+    """The values of each score, with one entry for every layer or design so far."""
 
     values: dict[str, list[float]] = field(default_factory=lambda: {name: [] for name in NAMES})
 
@@ -42,10 +42,10 @@ class Scores:
 
 
 def windows_of(boxes: Sequence[Box], size: Size, slots: Sequence[Box] | None) -> list[Box]:
-    """Return the windows in which the layers are scored, which always follow from the true `boxes`.
+    """Return the windows in which the layers are scored. They always follow from the true `boxes`.
 
-    The published scores crop to the boxes on the model's grid. So if a result's `slots` are exactly the true boxes on
-    one of the known grids, those are the windows. Otherwise the true boxes are.
+    The published scores crop to the boxes snapped to the model's grid. So if a result's `slots` are exactly the true
+    boxes on one of the known grids, those are the windows. Otherwise the true boxes are.
     """
     for grid in GRIDS:
         canvas = size[0] + -size[0] % grid, size[1] + -size[1] % grid
@@ -56,7 +56,7 @@ def windows_of(boxes: Sequence[Box], size: Size, slots: Sequence[Box] | None) ->
 
 
 def score_design(truth: Design, result: Design, windows: Sequence[Box], merged: np.ndarray | None = None) -> Scores:
-    """Score each layer inside its window, and `merged`, by default the result's stack. Both have one size."""
+    """Score each layer inside its window, and the composite `merged`, which by default is the result's own."""
     scores = Scores()
     for true, predicted, box in zip(truth.layers, result.layers, windows, strict=True):
         a, b = true.within(box).pixels, predicted.within(box).pixels
@@ -69,7 +69,7 @@ def score_design(truth: Design, result: Design, windows: Sequence[Box], merged: 
 
 
 def flattened(pixels: np.ndarray) -> np.ndarray:
-    """RGBA on grey, truncated as for the published scores."""
+    """Composite RGBA on grey, truncating rather than rounding as the published scores do."""
     if pixels[..., 3].min() == 255:
         return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB))
     rows = pixels[..., 3].astype(np.uint16) << 8
@@ -84,14 +84,14 @@ def _similarity(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
     # A crop that is smaller than SSIM's window is mirrored out to it.
     margins = [(0, max(WINDOW - side, 0)) for side in a.shape[:2]] + [(0, 0)]
     a, b = (np.pad(x, margins, "symmetric") for x in (a, b))
-    # In bands, which stay in the processor's cache. Each holds the windows that start in its first rows.
+    # Bands of rows fit the processor's cache. They overlap so that each window lies wholly in one of them.
     starts = range(0, len(a) - WINDOW + 1, BAND)
     total = sum(_ssim_sum(*(x[start : start + BAND + WINDOW - 1] for x in (a, b))) for start in starts)
     return min(MAX_PSNR, -10 * math.log10(error)), total / a[WINDOW - 1 :, WINDOW - 1 :].size
 
 
 def _ssim_sum(a: np.ndarray, b: np.ndarray) -> float:
-    """Return the sum of SSIM over all whole windows, as scikit-image computes it but several times quicker."""
+    """Return the sum of SSIM over all whole windows, as scikit-image computes it but several times faster."""
     count, edge = WINDOW**2, WINDOW // 2
     if np.array_equal(a, b):
         return float(a[2 * edge :, 2 * edge :].size)
@@ -99,11 +99,11 @@ def _ssim_sum(a: np.ndarray, b: np.ndarray) -> float:
     def local_mean(values: np.ndarray) -> np.ndarray:
         return np.asarray(cv2.blur(values, (WINDOW, WINDOW))[edge:-edge, edge:-edge])
 
-    # Both terms are written with the difference of the pictures, which is small and so keeps its digits in float32.
+    # Both terms use the difference of the pictures, which is small and so stays accurate in float32.
     x, y = a - np.float32(GREY), b - np.float32(GREY)
     mean_x, mean_y, difference = local_mean(x), local_mean(y), x - y
     bias = np.square(mean_x - mean_y)
-    c1, c2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2 * (count - 1) / count  # The variances are those of a sample.
+    c1, c2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2 * (count - 1) / count  # SSIM uses sample variances.
     luminance = 1 - bias / (np.square(mean_x + GREY) + np.square(mean_y + GREY) + c1)
     variances = local_mean(x * x + y * y) - np.square(mean_x) - np.square(mean_y)
     structure = 1 - (local_mean(difference * difference) - bias) / (variances + c2)
@@ -111,7 +111,7 @@ def _ssim_sum(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def _overlap(true: np.ndarray, predicted: np.ndarray) -> tuple[float, float, float, float]:
-    """IoU, precision, recall and F1; all 1 if both masks are empty."""
+    """Return the IoU, precision, recall and F1 of two layers' masks. All are 1 if both masks are empty."""
     a, b = (x[..., 3] > 255 * THRESHOLD for x in (true, predicted))
     both, wanted, found = int((a & b).sum()), int(a.sum()), int(b.sum())
     if wanted == found == 0:

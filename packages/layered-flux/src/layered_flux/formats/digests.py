@@ -1,16 +1,19 @@
-"""Telling large files and folders apart without reading all of them."""
+"""Cheap digests that identify files and values, and the held-out split that is derived from them."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TypeVar
 
 from trainkeel.errors import UserError
 from trainkeel.seeding import held_out_mask
 
-PART = 2**16
+T = TypeVar("T")
+PART = 2**16  # The number of bytes read at each of three places in a file.
 
 
 def file_digest(path: Path) -> str:
-    """Of a file's size, start, middle and end, and not of its name."""
+    """Return a digest of a file's size, start, middle and end. Its name does not count."""
     try:
         size = path.stat().st_size
         digest = hashlib.sha256(str(size).encode())
@@ -24,11 +27,12 @@ def file_digest(path: Path) -> str:
 
 
 def digest_of(*values: object) -> str:
-    """Of plain values, by their text."""
+    """Return a digest of the text form of plain values."""
     return hashlib.sha256(ascii(values).encode()).hexdigest()[:32]
 
 
-def held_out(keys: list[str], fraction: float) -> list[bool]:
-    """Return for each key whether its item is held out. The side follows from a hash of the key."""
+def split_by_hash(items: Iterable[T], keys: Iterable[str], fraction: float) -> tuple[list[T], list[T]]:
+    """Return the training items and the held-out ones. An item's side follows from a hash of its key."""
     draws = [int(digest_of(key)[:12], 16) / 16**12 for key in keys]
-    return [bool(held) for held in held_out_mask(draws, fraction)]
+    pairs = list(zip(items, held_out_mask(draws, fraction), strict=True))
+    return [item for item, held in pairs if not held], [item for item, held in pairs if held]

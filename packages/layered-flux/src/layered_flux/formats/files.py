@@ -5,21 +5,39 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Self
 
-from layered_flux.formats.digests import digest_of, file_digest, held_out
+from layered_flux.designs.design import Design
+from layered_flux.formats.digests import digest_of, file_digest, split_by_hash
 from layered_flux.formats.ora import read_ora
 from layered_flux.formats.psd import read_psd
-from layered_flux.formats.records import LISTINGS, locate, read_lines, text_at
+from layered_flux.formats.records import LISTINGS, locate, read_records, text_at
 from layered_flux.formats.samples import METADATA, WHOLE, Sample
-from layered_flux.designs.design import Design
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 from trainkeel.vision.sources import log_skipped, portable, suffix, walk
 
 READERS = {"psd": read_psd, "psb": read_psd, "ora": read_ora}
+Item = tuple[str, Sample | Path]  # A design's name within its source, and its sample folder or document.
 
 
 def read_design(path: PathLike) -> Design:
-    """A sample folder, a PSD file or an OpenRaster file."""
+    """Read a layered design.
+
+    Args:
+        path: A sample folder, a PSD file or an OpenRaster file.
+
+    Returns:
+        The design, with its visible layers from the bottom up.
+
+    Raises:
+        UserError: If the path is of another kind, is damaged, or exceeds the limits on size and layers.
+
+    Example:
+        >>> from layered_flux import DesignGenerator, SynthConfig, write_ora
+        >>> design = DesignGenerator(SynthConfig())[0]
+        >>> write_ora(design, "design.ora")
+        >>> read_design("design.ora").boxes == design.boxes
+        True
+    """
     path = Path(path)
     if path.is_dir():
         return Sample.open(path).read()
@@ -29,16 +47,15 @@ def read_design(path: PathLike) -> Design:
 
 
 class DesignFiles:
-    """Sample folders and documents, each under its name within the source."""
+    """A sequence of designs that are read from sample folders and documents when they are indexed."""
 
-    def __init__(self, name: str, items: Sequence[tuple[str, Sample | Path]]) -> None:
+    def __init__(self, name: str, items: Sequence[Item]) -> None:
         self.name, self.items = name, items
 
     @classmethod
     def below(cls, source: PathLike, key: str) -> Self:
-        """All in a folder and below it, those that a JSONL file lists, or one document."""
+        """Open all designs below a folder, those that a JSONL file lists, or a single document."""
         root = Path(source)
-        items: list[tuple[str, Sample | Path]]
         if root.is_dir():
             items = _in_folder(root)
         elif not root.exists():
@@ -52,22 +69,23 @@ class DesignFiles:
         return cls(str(source), sorted(items, key=lambda item: item[0]))
 
     def split(self, fraction: float) -> tuple["DesignFiles", "DesignFiles"]:
-        """Those for training, and those held out by their names; with none held out, both are all of them."""
-        held = held_out([name for name, _ in self.items], fraction)
-        if not any(held):
+        """Return the training designs and the held-out ones, split by name. If none is held out, both are all."""
+        train, held = split_by_hash(self.items, [name for name, _ in self.items], fraction)
+        if not held:
             return self, DesignFiles(f"{self.name}, not held out", self.items)
-        train, rest = ([item for item, out in zip(self.items, held, strict=True) if out == side] for side in (0, 1))
-        return DesignFiles(self.name, train), DesignFiles(f"{self.name}, held out", rest)
+        return DesignFiles(self.name, train), DesignFiles(f"{self.name}, held out", held)
 
     @cached_property
     def fingerprint(self) -> str:
-        def of(item: Sample | Path) -> object:
+        """A digest of the designs' content that needs no picture to be decoded."""
+
+        def identity(item: Sample | Path) -> object:
             if isinstance(item, Path):
                 return file_digest(item)
             sizes = [file.stat().st_size for file in item.files]
             return file_digest(item.folder / WHOLE), sizes, item.caption, [entry.box for entry in item.entries]
 
-        return digest_of([of(item) for _, item in self.items])
+        return digest_of([identity(item) for _, item in self.items])
 
     def __len__(self) -> int:
         return len(self.items)
@@ -77,7 +95,7 @@ class DesignFiles:
         return read_design(item) if isinstance(item, Path) else item.read()
 
 
-def _in_folder(root: Path) -> list[tuple[str, Sample | Path]]:
+def _in_folder(root: Path) -> list[Item]:
     names = sorted(walk(root))
     folders = {name.rpartition("/")[0] for name in names if name.rpartition("/")[2] == WHOLE}
     folders |= {name.rpartition("/")[0] for name in names if name.endswith(f"/{METADATA}")}
@@ -89,10 +107,11 @@ def _in_folder(root: Path) -> list[tuple[str, Sample | Path]]:
     return [*samples, *((portable(name), root / name) for name in documents)]
 
 
-def _listed(path: Path) -> list[tuple[str, Sample | Path]]:
-    items: list[tuple[str, Sample | Path]] = []
-    for where, record in read_lines(path):
-        if not (name := PureWindowsPath(text_at(record, "sample_dir", where)).as_posix()).strip("."):
+def _listed(path: Path) -> list[Item]:
+    items: list[Item] = []
+    for where, record in read_records(path):
+        name = PureWindowsPath(text_at(record, "sample_dir", where)).as_posix()
+        if not name.strip("."):
             raise UserError(f"{where}: sample_dir is missing")
         items.append((portable(name), Sample.open(locate([path.parent], name), record, where)))
     return items

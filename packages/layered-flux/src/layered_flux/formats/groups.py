@@ -1,4 +1,4 @@
-"""Opening the groups of a layered document."""
+"""Flatten the groups of a layered document into a plain list of layers."""
 
 import logging
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from layered_flux.designs.design import Layer
 log = logging.getLogger(__name__)
 
 
-def faded(members: Iterable[Layer], opacity: float, name: str, size: Size, path: object) -> Iterable[Layer]:
+def flatten_group(members: Iterable[Layer], opacity: float, name: str, size: Size, path: object) -> Iterable[Layer]:
     """Return the layers of the group `name`, bottom first, with the group's opacity in their alpha.
 
     A group fades as a whole: an opaque member hides those below it, however faint the group is. Separate layers
@@ -30,6 +30,7 @@ def faded(members: Iterable[Layer], opacity: float, name: str, size: Size, path:
 
 
 def _touch(a: Layer, b: Layer) -> bool:
+    """Return whether any pixel is visible in both layers."""
     box = overlap(a.box, b.box)
     return box is not None and bool(np.minimum(*(x.pixels[window(box, x.box)][..., 3] for x in (a, b))).any())
 

@@ -8,23 +8,25 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from layered_flux.formats.groups import faded
 from layered_flux.designs.boxes import Box, Size, overlap
 from layered_flux.designs.design import Design, Layer, check_layers, from_stack, trimmed
 from layered_flux.designs.pictures import check_size, in_srgb
+from layered_flux.formats.groups import flatten_group
 from trainkeel.io import PathLike, atomic_file, reading
 
 log = logging.getLogger(__name__)
 MAX_NAME = 255
-KIND_OF = {"type": "text", "shape": "shape"}  # By psd-tools' name for the kind of layer.
-ARTBOARD_GREYS = {1: 255, 2: 0}  # By Photoshop's type of background, of which 3 is transparent.
+KIND_OF = {"type": "text", "shape": "shape"}  # Our kind for each of psd-tools' kinds of layer.
+ARTBOARD_GREYS = {1: 255, 2: 0}  # The grey level of each type of artboard background. Type 3 is transparent.
 ARTBOARD_OWN_COLOUR = 4
 
 
 def write_psd(design: Design, path: PathLike) -> None:
-    """Write a design as a Photoshop file, with its resolution and its colour profile.
+    """Write a design as a Photoshop file, with its resolution and colour profile.
 
-    The layers are trimmed to their pixels, and a doubtful one has a red label in the layers panel.
+    Args:
+        design: The design. Its layers are cropped to their visible pixels, and a doubtful one gets a red label.
+        path: The file to write, atomically.
     """
     from psd_tools import PSDImage
     from psd_tools.constants import Resource, SheetColorType, Tag
@@ -39,19 +41,19 @@ def write_psd(design: Design, path: PathLike) -> None:
             made.tagged_blocks.set_data(Tag.SHEET_COLOR_SETTING, SheetColorType.RED)
     resources: dict[Resource, Any] = {}
     if design.dpi:
-        across, down = (round(dpi * 2**16) for dpi in design.dpi)  # Fixed point. The unit 1 is the inch.
+        across, down = (round(dpi * 2**16) for dpi in design.dpi)  # PSD stores 16.16 fixed point. Unit 1 is the inch.
         resources[Resource.RESOLUTION_INFO] = ResoulutionInfo(across, 1, 1, down, 1, 1)
     if design.profile:
         resources[Resource.ICC_PROFILE] = design.profile
     for key, data in resources.items():
         document.image_resources[key] = ImageResource(key=key, data=data)
     with atomic_file(path) as file:
-        # `save` would stack all layers again in floats for the preview, which takes gigabytes for a large poster.
+        # `save` would composite all layers again in floats for the preview, which takes gigabytes for a large poster.
         document._record.write(file)
 
 
 def read_psd(path: PathLike) -> Design:
-    """Its visible layers, with groups opened, and with masks, opacity and clipped layers applied."""
+    """Read the visible layers of a PSD file, with groups flattened and masks, opacity and clipping applied."""
     from psd_tools import PSDImage
 
     with reading(path, "a PSD file"):
@@ -62,13 +64,12 @@ def read_psd(path: PathLike) -> Design:
         check_layers([layer.size for layer in drawn], path)
         for layer in visible:
             _mark_older_effects(layer)
-        return from_stack(
-            _layers(document, (0, 0, *document.size), document.size, Path(path)), document.size, str(path)
-        )
+        layers = _layers(document, (0, 0, *document.size), document.size, Path(path))
+        return from_stack(layers, document.size, str(path))
 
 
 def _mark_older_effects(layer: Any) -> None:
-    """Older files lack the key `present` in their effects, without which psd-tools passes them over."""
+    """Add the key `present` to the effects of an older file, since psd-tools ignores effects that lack it."""
     from psd_tools.constants import Tag
     from psd_tools.psd.descriptor import Bool, Descriptor, List
 
@@ -100,18 +101,20 @@ def _layers(group: Any, frame: Box, size: Size, path: Path) -> Iterator[Layer]:
             if layer.has_mask() or layer.has_vector_mask() or layer.has_effects() or layer.has_clip_layers():
                 log.warning("%s: the mask, effects and clipped layers of the group %r are left out", path, layer.name)
             members = (_artboard if layer.kind == "artboard" else _layers)(layer, frame, size, path)
-            yield from faded(members, layer.opacity / 255 * layer.fill_opacity / 255, layer.name, size, path)
+            yield from flatten_group(members, layer.opacity / 255 * layer.fill_opacity / 255, layer.name, size, path)
             continue
         if layer.has_effects():
             log.warning("%s: of the effects of %r, only strokes and overlays are drawn", path, layer.name)
         reaches_further = layer.has_effects() or layer.has_stroke()  # A stroke reaches past the layer's box.
-        if box := frame if reaches_further else overlap(layer.bbox, frame):
+        box = frame if reaches_further else overlap(layer.bbox, frame)
+        if box:
             yield Layer(_drawn(layer, box), box, layer.name, KIND_OF.get(layer.kind, ""))
         elif layer.kind != "pixel":
             log.warning("%s: the %s layer %r has no pixels, and is left out", path, layer.kind, layer.name)
 
 
 def _drawn(layer: Any, box: Box) -> np.ndarray:
+    """Render one layer inside `box`, uint8 [h, w, 4]."""
     drawn = layer.composite(viewport=box)
     pixels = np.array(drawn.convert("RGBA"))
     if "A" not in drawn.getbands():  # Pillow has no CMYK with alpha.

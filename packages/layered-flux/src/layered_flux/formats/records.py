@@ -1,4 +1,4 @@
-"""JSON objects as users write them."""
+"""Read JSON and JSONL records, accepting the usual variations of files that users write."""
 
 import json
 import os
@@ -18,18 +18,19 @@ MAX_LISTING_BYTES = 2**31
 
 
 def read_object(path: Path) -> dict[str, Any]:
+    """Read a JSON file that holds one object."""
     return as_object(parse_json(read_text(path, MAX_OBJECT_BYTES), str(path), fold_keys=True), str(path))
 
 
-def read_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The objects of a JSONL file, or of a JSON list, each after the words that locate it."""
+def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the location, for messages, and the content of each object in a JSONL file or a JSON list."""
     text = read_text(path, MAX_LISTING_BYTES)
     if re.match(r"\s*\[", text):
         for number, value in enumerate(parse_json(text, str(path), fold_keys=True), 1):
             yield f"{path}, item {number}", as_object(value, f"{path}, item {number}")
         return
     for number, line in enumerate(text.split("\n"), 1):
-        if line := line.strip().lstrip("\ufeff"):  # Files that were joined have marks in the middle.
+        if line := line.strip().lstrip("\ufeff"):  # Concatenated files have byte order marks in the middle.
             where = f"{path}, line {number}"
             yield where, as_object(parse_json(line, where, fold_keys=True, one_line=True), where)
 
@@ -41,7 +42,7 @@ def as_object(value: Any, where: str) -> dict[str, Any]:
 
 
 def text_at(record: dict[str, Any], key: str, where: str) -> str:
-    """The text or number at a key, without padding; empty if there is none."""
+    """Return the text or number at a key as stripped text, which is empty if the key is missing."""
     value = record.get(key)
     if isinstance(value, dict | list | bool):
         raise UserError(f"{where}: {key} must be text")
@@ -49,24 +50,25 @@ def text_at(record: dict[str, Any], key: str, where: str) -> str:
 
 
 def as_number(value: Any) -> Any:
-    """A number that was saved as text or as 3.0, as that number. Anything else stays as it is."""
+    """Convert a number that was saved as text, or as a whole float such as 3.0. Return anything else unchanged."""
     if isinstance(value, str) and re.fullmatch(r"\s*[+-]?\d{1,15}(\.\d*)?\s*", value):
         value = float(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def as_numbers(values: Any) -> Any:
+    """Apply `as_number` to each item of a list or an array. Return anything else unchanged."""
     values = values.tolist() if hasattr(values, "tolist") else values
     return list(map(as_number, values)) if isinstance(values, list) else values
 
 
 def _spellings(name: str) -> list[str]:
-    """How a listed path may stand on this disk: with accents composed or not, and with Windows' separators."""
+    """Return the ways a listed path may be spelt on disk: composed or decomposed accents, and either separator."""
     names = (unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
     return list(dict.fromkeys(spelling for name in names for spelling in (name, name.replace("\\", "/"))))
 
 
 def locate(roots: Sequence[Path], name: str) -> Path:
-    """The first place where a listed path exists, else the first where it could."""
+    """Return the first existing path for a listed name, or the first candidate if none exists."""
     places = [root / spelling for root in roots for spelling in _spellings(name)]
     return next((place for place in places if os.path.exists(place)), places[0])  # noqa: PTH110 (it never raises)

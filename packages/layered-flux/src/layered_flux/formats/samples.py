@@ -1,14 +1,14 @@
-"""The original's sample folders: metadata.json, whole_image.png, base_image.png and a PNG for each layer."""
+"""The original project's sample folders: metadata.json, whole_image.png, base_image.png and a PNG for each layer."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple, Self
 
-from layered_flux.formats.records import as_number, as_numbers, as_object, locate, read_object, text_at
 from layered_flux.designs.boxes import Box, checked_box, snap, union, xywh_to_xyxy, xyxy_to_xywh
 from layered_flux.designs.design import KINDS, MAX_LAYERS, Design, Layer, check_layers
 from layered_flux.designs.pictures import check_size, on_grey, read_rgba, resized, size_of, write_png
+from layered_flux.formats.records import as_number, as_numbers, as_object, locate, read_object, text_at
 from trainkeel.errors import UserError
 from trainkeel.io import to_json
 
@@ -17,6 +17,8 @@ VERSION = 1
 
 
 class Entry(NamedTuple):
+    """One layer as metadata.json describes it."""
+
     file: Path
     box: Box
     caption: str
@@ -25,7 +27,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Sample:
-    """A folder whose description has been checked and whose files exist."""
+    """A sample folder whose metadata has been checked and whose files exist."""
 
     folder: Path
     entries: tuple[Entry, ...]
@@ -34,9 +36,11 @@ class Sample:
 
     @classmethod
     def open(cls, folder: Path, record: dict[str, Any] | None = None, where: str = "") -> Self:
+        """Check a folder against its metadata.json, or against `record`, a line of a listing found at `where`."""
         if record is None:
             record, where = read_object(folder / METADATA), str(folder / METADATA)
-        if isinstance(version := as_number(record.get("version")), int) and version > VERSION:
+        version = as_number(record.get("version"))
+        if isinstance(version, int) and version > VERSION:
             raise UserError(f"{where} has format version {version}; this layered-flux reads up to {VERSION}")
         layers = record.get("layers")
         if not isinstance(layers, list) or len(layers) > MAX_LAYERS:
@@ -58,12 +62,13 @@ class Sample:
         check_layers([xyxy_to_xywh(snap(entry.box, size, 1))[2:] for entry in self.entries], self.folder)
         for file, box, caption, kind in self.entries:
             checked_box(box, size, str(file))
-            pixels, own = read_rgba(file), (box[2] - box[0], box[3] - box[1])
+            pixels = read_rgba(file)
+            box_size = box[2] - box[0], box[3] - box[1]
             if size_of(pixels) == size:
                 layer = Layer.at(pixels, 0, 0, caption, kind)
             else:
-                check_size(own, f"the box of {file}")
-                layer = Layer(resized(pixels, own), box, caption, kind)
+                check_size(box_size, f"the box of {file}")
+                layer = Layer(resized(pixels, box_size), box, caption, kind)
             kept = box if crop else union([box, (layer.tightened() or layer.within(box)).box])
             layers.append(layer.within(snap(kept, size, 1)))
         background = resized(read_rgba(self.folder / BASE), size)
@@ -74,27 +79,30 @@ def _entry(folder: Path, layer: Any, index: int, where: str) -> Entry:
     layer = as_object(layer, where)
     x0, y0, x1, y1 = checked_box(as_numbers(layer.get("box")), None, where)
     box = xywh_to_xyxy((round(x0), round(y0), max(round(x1) - round(x0), 1), max(round(y1) - round(y0), 1)))
-    if not (name := text_at(layer, "image_path", where)):
+    name = text_at(layer, "image_path", where)
+    if not name:
         number = index if layer.get("layer_idx") is None else as_number(layer["layer_idx"])
         if not isinstance(number, int):
             raise UserError(f"{where}: layer_idx must be a whole number, got {number!r:.40}")
         name = f"layer_{number:02d}.png"
-    path = PureWindowsPath(name)  # It takes both separators. A path from another machine counts by its last part.
+    # PureWindowsPath accepts both separators. Of a path that leaves the folder, only the file name counts.
+    path = PureWindowsPath(name)
     parts = (path.name,) if path.anchor or ".." in path.parts else path.parts
-    # The original's data has other types too, which tell where a layer came from and not what it shows.
+    # The original's data also has other types, which say where a layer came from rather than what it shows.
     kind = str(layer.get("type")).strip().lower()
     file = locate([folder], "/".join(parts))
     return Entry(file, box, text_at(layer, "caption", where), kind if kind in KINDS else "")
 
 
 def write_sample(design: Design, folder: Path) -> None:
-    """Into an existing folder. Layer files have the size of their boxes."""
+    """Write a design into an existing folder. Each layer's file has the size of its box."""
     tags = design.dpi, design.profile
     write_png(folder / WHOLE, design.image, *tags)
     write_png(folder / BASE, design.background, *tags)
     layers = []
     for index, layer in enumerate(design.layers):
-        write_png(folder / (name := f"layer_{index:02d}.png"), layer.pixels, *tags)
+        name = f"layer_{index:02d}.png"
+        write_png(folder / name, layer.pixels, *tags)
         width, height = size_of(layer.pixels)
         place = {"box": layer.box, "width_dst": width, "height_dst": height}
         kind = {"type": layer.kind} if layer.kind else {}

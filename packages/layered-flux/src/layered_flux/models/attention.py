@@ -10,14 +10,14 @@ from trainkeel.torch.kernels import attention, rotate
 
 
 def rope(ids: Tensor, axes: Sequence[int], theta: float) -> Tensor:
-    """Positions [..., 3] as the cosine and sine for each pair of features, [..., 1, head width / 2, 2]."""
-    rates = (theta ** -(torch.arange(0, width, 2, device=ids.device) / width) for width in axes)
-    angles = torch.cat([ids[..., axis, None] * rate for axis, rate in enumerate(rates)], -1)
+    """Return the cosine and sine for each pair of features, [..., 1, head width / 2, 2], at positions [..., 3]."""
+    frequencies = (theta ** -(torch.arange(0, width, 2, device=ids.device) / width) for width in axes)
+    angles = torch.cat([ids[..., axis, None] * frequency for axis, frequency in enumerate(frequencies)], -1)
     return torch.stack([angles.cos(), angles.sin()], -1).unsqueeze(-3)
 
 
 class SlotAttention:
-    """A processor for diffusers' FLUX blocks. The stock one takes a single table of positions for the whole batch."""
+    """An attention processor for diffusers' FLUX blocks that takes separate positions for each design in a batch."""
 
     def __call__(
         self,
@@ -30,13 +30,14 @@ class SlotAttention:
         assert image_rotary_emb is not None
         image, text, heads = hidden_states, encoder_hidden_states, (attn.heads, -1)
         q, k, v = (linear(image).unflatten(-1, heads) for linear in (attn.to_q, attn.to_k, attn.to_v))
-        # Under autocast, the norm has its fused kernel only in the dtype of its weight.
+        # Under autocast, the norm uses its fused kernel only if the input has the dtype of its weight.
         q, k = (norm(x.to(norm.weight.dtype)) for norm, x in ((attn.norm_q, q), (attn.norm_k, k)))
         if text is not None:
             q = torch.cat([attn.norm_added_q(attn.add_q_proj(text).unflatten(-1, heads)), q], 1)
             k = torch.cat([attn.norm_added_k(attn.add_k_proj(text).unflatten(-1, heads)), k], 1)
             v = torch.cat([attn.add_v_proj(text).unflatten(-1, heads), v], 1)
-        q, k, v = (x.transpose(1, 2).to(v.dtype) for x in (rotate(q, image_rotary_emb), rotate(k, image_rotary_emb), v))
+        q, k = rotate(q, image_rotary_emb), rotate(k, image_rotary_emb)
+        q, k, v = (x.transpose(1, 2).to(v.dtype) for x in (q, k, v))  # [B, heads, T + N, head width]
         mixed = attention(q, k, v, attention_mask).transpose(1, 2).flatten(2)
         if text is None:
             return mixed

@@ -1,4 +1,4 @@
-"""Between RGBA slots and the latents that the backbone works on: FLUX's VAE, or the pixels themselves."""
+"""The codecs between RGBA slots and the backbone's latents: FLUX's VAE, or the pixels themselves."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -15,34 +15,37 @@ from layered_flux.designs.pictures import GREY, on_grey, size_of
 from layered_flux.models.layout import Layout, build_layer_mask, patches
 from layered_flux.models.transparent_decoder import TransparentDecoder
 
-NEUTRAL = GREY / 127.5 - 1
+NEUTRAL = GREY / 127.5 - 1  # Grey on the scale of -1 to 1.
 
 
 class Codec(nn.Module, ABC):
-    grid: int  # A token's side, in pixels.
-    channels: int  # Of a latent.
+    """Encodes the L slots of a design, and decodes them to RGBA."""
+
+    grid: int  # The side of a token in pixels.
+    channels: int  # The number of channels of a latent.
     has_whole: bool  # Whether slot 0, the whole picture, is generated too.
-    exact_boxes: bool  # Whether alpha ends at a box, and not at the tokens that it touches.
+    exact_boxes: bool  # Whether alpha ends exactly at a layer's box, rather than at the tokens that the box touches.
     cache_dtype: torch.dtype
 
     @abstractmethod
     def encode(self, pixels: Tensor) -> Tensor:
-        """`slot_pixels` as latents [L, channels, h, w]. A codec may ignore their alpha."""
+        """Encode the result of `slot_pixels` as latents [L, channels, h, w]. A codec may ignore alpha."""
 
     @abstractmethod
     def decode(self, latents: Tensor, boxes: Slots) -> Tensor:
-        """RGBA [L, 4, H, W] in [0, 1], clear outside the boxes."""
+        """Decode latents to RGBA [L, 4, H, W] in [0, 1], transparent outside the boxes."""
 
     @abstractmethod
     def observe(self, image: np.ndarray, boxes: Sequence[Box], latent: Tensor | None = None) -> Tensor:
-        """The flat picture as the network sees it, [cells, features], from its boxes and perhaps its latent."""
+        """Return the flat picture as the network sees it, [cells, features]. A given `latent` saves encoding it."""
 
 
 def slot_pixels(design: Design) -> Tensor:
-    """[L, 4, H, W] in [-1, 1]: each slot's colour flattened on grey, and its alpha."""
+    """Return each slot's colour composited on grey, and its alpha, as [L, 4, H, W] in [-1, 1]."""
     width, height = design.size
     slots = np.full((FIRST_LAYER + len(design.layers), height, width, 4), GREY, np.uint8)
-    slots[:FIRST_LAYER, ..., 3], slots[FIRST_LAYER:, ..., 3] = 255, 0
+    slots[:FIRST_LAYER, ..., 3] = 255
+    slots[FIRST_LAYER:, ..., 3] = 0
     slots[0, ..., :3], slots[1, ..., :3] = design.image, on_grey(design.background)
     for slot, layer in zip(slots[FIRST_LAYER:], design.layers, strict=True):
         part = slot[window(layer.box)]
@@ -51,18 +54,21 @@ def slot_pixels(design: Design) -> Tensor:
 
 
 def _signed(pixels: np.ndarray) -> Tensor:
-    """uint8 [n, H, W, C] → [n, C, H, W] in [-1, 1]."""
+    """Convert uint8 [n, H, W, C] to float32 [n, C, H, W] in [-1, 1]."""
     return torch.from_numpy(pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C")).div_(127.5).sub_(1)
 
 
 class VaeCodec(Codec):
-    """FLUX's VAE on the way in, and the transparent decoder on the way out."""
+    """Encodes with FLUX's VAE, and decodes with the transparent decoder."""
 
-    grid, has_whole, exact_boxes, cache_dtype = 16, True, False, torch.float32
+    grid = 16
+    has_whole = True
+    exact_boxes = False
+    cache_dtype = torch.float32
 
     def __init__(self, vae: Any, decoder: TransparentDecoder) -> None:
         super().__init__()
-        vae.decoder = None  # Nothing that we return passes through it.
+        vae.decoder = None  # The VAE's own decoder is never used, so its memory is freed.
         self.vae, self.decoder, self.channels = vae, decoder, vae.config.latent_channels
 
     def encode(self, pixels: Tensor) -> Tensor:
@@ -83,7 +89,7 @@ class VaeCodec(Codec):
 
 @torch.no_grad()
 def normalised_latents(vae: Any, pixels: Tensor, sample: bool = False) -> Tensor:
-    """[n, 3, H, W] in [-1, 1] → the posterior's mean or a sample. One picture at a time, as they are large."""
+    """Encode pixels [n, 3, H, W] in [-1, 1] to the posterior's mean or a sample, one at a time to save memory."""
     posteriors = (vae.encode(one.to(vae.device, vae.dtype)).latent_dist for one in pixels.split(1))
     latents = torch.cat([posterior.sample() if sample else posterior.mode() for posterior in posteriors])
     scaled: Tensor = (latents - (vae.config.shift_factor or 0)) * vae.config.scaling_factor
@@ -93,8 +99,11 @@ def normalised_latents(vae: Any, pixels: Tensor, sample: bool = False) -> Tensor
 class PixelCodec(Codec):
     """The latents are the slots' pixels, so there is nothing to train or to download."""
 
-    channels, has_whole, exact_boxes, cache_dtype = 4, False, True, torch.float16
-    image_channels = 6
+    channels = 4
+    image_channels = 6  # The planes that `observe` returns.
+    has_whole = False
+    exact_boxes = True
+    cache_dtype = torch.float16
 
     def __init__(self, grid: int) -> None:
         super().__init__()
@@ -107,19 +116,21 @@ class PixelCodec(Codec):
 
     def decode(self, latents: Tensor, boxes: Slots) -> Tensor:
         count, _, height, width = latents.shape
+        # `build_layer_mask` divides the boxes by the VAE's factor of 8.
         eighths = [None if box is None else [8 * edge for edge in snap(box, (width, height), 1)] for box in boxes]
         alpha = (latents[:, 3:].clamp(-1, 1) + 1) / 2
-        alpha[1] = 1  # The background.
+        alpha[1] = 1  # The background is opaque.
         colour = NEUTRAL + (latents[:, :3] - NEUTRAL) / alpha.clamp(min=1e-3)
         inside = build_layer_mask(count, height, width, eighths).to(latents.device)
         return torch.cat([(colour.clamp(-1, 1) + 1) / 2, alpha * inside], 1)
 
     def observe(self, image: np.ndarray, boxes: Sequence[Box], latent: Tensor | None = None) -> Tensor:
-        """RGB, and three contrasts that do not depend on the hue: with the left and upper pixels, and the backdrop."""
+        """Return RGB and three contrasts that ignore hue: to the left pixel, the upper pixel and the background."""
         width, height = size_of(image)
         unit, planes = image / np.float32(255), np.zeros((self.image_channels, height, width), np.float32)
         planes[:3] = 2 * unit.transpose(2, 0, 1) - 1
-        planes[3, :, 1:], planes[4, 1:] = distance(image[:, 1:], unit[:, :-1]), distance(image[1:], unit[:-1])
+        planes[3, :, 1:] = distance(image[:, 1:], unit[:, :-1])
+        planes[4, 1:] = distance(image[1:], unit[:-1])
         planes[5] = 2 * distance(image, plane_outside(image, boxes))
         planes[3:] = np.tanh(4 * planes[3:])
         return patches(torch.from_numpy(planes), self.grid)

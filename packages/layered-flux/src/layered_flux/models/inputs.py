@@ -1,6 +1,6 @@
-"""What the networks are given besides the noisy tokens and σ.
+"""The inputs of the networks other than the noisy tokens and σ.
 
-B designs have up to N tokens in L slots, and T tokens of text.
+Shapes: a batch has B designs, each with up to N image tokens in L slots and with T text tokens.
 """
 
 from collections.abc import Sequence
@@ -13,8 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trainkeel.torch import to_device
 
-# One design's tensors, on the CPU: `ids`, `boxes` and `places` of its `Layout`, and `image`, the codec's view of
-# every cell of the flat picture. With a prompt there are `text` and `pooled`; for training, the clean `tokens`.
+# One design's tensors, on the CPU. `ids`, `boxes` and `places` come from its `Layout`, and `image` is the codec's view
+# of every cell of the flat picture. A model with text encoders adds `text` and `pooled`, and training adds the clean
+# `tokens`.
 Example = dict[str, Tensor]
 
 
@@ -25,16 +26,18 @@ class Text(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
-    ids: Tensor  # [B, N, 3]
+    ids: Tensor  # [B, N, 3]: each token's slot, row and column.
     boxes: Tensor  # [B, L, 4]
     image: Tensor  # [B, N, features]: the flat picture at each token's place.
-    real: Tensor | None  # bool [B, N], false for padding; None if there is none.
+    real: Tensor | None  # bool [B, N], which is false for padding; None if there is no padding.
     text: Text | None
     guidance: float
     adapter_scale: float
 
 
 def collate(examples: Sequence[Example], device: torch.device, guidance: float, adapter_scale: float) -> Inputs:
+    """Pad examples into a batch on `device`."""
+
     def joined(key: str) -> Tensor:
         return padded([example[key] for example in examples], device)
 
@@ -48,4 +51,5 @@ def collate(examples: Sequence[Example], device: torch.device, guidance: float, 
 
 
 def padded(rows: list[Tensor], device: torch.device) -> Tensor:
+    """Stack tensors of different lengths, padded with zeros, and move them to `device`."""
     return to_device(pad_sequence(rows, batch_first=True), device)

@@ -1,4 +1,4 @@
-"""Which cells of which slots are tokens, and in what order."""
+"""The token layout: which grid cells of which slots become tokens, and in what order."""
 
 import math
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from trainkeel.errors import UserError
 
 
 class Layout:
-    """The grid cells that each slot's box touches: row by row, slot after slot.
+    """The tokens of one design: the grid cells that each slot's box touches, row by row and slot after slot.
 
     Attributes:
         ids: The slot, row and column of each token, [N, 3].
-        boxes: Whole pixels, not snapped to the grid, [L, 4]; zero for an absent slot.
+        boxes: The boxes in whole pixels, not snapped to the grid, [L, 4]. An absent slot has zeros.
     """
 
     def __init__(self, boxes: Slots, size: Size, grid: int) -> None:
@@ -31,11 +31,11 @@ class Layout:
 
     @property
     def places(self) -> Tensor:
-        """Each token's number among the cells of one canvas, [N]."""
+        """The index of each token's cell within one canvas, [N]."""
         return self.ids[:, 1] * self.columns + self.ids[:, 2]
 
     def pack(self, canvases: Tensor) -> Tensor:
-        """[L, C, rows·p, columns·p] → [N, C·p·p]."""
+        """Gather the tokens [N, C·p·p] from canvases [L, C, rows·p, columns·p]."""
         if canvases.ndim != 4 or len(canvases) != len(self.boxes) or canvases.shape[2] % self.rows:
             raise UserError(f"expected [{len(self.boxes)}, C, h, w] for these boxes, got {list(canvases.shape)}")
         slot, row, column = self.ids.to(canvases.device).unbind(1)
@@ -43,7 +43,7 @@ class Layout:
         return cells[slot, :, row, :, column].flatten(1)
 
     def unpack(self, tokens: Tensor, channels: int) -> Tensor:
-        """The inverse of `pack`, with zero outside the boxes."""
+        """Invert `pack`. The canvases are zero outside the boxes."""
         patch = math.isqrt(tokens.shape[1] // channels)
         slot, row, column = self.ids.to(tokens.device).unbind(1)
         cells = tokens.new_zeros(len(self.boxes), channels, self.rows, patch, self.columns, patch)
@@ -52,13 +52,31 @@ class Layout:
 
 
 def patches(canvas: Tensor, patch: int) -> Tensor:
-    """All cells of one canvas, row by row: [C, h, w] → [h·w / p², C·p·p]."""
+    """Cut one canvas [C, h, w] into all its cells, row by row, [h·w / p², C·p·p]."""
     cells: Tensor = canvas.unflatten(2, (-1, patch)).unflatten(1, (-1, patch))
     return cells.permute(1, 3, 0, 2, 4).flatten(2).flatten(0, 1)
 
 
 def build_layer_mask(n_layers: int, H_lat: int, W_lat: int, list_layer_box: Sequence[Sequence[float] | None]) -> Tensor:
-    """float32 [n, 1, H_lat, W_lat]: 1 in each layer's box // 8."""
+    """Build the mask of each layer's box at the resolution of the latents, which is an eighth of the pixels'.
+
+    Args:
+        n_layers: The number of masks.
+        H_lat: The height of the latents.
+        W_lat: The width of the latents.
+        list_layer_box: Each layer's (x0, y0, x1, y1) in pixels, or None for an empty mask.
+
+    Returns:
+        float32 [n_layers, 1, H_lat, W_lat], which is 1 inside the boxes and 0 elsewhere.
+
+    Raises:
+        UserError: If there are more boxes than layers.
+
+    Example:
+        >>> build_layer_mask(1, 2, 3, [(8, 0, 24, 8)])[0, 0]
+        tensor([[0., 1., 1.],
+                [0., 0., 0.]])
+    """
     if len(list_layer_box) > n_layers:
         raise UserError(f"there are {len(list_layer_box)} boxes for {n_layers} layers")
     mask = torch.zeros(n_layers, 1, H_lat, W_lat, dtype=torch.float32)

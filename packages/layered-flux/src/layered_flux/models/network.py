@@ -1,4 +1,4 @@
-"""The denoiser: the backbone, and one of two ways to show it the flat picture."""
+"""The denoiser: the backbone, with either an adapter or a pixel head that shows it the flat picture."""
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from layered_flux.models.trunk import FluxShape
 
 
 class Network(nn.Module):
-    """With an adapter it predicts the velocity; with a pixel head, the clean tokens.
+    """With an adapter, the network predicts the velocity. With a pixel head, it predicts the clean tokens.
 
     Tokens are float32 [B, N, C], and σ is [B].
     """
@@ -22,6 +22,7 @@ class Network(nn.Module):
         self.backbone, self.adapter, self.head = backbone, adapter, head
 
     def residuals(self, tokens: Tensor, sigma: Tensor, inputs: Inputs) -> Residuals:
+        """Run the adapter, if there is one."""
         if self.adapter is None:
             return {}
         found: Residuals = self.adapter(tokens, sigma, inputs, self.backbone.slot_embedding(inputs))
@@ -33,23 +34,25 @@ class Network(nn.Module):
             velocity: Tensor = self.backbone(tokens, sigma, inputs, residuals)[0]
             return velocity.float()
         added, cues = self.head.observe(inputs)
-        signal = tokens * (1 - sigma[:, None, None])  # Pure noise says nothing, so it is not shown.
+        signal = tokens * (1 - sigma[:, None, None])  # Pure noise holds no information, so it is faded out.
         clean: Tensor = self.head(*self.backbone(signal, sigma, inputs, residuals, added), cues)
         return clean
 
     def velocity(self, tokens: Tensor, sigma: Tensor, inputs: Inputs, residuals: Residuals | None = None) -> Tensor:
+        """Return the velocity, whichever quantity the network predicts."""
         output: Tensor = self(tokens, sigma, inputs, residuals)
         return output if self.head is None else (tokens - output) / sigma[:, None, None]
 
     def loss(self, clean: Tensor, noise: Tensor, sigma: Tensor, inputs: Inputs) -> Tensor:
-        """Of each design, [B]: the velocity's mean squared error, or the clean tokens' mean absolute error."""
+        """Return each design's loss, [B]: the MSE of the velocity, or the mean absolute error of the clean tokens."""
         output: Tensor = self(torch.lerp(clean, noise, sigma[:, None, None]), sigma, inputs)
-        errors = ((output - (noise - clean)).square() if self.head is None else (output - clean).abs()).mean(-1)
+        errors = (output - (noise - clean)).square() if self.head is None else (output - clean).abs()
+        errors = errors.mean(-1)  # [B, N]
         return errors.mean(1) if inputs.real is None else (errors * inputs.real).sum(1) / inputs.real.sum(1)
 
 
 def pixel_network(config: ModelConfig) -> Network:
-    """A new network of single-stream blocks for the pixel codec."""
+    """Build a randomly initialised network of single-stream blocks for the pixel codec."""
     shape = FluxShape(
         in_channels=4 * config.grid**2,
         num_layers=0,
@@ -67,5 +70,5 @@ def pixel_network(config: ModelConfig) -> Network:
         backbone.layer_pe.mul_(10)
         for name, bias in backbone.named_parameters():
             if name.endswith(".norm.linear.bias"):
-                bias[-shape.dim :] = 0.5  # Open gates: a short run has no time to open them.
+                bias[-shape.dim :] = 0.5  # The gates start open, since a short run has no time to open them.
     return Network(backbone, head=PixelHead(shape.dim, config.grid, config.pixel_dim))

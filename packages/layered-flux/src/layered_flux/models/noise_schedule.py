@@ -9,23 +9,23 @@ from torch import Tensor
 
 from trainkeel.errors import UserError
 
-FLUX = {"use_dynamic_shifting": True}  # With diffusers' defaults for the rest, this is FLUX.1-dev's.
+FLUX = {"use_dynamic_shifting": True}  # With diffusers' defaults for the other keys, this is FLUX.1-dev's schedule.
 PIXELS = {"shift": 3.0}
 
 
 class Schedule:
-    """Even steps from 1 to 0, shifted towards 1 as the config of a diffusers flow-matching scheduler says."""
+    """Evenly spaced noise levels from 1 to 0, shifted towards 1 as a diffusers flow-matching scheduler does."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._scheduler: Any = FlowMatchEulerDiscreteScheduler.from_config(dict(config))
         self._known: dict[tuple[int, int], list[float]] = {}
 
     def sigmas(self, tokens: int, steps: int) -> list[float]:
-        """σ_0 = 1, ..., σ_steps = 0, for a design of so many tokens."""
+        """Return the `steps + 1` noise levels from 1 to 0 for a design with this many tokens."""
         if steps < 1:
             raise UserError(f"the number of steps must be at least 1, got {steps}")
         config = self._scheduler.config
-        key = tokens if config.use_dynamic_shifting else 0, steps
+        key = (tokens if config.use_dynamic_shifting else 0, steps)
         if key not in self._known:
             slope = (config.max_shift - config.base_shift) / (config.max_image_seq_len - config.base_image_seq_len)
             mu = config.base_shift + slope * (tokens - config.base_image_seq_len)
@@ -35,6 +35,19 @@ class Schedule:
 
 
 def get_timesteps(pipeline: Any, image_seq_len: int, num_inference_steps: int, device: torch.device | str) -> Tensor:
-    """float32 1000·σ of each sampling step. `pipeline.scheduler` is left as it is."""
+    """Return the timesteps of sampling, shifted for the sequence length as FLUX does.
+
+    Args:
+        pipeline: Any object whose `scheduler` is a diffusers flow-matching scheduler. The scheduler is not changed.
+        image_seq_len: The number of image tokens.
+        num_inference_steps: The number of sampling steps.
+        device: The device of the result.
+
+    Returns:
+        1000·σ for each step, float32 [num_inference_steps].
+
+    Raises:
+        UserError: If there is less than one step.
+    """
     sigmas = Schedule(pipeline.scheduler.config).sigmas(image_seq_len, num_inference_steps)
     return 1000 * torch.tensor(sigmas[:-1], dtype=torch.float32, device=device)

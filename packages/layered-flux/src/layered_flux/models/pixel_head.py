@@ -1,6 +1,6 @@
-"""How a model without a VAE sees the flat picture and draws single pixels.
+"""The input and output layers of a model without a VAE, which sees and draws single pixels.
 
-B designs have N tokens of P pixels each, in L slots.
+Shapes: a batch has B designs, each with N tokens of P pixels in L slots. The backbone is D wide.
 """
 
 import torch
@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from layered_flux.models.codecs import NEUTRAL, PixelCodec
 from layered_flux.models.inputs import Inputs
 
-MASKS = 3  # The slot's own box, and those above and below it.
-EMBEDDED = PixelCodec.image_channels + MASKS
-CUES = EMBEDDED + 3  # And the place in the box: across, down, and the squared distance from its centre.
-FEATURES = 4  # That a token gives each of its pixels.
+MASKS = 3  # The masks of the slot's own box, of the boxes above it, and of those below it.
+EMBEDDED = PixelCodec.image_channels + MASKS  # The planes that are embedded into the backbone's input.
+CUES = EMBEDDED + 3  # A pixel's cues add its position in the box: x, y, and the squared distance from the centre.
+FEATURES = 4  # The number of features that a token passes to each of its pixels.
 
 
 class PixelHead(nn.Module):
-    """A small MLP, shared by all pixels, that finishes the backbone's output. It stands in for the decoder.
+    """A small MLP, shared by all pixels, that refines the backbone's output in place of a decoder.
 
-    For each pixel it gives alpha, a colour, and how far the flat picture shows through in place of that colour.
+    For each pixel it predicts alpha, a colour, and a gate that blends this colour with the flat picture's.
     """
 
     def __init__(self, dim: int, grid: int, width: int) -> None:
@@ -32,7 +32,7 @@ class PixelHead(nn.Module):
         self.last = nn.Linear(width // 2, 5)
 
     def observe(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """What is added to the backbone's input, [B, N, D], and each pixel's cues, [B, N, CUES, P]."""
+        """Return what to add to the backbone's input, [B, N, D], and each pixel's cues, [B, N, CUES, P]."""
         grid, slot, boxes = self.grid, inputs.ids[..., 0], inputs.boxes.float()
         steps = torch.arange(grid, device=slot.device) + 0.5
         xy = inputs.ids[..., 1:].flip(-1)[..., None] * grid + steps  # Pixel centres, [B, N, 2, grid].
@@ -54,32 +54,37 @@ class PixelHead(nn.Module):
         return self.image_embedder(cues[:, :, :EMBEDDED].flatten(2)) + self.box_embedder(geometry), cues
 
     def forward(self, coarse: Tensor, features: Tensor, cues: Tensor) -> Tensor:
-        """The clean tokens [B, N, 4·P], from the backbone's output and features."""
+        """Return the clean tokens [B, N, 4·P], given the backbone's output, its features and the pixels' cues."""
         pixels = self.grid**2
 
         def planes(x: Tensor, each: int) -> Tensor:
-            """[channels, B·N, each]: with so few channels, operations are only fast along the pixels."""
+            """Reshape to [channels, B·N, each]. With so few channels, operations are only fast along the pixels."""
             return x.float().reshape(coarse.shape[0] * coarse.shape[1], -1, each).transpose(0, 1)
 
+        # Each token gives the MLP a bias, two candidate colours, and a few features for each pixel.
         bias, colours, own = self.from_token(features).split(self.sizes, -1)
-        cues, rough, colours = (
-            planes(cues, pixels).contiguous(),
-            planes(coarse, pixels).contiguous(),
-            planes(colours, 1),
-        )
-        image, (off_backdrop, in_box, below_another) = cues[:3], cues[PixelCodec.image_channels - 1 :][:3]
-        unlike = (image - colours.contiguous().unflatten(0, (2, 3))).abs().flatten(0, 1)
-        seen = torch.cat([cues, rough, planes(own, pixels), 4 * unlike])
+        cues = planes(cues, pixels).contiguous()
+        rough = planes(coarse, pixels).contiguous()
+        colours = planes(colours, 1)
+        image = cues[:3]
+        off_backdrop, in_box, below_another = cues[PixelCodec.image_channels - 1 :][:3]
+        colour_distance = (image - colours.contiguous().unflatten(0, (2, 3))).abs().flatten(0, 1)
+
+        seen = torch.cat([cues, rough, planes(own, pixels), 4 * colour_distance])
         hidden = ((self.first.weight @ seen.flatten(1)).unflatten(1, (-1, pixels)) + planes(bias, 1)).relu_()
         hidden = torch.addmm(self.second.bias[:, None], self.second.weight, hidden.flatten(1)).relu_()
         out = torch.addmm(self.last.bias[:, None], self.last.weight, hidden).float().unflatten(1, (-1, pixels))
-        (rough_colour, rough_alpha), (tint, edge, shown) = rough.split([3, 1]), out.split([3, 1, 1])
-        # It starts shut where a layer above may cover the pixel. Else it opens everywhere, and no colour is learned.
+
+        rough_colour, rough_alpha = rough.split([3, 1])
+        tint, edge, shown = out.split([3, 1, 1])
+        # The gate starts closed where a higher layer may cover the pixel. Otherwise it would open everywhere, and the
+        # model would never learn hidden colours.
         gate = torch.sigmoid(shown + 3 - 6 * below_another * off_backdrop)
         colour = torch.lerp(colours[:3] + 0.25 * (rough_colour + tint), image, gate)
         raw = 0.5 + 0.5 * rough_alpha + edge
         alpha = raw.clamp(0, 1) * in_box
-        # An alpha past 0 or 1 costs nothing where that is right, and still has a gradient where it is wrong.
+        # A straight-through clamp: an alpha beyond 0 or 1 costs nothing where that is right, and still has a gradient
+        # where it is wrong.
         lenient = alpha.detach() + (raw - raw.detach()) * in_box
         clean = torch.cat([NEUTRAL + alpha * (colour - NEUTRAL), 2 * lenient - 1])
         return clean.transpose(0, 1).reshape(coarse.shape)

@@ -1,4 +1,4 @@
-"""Prompts as FLUX takes them: CLIP's pooled output, and T5's tokens padded without a mask."""
+"""Encode prompts as FLUX takes them: CLIP's pooled output, and T5's tokens padded without a mask."""
 
 import logging
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from layered_flux.models.inputs import Text
 
 log = logging.getLogger(__name__)
 CLIP_LENGTH = 77
-KEPT = 260  # Prompts: those of a run's evaluations, and the empty one.
+KEPT = 260  # The number of cached prompts, which is enough for a run's evaluations and the empty prompt.
 
 
 class Encoders(NamedTuple):
@@ -20,8 +20,8 @@ class Encoders(NamedTuple):
     t5: Any
 
 
-class Prompts:
-    """Loads the encoders when it first needs them, and keeps recent embeddings on the CPU."""
+class PromptEncoder:
+    """Encodes prompts. It loads the encoders on first use, and keeps the most recent embeddings on the CPU."""
 
     def __init__(self, load: Callable[[], Encoders], device: torch.device) -> None:
         self._load, self._device = load, device
@@ -34,6 +34,7 @@ class Prompts:
         return self._encoders is not None
 
     def unload(self) -> None:
+        """Free the encoders. Cached prompts stay, and a new prompt loads the encoders again."""
         self._encoders = None
 
     def __call__(self, prompt: str, length: int) -> Text:
@@ -46,7 +47,7 @@ class Prompts:
     @torch.no_grad()
     def _encode(self, prompt: str, length: int) -> Text:
         if self._encoders is None:
-            with torch.random.fork_rng(devices=[]):  # When they load must not matter to a run's dropout.
+            with torch.random.fork_rng(devices=[]):  # The time of loading must not affect a run's dropout.
                 self._encoders = self._load()
         clip_tokenizer, clip, t5_tokenizer, t5 = self._encoders
 

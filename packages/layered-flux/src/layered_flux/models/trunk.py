@@ -1,4 +1,4 @@
-"""What the backbone and the adapter share: diffusers' FLUX embedders and blocks, under diffusers' keys."""
+"""The part that the backbone and the adapter share: diffusers' FLUX embedders and blocks, under its names."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,22 +18,23 @@ from trainkeel.torch.kernels import with_fast_linears
 
 @dataclass(frozen=True)
 class FluxShape:
-    """The names and defaults are those of diffusers' config.json, but for the last two."""
+    """The sizes of a FLUX transformer. All but the last two have the names and defaults of diffusers' config.json."""
 
     in_channels: int = 64
     num_layers: int = 19
     num_single_layers: int = 38
     num_attention_heads: int = 24
     attention_head_dim: int = 128
-    joint_attention_dim: int = 4096  # 0: there is no text.
+    joint_attention_dim: int = 4096  # 0 means that the model takes no text.
     pooled_projection_dim: int = 768
     guidance_embeds: bool = False
     axes_dims_rope: tuple[int, ...] = (16, 56, 56)
     theta: float = 10_000
-    mlp_ratio: float = 4  # Of the single blocks.
+    mlp_ratio: float = 4  # It applies to the single blocks only.
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:
+        """Take the sizes from the content of a config.json."""
         known = {key: config[key] for key in cls.__dataclass_fields__ if key in config}
         known["axes_dims_rope"] = tuple(known.get("axes_dims_rope", cls.axes_dims_rope))
         return cls(**known)
@@ -44,6 +45,8 @@ class FluxShape:
 
 
 class Trunk(nn.Module):
+    """The input embedders, the double-stream blocks and the single-stream blocks."""
+
     def __init__(self, shape: FluxShape) -> None:
         super().__init__()
         self.shape, self.gradient_checkpointing = shape, False
@@ -55,17 +58,15 @@ class Trunk(nn.Module):
         if shape.joint_attention_dim:
             self.context_embedder = nn.Linear(shape.joint_attention_dim, shape.dim)
         self.x_embedder = nn.Linear(shape.in_channels, shape.dim)
-        double: list[Any] = [FluxTransformerBlock(*sizes) for _ in range(shape.num_layers)]
-        single: list[Any] = [
-            FluxSingleTransformerBlock(*sizes, shape.mlp_ratio) for _ in range(shape.num_single_layers)
-        ]
-        for block in (*double, *single):
-            block.attn.set_processor(SlotAttention())
+        double = [FluxTransformerBlock(*sizes) for _ in range(shape.num_layers)]
+        single = [FluxSingleTransformerBlock(*sizes, shape.mlp_ratio) for _ in range(shape.num_single_layers)]
         self.transformer_blocks, self.single_transformer_blocks = nn.ModuleList(double), nn.ModuleList(single)
+        for block in self.blocks:
+            block.attn.set_processor(SlotAttention())
         with_fast_linears(self)
 
     @property
-    def blocks(self) -> list[nn.Module]:
+    def blocks(self) -> list[Any]:
         return [*self.transformer_blocks, *self.single_transformer_blocks]
 
     @property
@@ -75,7 +76,9 @@ class Trunk(nn.Module):
     def run_blocks(
         self, tokens: Tensor, added: Tensor, sigma: Tensor, inputs: Inputs, after: Callable[[int, Tensor], Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """Embed tokens [B, N, C] at σ [B], add `added` [B, N, D], and pass each block's result through `after`.
+        """Embed tokens [B, N, C] at σ [B], add `added` [B, N, D], and run the blocks.
+
+        `after(index, h)` is called with each block's image tokens, and returns the input of the next block.
 
         Returns:
             The image tokens [B, N, D] and the modulation vector [B, D].
@@ -88,6 +91,7 @@ class Trunk(nn.Module):
             text, pooled = self.context_embedder(inputs.text.tokens.to(self.dtype)), inputs.text.pooled.to(self.dtype)
         guidance = [torch.full_like(sigma, 1000 * inputs.guidance)] if shape.guidance_embeds else []
         modulation = self.time_text_embed(1000 * sigma, *guidance, pooled)
+        # The text tokens come first in the sequence. They are all at position 0, and are never masked.
         rotation = rope(F.pad(inputs.ids, (0, 0, text.shape[1], 0)), shape.axes_dims_rope, shape.theta)
         mask = None if inputs.real is None else F.pad(inputs.real, (text.shape[1], 0), value=True)[:, None, None]
         for index, block in enumerate(self.blocks):

@@ -1,4 +1,4 @@
-"""What a fine-tune learns: a LoRA for the backbone, one for the adapter, and the slots' embedding."""
+"""What a fine-tune learns: a LoRA for the backbone, a LoRA for the adapter, and the slot embedding."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -17,13 +17,17 @@ PARTS = ("backbone", "adapter")
 
 
 @dataclass(frozen=True)
-class Tuning:
+class FineTuneWeights:
+    """The trained weights of a fine-tune, apart from any network."""
+
     backbone: Lora
     adapter: Lora
     layer_pe: Tensor  # [1, slots, 1, 1, D]
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor], config: LoraConfig, origin: object) -> Self:
+        """Invert `tensors`. Messages name the file `origin`."""
+
         def lora(prefix: str) -> Lora:
             own = {key: x for key, x in tensors.items() if key.startswith(prefix)}
             return lora_from(own, prefix, config.alpha / config.rank, origin)
@@ -31,19 +35,18 @@ class Tuning:
         return cls(lora("backbone."), lora("adapter."), tensors["layer_pe"])
 
     def tensors(self, config: LoraConfig) -> dict[str, Tensor]:
-        """With B rescaled, so that the config's alpha and rank give the same weights."""
+        """Flatten the weights, rescaling each B so that the config's alpha and rank give the same update."""
         tensors, scale = {"layer_pe": self.layer_pe.detach()}, config.alpha / config.rank
         for part in PARTS:
             lora: Lora = getattr(self, part)
-            rescaled = {
-                name: x if x.scale == scale else x._replace(b=x.b * (x.scale / scale)) for name, x in lora.items()
-            }
-            tensors |= lora_tensors(rescaled, f"{part}.")
+            # An unscaled B must stay the parameter itself, since `load_state_dict` writes through it.
+            rescaled = {name: x._replace(b=x.b * (x.scale / scale)) for name, x in lora.items() if x.scale != scale}
+            tensors |= lora_tensors({**lora, **rescaled}, f"{part}.")
         return tensors
 
 
-class Tuned:
-    """Freezes a network and gives it float32 LoRAs. As a part of a checkpoint, it holds only what learns."""
+class TrainableLoras:
+    """Freezes a network and adds float32 LoRAs to it. Its state dict holds only the weights that learn."""
 
     def __init__(self, network: Network, config: LoraConfig) -> None:
         self.network, self.config = network.requires_grad_(False), config
@@ -55,14 +58,14 @@ class Tuned:
                 parameter.data = parameter.data.float()
 
     def under_autocast(self) -> AbstractContextManager[Any]:
-        """Around forward and backward. peft would widen each input to float32, only for autocast to narrow it again."""
+        """Stop peft from casting each input to float32, which autocast would only undo. Wrap forward and backward."""
         from peft.helpers import disable_input_dtype_casting
 
         return disable_input_dtype_casting(self.network)
 
     def state_dict(self) -> dict[str, Tensor]:
         backbone, adapter = (lora_of(getattr(self.network, part)) for part in PARTS)
-        return Tuning(backbone, adapter, self.network.backbone.layer_pe).tensors(self.config)
+        return FineTuneWeights(backbone, adapter, self.network.backbone.layer_pe).tensors(self.config)
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
@@ -70,13 +73,13 @@ class Tuned:
             tensor.copy_(state[key])
 
     @torch.no_grad()
-    def start_from(self, tuning: Tuning, origin: object) -> None:
-        """Take over all of another fine-tune. Layers and slots that it lacks stay new."""
+    def start_from(self, tuning: FineTuneWeights, origin: object) -> None:
+        """Copy all weights of another fine-tune. Layers and slots that it lacks keep their initial values."""
         own, given, adapter = self.state_dict(), tuning.tensors(self.config), self.network.adapter
         slots = min(own["layer_pe"].shape[1], given["layer_pe"].shape[1])
         own["layer_pe"], given["layer_pe"] = own["layer_pe"][:, :slots], given["layer_pe"][:, :slots]
         for key, tensor in given.items():
-            if key.startswith("adapter.") and adapter is not None and adapter.is_dead(key.removeprefix("adapter.")):
+            if key.startswith("adapter.") and adapter is not None and adapter.is_unbuilt(key.removeprefix("adapter.")):
                 continue
             if key not in own or own[key].shape != tensor.shape:
                 found = f"has {key} {list(tensor.shape)}"

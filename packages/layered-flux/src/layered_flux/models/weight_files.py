@@ -1,6 +1,6 @@
-"""Filling a network on the meta device from safetensors, one tensor at a time."""
+"""Load safetensors into a network on the meta device, one tensor at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from layered_flux.models.lora import Lora
+from layered_flux.models.lora import NamedLoras
 from trainkeel.errors import UserError
 from trainkeel.io import read_json, reading
 
@@ -29,26 +29,24 @@ class WeightFiles:
                 self.files |= dict.fromkeys(file.keys(), path)
 
     def __getitem__(self, key: str) -> Tensor:
-        # Opened anew each time: the pages of a file that stayed mapped would double the resident memory.
+        # The file is reopened each time, because the pages of one that stayed mapped would double the memory in use.
         with safe_open(self.files[key], "pt") as file:
             tensor: Tensor = file.get_tensor(key)
         return tensor
 
 
 @torch.no_grad()
-def fill(
+def load_weights(
     model: nn.Module,
     source: WeightFiles,
-    loras: Sequence[tuple[object, Lora]],
+    loras: NamedLoras,
     device: torch.device,
     dtype: torch.dtype,
-    unused: Callable[[str], bool] = lambda key: False,
+    unused: Callable[[str], bool],
 ) -> None:
     """Give every parameter that is still on the meta device its stored value, with the LoRAs merged in float32.
 
-    Args:
-        loras: Each with its name for messages.
-        unused: Whether a stored key may have no place in the model.
+    A stored key without a place in the model is an error, unless `unused(key)` is true.
     """
     shapes = {key: p.shape for key, p in model.named_parameters() if p.is_meta}
     if missing := sorted(shapes.keys() - source.files.keys()):
@@ -57,14 +55,16 @@ def fill(
         raise UserError(f"{source.folder} holds the weight {foreign[0]}, for which its config.json has no place")
     check_loras(model, loras, unused)
     for key, shape in shapes.items():
-        if (tensor := source[key]).shape != shape:
+        tensor = source[key]
+        if tensor.shape != shape:
             raise UserError(f"{source.folder}: {key} is {list(tensor.shape)}, but its config.json says {list(shape)}")
         module, _, name = key.rpartition(".")
-        weight = merged(tensor.to(device), key, loras).to(dtype, copy=True)
+        weight = merge_loras(tensor.to(device), key, loras).to(dtype, copy=True)
         setattr(model.get_submodule(module), name, nn.Parameter(weight, requires_grad=False))
 
 
-def check_loras(model: nn.Module, loras: Sequence[tuple[object, Lora]], unused: Callable[[str], bool]) -> None:
+def check_loras(model: nn.Module, loras: NamedLoras, unused: Callable[[str], bool] = lambda key: False) -> None:
+    """Refuse a LoRA for a linear layer that the model lacks or has in another size, unless that key is `unused`."""
     shapes = {key: p.shape for key, p in model.named_parameters()}
     for origin, lora in loras:
         for name, (a, b, _) in lora.items():
@@ -72,7 +72,8 @@ def check_loras(model: nn.Module, loras: Sequence[tuple[object, Lora]], unused: 
                 raise UserError(f"{origin}: the model has no linear layer {name} of {a.shape[1]} → {len(b)}")
 
 
-def merged(weight: Tensor, key: str, loras: Sequence[tuple[object, Lora]]) -> Tensor:
+def merge_loras(weight: Tensor, key: str, loras: NamedLoras) -> Tensor:
+    """Return the weight `key` with every LoRA for it added, in float32. The given tensor is not changed."""
     name = key.removesuffix(".weight")
     for index, (a, b, scale) in enumerate(lora[name] for _, lora in loras if name in lora):
         weight = weight.to(torch.float32, copy=index == 0)

@@ -1,1 +1,1 @@
-"""The files of SynLayers and CLD."""
+"""Support for users of CLD and SynLayers: their config files, weights, checkpoints and helper functions."""

@@ -1,4 +1,4 @@
-"""The original's training checkpoints, `step_<n>/`, for those who keep their own loop."""
+"""The original project's training checkpoints, `step_<n>/`, for users who keep their own training loop."""
 
 import os
 import pickle
@@ -19,7 +19,8 @@ from trainkeel.errors import UserError
 from trainkeel.io import PathLike, atomic_file
 from trainkeel.torch import read_pickle, read_torch
 
-LAYER_PE, NAMES = "layer_pe.pth", "parameter_names"
+LAYER_PE = "layer_pe.pth"
+NAMES = "parameter_names"  # The key under which we add the parameters' names to an optimizer's state.
 # The order of a block's LoRA layers in the original's optimizer state. diffusers has since changed it.
 ORDER = ("proj_out", "to_q", "to_k", "to_v", "add_k_proj", "add_v_proj", "add_q_proj", "to_out.0", "to_add_out")
 
@@ -34,13 +35,30 @@ def save_checkpoint(
     step: int,
     save_dir: PathLike,
 ) -> Path:
-    """Write `save_dir/step_<step>`, whole or not at all, and return it. A part that is None is left out.
+    """Write a checkpoint in the original's layout, atomically. A part that is None is left out.
 
-    Call it on rank 0, as the original does, or on every rank to keep each one's random state: rank 0 writes the
-    folder, and the others leave `random_states_step_<step>_<rank>.pkl` beside it.
+    Call it on rank 0, as the original does, or on every rank to keep each rank's random state. Rank 0 writes the
+    folder, and the others write `random_states_step_<step>_<rank>.pkl` beside it.
+
+    Args:
+        transformer: The backbone. Its LoRA and its `layer_pe` are saved.
+        multiLayer_adater: The adapter, under the original's spelling. Its LoRA is saved.
+        optimizer: The backbone's optimizer.
+        optimizer_adapter: The adapter's optimizer.
+        scheduler: The backbone's learning rate scheduler.
+        scheduler_adapter: The adapter's learning rate scheduler.
+        step: The step, which names the folder.
+        save_dir: The folder that holds all checkpoints.
+
+    Returns:
+        The folder `save_dir/step_<step>`.
+
+    Raises:
+        UserError: If a model has no LoRA.
     """
     target, rank = Path(save_dir, f"step_{step}"), _rank()
-    parts = _parts(transformer, multiLayer_adater, optimizer, optimizer_adapter, scheduler, scheduler_adapter)
+    parts = _parts([transformer, multiLayer_adater], [optimizer, optimizer_adapter], [scheduler, scheduler_adapter])
+    backbone = _unwrapped(transformer)
     if rank:
         with atomic_file(_random_file(target, rank)) as file:
             pickle.dump(_random_state(step), file, 4)
@@ -50,19 +68,20 @@ def save_checkpoint(
         for name, (model, its_optimizer, its_scheduler) in parts.items():
             (folder / name).mkdir()
             if model is not None:
-                if not (lora := lora_of(model)):
+                lora = lora_of(model)
+                if not lora:
                     raise UserError(f"the {name} has no LoRA; add one with set_lora_into_transformer")
                 write_lora(lora, folder / name)
             if its_optimizer is not None:
-                names = _parameter_names(its_optimizer, model, parts["transformer"][0])
-                torch.save(
-                    its_optimizer.state_dict() | ({NAMES: names} if names else {}), folder / name / "optimizer.bin"
-                )
+                names = _parameter_names(its_optimizer, model, backbone)
+                state = its_optimizer.state_dict() | ({NAMES: names} if names else {})
+                torch.save(state, folder / name / "optimizer.bin")
             if its_scheduler is not None:
                 torch.save(its_scheduler.state_dict(), folder / name / "scheduler.bin")
-        if (layer_pe := getattr(parts["transformer"][0], "layer_pe", None)) is not None:
+        layer_pe = getattr(backbone, "layer_pe", None)
+        if layer_pe is not None:
             torch.save({"layer_pe": layer_pe.detach().to("cpu", copy=True)}, folder / LAYER_PE)
-        (folder / "random_states_0.pkl").write_bytes(pickle.dumps(_random_state(step), 4))
+        _random_file(folder, 0).write_bytes(pickle.dumps(_random_state(step), 4))
 
     write_sealed(target, "layered-flux-step", fill)
     return target
@@ -78,17 +97,38 @@ def load_checkpoint(
     ckpt_dir: PathLike,
     device: str | torch.device = "cuda",
 ) -> int:
-    """Restore every part that is not None, and the random generators. Returns the step, or 0 for bare weights.
+    """Restore every part that is not None, and the random generators, from a checkpoint in the original's layout.
 
-    Tensors go where their parameters are, whatever `device` says. Every file is read before anything changes.
+    All files are read and checked before anything is changed.
+
+    Args:
+        transformer: The backbone, which must already have its LoRA.
+        multiLayer_adater: The adapter, under the original's spelling. It must already have its LoRA.
+        optimizer: The backbone's optimizer. Its state is matched to the parameters by name.
+        optimizer_adapter: The adapter's optimizer.
+        scheduler: The backbone's learning rate scheduler.
+        scheduler_adapter: The adapter's learning rate scheduler.
+        ckpt_dir: A `step_<n>` folder.
+        device: Ignored, since each tensor goes to its parameter's device. It is kept for the original's signature.
+
+    Returns:
+        The checkpoint's step, or 0 if it holds only weights.
+
+    Raises:
+        FileNotFoundError: If the folder, or the file of a part that is not None, is missing.
+        UserError: If a file is damaged or does not fit its model or optimizer.
     """
     folder = Path(ckpt_dir)
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is not a checkpoint folder")
-    if (folder / MANIFEST).exists() and (damage := find_damage(folder)):
-        raise UserError(f"{folder} is damaged: {damage}")
-    parts = _parts(transformer, multiLayer_adater, optimizer, optimizer_adapter, scheduler, scheduler_adapter)
-    backbone, copies, scales, states = parts["transformer"][0], [], [], []
+    is_ours = (folder / MANIFEST).exists()
+    if is_ours and (error := find_damage(folder)):
+        raise UserError(f"{folder} is damaged: {error}")
+    parts = _parts([transformer, multiLayer_adater], [optimizer, optimizer_adapter], [scheduler, scheduler_adapter])
+    backbone = _unwrapped(transformer)
+
+    # First collect the changes: weights to copy, LoRA scales to set, and state dicts to load.
+    copies, scales, states = [], [], []
     for name, (model, its_optimizer, its_scheduler) in parts.items():
         if model is not None:
             path = _existing(folder / name / FILE)
@@ -97,7 +137,7 @@ def load_checkpoint(
                 raise UserError(f"{path} and the model's LoRA differ at {min(differing)}")
             for key, layer in lora_layers(model):
                 copies += [(own[key].a, stored[key].a, path), (own[key].b, stored[key].b, path)]
-                if (folder / MANIFEST).exists():  # The original's files hold no alpha, so the model keeps its own.
+                if is_ours:  # The original's files hold no alpha, so the model then keeps its own.
                     scales.append((layer, stored[key].scale))
         if its_optimizer is not None:
             path = _existing(folder / name / "optimizer.bin")
@@ -105,7 +145,8 @@ def load_checkpoint(
             states.append((its_optimizer, _by_name(read_torch(path), names, its_optimizer, path)))
         if its_scheduler is not None:
             states.append((its_scheduler, read_torch(_existing(folder / name / "scheduler.bin"))))
-    if (layer_pe := getattr(backbone, "layer_pe", None)) is not None:
+    layer_pe = getattr(backbone, "layer_pe", None)
+    if layer_pe is not None:
         copies.append((layer_pe, read_layer_pe(_existing(folder / LAYER_PE)), folder / LAYER_PE))
     for parameter, value, path in copies:
         if parameter.shape != value.shape:
@@ -121,12 +162,14 @@ def load_checkpoint(
         part.load_state_dict(state)
     if generators is None:
         return 0
-    if files[0] == _random_file(folder, _rank()):  # With rank 0's state, all ranks would draw the same noise.
+    # Restoring rank 0's state everywhere would give all ranks the same noise.
+    if files[0] == _random_file(folder, _rank()):
         _restore_random(generators)
     return int(generators["step"])
 
 
 def read_layer_pe(path: Path) -> Tensor:
+    """Read the slot embedding, [1, slots, 1, 1, width], from a layer_pe.pth."""
     stored = read_torch(path)
     layer_pe = stored.get("layer_pe") if isinstance(stored, dict) else None
     if not isinstance(layer_pe, Tensor) or layer_pe.ndim != 5:
@@ -134,12 +177,14 @@ def read_layer_pe(path: Path) -> Tensor:
     return layer_pe.detach()
 
 
-def _parts(*six: Any) -> dict[str, tuple[Any, Any, Any]]:
-    models = [_unwrapped(model) for model in six[:2]]
-    return {name: (models[i], six[2 + i], six[4 + i]) for i, name in enumerate(("transformer", "adapter"))}
+def _parts(models: list[Any], optimizers: list[Any], schedulers: list[Any]) -> dict[str, tuple[Any, Any, Any]]:
+    """Return the model, optimizer and scheduler that belong in each subfolder."""
+    triples = zip(map(_unwrapped, models), optimizers, schedulers, strict=True)
+    return dict(zip(("transformer", "adapter"), triples, strict=True))
 
 
 def _unwrapped(model: Any) -> Any:
+    """Remove the wrappers of data parallelism and of `torch.compile`."""
     while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
         model = model._orig_mod if hasattr(model, "_orig_mod") else model.module
     return model
@@ -152,40 +197,34 @@ def _existing(path: Path) -> Path:
 
 
 def _parameter_names(optimizer: Optimizer, *models: nn.Module | None) -> list[str]:
-    """In the optimizer's order; empty if the models do not have all its parameters."""
+    """Return the names of the optimizer's parameters in its order, or an empty list if the models lack any."""
     known = {id(p): name for model in reversed(models) if model is not None for name, p in model.named_parameters()}
     found = [known.get(id(p), "").replace(".default", "") for group in optimizer.param_groups for p in group["params"]]
     return found if all(found) else []
 
 
 def _by_name(state: dict[str, Any], names: Sequence[str], optimizer: Optimizer, path: Path) -> dict[str, Any]:
-    """The stored state, renumbered for an optimizer whose parameters have these names."""
+    """Renumber a stored optimizer state for an optimizer whose parameters have these names."""
     if not names:
         raise UserError(f"{path} is matched by name, so pass the model whose parameters its optimizer holds")
     numbers = [number for group in state["param_groups"] for number in group["params"]]
     stored = state.get(NAMES)
     if stored is None:
-        # The original lists layer_pe in both optimizers. It may have one owner here.
-        shared = ["layer_pe"] * (len(numbers) == len(names) + 1 and "layer_pe" not in names)
-        stored = sorted([*names, *shared], key=_original_place)
+        # The original lists layer_pe in both optimizers, while the user may have given it to only one.
+        has_extra = len(numbers) == len(names) + 1 and "layer_pe" not in names
+        stored = sorted([*names, "layer_pe"] if has_extra else names, key=_original_place)
     if len(stored) != len(numbers) or set(names) != set(stored) - ({"layer_pe"} - set(names)):
-        raise UserError(
-            f"{path} has the state of {len(numbers)} parameters, which are not the optimizer's {len(names)}"
-        )
+        raise UserError(f"{path} has the state of {len(numbers)} parameters, not of the optimizer's {len(names)}")
     if len(state["param_groups"]) != len(optimizer.param_groups):
         raise UserError(f"{path} has {len(state['param_groups'])} parameter groups, and the optimizer others")
-    number_of, position = dict(zip(stored, numbers, strict=True)), iter(range(len(names)))
-    moments = {
-        new: state["state"][number_of[name]] for new, name in enumerate(names) if number_of[name] in state["state"]
-    }
-    pairs = zip(state["param_groups"], optimizer.param_groups, strict=True)
-    return {
-        "state": moments,
-        "param_groups": [old | {"params": [next(position) for _ in new["params"]]} for old, new in pairs],
-    }
+    number_of, moments = dict(zip(stored, numbers, strict=True)), state["state"]
+    renumbered = {new: moments[number_of[name]] for new, name in enumerate(names) if number_of[name] in moments}
+    pairs = zip(state["param_groups"], optimizer.state_dict()["param_groups"], strict=True)
+    return {"state": renumbered, "param_groups": [old | {"params": new["params"]} for old, new in pairs]}
 
 
 def _original_place(name: str) -> tuple[int, int, int, str]:
+    """Return a key that sorts parameter names into the order of the original's optimizer state."""
     found = re.fullmatch(r"(single_)?transformer_blocks\.(\d+)\.(?:attn\.)?(.+)\.lora_([AB])\.weight", name)
     if found is None or found[3] not in ORDER:
         return 0, 0, 0, name
@@ -210,6 +249,6 @@ def _restore_random(state: dict[str, Any]) -> None:
     random.setstate(state["random_state"])
     np.random.set_state(state["numpy_random_seed"])
     torch.set_rng_state(state["torch_manual_seed"])
-    on_gpus = state.get("torch_cuda_manual_seed", [])
-    for index, one in enumerate(([on_gpus] if isinstance(on_gpus, Tensor) else on_gpus)[: torch.cuda.device_count()]):
-        torch.cuda.set_rng_state(one, index)
+    saved = state.get("torch_cuda_manual_seed", [])
+    on_gpus = [saved] if isinstance(saved, Tensor) else saved
+    torch.cuda.set_rng_state_all(on_gpus[: torch.cuda.device_count()])

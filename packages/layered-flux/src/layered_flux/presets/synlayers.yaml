@@ -1,4 +1,4 @@
-about: The same on SynLayers' generator; set synth.designs and, if you have them, synth.photos, and synth.art with synth.elements
+about: The cld fine-tune on SynLayers' generator; set synth.designs and, if you have them, synth.photos, and synth.art with synth.elements
 extends: cld
 train:
   run: {steps: 30000}

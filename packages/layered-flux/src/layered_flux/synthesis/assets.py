@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.random import Generator
 
-from layered_flux.formats.digests import file_digest, held_out
 from layered_flux.designs.design import Layer
 from layered_flux.designs.pictures import check_size, read_rgba, resized, size_of
+from layered_flux.formats.digests import file_digest, split_by_hash
 from trainkeel.errors import UserError
 from trainkeel.io import reading
 from trainkeel.vision.formats import open_picture
@@ -20,39 +20,39 @@ from trainkeel.vision.sources import select_images, suffix, walk
 
 log = logging.getLogger(__name__)
 FONTS = ("ttf", "otf", "ttc")
-SMALL = 160  # Pictures that are needed at no more than this side stay in memory.
+SMALL = 160  # Pictures that are drawn at no more than this side are cached as thumbnails.
 
 
 @dataclass(frozen=True)
 class Assets:
-    """Files by their content's digest, so copies count once and are never on both sides of a split."""
+    """Files identified by a digest of their content, so copies count once and never fall on both sides of a split."""
 
     files: tuple[Path, ...]
     digests: tuple[str, ...]
 
     def split(self, fraction: float) -> tuple["Assets", "Assets"]:
-        """Those for training, and those held out; with too few to split, both are all of them."""
-        held = held_out(list(self.digests), fraction)
-        return (self._where([not x for x in held]), self._where(held)) if any(held) else (self, self)
-
-    def _where(self, chosen: list[bool]) -> "Assets":
-        indices = np.flatnonzero(chosen)
-        return Assets(tuple(self.files[i] for i in indices), tuple(self.digests[i] for i in indices))
+        """Return the training files and the held-out ones. If none is held out, both are all of them."""
+        train, held = split_by_hash(zip(self.files, self.digests, strict=True), self.digests, fraction)
+        if not held:
+            return self, self
+        return Assets(*zip(*train, strict=True)), Assets(*zip(*held, strict=True))
 
     def pick(self, rng: Generator) -> Path:
+        """Return a random file."""
         return self.files[rng.integers(len(self.files))]
 
     def picture(self, rng: Generator, side: int) -> tuple[np.ndarray, str]:
-        """One picture without its clear margin, good for drawing at up to `side` pixels, and its name in words."""
+        """Return a random picture without its margin, large enough to draw at `side` pixels, and its name in words."""
         for _ in range(100):
             path = self.pick(rng)
-            if (pixels := _small(path, side) if side <= SMALL else _trimmed(path)) is not None:
+            pixels = _thumbnail(path, path.stat().st_mtime_ns, side) if side <= SMALL else _trimmed(path)
+            if pixels is not None:
                 return pixels, re.sub(r"[\s_-]+", " ", path.stem).strip()
         raise UserError(f"the pictures beside {path} are wholly transparent")
 
 
 def open_assets(folder: str, key: str, suffixes: Collection[str] = ()) -> Assets:
-    """All pictures below a folder, or all files with these `suffixes`."""
+    """Open all pictures below a folder or, if `suffixes` are given, all files with those."""
     root = Path(folder)
     if not root.is_dir():
         raise UserError(f"{key}={folder} is not a folder")
@@ -67,12 +67,13 @@ def open_assets(folder: str, key: str, suffixes: Collection[str] = ()) -> Assets
 
 
 def _readable(paths: list[Path], key: str) -> list[Path]:
-    """Collections of clip art hold a few giants; those are named and left out."""
+    """Return the paths that can be read. Collections of clip art often hold a few giants, which only get a warning."""
     good, problems = [], []
     for path in paths:
         try:
             with reading(path, "an image"), path.open("rb") as file:
-                check_size((picture := open_picture(file, str(path))).size, path)
+                picture = open_picture(file, str(path))
+                check_size(picture.size, path)
                 picture.verify()
             good.append(path)
         except UserError as error:
@@ -86,19 +87,18 @@ def _readable(paths: list[Path], key: str) -> list[Path]:
 
 def _trimmed(path: Path) -> np.ndarray | None:
     layer = Layer.at(read_rgba(path), 0, 0).tightened()
-    if layer is None:
-        log.warning("%s is wholly transparent, and is left out", path)
-    return None if layer is None else layer.pixels
-
-
-def _small(path: Path, side: int) -> np.ndarray | None:
-    return _thumbnail(path, path.stat().st_mtime_ns, side)
+    if layer is not None:
+        return layer.pixels
+    log.warning("%s is wholly transparent, and is left out", path)
+    return None
 
 
 @lru_cache(maxsize=10_000)
-def _thumbnail(path: Path, changed: int, side: int) -> np.ndarray | None:
+def _thumbnail(path: Path, modified: int, side: int) -> np.ndarray | None:
+    """Return the picture with its longer side at most 1.5·side. `modified` only makes an edited file miss the cache."""
     pixels = _trimmed(path)
-    if pixels is None or (scale := 1.5 * side / max(pixels.shape[:2])) >= 1:
+    if pixels is None or 1.5 * side >= max(pixels.shape[:2]):
         return pixels
+    scale = 1.5 * side / max(pixels.shape[:2])
     width, height = (max(1, round(length * scale)) for length in size_of(pixels))
     return resized(pixels, (width, height))

@@ -1,4 +1,4 @@
-"""What the generator draws by itself: gradients, flat shapes and words."""
+"""The built-in elements of the generator: gradients, flat shapes and words."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -13,7 +13,8 @@ from layered_flux.designs.pictures import opaque, to_bytes
 from trainkeel.io import reading
 
 SUPERSAMPLING = 2
-# Whether the points (u, v), from -1 to 1 over the box, are in the shape. k, in [0, 1), sets its proportions.
+# Each function tests whether the points (u, v), which run from -1 to 1 over the box, lie inside the shape. The number
+# k, in [0, 1), sets its proportions.
 SHAPES: dict[str, Callable[[np.ndarray, np.ndarray, float], np.ndarray]] = {
     "ellipse": lambda u, v, k: u * u + v * v <= 1,
     "ring": lambda u, v, k: (u * u + v * v <= 1) & (u * u + v * v >= (0.35 + 0.4 * k) ** 2),
@@ -43,11 +44,12 @@ WORDS = (
 
 
 def colour_name(colour: np.ndarray) -> str:
+    """Return the name of the nearest of `COLOURS`."""
     return list(COLOURS)[int(np.square(np.array(list(COLOURS.values())) - colour).sum(1).argmin())]
 
 
 def gradient(rng: Generator, side: int) -> tuple[np.ndarray, str]:
-    """RGBA pixels that run between two colours in any direction, and their description."""
+    """Draw a linear gradient between two random colours, and return its RGBA pixels and its description."""
     start, end = rng.random((2, 3))
     angle, steps = rng.uniform(0, 2 * np.pi), np.linspace(-0.5, 0.5, side)
     across, down = np.cos(angle), np.sin(angle)
@@ -57,7 +59,7 @@ def gradient(rng: Generator, side: int) -> tuple[np.ndarray, str]:
 
 
 def shape(rng: Generator, size: Size) -> tuple[np.ndarray, str]:
-    """An antialiased shape of one colour that fills `size`, or that falls short of it by less than a pixel."""
+    """Draw an antialiased shape of one colour that fills `size` to within a pixel, and return it with its name."""
     name, colour = list(SHAPES)[rng.integers(len(SHAPES))], rng.integers(256, size=3)
     insets = rng.random((2, 2)) * min(1, min(size) / 4) * (rng.random() < 0.5)
     u, v = (
@@ -65,13 +67,13 @@ def shape(rng: Generator, size: Size) -> tuple[np.ndarray, str]:
         for length, (near, far) in zip(size, insets, strict=True)
     )
     u, v = u[None], v[:, None]
-    u, v = ((u, v), (u, -v), (v, u), (v, -u))[rng.integers(4) if rng.random() < 0.5 else 0]  # Mostly upright.
+    u, v = ((u, v), (u, -v), (v, u), (v, -u))[rng.integers(4) if rng.random() < 0.5 else 0]  # Most shapes stay upright.
     coverage = Image.fromarray(SHAPES[name](u, v, rng.random()) * np.uint8(255)).reduce(SUPERSAMPLING)
     return _tinted(coverage, colour), f"{colour_name(colour)} {name}"
 
 
 def text(rng: Generator, width: int, limit: int, font_file: Path | None) -> tuple[np.ndarray, str]:
-    """One or two words or numbers in one colour, `width` wide unless that is higher than `limit`."""
+    """Draw one or two words or numbers, `width` wide but at most `limit` high, and return them with a name."""
     words = (WORDS[i] if i < len(WORDS) else str(rng.integers(1, 100)) for i in rng.integers(len(WORDS) + 4, size=2))
     line = " ".join(list(words)[: 1 + (rng.random() < 0.3)])
     line, colour = (line, line.title(), line.upper())[rng.integers(3)], rng.integers(256, size=3)

@@ -1,1 +1,1 @@
-"""Training from scratch, and fine-tuning FLUX."""
+"""The trainers of the diffusion models and of the poster splitter."""

@@ -1,4 +1,4 @@
-"""One trainer for both codecs: all weights of a pixel model, or the LoRAs of a FLUX."""
+"""The trainer of the diffusion models. It trains all weights of a pixel model, or the LoRAs of a FLUX model."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from layered_flux.config import TrainConfig
-from layered_flux.data.batches import designs_at, noised
+from layered_flux.data.batches import batch_indices, noisy_batch
 from layered_flux.data.cache import ExampleCache
 from layered_flux.data.sources import Designs, read_ahead, spread
 from layered_flux.designs.boxes import FIRST_LAYER
@@ -17,7 +17,7 @@ from layered_flux.evaluation.published_scores import NAMES, Scores, score_design
 from layered_flux.formats.files import DesignFiles
 from layered_flux.formats.samples import Sample
 from layered_flux.models.inputs import Example
-from layered_flux.models.tuning import Tuned
+from layered_flux.models.tuning import TrainableLoras
 from layered_flux.stored import INFO, PART, Stored, dtype_of, new_model
 from layered_flux.synthesis.generator import DesignGenerator
 from layered_flux.training.updater import Updater
@@ -32,14 +32,16 @@ from trainkeel.vision.sources import usable_cores
 
 
 def metric_name(score: str) -> str:
+    """Return the logged name of a published score, such as `eval/layer_psnr` for `Layer PSNR`."""
     return f"eval/{score.lower().replace(' ', '_')}"
 
 
 def _check_layers(designs: Designs, slots: int) -> None:
-    """As far as it can be told without reading pictures; the rest is refused as it is encoded."""
+    """Refuse designs with too many layers, where that is known without decoding. Encoding refuses the rest."""
     most, name = 0, ""
     if isinstance(designs, DesignGenerator):
-        most, name = designs.config.elements[1] + (designs.config.text > 0) + ("photos" in designs.assets), "synth"
+        name = "synth"
+        most = designs.config.elements[1] + (designs.config.text > 0) + ("photos" in designs.assets)
     elif isinstance(designs, DesignFiles):
         samples = (item for _, item in designs.items if isinstance(item, Sample))
         most, name = max(((len(sample.entries), str(sample.folder)) for sample in samples), default=(0, ""))
@@ -48,12 +50,16 @@ def _check_layers(designs: Designs, slots: int) -> None:
 
 
 class LayerTrainer(Trainer):
-    info, shardable = INFO, True
+    """Trains a `LayeredFlux` on `designs` by flow matching, and scores it on the held-out designs `held`."""
+
+    info = INFO
+    shardable = True
 
     def __init__(self, config: TrainConfig, designs: Designs, held: Designs, runtime: Runtime) -> None:
         self.ranks = self.runtime = runtime
         self.designs, self.held = designs, held
-        self._scorers = Ranks() if runtime.sharded else runtime  # A sharded network runs on all ranks at once.
+        # A sharded network needs all ranks in every pass, so each rank then scores all designs.
+        self._scorers = Ranks() if runtime.sharded else runtime
         if config.run.strategy == "fsdp" and config.model.codec != "vae" and config.optimizer.name == "prodigy":
             raise UserError("optimizer.name=prodigy needs whole weights; with run.strategy=fsdp use adamw or muon")
         self.metric_modes = {metric_name(name): "max" for name in NAMES}
@@ -61,24 +67,27 @@ class LayerTrainer(Trainer):
             _check_layers(some, config.model.slots)
         self.share = runtime.share(config.batch_size, parts=config.accumulation)
         workers = config.data.workers
-        if workers == "auto":  # Small pictures keep threads waiting for the interpreter.
+        if workers == "auto":  # With small pictures, threads would only wait for the GIL.
             workers = min(8, usable_cores()) if config.model.size > 128 else 0
         self.workers: int = workers
         self.config = config = replace(config, run=runtime.config, data=replace(config.data, workers=workers))
+
         seed_globals(config.run.seed, "weights")
         self.model = new_model(config, runtime.device, dtype_of(runtime), on_host=runtime.sharded)
-        if isinstance(held, DesignFiles):  # Now: once a run has begun, mending a file would make it other data.
+        # Check now, because repairing a file after the run has begun would count as a change of data.
+        if isinstance(held, DesignFiles):
             runtime.on_all(self._check_held_out)
         network = self.model.network.train()
-        self.tuned = Tuned(network, config.lora) if config.model.codec == "vae" else None
+        self.tuned = TrainableLoras(network, config.lora) if config.model.codec == "vae" else None
         trunks = [trunk for trunk in (network.backbone, network.adapter) if trunk]
         for trunk in trunks:
             trunk.gradient_checkpointing = config.gradient_checkpointing
-        # A fine-tune shards what is frozen. Its LoRAs are small, and Prodigy needs them whole.
+        # A fine-tune shards only the frozen weights. Its LoRAs are small, and Prodigy needs them whole.
         loras = [p for p in network.parameters() if self.tuned and p.requires_grad]
         for parameter in loras:
             parameter.data = parameter.data.to(runtime.device)
         shards = shard(network, [block for trunk in trunks for block in trunk.blocks], runtime, loras)
+
         self.updater = Updater(PART, shards, config.optimizer, config.run.steps)
         self.state = {**self.updater.state, PART: self.tuned or shards}
         self.identity = {"data.source": designs.fingerprint, "data.eval_source": held.fingerprint}
@@ -90,7 +99,9 @@ class LayerTrainer(Trainer):
         self._loss = runtime.compiled(network.loss)
 
     def initialise(self) -> None:
-        if (origin := self.config.run.init_from) is None:
+        """Load the weights of `run.init_from`, if it is set."""
+        origin = self.config.run.init_from
+        if origin is None:
             return
         stored, ours = Stored(origin), self.config.model
         if stored.config.model.codec != ours.codec:
@@ -104,12 +115,14 @@ class LayerTrainer(Trainer):
         start_from(self.updater.model, stored.read(PART), PART, origin)
 
     def prepare(self, folder: Path | None) -> None:
+        """Encode the training designs into the cache, and then unload the text encoders."""
         config, prompts = self.config, self.model.prompts
         if not config.data.cache or folder is None:
             return
         key = [self.identity, config.model.size, config.run.precision]
         self.cache = ExampleCache(folder / "cache" / "examples", key, len(self.designs), self._encode, self.runtime)
         if prompts is not None:
+            # Encode the prompts of the evaluations while the encoders are loaded.
             for caption in ("", *(design.caption for design in self._scored())):
                 prompts(caption, config.model.text_length)
             prompts.unload()
@@ -119,12 +132,13 @@ class LayerTrainer(Trainer):
 
     def step(self, step: int) -> dict[str, Any]:
         config, cache = self.config, self.cache
-        indices, seeds = designs_at(step, config, len(self.designs), cache.lengths if cache else None)
-        first, size, chunks = self.runtime.rank * self.share, self.share // config.accumulation, []
+        indices, seeds = batch_indices(step, config, len(self.designs), cache.lengths if cache else None)
+        first = self.runtime.rank * self.share
+        size, chunks = self.share // config.accumulation, []
         for start in range(first, first + self.share, size):
-            mine = indices[start : start + size].tolist()
-            examples = [cache[index] for index in mine] if cache else list(self._encode(mine))
-            batch = noised(examples, seeds[start : start + size], config, self.model)
+            chunk = indices[start : start + size].tolist()
+            examples = [cache[index] for index in chunk] if cache else list(self._encode(chunk))
+            batch = noisy_batch(examples, seeds[start : start + size], config, self.model)
             with self.tuned.under_autocast() if self.tuned and config.run.precision == "bf16" else nullcontext():
                 with self.runtime.autocast():
                     loss = self._loss(*batch).mean()
@@ -137,24 +151,29 @@ class LayerTrainer(Trainer):
             self.model._check_layers(len(design.layers), f"{design.name} has")
 
     def _scored(self) -> Iterator[Design]:
-        """This rank's share of the designs that are scored during training."""
+        """Yield this rank's share of the designs that are scored during training."""
         indices = spread(len(self.held), self.config.eval.designs)
         return read_ahead(self.held, indices[self._scorers.rank :: self._scorers.size], self.workers)
 
     def evaluate(self, step: int) -> dict[str, Any]:
+        """Return the published scores on the held-out designs, and pictures of the predicted and true layers."""
+
         def score() -> tuple[Scores, dict[int, tuple[Design, Design]]]:
             scores, shown = Scores(), {}
             for number, truth in enumerate(self._scored()):
                 result = self.model.decompose(truth.image, truth.boxes, truth.caption, seed=self.config.run.seed)
                 scores += score_design(truth, result, result.boxes)
-                if (place := number * self._scorers.size + self._scorers.rank) < self.config.eval.shown:
-                    shown[place] = result, truth
+                position = number * self._scorers.size + self._scorers.rank
+                if position < self.config.eval.shown:
+                    shown[position] = result, truth
             return scores, shown
 
         with evaluating(self.model), outer_weights(self.model.network), self.runtime.autocast():
-            found = self._scorers.on_all(score)
-        values: dict[str, Any] = {metric_name(k): v for k, v in sum((x for x, _ in found), Scores()).means().items()}
-        if shown := {place: pair for _, pairs in found for place, pair in pairs.items()}:
-            for side, name in enumerate(("layers", "true_layers")):
-                values[name] = Image(design_rows([shown[place][side] for place in sorted(shown)]))
+            by_rank = self._scorers.on_all(score)
+        total = sum((scores for scores, _ in by_rank), Scores())
+        values: dict[str, Any] = {metric_name(name): mean for name, mean in total.means().items()}
+        shown = {position: pair for _, pairs in by_rank for position, pair in pairs.items()}
+        if shown:
+            results, truths = zip(*(shown[position] for position in sorted(shown)), strict=True)
+            values |= {"layers": Image(design_rows(results)), "true_layers": Image(design_rows(truths))}
         return values

@@ -1,4 +1,4 @@
-"""The optimizers of a network, and their rate."""
+"""The optimizers of a network and their learning rate schedule."""
 
 import io
 from contextlib import redirect_stdout
@@ -17,7 +17,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class Updater(BaseUpdater[M]):
-    """Each parameter has one optimizer, and one clip covers all. The rate follows from the step."""
+    """Assigns each parameter to one optimizer, clips all gradients together, and sets the step's learning rate."""
 
     def __init__(self, name: str, network: M, config: OptimizerConfig, total: int) -> None:
         super().__init__(name, network)
@@ -29,9 +29,11 @@ class Updater(BaseUpdater[M]):
         self.optimizers = {owner: self._optimizer(owner, parameters) for owner, parameters in groups.items()}
 
     def _owner(self, key: str, parameter: Tensor) -> str:
-        if self.config.name == "prodigy":  # It estimates one rate for all that it is given.
+        """Return the name of the optimizer that trains this parameter."""
+        # Prodigy estimates one learning rate, so each network gets its own optimizer.
+        if self.config.name == "prodigy":
             return f"prodigy_{key.partition('.')[0]}"
-        if isinstance(self.model, PosterNetworks):  # All but the thin first and last layers.
+        if isinstance(self.model, PosterNetworks):  # Muon takes all but the thin first and last layers.
             matrix = parameter.ndim > 1 and min(parameter.shape[:2]) >= 16
         else:
             matrix = parameter.ndim == 2 and "transformer_blocks" in key and ".norm." not in key
@@ -43,19 +45,21 @@ class Updater(BaseUpdater[M]):
             return make_optimizer(owner, parameters, lr=lr, betas=betas, weight_decay=decay)
         from prodigyopt import Prodigy
 
-        with redirect_stdout(io.StringIO()):  # It announces its kind of decay.
+        with redirect_stdout(io.StringIO()):  # Prodigy prints which kind of weight decay it uses.
             prodigy: torch.optim.Optimizer = Prodigy(
                 parameters, lr, betas, weight_decay=decay, use_bias_correction=True, safeguard_warmup=True
             )
         return prodigy
 
     def update(self, step: int) -> dict[str, Tensor | float]:
+        """Apply the accumulated gradients, and return the gradient norm and the learning rates to log."""
         warmup, cooldown = as_count(self.config.warmup, self.total), as_count(self.config.cooldown, self.total)
-        rate = self.config.lr * cooldown_schedule(step, warmup, cooldown, self.total)
-        set_learning_rate(self.optimizers.values(), rate)
+        lr = self.config.lr * cooldown_schedule(step, warmup, cooldown, self.total)
+        set_learning_rate(self.optimizers.values(), lr)
         norm = self.gather_gradients()
         self.apply(step, norm, self.config.clip)
-        found = {
-            f"{name}/lr": rate * x.param_groups[0]["d"] for name, x in self.optimizers.items() if "d" in x.defaults
-        }
-        return {"gradient_norm": norm, **(found or {"lr": rate})}
+        if self.config.name != "prodigy":
+            return {"gradient_norm": norm, "lr": lr}
+        # Prodigy's effective learning rate is the scheduled one times its estimate `d`.
+        effective = {f"{name}/lr": lr * x.param_groups[0]["d"] for name, x in self.optimizers.items()}
+        return {"gradient_norm": norm, **effective}

@@ -1,4 +1,4 @@
-"""All scores of a set of results, beside the baselines'."""
+"""Accumulate all scores of a set of results, and those of the baselines."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -21,20 +21,23 @@ from trainkeel.vision import Moments, frechet_distance
 if TYPE_CHECKING:
     from torch import nn
 
-CLEAR = Layer.at(np.zeros((1, 1, 4), np.uint8), 0, 0)  # What a true layer without a partner is scored against.
+EMPTY = Layer.at(np.zeros((1, 1, 4), np.uint8), 0, 0)  # A true layer without a partner is scored against this.
+MODEL = "model"  # The key of the results' own scores, beside those of the baselines.
 
 
-class Tally:
-    """Takes one design at a time, so memory stays flat.
+class Scorer:
+    """Scores one design at a time, so that no pictures are kept in memory.
 
     Args:
-        features, feature_weights: The network for FID, as for `FeatureNetwork`; None for no FID.
+        features: The network for FID, as `FeatureNetwork` takes it. Without one, FID is not computed.
+        feature_weights: A file with that network's weights.
+        device: The device for that network.
     """
 
     def __init__(
         self, features: "str | nn.Module | None" = None, feature_weights: PathLike | None = None, device: str = "cpu"
     ) -> None:
-        self.scores = {name: Scores() for name in ("", *BASELINES)}
+        self.scores = {name: Scores() for name in (MODEL, *BASELINES)}
         self.compared: list[DesignScore] = []
         self.moments = {name: (Moments(), Moments()) for name in ("Layer FID", "Composite FID")}
         self.network = None
@@ -50,17 +53,16 @@ class Tally:
     def add(
         self, truth: Design, boxes: Sequence[Box], result: Design, by_index: bool, slots: Sequence[Box] | None
     ) -> None:
-        """Score one result, and the baselines, which get the true `boxes`.
+        """Score one result and the baselines, which are given the true `boxes`.
 
-        Args:
-            by_index: As for `compare`.
-            slots: The boxes in which the result says that its layers lie, as for `windows_of`.
+        `by_index` is passed to `compare`, and `slots`, the layer boxes that the result states, to `windows_of`.
         """
-        self.compared.append(compared := compare(truth, result, by_index, boxes))
+        compared = compare(truth, result, by_index, boxes)
+        self.compared.append(compared)
         windows, merged = windows_of(boxes, truth.size, slots), result.merged
-        partners = (CLEAR if x.partner is None else result.layers[x.partner] for x in compared.layers)
+        partners = (EMPTY if x.partner is None else result.layers[x.partner] for x in compared.layers)
         result = replace(result, layers=tuple(partners))
-        self.scores[""] += score_design(truth, result, windows, merged)
+        self.scores[MODEL] += score_design(truth, result, windows, merged)
         for name, baseline in all_baselines(truth.image, boxes).items():
             self.scores[name] += score_design(truth, baseline, windows)
         if self.network is None:
@@ -77,20 +79,21 @@ class Tally:
         moments.update(self.network(torch.tensor(pixels).permute(2, 0, 1)[None])[0].numpy())
 
     def summary(self, ranks: Ranks | None = None) -> dict[str, Any]:
-        """Return the figures of all ranks' results."""
+        """Gather the results of all ranks, and return their mean scores and counts."""
         ranks = ranks or Ranks()
         gathered = ranks.gather((self.scores, self.moments))
-        # The ranks took the designs in turns, and the standard error's draws depend on the order.
+        # Restore the order in which the designs were dealt to the ranks, since the standard error depends on it.
         compared = [x for turn in zip_longest(*ranks.gather(self.compared)) for x in turn if x is not None]
         totals = {name: sum((scores[name] for scores, _ in gathered), Scores()) for name in self.scores}
-        found: dict[str, Any] = totals[""].means() | summarise(compared) | {"alpha_iou_se": standard_error(compared)}
+        found: dict[str, Any] = totals[MODEL].means() | summarise(compared)
+        found["alpha_iou_se"] = standard_error(compared)
         for name in self.moments if self.network else ():
             a, b = Moments(), Moments()
             for _, moments in gathered:
                 a.merge(moments[name][0])
                 b.merge(moments[name][1])
             found[name] = frechet_distance(a.mean, a.covariance, b.mean, b.covariance)
-        counts = {"designs": len(totals[""].values["Composite PSNR"]), "layers": len(totals[""].values["Layer PSNR"])}
+        counts = {"designs": len(compared), "layers": sum(len(design.layers) for design in compared)}
         counts["predicted_layers"] = sum(design.predicted for design in compared)
         baselines = {name: totals[name].means() for name in BASELINES}
         paired = dict(Counter("index" if design.by_index else "assignment" for design in compared))
