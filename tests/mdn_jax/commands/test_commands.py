@@ -147,6 +147,7 @@ def test_code_that_a_model_names_is_imported_only_on_request(run, capsys, tmp_pa
         mdn_jax.load_model(tmp_path / "b", allow_code=True)
 
 
+@pytest.mark.slow
 def test_a_killed_run_continues_exactly(run, tmp_path):
     words = ["train", *KEYS, f"data.source={run.parent}/table.csv", "--out", str(tmp_path)]
     with start(python("-m", "mdn_jax", *words)) as process:
@@ -158,6 +159,7 @@ def test_a_killed_run_continues_exactly(run, tmp_path):
     assert all(files[name] == straight_files[name] for name in ("model.safetensors", "raw.safetensors", "course.json"))
 
 
+@pytest.mark.slow
 def test_batches_shard_over_devices_with_the_same_result_and_no_torch(run):
     script = f"""
 import sys, jax, mdn_jax, numpy as np

@@ -94,6 +94,7 @@ def test_a_change_of_sign_is_other_data():
     assert checked(theta, theta).rough_fingerprint() != checked(theta, -theta).rough_fingerprint()
 
 
+@pytest.mark.slow
 def test_what_is_judged_and_what_is_ignored_is_said(tmp_path, caplog):
     run, table = tmp_path / "run", tmp_path / "test.csv"
     pairs = mdn_jax.draw_simulations(mdn_jax.get_task("two_moons"), 30, seed=5)

@@ -96,6 +96,7 @@ def test_rounding_continues_a_run_with_a_warning(tmp_path, caplog):
     assert "differ slightly" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_run_does_not_continue_with_swapped_columns(tmp_path):
     keys = {"run.steps": 2, "data.simulations": 200, "eval.simulations": 20, "eval.draws": 20}
     mdn_jax.train(tmp_path, preset="tiny", task=task(), overrides=keys)

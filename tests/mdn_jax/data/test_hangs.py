@@ -25,6 +25,7 @@ def thetas(count, chunk, batched=False):
     return found
 
 
+@pytest.mark.slow
 def test_a_row_that_overruns_the_limit_fails_alone_and_leaves_no_process(tmp_path):
     keys = {"task": TASK, "task_kwargs": {"folder": str(tmp_path)}, "simulations": 6, "max_seconds": 2}
     mdn_jax.simulate(tmp_path / "sims", overrides={"data": keys})
@@ -35,6 +36,7 @@ def test_a_row_that_overruns_the_limit_fails_alone_and_leaves_no_process(tmp_pat
     wait_until_gone(hung_processes(tmp_path))
 
 
+@pytest.mark.slow
 def test_the_limit_holds_for_a_batched_task_that_is_drawn_for_training(tmp_path):
     kwargs = {"folder": str(tmp_path), "batched": True}
     data, theta = DataConfig(task=TASK, task_kwargs=kwargs, chunk=2, max_seconds=1), thetas(4, 2, batched=True)
@@ -49,6 +51,7 @@ def test_a_limit_that_cannot_be_enforced_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
 def test_a_hung_simulator_ends_with_its_command(tmp_path, number):
     words = ["simulate", "--out", tmp_path / "sims", f"data.task={TASK}", f"data.task_kwargs.folder={tmp_path}"]
     with start(python("-m", "mdn_jax", *words)) as process:

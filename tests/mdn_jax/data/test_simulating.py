@@ -20,6 +20,7 @@ def read(folder):
     return read_source(str(folder), DataConfig())
 
 
+@pytest.mark.slow
 def test_exceptions_and_dead_workers_cost_one_row_each_and_are_recorded(tmp_path, caplog):
     results = simulate(tmp_path / "a", "fragile", "data.simulations=60", "data.chunk=10", workers=2)
     failures = json.loads((tmp_path / "a/failures.json").read_text())["failures"]

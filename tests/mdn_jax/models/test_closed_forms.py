@@ -9,6 +9,7 @@ import mdn_jax
 from mdn_jax import Rows
 from tests.mdn_jax.conftest import small_fit
 
+pytestmark = pytest.mark.slow  # Each test compiles and trains a model of its own.
 N, TEST = 8000, slice(0, 1000)
 TRAIN = slice(1000, None)
 

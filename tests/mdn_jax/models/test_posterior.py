@@ -35,6 +35,7 @@ def test_named_columns_are_matched_in_any_order(awkward):
         posterior.log_prob(theta, {"seen": x[:, 0]})
 
 
+@pytest.mark.slow
 def test_a_run_can_start_from_another_model(awkward, tmp_path):
     posterior, theta, x = awkward
     settings = {"run.init_from": str(posterior.save(tmp_path / "model")), "run.steps": 1, "optimizer.lr": 0}
@@ -74,6 +75,7 @@ def test_density_cdf_quantile_and_draws_agree(awkward):
     np.testing.assert_allclose((draws <= quantiles[:, None]).mean(1), u * [1, 1], atol=0.02)
 
 
+@pytest.mark.slow
 def test_methods_can_be_jitted_vmapped_and_differentiated(awkward):
     posterior, theta, x = awkward
     theta, x = theta[1:4].astype("f4"), x[1:4].astype("f4")
@@ -103,6 +105,7 @@ class Pooled(nn.Module):
         return nn.Dense(3)(x.values).mean(-2)
 
 
+@pytest.mark.slow
 def test_an_own_summary_network_with_data_on_a_bound_and_missing_rows(tmp_path, caplog):
     rng = np.random.default_rng(0)
     theta = np.concatenate([[0, 1], rng.random(1998)])

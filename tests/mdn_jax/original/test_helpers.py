@@ -94,3 +94,16 @@ def test_a_saver_replaces_only_what_orbax_wrote(tmp_path):
     assert_same(mdn_jax.load_MDN(tmp_path / "ckpt_0", Mdn, KEY, [4], 2, 3)[1], variables)
     assert [(tmp_path / f"ckpt_{dim}/notes.txt").read_text() for dim in (0, 1)] == ["mine"] * 2
     assert sorted(os.listdir(tmp_path)) == ["ckpt_0", "ckpt_1", "ckpt_2"] and (tmp_path / "ckpt_2").is_symlink()
+
+
+def test_a_full_disk_is_noticed_before_orbax_starts_to_write(tmp_path):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    save = mdn_jax.save_MDN  # It is imported before the limit holds.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**19, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            save(tmp_path, 0, {"kernel": np.ones(3)})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not os.listdir(tmp_path)

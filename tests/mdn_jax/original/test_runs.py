@@ -10,7 +10,9 @@ from mdn_jax.runtime.compiling import compiled
 from tests.recorded_cases import DATA
 
 RUNS = DATA / "mdn_jax" / "runs"
-NAMES = ["separate", "implicit", "shared", "shared_constant", "mixed", "count", "far_mixed", "far_count"]
+# Each layout compiles for many seconds, so only the first is a quick test.
+OTHERS = ["implicit", "shared", "shared_constant", "mixed", "count", "far_mixed", "far_count"]
+NAMES = ["separate", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
 
 
 @pytest.mark.parametrize("name", NAMES)
