@@ -11,7 +11,7 @@ def main():
 
 @pytest.fixture(scope="session")
 def runs(tmp_path_factory):
-    """Finished runs of preset tiny, to read only: vae and prior."""
+    """A folder with the finished runs `vae` and `prior` of the preset tiny. Tests must not change them."""
     folder = tmp_path_factory.mktemp("runs")
     lsgm.train(folder / "vae", preset="tiny")
     lsgm.train_prior(folder / "vae", folder / "prior")
@@ -20,5 +20,5 @@ def runs(tmp_path_factory):
 
 @pytest.fixture
 def no_report(monkeypatch):
-    """Drawing the curves takes longer than a short run does."""
+    """Skip the report, because drawing its curves takes longer than a short run does."""
     monkeypatch.setattr("trainkeel.training.loop.write_report", lambda folders: None)

@@ -1,4 +1,4 @@
-"""What a user brings: small networks, data and settings."""
+"""Small networks, data and settings that stand in for a user's own."""
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ SMALL_PRIOR = SMALL | {"likelihood.tol": 1e-3, "model.num_channels": 16, "model.
 
 
 def pictures(count=40, side=8, channels=3):
-    """Bars of a random colour and place."""
+    """Return images of one bar each, with a random colour and position."""
     rng, images = np.random.default_rng(0), np.zeros((count, side, side, channels), np.uint8)
     images[np.arange(count), rng.integers(side, size=count)] = rng.integers(64, 256, (count, 1, channels))
     return images
@@ -29,7 +29,7 @@ class Encoder(nn.Module):
 
 
 def pair(latents=3, outputs=6):
-    """For 8×8 colour images."""
+    """Return an encoder and a decoder for 8×8 colour images."""
     return Encoder(192, latents), nn.Sequential(nn.Linear(latents, outputs * 64), nn.Unflatten(1, (outputs, 8, 8)))
 
 
@@ -63,7 +63,7 @@ def gaussian_eps(sde, s2):
 
 
 def mixture_eps(sde, weights, means, s2):
-    """Likewise for a mixture of isotropic Gaussians, which diffuses component by component."""
+    """The best prediction of the noise for a mixture of isotropic Gaussians, which diffuses component by component."""
     weights, means, s2 = (torch.tensor(x, dtype=torch.float64) for x in (weights, means, s2))
 
     def predict(z, t):

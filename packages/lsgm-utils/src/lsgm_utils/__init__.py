@@ -2,5 +2,5 @@
 
 import lazy_loader
 
-# The public names stand in __init__.pyi and load on first use, so that `--help` does not wait for torch.
+# __init__.pyi lists the public names. Each loads on first use, so that `--help` does not wait for torch.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -14,23 +14,22 @@ from trainkeel.commands import (
     add_allow_code,
     add_import_paths,
     add_overrides,
-    add_reconstruct_flags,
-    add_sample_flags,
     add_weights,
     calling,
 )
+from trainkeel.vision.commands import add_eval_split, add_reconstruct_flags, add_sample_flags
 
 _call = partial(calling, lsgm)
 
 
 def _prior_config(args: Namespace) -> Any:
+    """Resolve the config that `train-prior --print-config` shows, with the keys that it inherits from `--from`."""
     if args.source is None:
         return _call("prior_config", TRAINING)(args)
     from lsgm_utils.training.origin import resolve_request
 
-    return resolve_request(
-        args.source, args.out, args.preset, args.config, args.overrides, allow_code=args.allow_code
-    ).config
+    request = resolve_request(args.source, args.out, args.preset, args.config, args.overrides, args.allow_code)
+    return request.config
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,8 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     add_reconstruct_flags(cli.add_reading("reconstruct", _call("reconstruct"), "pass images through the VAE"))
 
-    parser = add_allow_code(cli.add_reading("eval", _call("evaluate"), "score a model, as JSON"))
-    parser.add_argument("--split", default="test", choices=["test", "validation"])
+    add_eval_split(add_allow_code(cli.add_reading("eval", _call("evaluate"), "score a model, as JSON")))
 
     cli.add_export(_call("export"))
 

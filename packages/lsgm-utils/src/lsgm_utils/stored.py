@@ -1,4 +1,4 @@
-"""Trained models on disk: runs, checkpoints and exports."""
+"""Loading and exporting the trained models in runs, checkpoints and exports."""
 
 from pathlib import Path
 from typing import Any, TypeVar
@@ -7,21 +7,15 @@ import torch
 from torch import nn
 
 from lsgm_utils.config import PATH_KEYS, PriorTrainConfig, TrainConfig
-from lsgm_utils.data.original_files import read_original_data
+from lsgm_utils.models import building
 from lsgm_utils.models.autoencoder import Autoencoder, build_diffusers
-from lsgm_utils.models.building import (
-    Networks,
-    build_autoencoder,
-    build_prior,
-    build_sde,
-    build_vae,
-    made_by_user,
-    own_network,
-)
+from lsgm_utils.models.building import Networks, own_network
 from lsgm_utils.models.config import VAEConfig
 from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.models.prior import ScorePrior
 from lsgm_utils.models.vae import VAE
+from lsgm_utils.original.data_files import read_data
+from lsgm_utils.probability.tensors import format_shape
 from trainkeel.commands import PYTHON_OBJECT, Weights, untrusted_code
 from trainkeel.config import load_config, to_dict
 from trainkeel.errors import UserError
@@ -32,24 +26,26 @@ from trainkeel.vision.sources import Store
 
 PACKAGE = "lsgm-utils"
 PARTS = ("vae", "prior")
-NO_DATA = "<not set>"  # The data.source of an imported model or a published preset.
 M = TypeVar("M", bound=nn.Module)
 
 
 def describe(model: LSGM, **more: Any) -> dict[str, Any]:
-    """What a checkpoint needs, besides its config and weights, to build the networks again."""
+    """Return what a checkpoint needs, besides its config and weights, to build the networks again."""
     info: dict[str, Any] = {"package": PACKAGE, "version": Stored.version, **more}
     info["stage"] = 1 if model.prior is None else 2
     if isinstance(model.vae, VAE):
         info["vae"] = {"shape": model.vae.shape, "config": to_dict(model.vae.config)}
     elif model.vae is not None:
         info["vae"] = {"shape": model.vae.shape, "diffusers": model.vae.diffusers_config}
-    return info | ({} if model.prior is None else {"prior": {"shape": model.prior.shape}})
+    if model.prior is not None:
+        info["prior"] = {"shape": model.prior.shape}
+    return info
 
 
 def require_shape(images: ImageSet, vae: VAE | Autoencoder | None) -> ImageSet:
+    """Return the images, after checking that they have the shape that the autoencoder takes."""
     if vae is not None and images.shape != vae.shape:
-        found, taken = ("×".join(map(str, shape)) for shape in (images.shape, vae.shape))
+        found, taken = format_shape(images.shape), format_shape(vae.shape)
         raise UserError(f"data.channels and data.image_size give images of {found}; the model takes {taken}")
     return images
 
@@ -57,7 +53,10 @@ def require_shape(images: ImageSet, vae: VAE | Autoencoder | None) -> ImageSet:
 class Stored(ImageModel[TrainConfig | PriorTrainConfig]):
     """A verified checkpoint or export of this package."""
 
-    package, schemas, trained_parts, path_keys = PACKAGE, (TrainConfig, PriorTrainConfig), PARTS, PATH_KEYS
+    package = PACKAGE
+    schemas = (TrainConfig, PriorTrainConfig)
+    trained_parts = PARTS
+    path_keys = PATH_KEYS
 
     def refuse_foreign(self) -> None:
         if self.path.is_file() and self.path.suffix.lower() in (".pt", ".pth"):
@@ -67,34 +66,39 @@ class Stored(ImageModel[TrainConfig | PriorTrainConfig]):
         return read_data(path)
 
     def model(self, networks: Networks = None) -> LSGM:
-        with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's generator alone.
-            parts = self.vae(own_network(networks, "vae")), self._prior(networks)
-        return LSGM(*parts, self.config.sampling, self.config.likelihood).eval()
+        """Build the stored model, in eval mode on the CPU."""
+        with torch.random.fork_rng(devices=[]):  # Loading must not advance the caller's random generator.
+            vae = self.vae(own_network(networks, "vae"))
+            prior = self._prior(own_network(networks, "prior"))
+        return LSGM(vae, prior, self.config.sampling, self.config.likelihood).eval()
 
     def vae(self, own: Any) -> VAE | Autoencoder | None:
-        if (about := self.info.get("vae")) is None:
+        """Build the stored VAE or autoencoder, if there is one. `own` is the caller's networks for it, or None."""
+        metadata = self.info.get("vae")
+        if metadata is None:
             return None
-        if "config" in about:
-            config = load_config(VAEConfig, about["config"])
+        if "config" in metadata:
+            config = load_config(VAEConfig, metadata["config"])
             self._refuse_code(config.backbone, own)
-            return self._loaded(build_vae(config, tuple(about["shape"]), own), "vae")
+            return self._loaded(building.build_vae(config, tuple(metadata["shape"]), own), "vae")
         assert isinstance(self.config, PriorTrainConfig)
-        if about["diffusers"]:
-            made = build_diffusers(about["diffusers"])
+        if metadata["diffusers"]:
+            networks = build_diffusers(metadata["diffusers"])
         else:
-            source, kwargs = str(self.config.autoencoder.source), self.config.autoencoder.kwargs
+            source = str(self.config.autoencoder.source)
             self._refuse_code(source, own)
-            made = made_by_user(own, source, kwargs, "autoencoder.source", "vae")
-        return self._loaded(build_autoencoder(made, tuple(about["shape"])), "vae")
+            networks = building.made_by_user(own, source, self.config.autoencoder.kwargs, "autoencoder.source", "vae")
+        return self._loaded(building.build_autoencoder(networks, tuple(metadata["shape"])), "vae")
 
-    def _prior(self, networks: Networks) -> ScorePrior | None:
-        if not isinstance(config := self.config, PriorTrainConfig):
+    def _prior(self, own: Any) -> ScorePrior | None:
+        if not isinstance(self.config, PriorTrainConfig):
             return None
-        own, shape = own_network(networks, "prior"), tuple(self.info["prior"]["shape"])
-        self._refuse_code(config.model.backbone, own)
-        return self._loaded(build_prior(config.model, build_sde(config.sde), shape, own), "prior")
+        self._refuse_code(self.config.model.backbone, own)
+        sde, shape = building.build_sde(self.config.sde), tuple(self.info["prior"]["shape"])
+        return self._loaded(building.build_prior(self.config.model, sde, shape, own), "prior")
 
     def _refuse_code(self, name: str, own: object) -> None:
+        """Refuse to import the factory that a stored config names, unless the caller has allowed it."""
         if own is None and not self.allow_code and name not in ("light", "nvae", "mlp", "ncsnpp", PYTHON_OBJECT):
             raise untrusted_code(self.path, name)
 
@@ -107,13 +111,6 @@ class Stored(ImageModel[TrainConfig | PriorTrainConfig]):
         return model.eval()
 
 
-def read_data(path: Path) -> Store | None:
-    """This package's own kinds of `data.source`."""
-    if str(path) == NO_DATA:
-        raise UserError("data.source is not set: an imported model or a published preset names no images")
-    return read_original_data(path)
-
-
 def load_model(
     path: PathLike,
     *,
@@ -123,18 +120,45 @@ def load_model(
     allow_code: bool = False,
     networks: Networks = None,
 ) -> LSGM:
-    """The model of a run or an export, in eval mode.
+    """Load the model of a run or an export.
 
     Args:
-        checkpoint: `best` (the last, if the run ranks none), `last`, or a step.
-        weights: `auto` takes the EMA where there is one.
-        allow_code: Import the `module:factory` that the model names for a network.
-        networks: Your own networks, as for `train`, to load the weights into.
+        path: A run folder, a checkpoint or an export.
+        checkpoint: "best", "last" or a step. If the run ranks no checkpoints, "best" is the last.
+        weights: "ema", "raw", or "auto" for the EMA weights where there are any.
+        device: Where to put the model.
+        allow_code: Whether to import a `module:factory` that the stored config names for a network.
+        networks: Your own networks, as for `train` and `train_prior`, to load the weights into.
+
+    Returns:
+        The model, in eval mode.
+
+    Raises:
+        UserError: If `path` holds no intact model of this package, or the model needs code that is not allowed.
+
+    Example:
+        >>> from lsgm_utils import train
+        >>> _ = train("vae", preset="tiny", overrides=["run.steps=1", "eval.shown=0"])
+        >>> load_model("vae").sample(2).shape
+        torch.Size([2, 1, 28, 28])
     """
     return Stored(path, checkpoint, weights, allow_code=allow_code).model(networks).to(device)
 
 
 def export(path: PathLike, out: PathLike, *, checkpoint: str | int = "best", weights: Weights = "auto") -> Path:
-    """Write a model's weights and config, without optimizers or history, into the folder `out`."""
+    """Write a model's weights and config to a folder, without optimizers or history.
+
+    Args:
+        path: A run folder, a checkpoint or an export.
+        out: The folder to write.
+        checkpoint: "best", "last" or a step.
+        weights: "ema", "raw", or "auto" for the EMA weights where there are any.
+
+    Returns:
+        The export's path.
+
+    Raises:
+        UserError: If `path` holds no intact model of this package, or `out` would replace one of its inputs.
+    """
     stored = Stored(path, checkpoint, weights)
     return stored.export(out, [part for part in PARTS if part in stored.info])

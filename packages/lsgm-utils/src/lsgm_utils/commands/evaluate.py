@@ -1,4 +1,4 @@
-"""`eval`: the scores of a trained model on its test data."""
+"""The `eval` command, which scores a trained model on its test data."""
 
 import dataclasses
 import logging
@@ -13,10 +13,10 @@ from torch import Tensor
 from lsgm_utils.commands.sample import draw_samples
 from lsgm_utils.config import PriorTrainConfig, StageConfig, refuse_idle_keys
 from lsgm_utils.data.latents import LatentSet, open_latents, require_latent_shape, split_latents
-from lsgm_utils.diffusion.ode import require_traceable
+from lsgm_utils.diffusion.trace import require_traceable
 from lsgm_utils.evaluation.likelihood import likelihood_scores
+from lsgm_utils.evaluation.reader import Reader
 from lsgm_utils.models.building import Networks
-from lsgm_utils.models.encoding import Reader
 from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.stored import Stored, require_shape
 from trainkeel.commands import Weights
@@ -31,7 +31,7 @@ from trainkeel.vision.metrics import principal_distance
 
 log = logging.getLogger(__name__)
 EVAL_KEYS = ("data.", "eval.", "likelihood.", "sampling.", "latents.", "run.seed")
-LATENT_FEATURES = 3072  # Larger latents are pooled down to so many numbers before their covariance is taken.
+LATENT_FEATURES = 3072  # Larger latents are pooled to this many values before their covariance is taken.
 
 
 def evaluate(
@@ -48,8 +48,21 @@ def evaluate(
     """Score a model's likelihood and its samples.
 
     Args:
-        data: Replaces `data.source`, as in `train`; for a prior on an array, the latents to score.
-        split: test (the source's own test set, else the held-out examples), or validation.
+        path: A run folder, a checkpoint or an export.
+        data: An array or a dataset in place of `data.source`. For a prior on an array, these are the latents to score.
+        split: "test" for the source's own test set, or its held-out examples if it has none; or "validation".
+        overrides: Changes to the `data.`, `eval.`, `likelihood.`, `sampling.` and `latents.` keys, or to `run.seed`.
+        checkpoint: "best", "last" or a step.
+        weights: "ema", "raw", or "auto" for the EMA weights where there are any.
+        allow_code: Whether to import a `module:factory` that the stored config names.
+        networks: Your own networks, as for `train` and `train_prior`, to load the weights into.
+
+    Returns:
+        The scores by name, such as `nelbo` (or `latent_nll` without a VAE) and `frechet_distance`.
+
+    Raises:
+        UserError: If the model or the data cannot be opened, or an override would have no effect.
+        SolverError: If the ODE cannot be solved.
     """
     check_scored_split(split)
     stored = Stored(path, checkpoint, weights, overrides, EVAL_KEYS, allow_code)
@@ -67,13 +80,13 @@ def evaluate(
     test: ImageSet | LatentSet
     if model.vae is None:
         train, test = _latents(stored, data)
-        workers, samples = 0, _latent_samples(model, config, runtime, train, test)
+        samples = _score_latents(model, config, runtime, train, test) if config.eval.samples else {}
     else:
         opened = stored.open_splits(data)
         test = require_shape(getattr(opened, split), model.vae)
         fitted = stored.images_to_fit(opened, test) if config.eval.samples else None
-        workers, samples = workers_for(test, config.data.workers), _image_samples(model, config, runtime, fitted, test)
-    reader = Reader(Subset(test, config.eval.test_images), runtime, config.eval.batch_size, workers, config.run.seed)
+        samples = _score_images(model, config, runtime, fitted, test) if config.eval.samples else {}
+    reader = Reader(Subset(test, config.eval.test_images), config, runtime)
     results = {"step": stored.checkpoint.step, "weights": stored.weights_used, "data": test.name, "images": len(reader)}
     results |= likelihood_scores(model, reader, config.likelihood, "likelihood")
     results.pop("kl_per_channel", None)
@@ -81,8 +94,8 @@ def evaluate(
 
 
 def _latents(stored: Stored, data: object | None) -> tuple[LatentSet | None, LatentSet]:
-    """Return the training latents, if they are at hand, and those to score."""
-    config, shape = stored.config, tuple(stored.info["prior"]["shape"])
+    """Return the training latents, or None if they are not at hand, and the latents to score."""
+    config = stored.config
     assert isinstance(config, PriorTrainConfig)
     for_images = ["data.source", "data.eval_source", "eval.features", "eval.sample_reference"]
     refuse_idle(stored.changed, for_images, "on a prior trained on an array; name other latents as latents.eval_source")
@@ -95,10 +108,12 @@ def _latents(stored: Stored, data: object | None) -> tuple[LatentSet | None, Lat
         return train, test
     key = "eval_source" if "latents.eval_source" in stored.changed else "source"
     whole = open_latents(getattr(config.latents, key) if data is None else data, f"latents.{key}")
-    return _training_latents(stored) if config.eval.samples else None, require_latent_shape(whole, shape)
+    require_latent_shape(whole, tuple(stored.info["prior"]["shape"]))
+    return (_training_latents(stored) if config.eval.samples else None), whole
 
 
 def _training_latents(stored: Stored) -> LatentSet | None:
+    """Return the latents that the prior was trained on, or None if they have changed or cannot be opened."""
     config = stored.trained
     assert isinstance(config, PriorTrainConfig)
     fraction = 0 if config.latents.eval_source else config.data.eval_fraction
@@ -110,37 +125,36 @@ def _training_latents(stored: Stored) -> LatentSet | None:
     return train if train.fingerprint == stored.checkpoint.about.get("identity", {}).get("latents.source") else None
 
 
-def _about_samples(model: LSGM, config: StageConfig) -> dict[str, Any]:
+def _sampling_settings(model: LSGM, config: StageConfig) -> dict[str, Any]:
+    """Report how the samples were drawn. A VAE alone uses no solver."""
     settings = dataclasses.asdict(config.sampling)
     used = settings if model.prior else {key: settings[key] for key in ("temperature", "batch_statistics")}
     return {"samples": config.eval.samples, "sampling": used}
 
 
-def _latent_samples(
-    model: LSGM, config: StageConfig, runtime: Runtime, fitted: LatentSet | None, scored: LatentSet
+def _score_latents(
+    model: LSGM, config: StageConfig, runtime: Runtime, train: LatentSet | None, test: LatentSet
 ) -> dict[str, Any]:
-    if not (count := config.eval.samples):
-        return {}
+    """Compare sampled latents with `test`, on the principal components of `train` or, without it, of `test`."""
 
     def features(batches: Iterator[Tensor], rows: int, title: str | None = None) -> np.ndarray:
         flat = (z.flatten(1).cpu() for z in batches)
         pooled = (F.adaptive_avg_pool1d(z, min(z.shape[1], LATENT_FEATURES)) for z in flat)
         return np.concatenate(list(in_turns(pooled, rows, runtime, title)))
 
-    real, of = ((scored, scored), "the scored latents") if fitted is None else ((fitted, scored), "the latents")
-    readers = [Reader(Subset(latents, config.eval.fit_images), runtime, config.eval.batch_size) for latents in real]
-    train, test = (features((z for z, _, _ in reader.batches(None)), len(reader)) for reader in readers)
-    fake = features(draw_samples(model, count, config.run.seed, config.eval.batch_size, runtime), count, "sampling")
-    return _about_samples(model, config) | runtime.on_main(lambda: principal_distance(train, test, fake, of))
+    subsets = [Subset(latents, config.eval.fit_images) for latents in (train or test, test)]
+    fitted, real = (features((z for z, _, _ in Reader(x, config, runtime).batches(None)), len(x)) for x in subsets)
+    drawn = draw_samples(model, config.eval.samples, config.run.seed, config.eval.batch_size, runtime)
+    fake = features(drawn, config.eval.samples, "sampling")
+    basis = "the scored latents" if train is None else "the latents"
+    return _sampling_settings(model, config) | runtime.on_main(lambda: principal_distance(fitted, real, fake, basis))
 
 
-def _image_samples(
+def _score_images(
     model: LSGM, config: StageConfig, runtime: Runtime, train: ImageSet | None, test: ImageSet
 ) -> dict[str, Any]:
-    settings = config.eval
-    if not settings.samples:
-        return {}
-    drawn = draw_samples(model, settings.samples, config.run.seed, settings.batch_size, runtime)
+    """Compare sampled images with `test`, by the Fréchet distance of pixels and, with `eval.features`, the FID."""
+    drawn = draw_samples(model, config.eval.samples, config.run.seed, config.eval.batch_size, runtime)
     workers = workers_for(train or test, config.data.workers)
-    scores = score_samples(drawn, train, test, settings, runtime, workers, open_scorer(settings, runtime))
-    return _about_samples(model, config) | scores
+    scores = score_samples(drawn, train, test, config.eval, runtime, workers, open_scorer(config.eval, runtime))
+    return _sampling_settings(model, config) | scores

@@ -1,4 +1,4 @@
-"""Images through a model's autoencoder and back."""
+"""The `reconstruct` command, which passes images through a model's autoencoder."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lsgm_utils.evaluation.reader import Reader
 from lsgm_utils.models.building import Networks
-from lsgm_utils.models.encoding import Reader
 from lsgm_utils.stored import Stored, require_shape
 from trainkeel.commands import Weights
 from trainkeel.config import Overrides
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 from trainkeel.vision.commands import check_reconstruct_request, write_reconstructions
-from trainkeel.vision.data import Subset, workers_for
+from trainkeel.vision.data import Subset
 
 
 def reconstruct(
@@ -30,13 +30,25 @@ def reconstruct(
     allow_code: bool = False,
     networks: Networks = None,
 ) -> dict[str, Any]:
-    """Decode the middle of each image's posterior into `out`; without it, return the results as `images`.
+    """Encode images without noise, and decode them again.
 
     Args:
-        out: A .png with each image above its reconstruction, or an .npz (`arr_0`, and the images' `names`).
-        source: By default the model's own data.
-        split: train, validation, test or all. The default is all of a `source`, else test.
-        n: At most so many, evenly spread; by default 32 for a picture and otherwise all.
+        path: A run folder, a checkpoint or an export.
+        out: A .png, which shows each image above its reconstruction, or an .npz with `arr_0` and the images' `names`.
+        source: The images, as for `data.source` or as an array or a dataset. By default they are the model's own data.
+        split: "train", "validation", "test" or "all". The default is all of a `source`, and otherwise "test".
+        n: The largest number of images, which are evenly spaced. The default is 32 for a .png, and otherwise all.
+        overrides: Changes to the `data.` keys.
+        checkpoint: "best", "last" or a step.
+        weights: "ema", "raw", or "auto" for the EMA weights where there are any.
+        allow_code: Whether to import a `module:factory` that the stored config names.
+        networks: Your own networks, as for `train` and `train_prior`, to load the weights into.
+
+    Returns:
+        A summary of what was written. Without `out`, it holds the reconstructions as `images`.
+
+    Raises:
+        UserError: If the model has no autoencoder, the images do not fit it, or `out` would replace an input.
     """
     stored = Stored(path, checkpoint, weights, overrides, ["data."], allow_code)
     if "vae" not in stored.info:
@@ -47,8 +59,7 @@ def reconstruct(
     whole = require_shape(stored.open_split(source, split, default="test"), model.vae)
 
     def reconstruct_batches(images: Subset) -> Iterator[Tensor]:
-        reader = Reader(images, runtime, config.eval.batch_size, workers_for(whole, config.data.workers))
-        for x, thresholds, _ in reader.batches(model.vae):
+        for x, thresholds, _ in Reader(images, config, runtime).batches(model.vae):
             with runtime.autocast():
                 fake = model.reconstruct(x, thresholds)
             yield torch.stack([x, fake], 1)

@@ -1,4 +1,4 @@
-"""New images, or latents, from a model."""
+"""The `sample` command, which draws new images or latents from a model."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -20,12 +20,12 @@ from trainkeel.vision.commands import check_image_file, check_sample_count, seed
 
 
 def draw_samples(model: LSGM, count: int, seed: int, batch_size: int, runtime: Runtime) -> Iterator[Tensor]:
-    """This rank's batches of `count` samples: every `runtime.size`-th, each with a seed of its own."""
+    """Yield this rank's batches of `count` samples. Each batch has its own seed, so the ranks do not change them."""
     for rows, generator in seeded_batches(count, seed, batch_size, runtime):
         size = rows.stop - rows.start
-        with runtime.autocast():  # Batch statistics need a whole batch, also at the end.
+        with runtime.autocast():  # With batch statistics, the last batch must be drawn whole too.
             samples = model.sample(batch_size if model.sampling.batch_statistics else size, generator=generator)[:size]
-        if not samples.isfinite().all():  # Rounding would turn them into valid pixels.
+        if not samples.isfinite().all():  # Converting them to integers would hide the failure.
             raise RunError("some samples hold NaN or infinity; lower sampling.temperature")
         yield samples
 
@@ -43,12 +43,27 @@ def sample(
     allow_code: bool = False,
     networks: Networks = None,
 ) -> dict[str, Any]:
-    """Draw `n` images into `out`, a .png grid or an .npz (`arr_0`); without `out`, return them as `images`.
-
-    A prior that was trained on an array gives `latents`, in that array's units.
+    """Draw new images from a model, or new latents from a prior that was trained on an array.
 
     Args:
-        temperature: In place of `sampling.temperature`.
+        path: A run folder, a checkpoint or an export.
+        n: The number of samples.
+        out: A .png for a grid, or an .npz, which holds the samples as `arr_0`. Latents need an .npz.
+        seed: The seed of the noise.
+        temperature: Replaces `sampling.temperature`.
+        overrides: Changes to the `sampling.` keys.
+        checkpoint: "best", "last" or a step.
+        weights: "ema", "raw", or "auto" for the EMA weights where there are any.
+        allow_code: Whether to import a `module:factory` that the stored config names.
+        networks: Your own networks, as for `train` and `train_prior`, to load the weights into.
+
+    Returns:
+        `n`, `seed`, `temperature` and the `path` that was written. Without `out`, the samples take its place: as
+        `images` [n, H, W, C], or as `latents` in the units of the array.
+
+    Raises:
+        UserError: If the model cannot be opened, an argument is invalid, or `out` would replace an input.
+        RunError: If the solver fails or a sample is not finite.
     """
     check_sample_count(n)
     if temperature is not None and not 0 <= temperature < np.inf:

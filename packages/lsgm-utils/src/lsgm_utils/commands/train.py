@@ -4,7 +4,8 @@ from typing import Any
 
 from lsgm_utils.config import PATH_KEYS, refuse_idle_keys, train_config
 from lsgm_utils.models.building import Networks, own_network
-from lsgm_utils.stored import PACKAGE, read_data
+from lsgm_utils.original.data_files import read_data
+from lsgm_utils.stored import PACKAGE
 from lsgm_utils.training.vae_stage import VAEStage
 from trainkeel.commands import refuse_other_run
 from trainkeel.config import Overrides, Sources, absolute_paths, named_keys

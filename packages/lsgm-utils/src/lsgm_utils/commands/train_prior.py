@@ -5,7 +5,7 @@ from typing import Any
 from lsgm_utils.config import PATH_KEYS, refuse_idle_keys
 from lsgm_utils.models.building import Networks, own_network
 from lsgm_utils.stored import PACKAGE
-from lsgm_utils.training.origin import open_origin, resolve_request, saved_key
+from lsgm_utils.training.origin import open_origin, resolve_request, saved_value
 from lsgm_utils.training.prior_stage import PriorStage
 from trainkeel.commands import refuse_other_run
 from trainkeel.config import Overrides, Sources, named_keys
@@ -48,16 +48,8 @@ def train_prior(
     Raises:
         UserError: If the source, the config or the data is invalid, or `out` holds a different run.
     """
-    trainer = build_trainer(
-        source,
-        out,
-        preset=preset,
-        config=config,
-        overrides=overrides,
-        data=data,
-        networks=networks,
-        allow_code=allow_code,
-    )
+    settings: dict[str, Any] = {"preset": preset, "config": config, "overrides": overrides}
+    trainer = build_trainer(source, out, **settings, data=data, networks=networks, allow_code=allow_code)
     return fit(trainer, trainer.config, out)
 
 
@@ -74,11 +66,11 @@ def build_trainer(
 ) -> PriorStage:
     """Check the arguments, which are those of `train_prior`, and return the trainer without training it."""
     refuse_other_run(out, PACKAGE, stage=2)
-    request = resolve_request(source, out, preset, config, overrides, data is not None, allow_code)
+    request = resolve_request(source, out, preset, config, overrides, allow_code, own_data=data is not None)
     check_run_folder(out, request.config, PATH_KEYS, data, source, request.config.autoencoder.source)
     runtime = Runtime(request.config.run)
     origin = open_origin(request, data, own_network(networks, "vae"), run_identity(out))
-    sigma2_max = saved_key(out, "sde", "sigma2_max") or "auto"
+    sigma2_max = saved_value(out, "config.sde.sigma2_max") or "auto"
     trainer = PriorStage(origin, runtime, own_network(networks, "prior"), request.preset, sigma2_max)
     refuse_idle_keys(named_keys(overrides), trainer.config)
     return trainer

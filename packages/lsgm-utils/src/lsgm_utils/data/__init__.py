@@ -1,1 +1,1 @@
-"""The data that models train on."""
+"""Arrays of latents, and the preparation of images for a VAE."""

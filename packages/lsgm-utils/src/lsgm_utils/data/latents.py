@@ -17,13 +17,13 @@ from trainkeel.vision.formats import plain_array
 from trainkeel.vision.sources import Mapped, map_member, map_npy, uniform
 
 SUFFIXES = (".npy", ".npz")
-KEYS = ("latents", "z", "arr_0")
-CHUNK_VALUES = 2**22
+KEYS = ("latents", "z", "arr_0")  # The names under which an .npz with several arrays may hold the latents.
+CHUNK_VALUES = 2**22  # An array is checked and hashed this many values at a time.
 
 
 @dataclass(frozen=True, eq=False)
 class LatentSet:
-    """Some `rows` of an array [N, C, ...]."""
+    """A dataset that consists of some `rows` of an array [N, C, ...]."""
 
     name: str
     data: np.ndarray | Mapped
@@ -39,12 +39,12 @@ class LatentSet:
 
     def load_batch(self, indices: np.ndarray, seeds: np.ndarray | None = None) -> dict[str, np.ndarray]:
         array = self.data.array if isinstance(self.data, Mapped) else self.data
-        with np.errstate(over="ignore"):  # What float32 cannot hold is refused by row, when the set is opened.
+        with np.errstate(over="ignore"):  # `open_latents` refuses values that overflow, and names their row.
             return {"latents": np.ascontiguousarray(array[self.rows[indices]], np.float32).reshape(-1, *self.shape)}
 
 
 def open_latents(source: Any, key: str) -> LatentSet:
-    """All of an .npy or .npz file, an array or a tensor, once every value is known to be finite."""
+    """Open all rows of an .npy or .npz file, an array or a tensor, and check their values. Errors name `key`."""
     if isinstance(source, str) and source == PYTHON_OBJECT:
         raise UserError(f"the latents were given as a Python object; pass them again, or set {key}")
     if isinstance(source, str | os.PathLike):
@@ -54,10 +54,12 @@ def open_latents(source: Any, key: str) -> LatentSet:
     if data.dtype.kind not in "fiu" or not data.shape or 0 in data.shape:
         raise UserError(f"{name}: expected real numbers [N, C, ...], got {data.dtype} {list(data.shape)}")
     whole = LatentSet(name, data, np.arange(data.shape[0]))
-    digest, step = hashlib.sha256(str(whole.shape).encode()), max(1, CHUNK_VALUES // math.prod(whole.shape))
+    digest = hashlib.sha256(str(whole.shape).encode())
+    step = max(1, CHUNK_VALUES // math.prod(whole.shape))
     for start in range(0, len(whole), step):
         chunk = whole.load_batch(whole.rows[start : start + step])["latents"]
-        if not (finite := np.isfinite(chunk).reshape(len(chunk), -1).all(1)).all():
+        finite = np.isfinite(chunk).reshape(len(chunk), -1).all(1)
+        if not finite.all():
             where = f"{name}, row {start + finite.argmin()}"
             raise UserError(f"{where}: NaN or infinity, or too large for float32; replace it or remove the row")
         digest.update(chunk.tobytes())
@@ -66,17 +68,18 @@ def open_latents(source: Any, key: str) -> LatentSet:
 
 
 def _refuse_lost_channels(name: str, array: np.ndarray) -> None:
-    """Refuse a channel that varies, but would be constant in float32, in which latents are modelled."""
+    """Refuse a channel that varies but would be constant in float32, the dtype in which latents are modelled."""
     if np.can_cast(array.dtype, np.float32):
         return
     others = (0, *range(2, array.ndim))
     low, high = np.atleast_1d(array.min(others)), np.atleast_1d(array.max(others))
-    if len(lost := np.flatnonzero((low < high) & (low.astype(np.float32) == high.astype(np.float32)))):
+    lost = np.flatnonzero((low < high) & (low.astype(np.float32) == high.astype(np.float32)))
+    if len(lost):
         raise UserError(f"{name}: channel {lost[0]} varies too little for float32; subtract its mean and rescale it")
 
 
 def split_latents(source: Any, eval_source: Any, fraction: float) -> tuple[LatentSet, LatentSet]:
-    """The training and the held-out latents: those of `eval_source`, or else `fraction` of the rows."""
+    """Return the training and the held-out latents. The latter are `eval_source`, or else `fraction` of the rows."""
     whole = open_latents(source, "latents.source")
     if len(whole) < 2:
         raise UserError(f"{whole.name} holds one latent; a prior needs at least 2")
@@ -101,6 +104,7 @@ def _read(path: Path, key: str) -> np.ndarray | Mapped:
     if path.suffix.lower() == ".npy":
         return map_npy(path)
     with open_npz(path) as npz:
-        if (name := npz.first_of(list(npz.members) if len(npz.members) == 1 else KEYS)) is None:
+        name = npz.first_of(list(npz.members) if len(npz.members) == 1 else KEYS)
+        if name is None:
             raise npz.lacks(KEYS)
         return map_member(npz, name)

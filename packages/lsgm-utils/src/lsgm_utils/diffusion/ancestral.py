@@ -1,4 +1,4 @@
-"""Ancestral sampling (Ho et al., 2020) on the variances of an SDE."""
+"""Ancestral sampling (Ho et al., 2020), with the noise schedule of an SDE."""
 
 from typing import Literal
 
@@ -8,10 +8,12 @@ from torch import Tensor
 from lsgm_utils.diffusion.objectives import EpsFn
 from lsgm_utils.diffusion.ode import Sampled
 from lsgm_utils.diffusion.sde import SDE
+from lsgm_utils.probability.tensors import normal_noise
 from trainkeel.errors import UserError
 
 
 def check_ancestral(sde_type: str) -> None:
+    """Refuse an SDE that does not preserve variance, since ancestral steps assume that it does."""
     if sde_type not in ("vpsde", "geometric_sde"):
         raise UserError(f"sampling.solver=ancestral needs vpsde or geometric_sde, not {sde_type}; use an ODE solver")
 
@@ -27,11 +29,23 @@ def ancestral_sample(
     temperature: float = 1.0,
     generator: torch.Generator | None = None,
 ) -> Sampled:
-    """Denoise the state `z1`, [B, ...], in `steps` steps with ᾱ_i = 1 − σ²(i / steps). Nothing is clipped.
+    """Denoise latents in discrete steps, with ᾱ_i = 1 − σ²(i / steps). The latents are never clipped.
 
     Args:
-        variance: Of the noise of each step but the last, which has none: β_i, or that of q(z_{i−1} | z_i, z_0).
-        temperature: Scales that noise.
+        eps_fn: A function from z_t [B, ...] and t [B] to the predicted noise.
+        sde: A `vpsde` or a `geometric_sde`.
+        z1: The state at t = 1, [B, ...].
+        steps: The number of steps.
+        variance: The variance of a step's noise: "beta" for β_i, or "posterior" for that of q(z_{i−1} | z_i, z_0). The
+            last step adds no noise.
+        temperature: A factor on the standard deviation of that noise.
+        generator: The source of the noise.
+
+    Returns:
+        The latents `z`, and the number of network evaluations `nfe`.
+
+    Raises:
+        UserError: If the SDE is of another kind, or if `steps` or `variance` is invalid.
     """
     check_ancestral(sde.sde_type)
     if steps < 1 or variance not in ("beta", "posterior"):
@@ -42,8 +56,8 @@ def ancestral_sample(
     std = temperature * (beta if variance == "beta" else beta * var[:-1] / var[1:]).sqrt()
     std[0] = 0
     table = torch.stack([times[1:], beta / var[1:].sqrt(), (1 - beta).rsqrt(), std], 1)
-    z, place = z1, z1.device if generator is None else generator.device
+    z = z1
     for t, eps_coeff, growth, noise_std in table.flip(0).tolist():
-        noise = torch.randn(z.shape, dtype=z.dtype, device=place, generator=generator).to(z.device)
+        noise = normal_noise(z.shape, z, generator)
         z = growth * (z - eps_coeff * eps_fn(z, z.new_full((len(z),), t))) + noise_std * noise
     return Sampled(z, steps)

@@ -1,4 +1,4 @@
-"""Denoising score matching as the prior's loss and as the cross-entropy in the VAE's bound."""
+"""Denoising score matching, which gives both the prior's loss and the cross-entropy in the VAE's bound."""
 
 from collections.abc import Callable
 from typing import NamedTuple, get_args
@@ -15,12 +15,25 @@ Q_MODES: tuple[str, ...] = get_args(QMode)
 
 
 class ScoreLosses(NamedTuple):
+    """The two objectives of one diffusion of a batch of latents."""
+
     prior_loss: Tensor  # Σ w_p·(ε̂ − ε)², [B].
     cross_entropy: Tensor  # An unbiased estimate of the bound on −log p(z), in nats, [B].
 
 
 def different_p_q_objectives(iw_sample_p: str, iw_sample_q: str) -> bool:
-    """Whether the prior and the VAE train on different losses."""
+    """Say whether the prior and the VAE train on different losses.
+
+    Args:
+        iw_sample_p: The prior's weighting, as in `objective.iw_sample_p`.
+        iw_sample_q: How the VAE's times are drawn, as in `objective.iw_sample_q`.
+
+    Returns:
+        False only if the prior has the likelihood weighting and the VAE reuses its times.
+
+    Raises:
+        ValueError: If either name is unknown.
+    """
     if iw_sample_p not in MODES or iw_sample_q not in Q_MODES:
         expected = f"iw_sample_p in {', '.join(MODES)} and iw_sample_q in {', '.join(Q_MODES)}"
         raise ValueError(f"expected {expected}; got {iw_sample_p!r} and {iw_sample_q!r}")
@@ -37,11 +50,22 @@ def score_losses(
     u: Tensor | None = None,
     noise: Tensor | None = None,
 ) -> ScoreLosses:
-    """Both objectives from one diffusion of the latents `z`, [B, ...].
+    """Diffuse latents once, and compute the prior's loss and the VAE's cross-entropy from the predicted noise.
 
     Args:
-        u: Uniform numbers [B] that become the times; by default random.
-        noise: ε, like `z`; by default random.
+        eps_fn: A function from z_t [B, ...] and t [B] to the predicted noise.
+        sde: The diffusion.
+        z: The latents, [B, ...].
+        mode: The prior's weighting and the density of the times, one of `sde.modes`.
+        time_eps: The earliest time.
+        u: Uniform numbers [B] from which the times are computed. By default they are drawn at random.
+        noise: The diffusion's noise ε, shaped like `z`. By default it is drawn at random.
+
+    Returns:
+        `prior_loss` and `cross_entropy`, each [B]. The second is in nats.
+
+    Raises:
+        ValueError: If `mode` or `time_eps` does not suit the SDE, or if `u` has another shape.
     """
     times = sde.importance_sample(_uniform(z, u), mode, time_eps)
     return _losses(eps_fn, sde, z, times, time_eps, noise)
@@ -58,18 +82,37 @@ def shared_score_losses(
     u: Tensor | None = None,
     noise: Tensor | None = None,
 ) -> ScoreLosses:
-    """`score_losses` for a single backward pass, through `prior_loss` alone.
+    """Compute `score_losses` so that one backward pass, through `prior_loss`, trains both the prior and the VAE.
 
-    That gives the network the gradient of `prior_loss`, and `z` the gradient of `kl_coeff · cross_entropy`: for each
-    example the two objectives differ by the factor w_q / w_p, which is applied to the gradient where it reaches `z`.
+    That pass gives the network the gradient of `prior_loss`, and gives `z` the gradient of `kl_coeff · cross_entropy`.
+    For each example the two objectives differ only by the factor w_q / w_p, so the gradient is multiplied by that
+    factor where it reaches `z`.
+
+    Args:
+        eps_fn: A function from z_t [B, ...] and t [B] to the predicted noise.
+        sde: The diffusion.
+        z: The latents, [B, ...].
+        mode: The prior's weighting and the density of the times, one of `sde.modes`.
+        time_eps: The earliest time.
+        kl_coeff: The coefficient of the KL term in the VAE's loss.
+        u: Uniform numbers [B] from which the times are computed. By default they are drawn at random.
+        noise: The diffusion's noise ε, shaped like `z`. By default it is drawn at random.
+
+    Returns:
+        `prior_loss` and `cross_entropy`, each [B]. The second is detached.
+
+    Raises:
+        ValueError: If `mode` or `time_eps` does not suit the SDE, or if `u` has another shape.
     """
     times = sde.importance_sample(_uniform(z, u), mode, time_eps)
+    # This keeps the value of z and scales its gradient.
     z = z.detach() + (z - z.detach()) * per_row(kl_coeff * times.w_q / times.w_p, z)
     losses = _losses(eps_fn, sde, z, times, time_eps, noise)
     return ScoreLosses(losses.prior_loss, losses.cross_entropy.detach())
 
 
 def _uniform(z: Tensor, u: Tensor | None) -> Tensor:
+    """Return one uniform number for each example: those of `u`, or else random ones."""
     if u is not None and u.shape != z.shape[:1]:
         raise ValueError(f"expected u as [{len(z)}], got {list(u.shape)}")
     return torch.rand(len(z), dtype=z.dtype, device=z.device) if u is None else u.to(z)

@@ -1,14 +1,13 @@
 """The SDEs dz = f(t)·z dt + g(t) dw on t in [0, 1], whose solution is z_t = m(t)·z_0 + σ(t)·ε.
 
-Each also says which density of t suits each weighting of the loss (Vahdat et al., 2021, appendix B). A density is
-given by the quantity that is uniform under it.
+Each SDE also knows which density of t suits each weighting of the loss (Vahdat et al., 2021, appendix B). Such a
+density is described by the function of t that is uniformly distributed under it.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import ClassVar, NamedTuple, get_args
 
 import torch
@@ -22,15 +21,15 @@ Curve = Callable[[Tensor], Tensor]
 
 
 class Times(NamedTuple):
-    """Diffusion times, and the weights that make (ε̂ − ε)² an unbiased estimate of each objective; all [B]."""
+    """Diffusion times, and the weights that make (ε̂ − ε)² an unbiased estimate of each objective. All are [B]."""
 
     t: Tensor
-    w_p: Tensor  # The prior's objective.
-    w_q: Tensor  # The cross-entropy, which the VAE trains on.
+    w_p: Tensor  # The weight in the prior's objective.
+    w_q: Tensor  # The weight in the cross-entropy, on which the VAE trains.
 
 
 class Uniform(NamedTuple):
-    """A monotone function of t, its derivative and its inverse."""
+    """A monotone function of t that is uniformly distributed, with its derivative and its inverse."""
 
     value: Curve
     slope: Curve
@@ -38,47 +37,123 @@ class Uniform(NamedTuple):
 
 
 class SDE(ABC):
+    """A forward diffusion, as `make_sde` returns it. Its functions of time work element by element.
+
+    Attributes:
+        sde_type: Its name, such as "vpsde".
+        modes: The weightings that `importance_sample` accepts.
+        sigma2_0: The variance at t = 0.
+    """
+
     sde_type: ClassVar[SDEType]
     modes: ClassVar[tuple[str, ...]] = MODES
-    sigma2_0: float  # σ²(0).
+    sigma2_0: float
 
     @abstractmethod
     def g2(self, t: Tensor) -> Tensor:
-        """g(t)²."""
+        """Compute the squared diffusion coefficient.
+
+        Args:
+            t: Times from 0 to 1.
+
+        Returns:
+            g(t)².
+        """
 
     @abstractmethod
     def var(self, t: Tensor) -> Tensor:
-        """σ(t)²."""
+        """Compute the variance of z_t given z_0.
+
+        Args:
+            t: Times from 0 to 1.
+
+        Returns:
+            σ(t)².
+        """
 
     @abstractmethod
     def inv_var(self, var: Tensor) -> Tensor:
-        """The t at which σ² has this value."""
+        """Invert `var`.
+
+        Args:
+            var: Variances.
+
+        Returns:
+            The times at which σ² has these values.
+        """
 
     @abstractmethod
     def mean_coeff(self, t: Tensor) -> Tensor:
-        """m(t)."""
+        """Compute the factor on z_0 in the mean of z_t.
+
+        Args:
+            t: Times from 0 to 1.
+
+        Returns:
+            m(t).
+        """
 
     def f(self, t: Tensor) -> Tensor:
+        """Compute the drift coefficient.
+
+        Args:
+            t: Times from 0 to 1.
+
+        Returns:
+            f(t).
+        """
         return -self.g2(t) / 2
 
     @property
     def end_std(self) -> float:
-        """Of the normal density that stands for that of z_1."""
+        """The standard deviation of the Gaussian that stands in for the distribution of z_1."""
         return 1.0
 
     def end_log_p(self, z: Tensor) -> Tensor:
+        """Evaluate the Gaussian that stands in for the distribution of z_1.
+
+        Args:
+            z: The state at t = 1.
+
+        Returns:
+            The log-density of each element.
+        """
         return normal_log_p(z / self.end_std) - math.log(self.end_std)
 
     def normal_eps_coeff(self, t: Tensor) -> Tensor:
-        """c(t), where c·z_t is the best prediction of ε for normal latents."""
+        """Compute the best linear prediction of the noise for Gaussian latents.
+
+        Args:
+            t: Times from 0 to 1.
+
+        Returns:
+            c(t), where c(t)·z_t is that prediction.
+        """
         var = self.var(t)
         return var.sqrt() / (var + (1 - self.sigma2_0) * self.mean_coeff(t).square())
 
     def cross_entropy_const(self, time_eps: float) -> float:
-        """½ ln(2πe·σ²(τ)): what each latent element adds to the integral in the cross-entropy."""
-        return (LOG_2PI + 1 + _log_var(self, time_eps)) / 2
+        """Compute the constant that each latent element adds to the cross-entropy.
+
+        Args:
+            time_eps: The earliest time, τ.
+
+        Returns:
+            ½ ln(2πe·σ²(τ)), in nats.
+        """
+        var = self.var(torch.tensor(time_eps, dtype=torch.float64, device="cpu"))
+        return (LOG_2PI + 1 + math.log(var)) / 2
 
     def check(self, mode: str, time_eps: float) -> None:
+        """Check that this SDE can train with these settings.
+
+        Args:
+            mode: The prior's weighting.
+            time_eps: The earliest time.
+
+        Raises:
+            ValueError: If the SDE lacks the mode, or if `time_eps` is out of range or gives infinite weights.
+        """
         if mode not in self.modes:
             raise ValueError(f"{self.sde_type} has no mode {mode!r}, only {', '.join(self.modes)}")
         if not 0 <= time_eps < 1:
@@ -87,11 +162,25 @@ class SDE(ABC):
             raise ValueError("time_eps=0 with sigma2_0=0 gives infinite weights; raise one of them")
 
     def importance_sample(self, u: Tensor, mode: str, time_eps: float) -> Times:
-        """Times in [`time_eps`, 1] from uniform numbers `u`, by the inverse CDF of the mode's density r."""
+        """Turn uniform numbers into diffusion times, through the inverse CDF of the mode's density r(t).
+
+        Args:
+            u: Uniform numbers from 0 to 1, [B].
+            mode: The prior's weighting and the density of the times, one of `modes`.
+            time_eps: The earliest time.
+
+        Returns:
+            The times `t`, the prior's weights `w_p` and the cross-entropy's weights `w_q`, each [B]. The weights
+            include the factor 1 / r(t).
+
+        Raises:
+            ValueError: If `check` refuses the settings.
+        """
         self.check(mode, time_eps)
-        x = u if u.is_mps else u.double()  # Near t = 1, σ² is within 1e-4 of its limit.
+        x = u if u.is_mps else u.double()  # Near t = 1, σ² is too close to its limit for float32.
         if mode.endswith("_uniform") or mode == "rescale_iw":
-            t, inverse_r = time_eps + (1 - time_eps) * x, torch.full_like(x, 1 - time_eps)
+            t = time_eps + (1 - time_eps) * x
+            inverse_r = torch.full_like(x, 1 - time_eps)
         else:
             uniform = self.uniform_quantity(mode)
             low, high = (uniform.value(x.new_full((), end)) for end in (time_eps, 1.0))
@@ -107,29 +196,24 @@ class SDE(ABC):
         return Times(t.to(u.dtype), (weight * inverse_r).to(u.dtype), (half_g2 / var * inverse_r).to(u.dtype))
 
     def var_to_go(self, t: Tensor) -> Tensor:
-        """1 − σ²."""
+        """Return 1 − σ(t)²."""
         return 1 - self.var(t)
 
     def uniform_quantity(self, mode: str) -> Uniform:
-        """For an SDE that preserves variance, where dσ²/dt = g²(1 − σ²)."""
+        """Describe the mode's density of t. This default holds where variance is preserved: dσ²/dt = g²(1 − σ²)."""
 
-        def rate(t: Tensor) -> Tensor:
+        def slope(t: Tensor) -> Tensor:
             return self.g2(t) * self.var_to_go(t)
 
-        if mode == "ll_iw":
-            return Uniform(
-                lambda t: self.var(t).log(), lambda t: rate(t) / self.var(t), lambda y: self.inv_var(y.exp())
-            )
-        return Uniform(self.var, rate, self.inv_var)
-
-
-@lru_cache(maxsize=16)
-def _log_var(sde: SDE, t: float) -> float:
-    return math.log(sde.var(torch.tensor(t, dtype=torch.float64, device="cpu")))
+        if mode != "ll_iw":
+            return Uniform(self.var, slope, self.inv_var)
+        return Uniform(lambda t: self.var(t).log(), lambda t: slope(t) / self.var(t), lambda y: self.inv_var(y.exp()))
 
 
 @dataclass(frozen=True)
 class _LinearBeta(SDE):
+    """The base of the SDEs whose β(t) rises linearly from `beta_start` to `beta_end`."""
+
     beta_start: float = 0.1
     beta_end: float = 20.0
     sigma2_0: float = 0.0
@@ -144,7 +228,7 @@ class _LinearBeta(SDE):
         return self.beta_start + (self.beta_end - self.beta_start) * t
 
     def integral(self, t: Tensor) -> Tensor:
-        """B(t), the integral of β from 0."""
+        """Return B(t), the integral of β from 0 to t."""
         return (self.beta_start + (self.beta_end - self.beta_start) / 2 * t) * t
 
     def inv_integral(self, integral: Tensor) -> Tensor:
@@ -160,6 +244,8 @@ class _LinearBeta(SDE):
 
 
 class VPSDE(_LinearBeta):
+    """The variance-preserving SDE (Song et al., 2021)."""
+
     sde_type = "vpsde"
 
     def g2(self, t: Tensor) -> Tensor:
@@ -188,6 +274,8 @@ class VPSDE(_LinearBeta):
 
 
 class SubVPSDE(_LinearBeta):
+    """The sub-VP SDE (Song et al., 2021). It draws its times as the VP SDE with the same β does."""
+
     sde_type = "sub_vpsde"
 
     def g2(self, t: Tensor) -> Tensor:
@@ -197,8 +285,8 @@ class SubVPSDE(_LinearBeta):
         return torch.expm1(-self.integral(t)).square() + self.sigma2_0 * torch.exp(-self.integral(t))
 
     def inv_var(self, var: Tensor) -> Tensor:
-        gone = self.sigma2_0 / 2 + (self.sigma2_0**2 / 4 + var - self.sigma2_0).sqrt()  # 1 − exp(−B)
-        return self.inv_integral(-torch.log1p(-gone))
+        decayed = self.sigma2_0 / 2 + (self.sigma2_0**2 / 4 + var - self.sigma2_0).sqrt()  # 1 − exp(−B)
+        return self.inv_integral(-torch.log1p(-decayed))
 
     def uniform_quantity(self, mode: str) -> Uniform:
         return VPSDE(self.beta_start, self.beta_end, self.sigma2_0).uniform_quantity(mode)
@@ -206,6 +294,8 @@ class SubVPSDE(_LinearBeta):
 
 @dataclass(frozen=True)
 class _GeometricVariance(SDE):
+    """The base of the SDEs whose variance grows geometrically from `sigma2_min` to `sigma2_max`."""
+
     sigma2_min: float
     sigma2_max: float
     sigma2_0: float
@@ -218,7 +308,7 @@ class _GeometricVariance(SDE):
     def log_ratio(self) -> float:
         return math.log(self.sigma2_max / self.sigma2_min)
 
-    def var_rate(self, t: Tensor) -> Tensor:
+    def var_slope(self, t: Tensor) -> Tensor:
         return self.sigma2_min * self.log_ratio * torch.exp(self.log_ratio * t)
 
     def var(self, t: Tensor) -> Tensor:
@@ -229,6 +319,8 @@ class _GeometricVariance(SDE):
 
 
 class GeometricSDE(_GeometricVariance):
+    """The geometric variance-preserving SDE (Vahdat et al., 2021)."""
+
     sde_type = "geometric_sde"
     modes = tuple(mode for mode in MODES if mode != "drop_all_iw")
 
@@ -238,13 +330,15 @@ class GeometricSDE(_GeometricVariance):
             raise ValueError("geometric_sde needs sigma2_0 ≥ 0, and sigma2_max − sigma2_min + sigma2_0 below 1")
 
     def g2(self, t: Tensor) -> Tensor:
-        return self.var_rate(t) / self.var_to_go(t)
+        return self.var_slope(t) / self.var_to_go(t)
 
     def mean_coeff(self, t: Tensor) -> Tensor:
         return (self.var_to_go(t) / (1 - self.sigma2_0)).sqrt()
 
 
 class VESDE(_GeometricVariance):
+    """The variance-exploding SDE (Song et al., 2021), which has no drift."""
+
     sde_type = "vesde"
     modes = tuple(mode for mode in MODES if mode != "rescale_iw")
 
@@ -257,7 +351,7 @@ class VESDE(_GeometricVariance):
         return torch.zeros_like(t)
 
     def g2(self, t: Tensor) -> Tensor:
-        return self.var_rate(t)
+        return self.var_slope(t)
 
     def mean_coeff(self, t: Tensor) -> Tensor:
         return torch.ones_like(t)
@@ -290,12 +384,25 @@ def make_sde(
     sigma2_min: float = 3e-5,
     sigma2_max: float | None = None,
 ) -> SDE:
-    """An SDE by name; it ignores the parameters of the others.
+    """Create an SDE by name. Parameters that belong to other kinds of SDE are ignored.
 
     Args:
-        beta_start, beta_end: Of `vpsde` and `sub_vpsde`.
-        sigma2_min, sigma2_max: Of `geometric_sde`, where the maximum is 0.999 by default, and of `vesde`.
-        sigma2_0: By default 0 for the first two and `sigma2_min` for the others.
+        sde_type: "vpsde", "sub_vpsde", "geometric_sde" or "vesde".
+        beta_start: β(0) of `vpsde` and `sub_vpsde`.
+        beta_end: β(1) of `vpsde` and `sub_vpsde`.
+        sigma2_0: The variance at t = 0. It defaults to 0 for those two, and to `sigma2_min` for the others.
+        sigma2_min: The smallest variance of `geometric_sde` and `vesde`.
+        sigma2_max: Their largest variance. It defaults to 0.999 for `geometric_sde`, and `vesde` requires it.
+
+    Returns:
+        The SDE.
+
+    Raises:
+        ValueError: If the name is unknown, or a parameter is missing or out of range.
+
+    Example:
+        >>> make_sde("vpsde").var(torch.tensor([0.0, 0.5]))
+        tensor([0.0000, 0.9209])
     """
     if sde_type in ("vpsde", "sub_vpsde"):
         return (VPSDE if sde_type == "vpsde" else SubVPSDE)(beta_start, beta_end, sigma2_0 or 0.0)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from lsgm_utils.data.pixels import fixed_thresholds
 from lsgm_utils.diffusion.ode import SolverError
 from lsgm_utils.evaluation.likelihood import likelihood_scores
 from lsgm_utils.evaluation.plots import kl_figure, scatter_figure
-from lsgm_utils.models.encoding import Reader
+from lsgm_utils.evaluation.reader import Reader
 from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.models.vae import VAE
 from trainkeel.errors import RunError
@@ -22,28 +22,24 @@ from trainkeel.seeding import derive_seed
 from trainkeel.torch import Runtime, evaluating
 from trainkeel.vision import ImageSet, image_grid
 from trainkeel.vision.commands import pairs_in_rows
-from trainkeel.vision.data import Subset, workers_for
+from trainkeel.vision.data import Subset
 
 log = logging.getLogger(__name__)
-POINTS = 1000
+BOUND_SCORES = ("nelbo", "bits_per_dim", "reconstruction", "kl")
+POINTS = 1000  # The number of points in a scatter plot of vector latents.
 
 
 class Monitor:
-    """Every evaluation uses the same noise, so that two checkpoints differ by their weights alone."""
+    """Evaluates a model during training. It always uses the same noise, so scores differ only through the weights."""
 
     def __init__(self, config: StageConfig, runtime: Runtime, examples: ImageSet | LatentSet, model: LSGM) -> None:
         self.config, self.runtime, self.examples, self.model = config, runtime, examples, model
-        self.names = (
-            ("nelbo", "bits_per_dim", "reconstruction", "kl") if isinstance(model.vae, VAE) else ("latent_nll",)
-        )
-        self.modes: dict[str, Literal["min", "max"]] = {f"eval/{name}": "min" for name in self.names}
+        self.names = BOUND_SCORES if isinstance(model.vae, VAE) else ("latent_nll",)
 
     def evaluate(self) -> dict[str, Any]:
-        config, examples, vae = self.config, self.examples, self.model.vae
-        workers = workers_for(examples, config.data.workers) if isinstance(examples, ImageSet) else 0
-        reader = Reader(
-            Subset(examples, config.eval.images), self.runtime, config.eval.batch_size, workers, config.run.seed
-        )
+        """Return the held-out scores and, on the main rank, the pictures."""
+        config, vae = self.config, self.model.vae
+        reader = Reader(Subset(self.examples, config.eval.images), config, self.runtime)
         with evaluating(self.model):
             quick = dataclasses.replace(config.likelihood, tol=config.eval.tol, draws=1)
             try:
@@ -60,7 +56,8 @@ class Monitor:
             return values | self._reconstructions() | self._samples()
 
     def _reconstructions(self) -> dict[str, Image]:
-        if (vae := self.model.vae) is None:
+        vae = self.model.vae
+        if vae is None:
             return {}
         shown = Subset(self.examples, 2 * self.config.eval.shown)
         images = torch.from_numpy(shown.load_batch(np.arange(len(shown)))["images"]).to(self.runtime.device)
@@ -70,18 +67,17 @@ class Monitor:
         return {"reconstructions": Image(image_grid(pairs_in_rows(pairs, columns), columns))}
 
     def _samples(self) -> dict[str, Image]:
-        shown, generator = (
-            self.config.eval.shown,
-            torch.Generator().manual_seed(derive_seed(self.config.run.seed, "shown")),
-        )
-        real = Subset(self.examples, POINTS if self.model.vae is None and self.examples.shape[1:] == () else 4 * shown)
+        """Return a grid of sampled images or, without a decoder, a plot of sampled and held-out latents."""
+        columns = self.config.eval.shown
+        generator = torch.Generator().manual_seed(derive_seed(self.config.run.seed, "shown"))
+        real = Subset(self.examples, POINTS if len(self.examples.shape) == 1 else 4 * columns)
+        count = len(real) if self.model.vae is None else 4 * columns
         try:
-            count = len(real) if self.model.vae is None else 4 * shown
             samples = self.model.sample(count, self.config.sampling, generator).cpu().numpy()
         except SolverError as error:
             log.warning("no samples at this step: %s", error)
             return {}
         if self.model.vae is not None:
-            return {"samples": Image(image_grid(samples, shown))}
+            return {"samples": Image(image_grid(samples, columns))}
         latents = real.load_batch(np.arange(count))["latents"]
         return {"samples": Image(scatter_figure(latents.reshape(count, -1), samples.reshape(count, -1)))}

@@ -1,4 +1,4 @@
-"""The report's figures."""
+"""The figures in a run's report."""
 
 from collections.abc import Sequence
 
@@ -10,12 +10,11 @@ MODELLED, NORMAL, REAL = "#2563eb", "#94a3b8", "#ea580c"
 
 
 def kl_figure(groups: Sequence[float], channels: Sequence[float], modelled: int) -> Figure:
-    """The nats that each group and channel carries; the first `modelled` groups are the score prior's."""
+    """Plot the KL of each latent group and channel. The score-based prior models the first `modelled` groups."""
     figure = Figure(figsize=(6.4, 3.2), layout="constrained")
     figure.suptitle("KL to N(0, 1); blue is what a score prior models", fontsize=10)
-    for axes, values, name in zip(
-        figure.subplots(1, 2, width_ratios=(1, 2)), (groups, channels), ("group", "channel"), strict=True
-    ):
+    left, right = figure.subplots(1, 2, width_ratios=(1, 2))
+    for axes, values, name in ((left, groups, "group"), (right, channels, "channel")):
         blue = modelled * len(values) // len(groups)
         axes.bar(range(len(values)), values, color=[MODELLED] * blue + [NORMAL] * (len(values) - blue))
         axes.set(xlabel=f"{name}, coarsest first", ylabel="nats", xlim=(-1, len(values)))
@@ -25,7 +24,7 @@ def kl_figure(groups: Sequence[float], channels: Sequence[float], modelled: int)
 
 
 def scatter_figure(real: np.ndarray, samples: np.ndarray) -> Figure:
-    """Held-out latents and samples, both [n, D], on the first two coordinates or, for one, as histograms."""
+    """Plot held-out and sampled latents [N, D] on their first two coordinates, or as histograms if D is 1."""
     figure = Figure(figsize=(5.6, 4), layout="constrained")
     axes = figure.subplots()
     for points, colour, name in ((real, REAL, "held out"), (samples, MODELLED, "samples")):

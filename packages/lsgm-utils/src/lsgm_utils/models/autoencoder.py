@@ -1,4 +1,4 @@
-"""Frozen autoencoders from elsewhere. They have no likelihood, so a prior on their latents gives no bound."""
+"""Frozen external autoencoders. Their decoders have no likelihood, so a prior on their latents gives no bound."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from lsgm_utils.data.pixels import Pixels
-from lsgm_utils.models.vae import Shape, described
+from lsgm_utils.models.vae import described, is_pair
+from lsgm_utils.probability.tensors import Shape, format_shape
 from trainkeel.errors import UserError, import_extra
 from trainkeel.io import hub_id, to_json
 
@@ -24,15 +25,11 @@ class Autoencoder(nn.Module):
     """
 
     latent_shape: Shape
-    pixels = Pixels()
+    pixels = Pixels()  # The images reach the encoder unchanged.
 
-    def __init__(self, networks: object, shape: Shape) -> None:
+    def __init__(self, networks: Any, shape: Shape) -> None:
         super().__init__()
-        if (
-            isinstance(networks, tuple | list)
-            and len(networks) == 2
-            and all(isinstance(x, nn.Module) for x in networks)
-        ):
+        if is_pair(networks, nn.Module):
             networks = nn.ModuleDict({"encode": networks[0], "decode": networks[1]})
         if not isinstance(networks, nn.Module) or not (hasattr(networks, "encode") and hasattr(networks, "decode")):
             expected = "a module with encode and decode, or an (encoder, decoder) pair of modules"
@@ -42,19 +39,20 @@ class Autoencoder(nn.Module):
         self.requires_grad_(False).eval()
 
     def find_latent_shape(self) -> None:
-        """Try both halves, and refuse outputs of the wrong shape."""
+        """Encode and decode once to set `latent_shape`, and refuse outputs of the wrong shape."""
         mean, _ = self.moments(torch.zeros(2, *self.shape))
         self.latent_shape = tuple(mean.shape[1:])
-        if (images := self.decode(mean)).shape[1:] != self.shape:
-            sizes = f"{described(images)} for images of {'×'.join(map(str, self.shape))}"
+        images = self.decode(mean)
+        if images.shape[1:] != self.shape:
+            sizes = f"{described(images)} for images of {format_shape(self.shape)}"
             raise UserError(f"{KEY} decodes to {sizes}; set data.image_size to a size that it keeps")
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """μ, and ln σ unless the encoder is deterministic."""
+        """Return the posterior's μ and ln σ. The second is None if the encoder is deterministic."""
         output = self.networks.encode(x)
         if hasattr(output, "latent_dist"):
             return output.latent_dist.mean.float(), output.latent_dist.logvar.float() / 2
-        if isinstance(output, tuple | list) and len(output) == 2 and all(isinstance(x, Tensor) for x in output):
+        if is_pair(output, Tensor):
             return output[0].float(), output[1].float()
         return _tensor(output, "encoder", "latents", "latent"), None
 
@@ -63,7 +61,7 @@ class Autoencoder(nn.Module):
 
     @property
     def diffusers_config(self) -> dict[str, Any] | None:
-        """What builds it again without the user's code, if it is one of diffusers' own classes."""
+        """The config that rebuilds one of diffusers' own classes without the user's code, or None for other classes."""
         kind = type(self.networks)
         if not kind.__module__.startswith("diffusers."):
             return None
@@ -72,6 +70,7 @@ class Autoencoder(nn.Module):
 
 
 def _tensor(output: object, half: str, *names: str) -> Tensor:
+    """Return the tensor that the encoder or decoder gave, directly or as an attribute with one of these names."""
     value = next((getattr(output, name) for name in names if hasattr(output, name)), output)
     if not isinstance(value, Tensor) or value.ndim < 2:
         raise UserError(f"{KEY}: its {half} must give a tensor [B, C, ...], not {described(value)}")
@@ -79,12 +78,12 @@ def _tensor(output: object, half: str, *names: str) -> Tensor:
 
 
 def is_diffusers_folder(path: Path) -> bool:
-    weights = (file.name for file in path.glob("diffusion_pytorch_model*"))
-    return path.is_dir() and ((path / "model_index.json").is_file() or any(weights))
+    """Say whether `path` holds a diffusers pipeline or a single diffusers model."""
+    return path.is_dir() and ((path / "model_index.json").is_file() or any(path.glob("diffusion_pytorch_model*")))
 
 
-def load_diffusers(name: str, kwargs: Mapping[str, Any]) -> nn.Module:
-    """From a folder or a hub id, of an autoencoder or of a pipeline that has one. Only safetensors are read."""
+def load_diffusers(name: str, kwargs: Mapping[str, Any]) -> Any:
+    """Load an autoencoder, or that of a pipeline, from a folder or a hub id. Only safetensors files are read."""
     if named := hub_id(name):
         name = name.removeprefix(named[1] or "")
     elif not Path(name).is_dir():
@@ -98,21 +97,21 @@ def load_diffusers(name: str, kwargs: Mapping[str, Any]) -> nn.Module:
         model, report = kind.from_pretrained(name, **options | {"use_safetensors": True, "output_loading_info": True})
     except UserError:
         raise
-    except Exception as error:  # Hubs and their clients fail with many types.
+    except Exception as error:  # Hubs and their clients raise many types of exception.
         raise UserError(f"{KEY}={name} could not be loaded: {str(error).strip().partition(chr(10))[0]}") from error
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{KEY}={name}: its files lack {len(missing)} of the model's weights, such as {missing[0]}")
-    loaded: nn.Module = model
-    return loaded
-
-
-def build_diffusers(config: Mapping[str, Any]) -> nn.Module:
-    model: nn.Module = _diffusers_class(config).from_config(dict(config))
     return model
 
 
+def build_diffusers(config: Mapping[str, Any]) -> Any:
+    """Build an autoencoder with random weights from a stored `diffusers_config`."""
+    return _diffusers_class(config).from_config(dict(config))
+
+
 def _diffusers_class(config: Mapping[str, Any]) -> Any:
-    library, name = import_extra("diffusers", "lsgm-utils", "diffusers"), str(config.get("_class_name"))
+    library = import_extra("diffusers", "lsgm-utils", "diffusers")
+    name = str(config.get("_class_name"))
     if not name.startswith(DIFFUSERS_PREFIXES) or not hasattr(library, name):
         raise UserError(f"{KEY} is a {name}, not one of diffusers' autoencoders")
     return getattr(library, name)

@@ -11,33 +11,35 @@ from torch import Tensor, nn
 from lsgm_utils.models.convolution import NormalisedConv, plain_conv
 from lsgm_utils.models.normalisation import BatchNorm
 
-UP = -1  # As a stride.
+UP = -1  # The stride of a cell that doubles the image's side.
 
 
 def named(**layers: nn.Module) -> nn.Sequential:
+    """Chain layers under the given names, which become keys of the state dict."""
     return nn.Sequential(OrderedDict(layers))
 
 
-def _nearest(stride: int) -> nn.Module:
+def _upsampler(stride: int) -> nn.Module:
     return nn.Upsample(scale_factor=2.0) if stride == UP else nn.Identity()
 
 
 def operation(name: str, inputs: int, outputs: int, stride: int) -> nn.Module:
-    """One entry of a recipe's `conv_branch`."""
+    """Build the operation that an entry of a cell recipe's `conv_branch` names."""
     step = abs(stride)
     if name == "res_bnswish":
-        conv = NormalisedConv(inputs, outputs, 3, step)
-        return named(bn_act=BatchNorm(inputs), act=nn.SiLU(), up=_nearest(stride), conv_0=conv)
+        conv = NormalisedConv(inputs, outputs, 3, stride=step)
+        return named(bn_act=BatchNorm(inputs), act=nn.SiLU(), up=_upsampler(stride), conv_0=conv)
     if name == "res_bnswish_x2":
         return named(
             bn_act_0=BatchNorm(inputs),
             act_0=nn.SiLU(),
-            up=_nearest(stride),
+            up=_upsampler(stride),
             conv_0=plain_conv(inputs, outputs, 3, step),
             bn_act_1=BatchNorm(outputs),
             act_1=nn.SiLU(),
             conv_1=NormalisedConv(outputs, outputs, 3),
         )
+    # An inverted bottleneck with a depthwise 5×5 convolution, as in MobileNetV2.
     wide = inputs * {"mconv_e3k5g0": 3, "mconv_e6k5g0": 6}[name]
     layers = [
         named(bn=BatchNorm(inputs)),
@@ -46,10 +48,12 @@ def operation(name: str, inputs: int, outputs: int, stride: int) -> nn.Module:
         plain_conv(wide, outputs, 1),
         named(bn=BatchNorm(outputs)),
     ]
-    return named(conv=nn.Sequential(*([_nearest(stride)] if stride == UP else []), *layers))
+    return named(conv=nn.Sequential(*([_upsampler(stride)] if stride == UP else []), *layers))
 
 
 class SqueezeExcite(nn.Module):
+    """Gates each channel by a function of all channels' spatial means (Hu et al., 2018)."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         hidden = max(channels // 16, 4)
@@ -61,7 +65,7 @@ class SqueezeExcite(nn.Module):
 
 
 class FactorisedReduce(nn.Module):
-    """Halves the image; each place in a 2×2 block gives a quarter of the channels."""
+    """Halves the image's side. Each position in a 2×2 block supplies a quarter of the output channels."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -75,7 +79,7 @@ class FactorisedReduce(nn.Module):
 
 
 class Cell(nn.Module):
-    """skip(x) + 0.1·SE(branch(x))."""
+    """A residual cell, which computes skip(x) + 0.1·SE(branch(x))."""
 
     def __init__(self, inputs: int, outputs: int, stride: int, recipe: Mapping[str, Any]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The diffusion time t, [B], as features [B, embedding_dim]."""
+"""Embeddings of the diffusion time."""
 
 import math
 
@@ -8,7 +8,15 @@ from torch import Tensor, nn
 
 
 class PositionalEmbedding(nn.Module):
-    """Sines and cosines of scale·t at frequencies from 1 down to 1/10,000. An odd width ends in a zero."""
+    """Sines and cosines of scale·t, at frequencies from 1 down to 1/10,000.
+
+    Args:
+        embedding_dim: The number of features. If it is odd, the last feature is zero.
+        scale: A factor on the time.
+
+    Raises:
+        ValueError: If `embedding_dim` is below 2.
+    """
 
     def __init__(self, embedding_dim: int, scale: float) -> None:
         super().__init__()
@@ -17,14 +25,31 @@ class PositionalEmbedding(nn.Module):
         self.embedding_dim, self.scale = embedding_dim, scale
 
     def forward(self, t: Tensor) -> Tensor:
+        """Embed diffusion times.
+
+        Args:
+            t: The times, [B].
+
+        Returns:
+            The features, [B, embedding_dim].
+        """
         half = self.embedding_dim // 2
         steps = torch.arange(half, dtype=torch.promote_types(t.dtype, torch.float32), device=t.device)
-        features = _waves(self.scale * t[:, None] * torch.exp(-math.log(10_000) / max(half - 1, 1) * steps))
+        frequencies = torch.exp(-math.log(10_000) / max(half - 1, 1) * steps)
+        features = _waves(self.scale * t[:, None] * frequencies)
         return F.pad(features, (0, 1)) if self.embedding_dim % 2 else features
 
 
 class RandomFourierEmbedding(nn.Module):
-    """Sines and cosines of 2π·t·w for frozen frequencies w ~ N(0, scale²) (Tancik et al., 2020)."""
+    """Sines and cosines of 2π·t·w, for frozen random frequencies w (Tancik et al., 2020).
+
+    Args:
+        embedding_dim: The number of features. An odd number is rounded down.
+        scale: The standard deviation of the frequencies.
+
+    Raises:
+        ValueError: If `embedding_dim` is below 2.
+    """
 
     def __init__(self, embedding_dim: int, scale: float) -> None:
         super().__init__()
@@ -33,6 +58,14 @@ class RandomFourierEmbedding(nn.Module):
         self.w = nn.Parameter(torch.randn(1, embedding_dim // 2) * scale, requires_grad=False)
 
     def forward(self, t: Tensor) -> Tensor:
+        """Embed diffusion times.
+
+        Args:
+            t: The times, [B].
+
+        Returns:
+            The features, [B, embedding_dim].
+        """
         return _waves(2 * math.pi * t[:, None] * self.w)
 
 
@@ -43,6 +76,19 @@ def _waves(angles: Tensor) -> Tensor:
 
 
 def init_temb_fun(embedding_type: str, embedding_scale: float, embedding_dim: int) -> nn.Module:
+    """Create a time embedding by name.
+
+    Args:
+        embedding_type: "positional" or "fourier".
+        embedding_scale: A factor on the frequencies.
+        embedding_dim: The number of features.
+
+    Returns:
+        A module from times [B] to features [B, embedding_dim].
+
+    Raises:
+        NotImplementedError: If the name is unknown.
+    """
     if embedding_type not in ("positional", "fourier"):
         raise NotImplementedError(f"unknown embedding {embedding_type!r}; known: positional, fourier")
     kind = PositionalEmbedding if embedding_type == "positional" else RandomFourierEmbedding

@@ -1,42 +1,44 @@
 """A backbone that trains in minutes on a CPU: a few strided convolutions, dense layers and a vector latent."""
 
+import math
 from itertools import pairwise
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lsgm_utils.models.config import LightConfig
-from lsgm_utils.models.vae import Shape
+from lsgm_utils.probability.tensors import Shape
 from trainkeel.errors import UserError
 from trainkeel.torch.kernels import Linear
 
 MAX_DENSE_WEIGHTS = 2**28
-OUTPUT_FEATURES = 16  # For each pixel, where a distribution has more parameters than this.
+# If a distribution has more parameters per pixel than this, a 1×1 convolution computes them from this many features.
+OUTPUT_FEATURES = 16
 
 
 class Doubling(nn.Module):
-    """A sub-pixel convolution (Shi et al., 2016) to `size`; a CPU runs it faster than a transposed one."""
+    """Doubles the image's side with a sub-pixel convolution (Shi et al., 2016), and crops the result to `size`."""
 
     def __init__(self, inputs: int, outputs: int, size: tuple[int, int]) -> None:
         super().__init__()
         self.conv, self.size = nn.Conv2d(inputs, 4 * outputs, 3, padding=1), size
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.pixel_shuffle(self.conv(F.silu(x).contiguous(memory_format=torch.channels_last)), 2)
-        return x[..., : self.size[0], : self.size[1]]  # Halving has rounded an odd side up.
+        x = F.pixel_shuffle(self.conv(F.silu(x)), 2)  # A CPU runs this faster than a transposed convolution.
+        return x[..., : self.size[0], : self.size[1]]  # The encoder rounds an odd side up when it halves it.
 
 
 def light_networks(config: LightConfig, shape: Shape, outputs: int) -> tuple[nn.Module, nn.Module]:
-    """The encoder of inputs of `shape`, and its mirror image, which gives `outputs` channels."""
-    sides = [(shape[1], shape[2])]
-    for _ in config.channels:
-        sides.append((-(-sides[-1][0] // 2), -(-sides[-1][1] // 2)))
-    area, last = sides[-1][0] * sides[-1][1], min(outputs, max(OUTPUT_FEATURES, 2 * shape[0]))
+    """Build an encoder for inputs of `shape`, and a decoder that mirrors it and gives `outputs` channels."""
+    last = min(outputs, max(OUTPUT_FEATURES, 2 * shape[0]))
+    # These lists hold the encoder's width, the decoder's width and the image's size after 0, 1, ... halvings.
     down, up = [shape[0], *config.channels], [last, *config.channels]
-    if max(down[-1], up[-1]) * area * (*config.hidden, 2 * config.latents)[0] > MAX_DENSE_WEIGHTS:
+    sides = [(math.ceil(shape[1] / 2**level), math.ceil(shape[2] / 2**level)) for level in range(len(down))]
+    area = math.prod(sides[-1])
+    first_dense = config.hidden[0] if config.hidden else 2 * config.latents
+    if max(down[-1], up[-1]) * area * first_dense > MAX_DENSE_WEIGHTS:
         raise UserError(
-            f"a dense layer on {sides[-1][0]}×{sides[-1][1]} places would have more than {MAX_DENSE_WEIGHTS:,} weights;"
+            f"a dense layer on {sides[-1][0]}×{sides[-1][1]} pixels would have more than {MAX_DENSE_WEIGHTS:,} weights;"
             " lower data.image_size, lengthen model.light.channels or use model.backbone=nvae"
         )
     encoder = nn.Sequential()
@@ -54,5 +56,6 @@ def light_networks(config: LightConfig, shape: Shape, outputs: int) -> tuple[nn.
 
 
 def _dense(widths: list[int]) -> list[nn.Module]:
+    """Return dense layers of these widths, with an activation between each two."""
     layers: list[nn.Module] = [layer for pair in pairwise(widths) for layer in (Linear(*pair), nn.SiLU())]
     return layers[:-1]

@@ -1,4 +1,4 @@
-"""A trained model: an autoencoder and the prior on its latents."""
+"""A trained model, which consists of an autoencoder and a prior on its latents."""
 
 import math
 from typing import NamedTuple
@@ -10,40 +10,42 @@ from lsgm_utils.diffusion.config import LikelihoodConfig, SamplingConfig
 from lsgm_utils.diffusion.sde import SDE
 from lsgm_utils.models.autoencoder import Autoencoder
 from lsgm_utils.models.normalisation import batch_statistics
-from lsgm_utils.models.prior import ScorePrior, normal_noise
+from lsgm_utils.models.prior import ScorePrior
 from lsgm_utils.models.vae import VAE
 from lsgm_utils.probability.bounds import cross_entropy_normal, kl_per_group_vada
+from lsgm_utils.probability.tensors import normal_noise
 from trainkeel.errors import UserError
 
 
 class Bound(NamedTuple):
     """The terms of the bound in nats, for K draws from the posteriors of B images."""
 
-    reconstruction: Tensor  # [K, B]
-    kl: Tensor  # [K, B], against the model's prior.
-    group_kl: Tensor  # [B, G], against N(0, 1): what each group carries.
-    channel_kl: Tensor  # [channels of all groups], likewise, as a mean over the batch.
-    trace_error: Tensor | None  # [B], the standard error that the probes leave in an image's NELBO, if it is known.
-    nfe: float  # Evaluations of the prior for each solve.
+    reconstruction: Tensor  # −log p(x | z), [K, B].
+    kl: Tensor  # log q − log p under the model's prior, [K, B].
+    group_kl: Tensor  # Each group's KL to N(0, 1), [B, G].
+    channel_kl: Tensor  # The KL to N(0, 1) of all groups' channels, averaged over the batch.
+    trace_error: Tensor | None  # The standard error that the probes leave in each NELBO, [B], if it is known.
+    nfe: float  # The mean number of evaluations of the prior in one ODE solve.
 
     @property
     def nelbo(self) -> Tensor:
-        """[B]: in expectation an upper bound on −log p(x)."""
+        """The negative ELBO, [B]. In expectation it is an upper bound on −log p(x)."""
         return (self.reconstruction + self.kl).mean(0)
 
     @property
     def importance_weighted(self) -> Tensor:
-        """[B]: −log of the mean importance weight (Burda et al., 2016). Noise in the trace biases it low."""
+        """The importance-weighted bound (Burda et al., 2016), [B]. Noise in the trace biases it low."""
         return -(-self.reconstruction - self.kl).logsumexp(0) + math.log(len(self.kl))
 
 
 class LSGM(nn.Module):
-    """Images are [B, C, H, W] in [−1, 1], without padding.
+    """An autoencoder and the prior on its latents. Images are [B, C, H, W] in [−1, 1], without padding.
 
-    Attributes:
-        vae: A `VAE`, an outside `Autoencoder`, or None for a prior that was trained on an array.
-        prior: The mixed ε̂(z, t), or None after stage 1, where all latents are N(0, 1).
-        sampling, likelihood: The settings that the methods use unless they are given others.
+    Args:
+        vae: A `VAE`, an external autoencoder, or None for a prior that was trained on an array.
+        prior: The score-based prior, or None after stage 1, where all latents are N(0, 1).
+        sampling: The default settings of `sample`.
+        likelihood: The default settings of `bound`.
     """
 
     def __init__(
@@ -59,30 +61,56 @@ class LSGM(nn.Module):
 
     @property
     def sde(self) -> SDE | None:
+        """The prior's diffusion, or None if there is no score-based prior."""
         return None if self.prior is None else self.prior.sde
 
     @torch.no_grad()
     def sample(self, n: int, config: SamplingConfig | None = None, generator: torch.Generator | None = None) -> Tensor:
-        """The decoder's means for `n` draws from the prior; without a decoder, the latents."""
+        """Draw latents from the prior and decode them.
+
+        Args:
+            n: The number of samples.
+            config: Settings to use in place of `self.sampling`.
+            generator: The source of the noise.
+
+        Returns:
+            The decoder's mean images, [n, C, H, W]. A model without an autoencoder returns the latents.
+
+        Raises:
+            SolverError: If the ODE cannot be solved.
+        """
         config, vae = config or self.sampling, self.vae
         latents = [] if self.prior is None else [self.prior.sample(n, config, generator).z]
         if not isinstance(vae, VAE):
             return latents[0] if vae is None else vae.decode(latents[0]).clamp(-1, 1)
         latents = list(latents[0].chunk(vae.modelled_groups, 1)) if latents else []
-        for shape in vae.latent_shapes[len(latents) :]:
+        for shape in vae.latent_shapes[len(latents) :]:  # The groups that no score-based prior models are N(0, 1).
             latents.append(config.temperature * normal_noise((n, *shape), next(vae.parameters()), generator))
         with batch_statistics(vae, config.batch_statistics):
             return vae.pixels.crop(vae.decode(latents).mean()).clamp(-1, 1)
 
     @torch.no_grad()
     def reconstruct(self, images: Tensor, thresholds: Tensor | None = None) -> Tensor:
-        """The decoder's means at the middle of each posterior. `thresholds` are as for `Pixels.prepare`."""
-        if (vae := self.vae) is None:
+        """Encode images without noise, and decode them again.
+
+        Args:
+            images: The images, [B, C, H, W].
+            thresholds: For a VAE that binarises, the value in [0, 1] above which each pixel is on. By default they
+                are drawn at random.
+
+        Returns:
+            The decoder's mean images, [B, C, H, W].
+
+        Raises:
+            UserError: If the model has no autoencoder.
+        """
+        vae = self.vae
+        if vae is None:
             raise UserError("this prior was trained on an array of latents, so it has no autoencoder")
         if isinstance(vae, Autoencoder):
             return vae.decode(vae.moments(images)[0]).clamp(-1, 1)
-        middle = [images.new_zeros(len(images), *shape) for shape in vae.latent_shapes]
-        return vae.pixels.crop(vae(vae.pixels.prepare(images, thresholds), middle).output.mean()).clamp(-1, 1)
+        no_noise = [images.new_zeros(len(images), *shape) for shape in vae.latent_shapes]
+        return vae.pixels.crop(vae(vae.pixels.prepare(images, thresholds), no_noise).output.mean()).clamp(-1, 1)
 
     @torch.no_grad()
     def bound(
@@ -92,10 +120,25 @@ class LSGM(nn.Module):
         generator: torch.Generator | None = None,
         thresholds: Tensor | None = None,
     ) -> Bound:
-        """The NELBO and its terms, with the prior's density from the probability-flow ODE."""
+        """Compute the variational bound of images, with the prior's density from the probability-flow ODE.
+
+        Args:
+            images: The images, [B, C, H, W].
+            config: Settings to use in place of `self.likelihood`.
+            generator: The source of the noise.
+            thresholds: For a VAE that binarises, the value in [0, 1] above which each pixel is on. By default they are
+                drawn at random.
+
+        Returns:
+            The bound's terms in nats. Its `nelbo` and `importance_weighted` are [B].
+
+        Raises:
+            UserError: If the model has no VAE, or the images have another shape or range.
+            SolverError: If the ODE cannot be solved.
+        """
         config, vae, prior = config or self.likelihood, self.vae, self.prior
         if not isinstance(vae, VAE):
-            raise UserError("only a VAE's decoder has a likelihood; for the latents' own, use prior.nll")
+            raise UserError("only a VAE's decoder has a likelihood; for the density of latents, use prior.nll")
         if tuple(images.shape[1:]) != tuple(vae.shape):
             raise UserError(f"expected images [B, {', '.join(map(str, vae.shape))}], got {list(images.shape)}")
         if vae.config.decoder_dist != "normal" and images.abs().max() > 1.001:
@@ -115,7 +158,7 @@ class LSGM(nn.Module):
             groups.append(torch.stack(by_group, 1))
             channels.append(torch.cat(by_channel))
             kl.append(groups[-1].sum(1))
-            if prior is not None:
+            if prior is not None:  # For the modelled groups, the prior's density replaces that of N(0, 1).
                 z = torch.cat(latents[: vae.modelled_groups], 1)
                 solves.append(prior.nll(z, config, probes))
                 kl[-1] = kl[-1] + solves[-1].nll - cross_entropy_normal([z])[0]

@@ -10,7 +10,7 @@ from trainkeel.torch.kernels import Linear
 
 
 class Block(nn.Module):
-    """A residual layer whose hidden units the time scales and shifts."""
+    """A residual block whose hidden units are scaled and shifted by the time embedding (FiLM)."""
 
     def __init__(self, width: int, time: int, dropout: float) -> None:
         super().__init__()
@@ -19,20 +19,21 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
         scale, shift = self.film(time).chunk(2, 1)
-        h: Tensor = self.out(self.dropout(F.silu(shift.addcmul(self.into(F.silu(x)), 1 + scale))))
-        return x + h
+        h = shift.addcmul(self.into(F.silu(x)), 1 + scale)
+        return x.add(self.out(self.dropout(F.silu(h))))
 
 
 class ScoreMLP(nn.Module):
-    """From z [B, ...] with `size` elements each, and t [B], to a tensor like z.
+    """Predicts the noise from z [B, ...], with `size` elements per example, and t [B].
 
-    It is preconditioned as in Karras et al. (2022): input and target have unit variance at every t. So it starts as
-    the exact score of N(0, 1), and can be narrower than the latents.
+    It is preconditioned as in Karras et al. (2022), so that its input and target have unit variance at every t. It
+    therefore starts as the exact score of N(0, 1), and it can be narrower than the latents.
     """
 
     def __init__(self, config: PriorConfig, sde: SDE, size: int) -> None:
         super().__init__()
-        self.sde, width, time = sde, config.num_channels, 2 * config.embedding_dim
+        self.sde = sde
+        width, time = config.num_channels, 2 * config.embedding_dim
         embedding = init_temb_fun(config.embedding_type, config.embedding_scale, config.embedding_dim)
         self.time = nn.Sequential(embedding, Linear(config.embedding_dim, time), nn.SiLU())
         self.stem, self.head = Linear(size, width), Linear(width, size)

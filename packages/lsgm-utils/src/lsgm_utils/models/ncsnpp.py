@@ -11,12 +11,13 @@ from lsgm_utils.models.config import PriorConfig
 from lsgm_utils.models.embeddings import init_temb_fun
 
 ATTENTION_SIDE = 16
-NEAR_ZERO = 1e-10  # As a share of Glorot's variance: such a branch starts switched off.
+NEAR_ZERO = 1e-10  # This factor on Glorot's variance makes a residual branch start switched off.
 Layer = TypeVar("Layer", nn.Conv2d, nn.Linear)
 Resample = Literal["down", "up"] | None
 
 
 def _glorot(layer: Layer, variance: float = 1.0) -> Layer:
+    """Initialise a layer with Glorot's uniform weights, their variance multiplied by `variance`, and no bias."""
     nn.init.xavier_uniform_(layer.weight, math.sqrt(variance))
     assert layer.bias is not None
     nn.init.zeros_(layer.bias)
@@ -28,12 +29,13 @@ def _conv(inputs: int, outputs: int, size: int = 3, variance: float = 1.0) -> nn
 
 
 def _group_norm(channels: int) -> nn.GroupNorm:
+    """Return a GroupNorm with as many groups as divide the channels, up to 32 and up to a quarter of the channels."""
     groups = next(n for n in range(min(max(channels // 4, 1), 32), 0, -1) if channels % n == 0)
     return nn.GroupNorm(groups, channels, eps=1e-6)
 
 
 class Resampler(nn.Module):
-    """Halves or doubles the side: by the 2×2 mean and the nearest value, or with the filter [1, 3, 3, 1]."""
+    """Halves the side by 2×2 means or doubles it by repetition. With `fir`, both use the filter [1, 3, 3, 1]."""
 
     fir: Tensor | None
 
@@ -46,10 +48,13 @@ class Resampler(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.fir is None:
             return F.interpolate(x, scale_factor=2.0) if self.up else F.avg_pool2d(x, 2)
-        return (F.conv_transpose2d if self.up else F.conv2d)(x, self.fir, stride=2, padding=1, groups=len(self.fir))
+        convolve = F.conv_transpose2d if self.up else F.conv2d
+        return convolve(x, self.fir, stride=2, padding=1, groups=len(self.fir))
 
 
 class Block(nn.Module):
+    """A BigGAN residual block that is conditioned on the time, and may halve or double the side."""
+
     def __init__(self, inputs: int, outputs: int, config: PriorConfig, resample: Resample = None) -> None:
         super().__init__()
         self.GroupNorm_0 = _group_norm(inputs)
@@ -80,6 +85,8 @@ class NIN(nn.Module):
 
 
 class Attention(nn.Module):
+    """Residual self-attention over all positions. It ignores `time`, which it takes to be called like a `Block`."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.GroupNorm_0 = _group_norm(channels)
@@ -93,7 +100,7 @@ class Attention(nn.Module):
 
 
 class NCSNpp(nn.Module):
-    """From z [B, C, H, W] and t [B] to a tensor like z. It attends at the level where the `side` has become 16."""
+    """A U-Net that predicts the noise from z [B, C, H, W] and t [B]. It has attention where `side` has become 16."""
 
     def __init__(self, config: PriorConfig, channels: int, side: int) -> None:
         super().__init__()
@@ -101,9 +108,9 @@ class NCSNpp(nn.Module):
         time, widths = 4 * config.embedding_dim, [config.num_channels * mult for mult in config.channel_mult]
         self.all_modules = nn.ModuleList(_glorot(nn.Linear(inputs, time)) for inputs in (config.embedding_dim, time))
         self.all_modules.append(_conv(channels, config.num_channels))
-        # For each block and attention: whether its input is joined with a kept feature, and whether its output is kept.
+        # For each module of the body: whether it takes a skip connection (pop), and whether it starts one (push).
         self._skips: list[tuple[bool, bool]] = []
-        width, kept = config.num_channels, [config.num_channels]
+        width, kept = config.num_channels, [config.num_channels]  # `kept` has the widths of the open skip connections.
 
         def add(module: nn.Module, pop: bool = False, push: bool = False) -> None:
             self.all_modules.append(module)
@@ -115,7 +122,8 @@ class NCSNpp(nn.Module):
                 add(Block(width, outputs, config), push=not attends)
                 if attends:
                     add(Attention(outputs), push=True)
-                kept.append(width := outputs)
+                width = outputs
+                kept.append(width)
             if level < len(widths) - 1:
                 add(Block(width, width, config, "down"), push=True)
                 kept.append(width)
@@ -134,7 +142,8 @@ class NCSNpp(nn.Module):
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
         dense_0, dense_1, stem, *body, norm, head = self.all_modules
         time = F.silu(dense_1(F.silu(dense_0(self.temb_fun(t.expand(len(x)))))))
-        kept = [h := stem(x)]
+        h = stem(x)
+        kept = [h]
         for module, (pop, push) in zip(body, self._skips, strict=True):
             h = module(torch.cat([h, kept.pop()], 1) if pop else h, time)
             if push:

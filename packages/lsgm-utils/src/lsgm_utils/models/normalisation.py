@@ -1,4 +1,4 @@
-"""BatchNorm over the examples of all ranks, on any device."""
+"""BatchNorm that normalises over the examples of all ranks, on any device."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.checkpoint import checkpoint
 
 
 class BatchNorm(nn.SyncBatchNorm):
-    """In place of torch's SyncBatchNorm, which on several ranks needs CUDA and waits for it in every layer."""
+    """A replacement for torch's SyncBatchNorm, which needs CUDA and makes the host wait for it in every layer."""
 
-    use_batch = False  # In eval mode too, without touching the running statistics.
+    use_batch = False  # Whether to use the batch's statistics even in eval mode, without updating the running ones.
 
     def __init__(self, channels: int) -> None:
         super().__init__(channels, eps=1e-5, momentum=0.05)
@@ -28,54 +28,46 @@ class BatchNorm(nn.SyncBatchNorm):
         return super().forward(input)
 
     def _across_ranks(self, x: Tensor) -> Tensor:
-        with torch.no_grad():
-            each = x.new_zeros(dist.get_world_size(), 2, x.shape[1], dtype=torch.float32)
-            each[dist.get_rank()] = torch.stack(torch.var_mean(x.float(), _axes(x), correction=0))
-            dist.all_reduce(each)
-            between, mean = torch.var_mean(each[:, 1], 0, correction=0)  # Every rank has a share of the same size.
-            var = each[:, 0].mean(0) + between
+        ranks, channels = dist.get_world_size(), x.shape[1]
+        moments = x.new_zeros(ranks, 2, channels, dtype=torch.float32)
+        # Recomputing the moments in the backward pass saves autograd from keeping a float32 copy of x.
+        moments[dist.get_rank()] = checkpoint(_moments, x, use_reentrant=False, preserve_rng_state=False)
+        variances, means = _SumOverRanks.apply(moments).unbind(1)
+        between, mean = torch.var_mean(means, 0, correction=0)  # Every rank has the same number of examples.
+        var = variances.mean(0) + between
         if self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None:
-            count = x.numel() // x.shape[1] * dist.get_world_size()
+            count = x.numel() // channels * ranks
             self.num_batches_tracked += 1
-            rate = 1 / self.num_batches_tracked.float() if self.momentum is None else self.momentum
-            self.running_mean.lerp_(mean, rate)
-            self.running_var.lerp_(var * count / (count - 1), rate)
-        gain, bias = (self.weight, self.bias) if self.affine else (torch.ones_like(mean), torch.zeros_like(mean))
-        y: Tensor = _Normalise.apply(x, gain, bias, mean, (var + self.eps).rsqrt())
-        return y
+            momentum = 1 / self.num_batches_tracked.float() if self.momentum is None else self.momentum
+            self.running_mean.lerp_(mean.detach(), momentum)
+            self.running_var.lerp_(var.detach() * count / (count - 1), momentum)
+        gain, bias = (self.weight, self.bias) if self.affine else (1, 0)
+        scale = gain * torch.rsqrt(var + self.eps)
+        shape = channels, *[1] * (x.ndim - 2)
+        return (x * scale.view(shape) + (bias - mean * scale).view(shape)).to(x.dtype)
 
 
-def _axes(x: Tensor) -> list[int]:
-    return [0, *range(2, x.ndim)]
+def _moments(x: Tensor) -> Tensor:
+    """Return the variance and the mean of each channel of [B, C, ...], as [2, C]."""
+    return torch.stack(torch.var_mean(x.float(), [0, *range(2, x.ndim)], correction=0))
 
 
-def _like_channels(x: Tensor, *vectors: Tensor) -> list[Tensor]:
-    return [vector.view(-1, *[1] * (x.ndim - 2)) for vector in vectors]
-
-
-class _Normalise(torch.autograd.Function):
-    """By the mean and 1/σ of all ranks' x. It keeps only x, where autograd would keep three float32 copies."""
+class _SumOverRanks(torch.autograd.Function):
+    """A differentiable all-reduce. Torch's public one is deprecated, and its successor is private."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, bias: Tensor, mean: Tensor, inverse: Tensor) -> Tensor:
-        ctx.save_for_backward(x, gain, mean, inverse)
-        gain, bias, mean, inverse = _like_channels(x, gain, bias, mean, inverse)
-        return torch.addcmul(bias, x - mean, gain * inverse).to(x.dtype)
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        total = x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, *vectors = ctx.saved_tensors
-        gain, mean, inverse = _like_channels(x, *vectors)
-        unit, grad = (x - mean).mul_(inverse), grad.float()
-        dgain, dbias = (grad * unit).sum(_axes(x)), grad.sum(_axes(x))
-        dist.all_reduce(means := torch.stack([dgain, dbias]) / (x.numel() // x.shape[1] * dist.get_world_size()))
-        along, shift = _like_channels(x, *means)
-        return (grad - unit.mul_(along).add_(shift)).mul_(gain * inverse).to(x.dtype), dgain, dbias, None, None
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _SumOverRanks.forward(ctx, grad)
 
 
 def synchronise(network: nn.Module) -> None:
-    """Replace torch's BatchNorm layers in a user's network by ours, with the same tensors and settings."""
+    """Replace torch's BatchNorm layers in a user's network with `BatchNorm`, keeping their tensors and settings."""
     for parent in list(network.modules()):
         for name, child in parent.named_children():
             if type(child) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm):
@@ -85,12 +77,14 @@ def synchronise(network: nn.Module) -> None:
 
 
 def running_statistics(network: nn.Module) -> list[Tensor]:
+    """Return the running means and variances of all of a network's BatchNorm layers."""
     layers = (layer for layer in network.modules() if isinstance(layer, _BatchNorm))
     return [x for layer in layers for x in (layer.running_mean, layer.running_var) if x is not None]
 
 
 @contextmanager
 def batch_statistics(network: nn.Module, enabled: bool = True) -> Iterator[None]:
+    """Make a network's `BatchNorm` layers use each batch's own statistics within a `with` block, if `enabled`."""
     layers = [layer for layer in network.modules() if isinstance(layer, BatchNorm)]
     try:
         for layer in layers:

@@ -1,4 +1,4 @@
-"""NVAE (Vahdat and Kautz, 2020) as LSGM uses it: every group's prior is N(0, 1) until a score prior replaces it."""
+"""NVAE (Vahdat and Kautz, 2020) as LSGM uses it. Every group's prior is N(0, 1) until a score prior replaces it."""
 
 from collections.abc import Callable, Sequence
 from itertools import islice
@@ -6,36 +6,47 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
+from lsgm_utils.models.cell_recipes import get_arch_cells, get_stride_for_cell_type, groups_per_scale
 from lsgm_utils.models.cells import Cell, Combiner, named, operation
 from lsgm_utils.models.config import VAEConfig
 from lsgm_utils.models.convolution import NormalisedConv
 from lsgm_utils.models.flows import flow
-from lsgm_utils.models.recipes import get_arch_cells, get_stride_for_cell_type, groups_per_scale
-from lsgm_utils.models.vae import VAE, Noise, Pass, Posterior, Shape, draw
+from lsgm_utils.models.vae import VAE, Noise, Pass, Posterior, draw
 from lsgm_utils.probability.distributions import Distribution
+from lsgm_utils.probability.tensors import Shape
 from trainkeel.errors import UserError
+from trainkeel.torch.kernels import use_fast_path
 
 
 class NVAE(VAE):
-    """Attribute names are the original's checkpoint keys. A level counts how often the image has been halved."""
+    """A hierarchical VAE with a bottom-up tower of cells, and a top-down tower that encoder and decoder share.
+
+    Attribute names are the original's checkpoint keys. A "level" counts how often the image has been halved.
+    """
 
     def __init__(self, config: VAEConfig, shape: Shape) -> None:
         super().__init__(config, shape)
-        sizes, (channels, height, width) = config.nvae, self.input_shape
+        # With channels last, a training step of the `cpu-nvae` preset takes 10 to 15% less time on a CPU.
+        self._memory_format = torch.channels_last if use_fast_path() else torch.contiguous_format
+        sizes = config.nvae
+        channels, height, width = self.input_shape
         top, bottom, z = sizes.halvings, sizes.num_preprocess_blocks, sizes.num_latent_per_group
         if height % 2**top or width % 2**top:
             raise UserError(
                 f"model.nvae halves the image {top} times, and {2**top} does not divide {height}×{width};"
                 " change data.image_size or model.padding"
             )
-        enc, dec = ([n * mult for mult in sizes.channel_mult] for n in (sizes.num_channels_enc, sizes.num_channels_dec))
+        enc = [sizes.num_channels_enc * mult for mult in sizes.channel_mult]  # The width at each level.
+        dec = [sizes.num_channels_dec * mult for mult in sizes.channel_mult]
         recipes = get_arch_cells(sizes.arch_instance, sizes.use_se)
         self.groups_per_scale = groups_per_scale(sizes.num_latent_scales, sizes.num_groups_per_scale)
+        # This is the level of each latent group, coarsest first.
         levels = [level for level in range(top, bottom - 1, -1) for _ in range(sizes.num_groups_per_scale)]
         self.latent_shapes = [(z, height >> level, width >> level) for level in levels]
 
         def cells(kind: str, level: int, count: int = 1) -> list[nn.Module]:
-            stride, widths = get_stride_for_cell_type(kind), enc if kind.endswith(("pre", "enc")) else dec
+            stride = get_stride_for_cell_type(kind)
+            widths = enc if kind.endswith(("pre", "enc")) else dec
             after = level + {1: 0, 2: 1, -1: -1}[stride]
             return [Cell(widths[level], widths[after], stride, recipes[kind]) for _ in range(count)]
 
@@ -50,7 +61,7 @@ class NVAE(VAE):
             self.post_process.extend(cells("normal_post", level - 1, sizes.num_postprocess_cells - 1))
 
         self.enc_tower, self.progressive_input_cells, self.dec_tower = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
-        self._halving: list[int] = []  # Places in the encoder's tower.
+        self._halving: list[int] = []  # The indices of the encoder's cells that halve the image.
         for group, level in reversed(list(enumerate(levels))):
             self.enc_tower.extend(cells("normal_enc", level, sizes.num_cell_per_cond_enc))
             if group:
@@ -78,16 +89,16 @@ class NVAE(VAE):
         return self.modelled_groups == 1 and not self.nf_cells
 
     def bottom_up(self, x: Tensor) -> list[Tensor]:
-        """The tower's feature for each group."""
-        s = shortcut = self.pre_process(_channels_last(self.stem(x)))
+        """Return the encoder tower's feature for each group, coarsest first."""
+        s = shortcut = self.pre_process(self.stem(x).contiguous(memory_format=self._memory_format))
         features = []
-        for place, cell in enumerate(self.enc_tower):
+        for index, cell in enumerate(self.enc_tower):
             if isinstance(cell, Combiner):
                 features.append(s)
                 continue
             s = cell(s)
-            if self.progressive_input_cells and place in self._halving:
-                shortcut = self.progressive_input_cells[self._halving.index(place)](shortcut)
+            if self.progressive_input_cells and index in self._halving:
+                shortcut = self.progressive_input_cells[self._halving.index(index)](shortcut)
                 s = s + shortcut
         return [s, *reversed(features)]
 
@@ -99,8 +110,9 @@ class NVAE(VAE):
         return self._infer(features, noise)[0]
 
     def top_down(self, features: list[Tensor], noise: Noise = None) -> Pass:
-        (latents, log_q), s = self._infer(features, noise)
-        return Pass(self._output(s), log_q, latents)
+        # Inference has already run the top-down tower, so decoding need not run it again.
+        posterior, s = self._infer(features, noise)
+        return Pass(self._output(s), posterior.log_q, posterior.latents)
 
     def decode(self, latents: Sequence[Tensor]) -> Distribution:
         if len(latents) != len(self.latent_shapes):
@@ -108,6 +120,7 @@ class NVAE(VAE):
         return self._output(self._descend(len(latents[0]), lambda group, _: latents[group]))
 
     def _infer(self, features: list[Tensor], noise: Noise) -> tuple[Posterior, Tensor]:
+        """Draw each group given the coarser ones. Return the draws and the top-down tower's final state."""
         combiners = [cell for cell in self.enc_tower if isinstance(cell, Combiner)]
         posterior, flows = Posterior([], []), iter(self.nf_cells)
 
@@ -123,11 +136,12 @@ class NVAE(VAE):
         return posterior, self._descend(len(features[0]), latent)
 
     def _descend(self, count: int, latent: Callable[[int, Tensor], Tensor]) -> Tensor:
-        """Run the decoder's tower; `latent` gives each group's z from its number and the state so far."""
+        """Run the top-down tower for `count` examples. `latent(group, state)` supplies each group's z on the way."""
         s, group = self.prior_ftr0.expand(count, -1, -1, -1), 0
         for cell in self.dec_tower:
             if isinstance(cell, Combiner):
-                s = cell.conv(_channels_last(torch.cat([s, self.eps_conv[group](latent(group, s))], 1)))
+                joined = torch.cat([s, self.eps_conv[group](latent(group, s))], 1)
+                s = cell.conv(joined.contiguous(memory_format=self._memory_format))
                 group += 1
             else:
                 s = cell(s)
@@ -135,7 +149,3 @@ class NVAE(VAE):
 
     def _output(self, s: Tensor) -> Distribution:
         return self.distribution(self.image_conditional(self.post_process(s)))
-
-
-def _channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)  # Convolutions are faster so, on CPUs and tensor cores.

@@ -1,8 +1,8 @@
-"""What every VAE backbone provides, and the one that is a pair of networks."""
+"""The interface of every VAE backbone, and the backbone that consists of an encoder and a decoder."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,38 +10,47 @@ from torch import Tensor, nn
 from lsgm_utils.data.pixels import Pixels
 from lsgm_utils.models.config import VAEConfig
 from lsgm_utils.probability.distributions import Distribution, make_distribution, output_channels
-from lsgm_utils.probability.tensors import full_precision, normal_log_p, soft_clamp, sum_rows
+from lsgm_utils.probability.tensors import Shape, full_precision, normal_log_p, soft_clamp, sum_rows
 from trainkeel.errors import UserError
 
-Shape = tuple[int, ...]
-Noise = Sequence[Tensor] | None  # Standard normal, for each group; None draws it.
+Noise = Sequence[Tensor] | None  # N(0, 1) noise for each latent group. With None, it is drawn at random.
 
 
 class Posterior(NamedTuple):
-    """A draw from q(z | x) and its log-density per element: a tensor for each group, coarsest first."""
+    """A draw from q(z | x) and its log-density per element. Each list has one tensor per group, coarsest first."""
 
     latents: list[Tensor]
     log_q: list[Tensor]
 
 
 class Pass(NamedTuple):
+    """A pass through a VAE: the distribution p(x | z), and the `Posterior` draw that it was decoded from."""
+
     output: Distribution
     log_q: list[Tensor]
     latents: list[Tensor]
 
 
 def draw(mu: Tensor, log_sigma: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
-    """z from N(μ, σ²), and log q(z) per element."""
+    """Draw z from N(μ, σ²) by reparameterisation. Return z, and log q(z) per element."""
     noise = torch.randn_like(mu) if noise is None else noise
     return mu + log_sigma.exp() * noise, normal_log_p(noise) - log_sigma
 
 
 class VAE(nn.Module, ABC):
-    """Its input x is [B, C, H, W] in [−1, 1], as `pixels.prepare` makes it from images of `shape`.
+    """The base class of the VAE backbones.
+
+    Its input x is [B, C, H, W] in [−1, 1], as `pixels.prepare` makes it from images. Lists of latents, noise and
+    features hold one tensor for each latent group, coarsest first.
+
+    Args:
+        config: The `model.` keys of stage 1.
+        shape: The images' (C, H, W), without padding.
 
     Attributes:
-        latent_shapes: Of each group, coarsest first.
-        groups_per_scale: Finest first. The score-based prior models the coarsest scale.
+        latent_shapes: The shape of each group, coarsest first.
+        groups_per_scale: The number of groups at each scale, finest first. The score-based prior models the coarsest
+            scale.
     """
 
     latent_shapes: list[Shape]
@@ -52,63 +61,137 @@ class VAE(nn.Module, ABC):
         self.config, self.shape = config, shape
         discrete = config.decoder_dist in ("dl", "dml") or config.num_x_bits < 8
         self.pixels = Pixels(config.decoder_dist == "bin", config.num_x_bits if discrete else None, config.padding)
-        self.input_shape = padded(shape, config.padding)
+        self.input_shape = padded(shape, config.padding)  # The shape of x.
         self.outputs = output_channels(config.decoder_dist, shape[0])
 
     @abstractmethod
     def bottom_up(self, x: Tensor) -> list[Tensor]:
-        """The part of encoding that all draws for an image share."""
+        """Run the deterministic part of the encoder, which all draws for an image share.
+
+        Args:
+            x: The prepared images.
+
+        Returns:
+            The features for each group.
+        """
 
     @abstractmethod
     def infer(self, features: list[Tensor], noise: Noise = None) -> Posterior:
-        """The rest of it."""
+        """Draw latents from the posterior.
+
+        Args:
+            features: What `bottom_up` has returned.
+            noise: N(0, 1) noise for each group. By default it is drawn at random.
+
+        Returns:
+            Each group's `latents`, and their `log_q` per element.
+        """
 
     @abstractmethod
-    def decode(self, latents: Sequence[Tensor]) -> Distribution: ...
+    def decode(self, latents: Sequence[Tensor]) -> Distribution:
+        """Run the decoder.
+
+        Args:
+            latents: The latents of every group.
+
+        Returns:
+            The distribution p(x | z), which has the methods `mean()` and `log_p(x)`.
+        """
 
     def top_down(self, features: list[Tensor], noise: Noise = None) -> Pass:
-        """`infer` and `decode`."""
+        """Draw latents from the posterior and decode them.
+
+        Args:
+            features: What `bottom_up` has returned.
+            noise: N(0, 1) noise for each group. By default it is drawn at random.
+
+        Returns:
+            The distribution p(x | z) as `output`, and each group's `log_q` and `latents`.
+        """
         latents, log_q = self.infer(features, noise)
         return Pass(self.decode(latents), log_q, latents)
 
     def encode(self, x: Tensor, noise: Noise = None) -> Posterior:
+        """Draw latents from the posterior of images.
+
+        Args:
+            x: The prepared images.
+            noise: N(0, 1) noise for each group. By default it is drawn at random.
+
+        Returns:
+            Each group's `latents`, and their `log_q` per element.
+        """
         return self.infer(self.bottom_up(x), noise)
 
     def forward(self, x: Tensor, noise: Noise = None) -> Pass:
+        """Encode images and decode the drawn latents.
+
+        Args:
+            x: The prepared images.
+            noise: N(0, 1) noise for each group. By default it is drawn at random.
+
+        Returns:
+            The distribution p(x | z) as `output`, and each group's `log_q` and `latents`.
+        """
         return self.top_down(self.bottom_up(x), noise)
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """μ and ln σ of the coarsest group, before any flow."""
+        """Compute the Gaussian posterior of the coarsest group, before any flow.
+
+        Args:
+            x: The prepared images.
+
+        Returns:
+            μ and ln σ, each [B, Z, ...].
+        """
         return self.clamped(self.coarsest(self.bottom_up(x)))
 
     @abstractmethod
     def coarsest(self, features: list[Tensor]) -> Tensor:
-        """[B, 2Z, ...] for `clamped`."""
+        """Return the unclamped parameters of the coarsest group's posterior, [B, 2·Z, ...]."""
 
     def clamped(self, parameters: Tensor) -> tuple[Tensor, Tensor]:
+        """Split a posterior's parameters into μ and ln σ, and soft-clamp both."""
         mu, log_sigma = full_precision(parameters).chunk(2, 1)
         return soft_clamp(mu, 5), soft_clamp(log_sigma, self.config.log_sig_q_scale)
 
     def distribution(self, parameters: Tensor) -> Distribution:
+        """Interpret a decoder's output as `model.decoder_dist` says.
+
+        Args:
+            parameters: The decoder's output, [B, K, H, W].
+
+        Returns:
+            The distribution p(x | z).
+        """
         return make_distribution(self.config.decoder_dist, parameters, self.config.num_x_bits)
 
     def reconstruction_nats(self, output: Distribution, x: Tensor) -> Tensor:
-        """−log p(x | z) without the padding, [B]."""
+        """Compute the reconstruction term of the bound. The padding is not scored.
+
+        Args:
+            output: The distribution p(x | z).
+            x: The prepared images.
+
+        Returns:
+            −log p(x | z) in nats, [B].
+        """
         return -sum_rows(self.pixels.crop(output.log_p(x)))
 
     @property
     def modelled_groups(self) -> int:
+        """The number of groups that the score-based prior models, which are those of the coarsest scale."""
         return self.groups_per_scale[-1]
 
     @property
     def modelled_shape(self) -> Shape:
-        """Of the coarsest scale's groups, joined on channels."""
+        """The shape of those groups, concatenated along the channels."""
         channels, *space = self.latent_shapes[0]
         return (self.modelled_groups * channels, *space)
 
     @property
     def has_plain_posterior(self) -> bool:
-        """Whether `moments` says all about the latents that the prior models."""
+        """Whether the posterior of the modelled latents is just the Gaussian that `moments` returns."""
         return self.modelled_groups == 1
 
 
@@ -117,11 +200,13 @@ def padded(shape: Shape, padding: int) -> Shape:
 
 
 class PairVAE(VAE):
-    """One latent group of any shape.
+    """A VAE with one latent group of any shape.
 
     Args:
-        encoder: From x to (μ, ln σ), each [B, Z, ...], or to both joined on channels.
-        decoder: From z to the parameters of `config.decoder_dist`, [B, K, H, W].
+        config: The `model.` keys of stage 1.
+        shape: The images' (C, H, W), without padding.
+        encoder: A module from x to (μ, ln σ), each [B, Z, ...], or to both concatenated along the channels.
+        decoder: A module from z to the parameters of `config.decoder_dist`, [B, K, H, W].
     """
 
     def __init__(self, config: VAEConfig, shape: Shape, encoder: nn.Module, decoder: nn.Module) -> None:
@@ -129,19 +214,20 @@ class PairVAE(VAE):
         self.encoder, self.decoder, self.groups_per_scale = encoder, decoder, [1]
 
     def find_latent_shape(self) -> None:
-        """Try both networks, and refuse outputs of the wrong shape."""
+        """Run both networks once to set `latent_shapes`, and refuse outputs of the wrong shape."""
         (parameters,) = self.bottom_up(torch.zeros(2, *self.input_shape))
         if not isinstance(parameters, Tensor) or parameters.ndim < 2 or len(parameters) != 2 or parameters.shape[1] % 2:
             raise UserError(f"the encoder must give (μ, ln σ) or one tensor [B, 2·Z, ...], not {described(parameters)}")
         mu, _ = self.clamped(parameters)
-        self.latent_shapes, expected = [tuple(mu.shape[1:])], (self.outputs, *self.input_shape[1:])
-        if not isinstance(output := self.decoder(mu), Tensor) or output.shape != (2, *expected):
+        self.latent_shapes = [tuple(mu.shape[1:])]
+        output, expected = self.decoder(mu), (self.outputs, *self.input_shape[1:])
+        if not isinstance(output, Tensor) or output.shape != (2, *expected):
             needs = f"[B, {', '.join(map(str, expected))}] for model.decoder_dist={self.config.decoder_dist}"
             raise UserError(f"the decoder must give {needs}, not {described(output)}")
 
     def bottom_up(self, x: Tensor) -> list[Tensor]:
         output = self.encoder(x)
-        return [torch.cat(list(output), 1) if isinstance(output, tuple | list) and len(output) == 2 else output]
+        return [torch.cat(list(output), 1) if is_pair(output) else output]
 
     def coarsest(self, features: list[Tensor]) -> Tensor:
         return features[0]
@@ -156,7 +242,12 @@ class PairVAE(VAE):
 
 
 def described(value: object) -> str:
-    """For a message about a network's output."""
+    """Describe a network's output for a message: a tensor by its shape, and anything else by its type."""
     if not isinstance(value, Tensor):
         return f"a {type(value).__name__}"
     return f"[{', '.join(['B', *map(str, value.shape[1:])])}]"
+
+
+def is_pair(value: Any, of: type = object) -> bool:
+    """Say whether `value` is a tuple or a list of two instances of the type `of`."""
+    return isinstance(value, tuple | list) and len(value) == 2 and all(isinstance(item, of) for item in value)

@@ -1,1 +1,1 @@
-"""The original's checkpoints, arguments and data files."""
+"""What exists for users of NVlabs/LSGM, "the original": its checkpoints, arguments, data files and helpers."""

@@ -1,4 +1,4 @@
-"""p(x | z) for images [B, C, H, W] in [−1, 1], from a decoder's output [B, K, H, W]."""
+"""The distributions p(x | z) of images [B, C, H, W] in [−1, 1]. Their parameters are a decoder's [B, K, H, W]."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,22 +9,26 @@ from torch import Tensor
 
 from lsgm_utils.probability.tensors import full_precision, normal_log_p, soft_clamp
 
-COMPONENTS = 10
+COMPONENTS = 10  # The number of components in the mixture of logistics.
 MIN_LOG_SCALE = -7.0
-SMALLEST_MASS = 1e-5
+SMALLEST_MASS = 1e-5  # A smaller probability of a bin is approximated from the density at its centre.
 
 
 class Distribution(ABC):
+    """A decoder's distribution over images."""
+
     @abstractmethod
     def log_p(self, x: Tensor) -> Tensor:
-        """Per element, or per pixel [B, H, W] where a pixel's colours depend on each other."""
+        """Return the log-probability of each element, or of each pixel [B, H, W] if its colours are dependent."""
 
     @abstractmethod
     def mean(self) -> Tensor:
-        """[B, C, H, W] on the scale of x."""
+        """Return the mean image, [B, C, H, W], on the scale of x."""
 
 
 class Bernoulli(Distribution):
+    """Independent binary pixels, with the values −1 and 1."""
+
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits
 
@@ -36,6 +40,8 @@ class Bernoulli(Distribution):
 
 
 class Normal(Distribution):
+    """Independent Gaussian values."""
+
     def __init__(self, parameters: Tensor) -> None:
         self.mu, self.log_sigma = soft_clamp(parameters, 5).chunk(2, 1)
 
@@ -47,6 +53,8 @@ class Normal(Distribution):
 
 
 class DiscretisedLogistic(Distribution):
+    """Independent logistic values, rounded to `num_bits` bits."""
+
     def __init__(self, parameters: Tensor, num_bits: int) -> None:
         self.mu, self.log_scale = parameters.chunk(2, 1)
         self.num_bits = num_bits
@@ -59,48 +67,54 @@ class DiscretisedLogistic(Distribution):
 
 
 class DiscretisedLogisticMixture(Distribution):
-    """Green depends on red, and blue on both (Salimans et al., 2017)."""
+    """A mixture of logistics in which green depends on red, and blue on both (Salimans et al., 2017)."""
 
     def __init__(self, parameters: Tensor, num_bits: int) -> None:
         self.logits, self.num_bits = parameters[:, :COMPONENTS], num_bits
         # Each is [B, colour, component, H, W].
         self.mu, self.log_scale, coefficients = parameters[:, COMPONENTS:].unflatten(1, (3, 3, COMPONENTS)).unbind(2)
-        self.k = coefficients.tanh()
+        self.coupling = coefficients.tanh()
 
     def log_p(self, x: Tensor) -> Tensor:
         x = x.unsqueeze(2)
-        (red, green, _), (k0, k1, k2) = x.unbind(1), self.k.unbind(1)
+        red, green, _ = x.unbind(1)
+        k0, k1, k2 = self.coupling.unbind(1)
         mu = self.mu + torch.stack([torch.zeros_like(k0), k0 * red, k1 * red + k2 * green], 1)
         colours = _log_bin_mass(x, mu, self.log_scale, self.num_bits).sum(1)
         return (colours + self.logits.log_softmax(1)).logsumexp(1)
 
     def mean(self) -> Tensor:
-        """Of one component with the mixture's average parameters, clamped colour by colour."""
+        """Return the mean of one component that has the mixture's average parameters, clamped colour by colour."""
         weights = self.logits.softmax(1).unsqueeze(1)
-        (red, green, blue), (k0, k1, k2) = ((part * weights).sum(2).unbind(1) for part in (self.mu, self.k))
+        red, green, blue = (self.mu * weights).sum(2).unbind(1)
+        k0, k1, k2 = (self.coupling * weights).sum(2).unbind(1)
         red = red.clamp(-1, 1)
         green = (green + k0 * red).clamp(-1, 1)
         return torch.stack([red, green, (blue + k1 * red + k2 * green).clamp(-1, 1)], 1)
 
 
 def _log_bin_mass(x: Tensor, mu: Tensor, log_scale: Tensor, num_bits: int) -> Tensor:
-    half_width, log_scale = 1 / ((1 << num_bits) - 1), log_scale.clamp_min(MIN_LOG_SCALE)
+    """Return the log-probability that a logistic value falls in the bin around x."""
+    half_width = 1 / (2**num_bits - 1)
+    log_scale = log_scale.clamp_min(MIN_LOG_SCALE)
     inverse_scale = torch.exp(-log_scale)
     centre, reach = (x - mu) * inverse_scale, half_width * inverse_scale
     below_top, above_bottom = F.logsigmoid(centre + reach), F.logsigmoid(reach - centre)
-    # σ(b) − σ(a) = σ(b)·σ(−a)·(1 − exp(a − b)) loses no digits in either tail.
+    # The form σ(b) − σ(a) = σ(b)·σ(−a)·(1 − exp(a − b)) loses no digits in either tail.
     mass = below_top + above_bottom + torch.log(-torch.expm1(-2 * reach).clamp_max(-1e-30))
     density = centre - 2 * F.softplus(centre) - log_scale
     inner = torch.where(mass > math.log(SMALLEST_MASS), mass, density + math.log(2 * half_width))
+    # The lowest and the highest bin extend to infinity.
     return torch.where(x < half_width - 1, below_top, torch.where(x > 1 - half_width, above_bottom, inner))
 
 
 def output_channels(decoder_dist: str, channels: int) -> int:
-    """K, for images with so many channels."""
+    """Return K, the number of channels that a decoder must output for images with `channels` channels."""
     return {"bin": channels, "dml": COMPONENTS * 10}.get(decoder_dist, 2 * channels)
 
 
 def make_distribution(decoder_dist: str, parameters: Tensor, num_bits: int) -> Distribution:
+    """Return the distribution that `model.decoder_dist` names, with a decoder's output as its parameters."""
     parameters = full_precision(parameters)
     if decoder_dist in ("bin", "normal"):
         return Bernoulli(parameters) if decoder_dist == "bin" else Normal(parameters)

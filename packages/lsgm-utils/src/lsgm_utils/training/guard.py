@@ -42,7 +42,8 @@ class Guard:
         self.total = self.total + skip
         if self.buffers:
             kept = torch.where(skip, self._before, torch.cat(self.buffers))
-            torch._foreach_copy_(self.buffers, kept.split([len(x) for x in self.buffers]))
+            for buffer, part in zip(self.buffers, kept.split([len(x) for x in self.buffers]), strict=True):
+                buffer.copy_(part)
         zero = now.new_zeros(())
         finite = torch.where(bad, torch.stack([self.last.get(name, zero) for name in values]), now)
         self.last = dict(zip(values, finite, strict=True))

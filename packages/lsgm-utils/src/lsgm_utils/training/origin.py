@@ -14,10 +14,11 @@ from lsgm_utils.data.latents import SUFFIXES, LatentSet, split_latents
 from lsgm_utils.models.autoencoder import KEY, Autoencoder, is_diffusers_folder, load_diffusers
 from lsgm_utils.models.building import build_autoencoder, made_by_user
 from lsgm_utils.models.vae import VAE
-from lsgm_utils.stored import Stored, read_data, require_shape
+from lsgm_utils.original.data_files import read_data
+from lsgm_utils.stored import Stored, require_shape
 from trainkeel.checkpoints import run_checkpoints
 from trainkeel.commands import PYTHON_OBJECT, is_factory
-from trainkeel.config import Overrides, Sources, absolute_paths, to_dict
+from trainkeel.config import Overrides, Sources, absolute_paths, flatten, to_dict
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 from trainkeel.seeding import seed_globals
@@ -46,8 +47,7 @@ class Origin:
     vae: VAE | Autoencoder | None
     train: ImageSet | LatentSet
     validation: ImageSet | LatentSet
-    identity: dict[str, str]
-    fingerprint: str = ""  # The fingerprint of the VAE as it was before stage 2.
+    identity: dict[str, str]  # Its entry "--from" is the fingerprint of the VAE as it was before stage 2.
 
 
 def resolve_request(
@@ -56,8 +56,8 @@ def resolve_request(
     preset: str | None,
     config: Sources,
     overrides: Overrides,
-    own_data: bool = False,
     allow_code: bool = False,
+    own_data: bool = False,
 ) -> Request:
     """Work out the prior's config and its source from the arguments of `train_prior`.
 
@@ -67,7 +67,7 @@ def resolve_request(
     base = _external_source_keys(source)
     stored = None if base or source is None else Stored(source, allow_code=allow_code)
     if not (preset or config or base):
-        preset = stored.info.get("preset") if stored else _saved_preset(out)
+        preset = stored.info.get("preset") if stored else saved_value(out, "info.preset")
     asked = prior_config_over(base, preset, config, overrides)
     outside = {"latents.source": asked.latents.source, KEY: asked.autoencoder.source}
     continued = bool(out and run_checkpoints(Path(out)).all())
@@ -78,7 +78,7 @@ def resolve_request(
             raise UserError(f"{clash} is set as well as --from; give one or the other")
     # A run that continues has its own copy of the autoencoder, so the folder that its config names may be gone.
     name = asked.autoencoder.source
-    held = name is not None and not is_factory(name) and name == saved_key(out, "autoencoder", "source")
+    held = name is not None and not is_factory(name) and name == saved_value(out, "config.autoencoder.source")
     if base or (any(outside.values()) and not held):
         given = None if isinstance(source, str | os.PathLike) else source
         return Request(absolute_paths(asked, PATH_KEYS), preset, given=given)
@@ -98,16 +98,11 @@ def resolve_request(
     return Request(settings, preset, stored, own_copy=source is None)
 
 
-def _saved_preset(out: PathLike | None) -> str | None:
-    """Return the name of the preset that the run in `out` was started with, or None."""
-    saved = [checkpoint.about for checkpoint in run_checkpoints(Path(out)).all()] if out else []
-    return next((about["info"].get("preset") for about in saved[::-1] if "info" in about), None)
-
-
-def saved_key(out: PathLike | None, section: str, key: str) -> Any:
-    """Return a value from the stored config of the run in `out`, or None."""
-    saved = [checkpoint.about for checkpoint in run_checkpoints(Path(out)).all()] if out else []
-    return next((about["config"].get(section, {}).get(key) for about in saved[::-1] if "config" in about), None)
+def saved_value(out: PathLike | None, key: str) -> Any:
+    """Return a value from the newest metadata of the run in `out`, such as "config.sde.sigma2_max", or None."""
+    checkpoints = run_checkpoints(Path(out)).all() if out else []
+    saved = (flatten(checkpoint.about) for checkpoint in reversed(checkpoints))
+    return next((values[key] for values in saved if key in values), None)
 
 
 def _external_source_keys(source: Any) -> dict[str, Any]:
@@ -153,7 +148,7 @@ def open_origin(
     given = stored.info["origin"] if stored and request.own_copy else fingerprint(vae)
     identity = {"--from": given, **data_identity(opened)}
     config = dataclasses.replace(config, data=opened.config)
-    return Origin(config, vae, require_shape(opened.train, vae), opened.validation, identity, given)
+    return Origin(config, vae, require_shape(opened.train, vae), opened.validation, identity)
 
 
 def _external_networks(config: PriorTrainConfig, given: Any) -> Any:

@@ -57,7 +57,4 @@ def norm_gains(model: nn.Module) -> list[Tensor]:
 
 def gain_penalty(gains: list[Tensor]) -> Tensor:
     """Return the sum, over the normalisation layers, of each one's largest absolute gain."""
-    by_size: dict[int, list[Tensor]] = {}
-    for gain in gains:
-        by_size.setdefault(gain.numel(), []).append(gain.flatten())
-    return torch.cat([torch.stack(group).abs().amax(1) for group in by_size.values()]).sum()
+    return torch.stack([gain.abs().amax() for gain in gains]).sum()

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,16 +15,16 @@ from lsgm_utils.config import PriorTrainConfig
 from lsgm_utils.data.latents import LatentSet
 from lsgm_utils.diffusion.ancestral import check_ancestral
 from lsgm_utils.diffusion.objectives import EpsFn, ScoreLosses, score_losses, shared_score_losses
-from lsgm_utils.diffusion.ode import require_traceable
 from lsgm_utils.diffusion.sde import SDE
 from lsgm_utils.diffusion.spread import largest_squared_distance
+from lsgm_utils.diffusion.trace import require_traceable
 from lsgm_utils.evaluation.monitor import Monitor
+from lsgm_utils.evaluation.reader import Reader, posterior_draws, posterior_moments
 from lsgm_utils.models.building import build_prior, build_sde
-from lsgm_utils.models.encoding import Reader, posterior_draws, posterior_moments
 from lsgm_utils.models.lsgm import LSGM
-from lsgm_utils.models.vae import VAE, Shape, draw
+from lsgm_utils.models.vae import VAE, draw
 from lsgm_utils.probability.bounds import cross_entropy_normal, sum_log_q
-from lsgm_utils.probability.tensors import normal_log_p, per_channel
+from lsgm_utils.probability.tensors import Shape, normal_log_p, per_channel
 from lsgm_utils.stored import Stored, describe
 from lsgm_utils.training.activity import Activity
 from lsgm_utils.training.origin import Origin
@@ -36,8 +35,7 @@ from trainkeel.commands import PYTHON_OBJECT
 from trainkeel.errors import UserError
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import Runtime, fingerprint, in_turns
-from trainkeel.vision import ImageSet
-from trainkeel.vision.data import Subset, workers_for
+from trainkeel.vision.data import Subset
 from trainkeel.vision.sources import map_npy
 
 log = logging.getLogger(__name__)
@@ -90,9 +88,8 @@ class PriorStage(Stage):
             self.normal["eps for q"] = shape
             self.uniform["u for q"] = ()
         scored = LSGM(self.vae_updater.best if self.vae_updater else vae, self.updater.best)
-        self.monitor = Monitor(config, runtime, origin.validation, scored)
-        self.info = describe(scored, preset=preset, origin=origin.fingerprint)
-        self.metric_modes = self.monitor.modes
+        self.register_monitor(Monitor(config, runtime, origin.validation, scored))
+        self.info = describe(scored, preset=preset, origin=origin.identity.get("--from", ""))
 
     def _latent_shape(self) -> Shape:
         if self.vae is None:
@@ -105,12 +102,12 @@ class PriorStage(Stage):
         sde_config, objective = config.sde, config.objective
         if sde_config.sde_type == "vesde" and sde_config.sigma2_max == "auto":
             if sigma2_max == "auto":
-                sigma2_max = max(largest_squared_distance(self._standardised()), 1.0)
+                mean, std = self._scaling()
+                sigma2_max = max(largest_squared_distance((self._survey - mean) / std), 1.0)
             sde_config = replace(sde_config, sigma2_max=sigma2_max)
         sde = build_sde(sde_config)
-        sde_config = replace(
-            sde_config, sigma2_0=sde.sigma2_0, sigma2_max=getattr(sde, "sigma2_max", sde_config.sigma2_max)
-        )
+        sigma2_max = getattr(sde, "sigma2_max", sde_config.sigma2_max)
+        sde_config = replace(sde_config, sigma2_0=sde.sigma2_0, sigma2_max=sigma2_max)
         if objective.time_eps == "auto":
             objective = replace(objective, time_eps=0.0 if sde.sigma2_0 else 0.01)
         if objective.vae == "auto":
@@ -127,45 +124,34 @@ class PriorStage(Stage):
         model = replace(config.model, backbone=PYTHON_OBJECT) if own else config.model
         return replace(config, run=self.runtime.config, sde=sde_config, objective=objective, model=model), sde
 
-    def _reader(self, limit: int | None) -> Reader:
-        """Return a reader of at most `limit` evenly spaced training examples, or of all of them."""
-        train, config = self.origin.train, self.config
-        workers = workers_for(train, config.data.workers) if isinstance(train, ImageSet) else 0
-        return Reader(Subset(train, limit), self.runtime, config.eval.batch_size, workers, config.run.seed)
-
     @cached_property
     def _survey(self) -> Tensor:
         """The latents of evenly spaced training examples, [examples, channels, ...]."""
         count = int(np.clip(SURVEYED_VALUES // math.prod(self._latent_shape()), *SURVEYED))
-        reader = self._reader(count)
+        reader = Reader(Subset(self.origin.train, count), self.config, self.runtime)
         draws = (z for z, _ in posterior_draws(self.vae, reader))
         return torch.from_numpy(np.concatenate(list(in_turns(draws, len(reader), self.runtime))))
 
     def _scaling(self) -> tuple[Tensor, Tensor]:
-        """Return each latent channel's mean and standard deviation, as [1, channels, 1, ...]."""
+        """Return each latent channel's mean and standard deviation, as [1, channels, 1, ...]. A VAE's are 0 and 1."""
+        if isinstance(self.vae, VAE):
+            return torch.zeros(()), torch.ones(())
         latents = self._survey.double()
         std, mean = torch.std_mean(latents, [0, *range(2, latents.ndim)], correction=0, keepdim=True)
         if not (mean.isfinite().all() and std.isfinite().all()):
             raise UserError("autoencoder.source gives NaN or infinity for some training images")
         coarse = ((std > 0) & (std < 1e-5 * mean.abs())).flatten().nonzero().flatten().tolist()
         if coarse:
-            raise UserError(
-                f"latent channel {coarse[0]} varies too little around its mean for float32; subtract the mean"
-            )
+            raise UserError(f"latent channel {coarse[0]} varies too little around its mean for float32; centre it")
         constant = (std.flatten() == 0).nonzero().flatten().tolist()
         if constant:
             log.warning("latent channel %s never varies, so densities have no upper limit", constant[0])
         return mean.float(), std.masked_fill(std == 0, 1).float()
 
-    def _standardised(self) -> Tensor:
-        """Return the surveyed latents as the prior sees them. A VAE's latents are not rescaled."""
-        mean, std = (0, 1) if isinstance(self.vae, VAE) else self._scaling()
-        return (self._survey - mean) / std
-
     def initialise(self) -> None:
         self.load_initial_weights("prior", self.updater)
         self._warn_of_another_setting()
-        mean, std = (torch.zeros(()), torch.ones(())) if isinstance(self.vae, VAE) else self._scaling()
+        mean, std = self._scaling()
         self.prior.mean.copy_(mean)
         self.prior.std.copy_(std)
         self.prior.active.fill_(True)
@@ -180,9 +166,7 @@ class PriorStage(Stage):
         if getattr(stored.config, "sde", self.config.sde) != self.config.sde:
             log.warning("the prior of %s was trained with other sde keys than this run has", path)
         if self.vae is not None and "vae" in stored.info and fingerprint(stored.read("vae")) != fingerprint(self.vae):
-            log.warning(
-                "the prior of %s was trained with another VAE; to take that one, also use --from %s", path, path
-            )
+            log.warning("the prior of %s was trained with another VAE; to take that one, use --from %s", path, path)
 
     def prepare(self, folder: Path | None) -> None:
         config, vae, train = self.config, self.vae, self.origin.train
@@ -192,7 +176,7 @@ class PriorStage(Stage):
         plain = vae is not None and (not isinstance(vae, VAE) or vae.has_plain_posterior)
         unchanging = not (self.vae_updater or config.data.flip or config.data.crop == "random")
         self.cached = plain and unchanging and config.objective.cache
-        reader = self._reader(None)
+        reader = Reader(Subset(train, None), config, self.runtime)
         if not self.cached:
             self.open_batches(train, reader.workers)
             return
@@ -206,9 +190,8 @@ class PriorStage(Stage):
             lambda: in_turns(posterior_moments(vae, reader), len(train), self.runtime, "encoding"),
             self.runtime,
         )
-        self.open_batches(
-            LatentSet(train.name, map_npy(rows) if isinstance(rows, Path) else rows, np.arange(len(train))), 0
-        )
+        moments = map_npy(rows) if isinstance(rows, Path) else rows
+        self.open_batches(LatentSet(train.name, moments, np.arange(len(train))))
 
     def backward(self, batch: Batch, step: int) -> dict[str, Tensor]:
         if self.vae_updater is not None:
@@ -292,7 +275,3 @@ class PriorStage(Stage):
         if self.vae_updater:
             values["kl_coeff"] = self.kl_coefficient(self.config.kl, step)
         return values
-
-    def evaluate(self, step: int) -> Mapping[str, Any]:
-        self.warn_of_skips()
-        return self.monitor.evaluate()

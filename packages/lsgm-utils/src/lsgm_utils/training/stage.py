@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from lsgm_utils.config import KLConfig, StageConfig
+from lsgm_utils.evaluation.monitor import Monitor
 from lsgm_utils.models.normalisation import running_statistics
-from lsgm_utils.models.vae import VAE, Shape
+from lsgm_utils.models.vae import VAE
+from lsgm_utils.probability.tensors import Shape
 from lsgm_utils.stored import Stored
 from lsgm_utils.training.balancing import kl_coeff
 from lsgm_utils.training.guard import Guard
@@ -27,7 +29,8 @@ M = TypeVar("M", bound=nn.Module)
 class Stage(BatchTrainer):
     """The base class of both stages' trainers.
 
-    A subclass declares the noise that an example needs, calls `register_updaters` and implements `backward`.
+    A subclass declares the noise that an example needs, calls `register_updaters` and `register_monitor`, and
+    implements `backward`.
 
     Attributes:
         normal: The shapes of an example's Gaussian noise, by the name that the noise has in a batch.
@@ -52,6 +55,11 @@ class Stage(BatchTrainer):
         buffers = [x for updater in updaters for x in running_statistics(updater.model)]
         self.guard = Guard(self._common.max_skipped, buffers, self.runtime)
         self.state = {"guard": self.guard, **{k: part for updater in updaters for k, part in updater.state.items()}}
+
+    def register_monitor(self, monitor: Monitor) -> None:
+        """Set what evaluates the run. Lower is better for all of its scores."""
+        self.monitor = monitor
+        self.metric_modes = {f"eval/{name}": "min" for name in monitor.names}
 
     def add_vae_noise(self, vae: VAE) -> None:
         """Declare the noise that a VAE needs: one draw for each latent group, and thresholds if it binarises."""
@@ -111,9 +119,10 @@ class Stage(BatchTrainer):
         self.initialised_anew[part] = start_from(updater.model, stored.read(part), part, path)
         updater.restart_average()
 
-    def warn_of_skips(self) -> None:
+    def evaluate(self, step: int) -> Mapping[str, Any]:
         if total := int(self.guard.total):
             log.warning("%d steps so far were skipped for a loss or a gradient that was not finite", total)
+        return self.monitor.evaluate()
 
 
 def vae_pass(vae: VAE, batch: Batch) -> tuple[Tensor, list[Tensor], list[Tensor]]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -58,9 +57,8 @@ class VAEStage(Stage):
         self.register_updaters([self.updater])
         self.add_vae_noise(vae)
         self.open_batches(data.train, workers_for(data.train, data.config.workers))
-        self.monitor = Monitor(config, runtime, data.validation, LSGM(self.updater.best))
+        self.register_monitor(Monitor(config, runtime, data.validation, LSGM(self.updater.best)))
         self.info, self.identity = describe(LSGM(vae), preset=preset), data_identity(data)
-        self.metric_modes = self.monitor.modes
 
     def initialise(self) -> None:
         self.load_initial_weights("vae", self.updater)
@@ -84,10 +82,6 @@ class VAEStage(Stage):
 
     def before_update(self, step: int, skip: Tensor) -> dict[str, Any]:
         return {"kl_coeff": self.kl_coefficient(self.config.kl, step)}
-
-    def evaluate(self, step: int) -> Mapping[str, Any]:
-        self.warn_of_skips()
-        return self.monitor.evaluate()
 
 
 def _resolved(config: VAEConfig, images: ImageSet, own: bool) -> VAEConfig:

@@ -1,4 +1,4 @@
-"""A data loader's batches on their way into a VAE, and images on their way to a log."""
+"""Preparing a data loader's batches for a VAE, and images for a log."""
 
 from typing import Any
 
@@ -13,7 +13,15 @@ from trainkeel.torch import evaluating
 
 
 def common_x_operations(x: Any, num_x_bits: int) -> Tensor:
-    """A batch in [0, 1], or a list or tuple that starts with one, as `num_x_bits` in [−1, 1]; on CUDA if present."""
+    """Turn a data loader's batch into a VAE's input.
+
+    Args:
+        x: Images in [0, 1], or a list or tuple that starts with them.
+        num_x_bits: The bit depth to reduce them to.
+
+    Returns:
+        The images in [−1, 1], on CUDA if it is available.
+    """
     images: Tensor = x[0] if isinstance(x, list | tuple) else x
     if images.is_cpu and torch.cuda.is_available():
         images = images.cuda()
@@ -21,33 +29,60 @@ def common_x_operations(x: Any, num_x_bits: int) -> Tensor:
 
 
 def normalize_symmetric(images: Tensor) -> Tensor:
-    """Each image over its largest absolute value plus 0.001."""
+    """Scale each image into [−1, 1] for display.
+
+    Args:
+        images: The images, [B, ...].
+
+    Returns:
+        Each image divided by its largest absolute value plus 0.001.
+    """
     return images / per_row(images.flatten(1).abs().amax(1) + 1e-3, images)
 
 
 def tile_image(batch_image: Tensor, n: int, m: int | None = None) -> Tensor:
-    """[n·m, C, H, W] as one picture [C, n·H, m·W], row by row; m defaults to n."""
+    """Arrange images in a grid, row by row.
+
+    Args:
+        batch_image: The images, [n·m, C, H, W].
+        n: The number of rows.
+        m: The number of columns. It defaults to `n`.
+
+    Returns:
+        One picture, [C, n·H, m·W].
+
+    Raises:
+        ValueError: If the images do not fill the grid exactly.
+    """
     m = n if m is None else m
     if batch_image.ndim != 4 or min(n, m) < 1 or len(batch_image) != n * m:
         raise ValueError(f"a grid of {n}×{m} needs images [{n * m}, C, H, W], got {list(batch_image.shape)}")
-    _, channels, height, width = batch_image.shape
-    return (
-        batch_image.reshape(n, m, channels, height, width)
-        .permute(2, 0, 3, 1, 4)
-        .reshape(channels, n * height, m * width)
-    )
+    rows = [torch.cat(row.unbind(), 2) for row in batch_image.split(m)]
+    return torch.cat(rows, 1)
 
 
 def set_vesde_sigma_max(args: Any, vae: nn.Module, train_queue: Any, logging: Any, is_distributed: bool) -> Any:
-    """Set `args.sigma2_max` to the largest squared distance between the latents of all ranks' images.
+    """Set the VE SDE's largest variance to the largest squared distance between the latents of training images.
 
-    The latents are the third result of `vae(x)`.
+    Args:
+        args: The original's arguments. Their `sigma2_max` is set in place.
+        vae: A module whose third result is the list of latents.
+        train_queue: A data loader of images in [0, 1].
+        logging: An object whose `info` method is told the value.
+        is_distributed: Whether to include the images of all ranks.
+
+    Returns:
+        `args`.
+
+    Raises:
+        ValueError: If there are no images.
     """
-    rows, parameter = [], next(vae.parameters(), None)
+    device = next((parameter.device for parameter in vae.parameters()), None)
+    rows = []
     with evaluating(vae):
         for batch in train_queue:
             x = common_x_operations(batch, getattr(args, "num_x_bits", 8))
-            latents = vae(x if parameter is None else x.to(parameter.device))[2]
+            latents = vae(x.to(device))[2]
             rows.append(torch.cat([z.flatten(1) for z in latents], 1).cpu())
     if is_distributed:
         of_ranks: list[Any] = [None] * dist.get_world_size()
@@ -55,8 +90,6 @@ def set_vesde_sigma_max(args: Any, vae: nn.Module, train_queue: Any, logging: An
         rows = [part for parts in of_ranks for part in parts]
     if not rows:
         raise ValueError("train_queue holds no images")
-    args.sigma2_max = largest_squared_distance(
-        torch.cat(rows).to(rows[0].device if parameter is None else parameter.device)
-    )
+    args.sigma2_max = largest_squared_distance(torch.cat(rows).to(device))
     logging.info("sigma2_max is set to %s, the largest squared distance between latents", args.sigma2_max)
     return args

@@ -1,4 +1,4 @@
-"""A text log and a TensorBoard writer that only rank 0 uses."""
+"""A text log and a TensorBoard writer, both of which write only on rank 0."""
 
 import time
 from pathlib import Path
@@ -11,7 +11,12 @@ from trainkeel.io import PathLike
 
 
 class Logger:
-    """Writes to standard output and to log.txt in the folder `save`. It leaves the `logging` module alone."""
+    """Writes messages to standard output and to log.txt. It does not touch the `logging` module.
+
+    Args:
+        rank: This process's rank. Only rank 0 writes.
+        save: The folder of log.txt.
+    """
 
     def __init__(self, rank: int, save: PathLike) -> None:
         self.rank, self.path, self.start_time = rank, Path(save) / "log.txt", time.time()
@@ -20,7 +25,12 @@ class Logger:
             self.path.touch()
 
     def info(self, string: object, *args: Any) -> None:
-        """`string % args`, after the time of day and the time since the logger was made."""
+        """Write one message, after the time of day and the time since the logger was created.
+
+        Args:
+            string: The message, or its `%` format.
+            *args: The values for that format.
+        """
         if self.rank != 0:
             return
         minutes, seconds = divmod(int(time.time() - self.start_time), 60)
@@ -32,39 +42,86 @@ class Logger:
 
 
 class Writer:
-    """torch's `SummaryWriter` on rank 0, and nothing on the others."""
+    """Passes calls on to torch's `SummaryWriter`.
+
+    Args:
+        rank: This process's rank. On any rank but 0, the methods do nothing.
+        save: The folder of the event file.
+    """
 
     def __init__(self, rank: int, save: PathLike) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self.rank, self.writer = rank, SummaryWriter(str(save), flush_secs=20) if rank == 0 else None
+        self.rank = rank
+        self.writer = SummaryWriter(str(save), flush_secs=20) if rank == 0 else None
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> None:
         if self.writer is not None:
             getattr(self.writer, name)(*args, **kwargs)
 
     def add_scalar(self, *args: Any, **kwargs: Any) -> None:
+        """Log a number.
+
+        Args:
+            *args: The positional arguments of `SummaryWriter.add_scalar`.
+            **kwargs: Its keyword arguments.
+        """
         self._call("add_scalar", *args, **kwargs)
 
     def add_image(self, *args: Any, **kwargs: Any) -> None:
+        """Log an image.
+
+        Args:
+            *args: The positional arguments of `SummaryWriter.add_image`.
+            **kwargs: Its keyword arguments.
+        """
         self._call("add_image", *args, **kwargs)
 
     def add_figure(self, *args: Any, **kwargs: Any) -> None:
+        """Log a matplotlib figure.
+
+        Args:
+            *args: The positional arguments of `SummaryWriter.add_figure`.
+            **kwargs: Its keyword arguments.
+        """
         self._call("add_figure", *args, **kwargs)
 
     def add_histogram(self, *args: Any, **kwargs: Any) -> None:
+        """Log a histogram.
+
+        Args:
+            *args: The positional arguments of `SummaryWriter.add_histogram`.
+            **kwargs: Its keyword arguments.
+        """
         self._call("add_histogram", *args, **kwargs)
 
     def add_histogram_if(self, write: bool, *args: Any, **kwargs: Any) -> None:
+        """Log a histogram if a condition holds.
+
+        Args:
+            write: The condition.
+            *args: The positional arguments of `SummaryWriter.add_histogram`.
+            **kwargs: Its keyword arguments.
+        """
         if write:
             self.add_histogram(*args, **kwargs)
 
     def close(self) -> None:
+        """Flush and close the event file."""
         self._call("close")
 
 
 def common_init(rank: int, seed: int, save_dir: PathLike) -> tuple[Logger, Writer]:
-    """Seed torch and NumPy with rank + seed, let cuDNN time its kernels, and open both logs."""
+    """Seed torch and NumPy, turn on cuDNN's benchmark mode, and open both logs.
+
+    Args:
+        rank: This process's rank.
+        seed: The seed, to which the rank is added.
+        save_dir: The folder of the logs.
+
+    Returns:
+        The text logger and the TensorBoard writer.
+    """
     torch.manual_seed(rank + seed)
     np.random.seed(rank + seed)
     torch.backends.cudnn.benchmark = True

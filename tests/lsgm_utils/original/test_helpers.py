@@ -4,6 +4,7 @@ import argparse
 import logging
 import pickle
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import lsgm_utils as lsgm
-from lsgm_utils.original.checkpoints import _read
+from lsgm_utils.original.checkpoints import read_checkpoint
 from tests.lsgm_utils.own import RECORDED
 from trainkeel import UserError
 
@@ -48,7 +49,8 @@ def test_noise_has_the_inputs_type():
 
 def test_inputs_are_left_as_they_were():
     t, images = torch.ones(2), torch.full((2, 1, 2, 2), 4.0)
-    lsgm.view4D(t, (2, 1, 3, 3)), lsgm.normalize_symmetric(images)
+    lsgm.view4D(t, (2, 1, 3, 3))
+    lsgm.normalize_symmetric(images)
     assert t.shape == (2,) and (images == 4).all()
 
 
@@ -65,7 +67,7 @@ def test_balancing_weights_have_no_gradient():
 
 
 def test_the_prior_of_the_arguments_takes_the_originals_weights():
-    saved, model = _read(RECORDED / "multiscale.pt"), lsgm.load_original(RECORDED / "multiscale.pt")
+    saved, model = read_checkpoint(RECORDED / "multiscale.pt"), lsgm.load_original(RECORDED / "multiscale.pt")
     network, z, t = lsgm.get_dae_model(saved["args"], 4).eval(), torch.randn(1, 4, 32, 32), torch.tensor([0.3])
     assert list(network.state_dict()) == list(saved["dae_state_dict"])  # The EMA is stored by position.
     network.load_state_dict(saved["dae_state_dict"])
@@ -77,7 +79,7 @@ def test_the_prior_of_the_arguments_takes_the_originals_weights():
 
 def test_architecture_fields_come_from_the_checkpoint():
     args, lines = argparse.Namespace(use_se=None, num_x_bits=5, epochs=7), []
-    stored = _read(RECORDED / "stage1_dl.pt")["args"]
+    stored = read_checkpoint(RECORDED / "stage1_dl.pt")["args"]
     lsgm.override_architecture_fields(args, stored, SimpleNamespace(info=lambda text, *x: lines.append(text % x)))
     assert (args.use_se, args.num_x_bits, args.channel_mult, args.epochs) == (stored.use_se, 8, [1, 2], 7)
     assert args.decoder_dist == "dl" and any("num_x_bits" in line for line in lines)
@@ -101,20 +103,22 @@ def test_the_ve_end_is_the_largest_squared_distance(monkeypatch):
 
 def test_files_are_whole_and_only_tensors_are_loaded(tmp_path):
     first, second = nn.Linear(2, 2), nn.Linear(2, 2)
-    lsgm.save(first, tmp_path / "w.pt"), lsgm.load(second, tmp_path / "w.pt")
+    lsgm.save(first, tmp_path / "w.pt")
+    lsgm.load(second, tmp_path / "w.pt")
     assert torch.equal(first.weight, second.weight)
     torch.save({"weight": argparse.Namespace(folder=tmp_path)}, tmp_path / "w.pt")
     with pytest.raises(UserError, match="never loaded"):
         lsgm.load(second, tmp_path / "w.pt")
     lsgm.create_exp_dir(folder := tmp_path / "a" / "b", [__file__])
-    lsgm.save_checkpoint({"epoch": 1}, True, folder), lsgm.save_checkpoint({"epoch": 2}, False, folder)
+    lsgm.save_checkpoint({"epoch": 1}, True, folder)
+    lsgm.save_checkpoint({"epoch": 2}, False, folder)
     with pytest.raises((AttributeError, pickle.PicklingError)):
         lsgm.save_checkpoint({"epoch": lambda: 3}, True, folder)
     assert {path.name: torch.load(path)["epoch"] for path in folder.glob("*.*")} == {
         "checkpoint.pth.tar": 2,
         "model_best.pth.tar": 1,
     }
-    assert (folder / "scripts" / "test_helpers.py").exists()
+    assert (folder / "scripts" / Path(__file__).name).exists()
 
 
 def test_only_rank_0_logs_and_the_root_logger_is_left_alone(tmp_path, capsys, monkeypatch):
@@ -124,13 +128,13 @@ def test_only_rank_0_logs_and_the_root_logger_is_left_alone(tmp_path, capsys, mo
         logger, writer = lsgm.common_init(rank, 5 - rank, tmp_path / str(rank))
         drawn.append((torch.rand(1).item(), np.random.rand()))
         logger.start_time = time.time() - 25 * 3600
-        logger.info("loss %.1f", 0.25), logger.info("100% done")
-        (
-            writer.add_scalar("s", 1.0, 1),
-            writer.add_image("i", torch.rand(3, 4, 4), 1),
-            writer.add_figure("f", Figure((1, 1)), 1, close=False),
-        )
-        writer.add_histogram("h", torch.rand(9), 1), writer.add_histogram_if(False, "no", torch.rand(9), 1)
+        logger.info("loss %.1f", 0.25)
+        logger.info("100% done")
+        writer.add_scalar("s", 1.0, 1)
+        writer.add_image("i", torch.rand(3, 4, 4), 1)
+        writer.add_figure("f", Figure((1, 1)), 1, close=False)
+        writer.add_histogram("h", torch.rand(9), 1)
+        writer.add_histogram_if(False, "no", torch.rand(9), 1)
         writer.close()
     text, tags = (tmp_path / "0" / "log.txt").read_text(), EventAccumulator(str(tmp_path / "0")).Reload().Tags()
     assert (

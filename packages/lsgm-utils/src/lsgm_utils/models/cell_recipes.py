@@ -1,4 +1,4 @@
-"""Which operations make up each kind of NVAE cell."""
+"""The operations that make up each kind of NVAE cell."""
 
 from typing import Any, get_args
 
@@ -8,7 +8,19 @@ STRIDES = {"normal": 1, "combiner": 1, "down": 2, "up": -1}
 
 
 def get_arch_cells(arch_type: str, use_se: bool) -> dict[str, Any]:
-    """The recipe of each cell type: its `conv_branch`, and whether it has `se`. `attn_type` has no effect."""
+    """Describe the cells of an NVAE architecture.
+
+    Args:
+        arch_type: The architecture, as in `model.nvae.arch_instance`.
+        use_se: Whether the cells have squeeze and excitation.
+
+    Returns:
+        A recipe for each cell type, such as "normal_enc". It lists the operations as `conv_branch`, and has `se`. Some
+        recipes also have an `attn_type`, which has no effect.
+
+    Raises:
+        NotImplementedError: If the architecture is unknown.
+    """
     if arch_type not in get_args(Arch):
         raise NotImplementedError(f"unknown architecture {arch_type!r}; known: {', '.join(get_args(Arch))}")
     attending = {"res_mbconv_attn": ("enc", "dec"), "res_mbconv_attn_half": ("dec",)}.get(arch_type, ())
@@ -24,7 +36,17 @@ def get_arch_cells(arch_type: str, use_se: bool) -> dict[str, Any]:
 
 
 def get_stride_for_cell_type(cell_type: str) -> int:
-    """1, or 2 for a cell that halves the image and −1 for one that doubles it."""
+    """Look up how a cell resizes the image.
+
+    Args:
+        cell_type: The cell's type, such as "down_enc".
+
+    Returns:
+        2 for a cell that halves the image's side, −1 for one that doubles it, and 1 for the others.
+
+    Raises:
+        NotImplementedError: If the type is unknown.
+    """
     for prefix, stride in STRIDES.items():
         if cell_type.startswith(prefix):
             return stride
@@ -32,6 +54,18 @@ def get_stride_for_cell_type(cell_type: str) -> int:
 
 
 def groups_per_scale(num_scales: int, num_groups_per_scale: int) -> list[int]:
+    """List the number of latent groups at each scale.
+
+    Args:
+        num_scales: The number of scales.
+        num_groups_per_scale: The number of groups, which is the same at every scale.
+
+    Returns:
+        One count for each scale.
+
+    Raises:
+        ValueError: If `num_scales` is negative, or a scale would have no group.
+    """
     if num_scales < 0 or num_groups_per_scale < 1:
         raise ValueError(f"expected scales with at least one group, got {num_scales} with {num_groups_per_scale}")
     return [num_groups_per_scale] * num_scales

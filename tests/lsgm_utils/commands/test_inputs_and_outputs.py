@@ -1,13 +1,10 @@
-"""No output replaces an input, no value is changed on the way in, and no score is fitted on what it scores."""
+"""No output replaces an input, and no score is fitted on what it scores."""
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 import lsgm_utils as lsgm
-from lsgm_utils.data.latents import open_latents
-from trainkeel import UserError
 from trainkeel.vision import open_data, pixel_frechet_distance
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -28,22 +25,6 @@ def test_no_output_replaces_what_the_model_reads(tmp_path, monkeypatch, refused)
     assert "input" in refused("train", "--preset", "tiny", "--out", "photos", "data.source=photos")
     assert "input" in refused("train-prior", "--from", "vae", "--out", "photos")
     assert len(list((tmp_path / "photos").iterdir())) == 4
-
-
-@pytest.mark.parametrize(
-    ("latents", "message"),
-    [
-        (np.ma.masked_equal([[1.0], [-999.0]], -999), "masked"),
-        (torch.ones(2, 1) * 1j, "real numbers"),
-        (np.array([[0, 1e9], [1, 1e9 + 1]]), "channel 1 varies too little"),
-        (torch.tensor([2**40, 2**40 + 1]), "channel 0 varies too little"),
-        (np.array([[1e-60], [2e-60]]), "channel 0 varies too little"),
-        (np.array([[1], [1e60]]), "row 1.*too large for float32"),
-    ],
-)
-def test_latents_that_a_cast_would_change(latents, message):
-    with pytest.raises(UserError, match=message):
-        open_latents(latents, "latents.source")
 
 
 def test_other_images_are_compared_on_the_components_of_the_training_images(runs, tmp_path):

@@ -10,18 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from lsgm_utils.config import NO_DATA
 from trainkeel.errors import UserError, import_extra
 from trainkeel.io import MAX_ARRAY_BYTES, reading
 from trainkeel.vision.formats import Header, decode, read_header
 from trainkeel.vision.sources import ArrayStore, Store, Survey, group_headers, spread
 
 OMNIGLOT_SIDE = 28
+# The first bytes of PNG, JPEG, WebP, BMP, GIF and TIFF files.
 SIGNATURES = (b"\x89PNG\r\n", b"\xff\xd8\xff", b"RIFF", b"BM", b"GIF8", b"II*\0", b"MM\0*")
 _ONE_READER = threading.Lock()
 
 
-def read_original_data(path: Path) -> Store | None:
-    """The images at `path`, if it is one of these files or a folder with them under the original's names."""
+def read_data(path: Path) -> Store | None:
+    """Open one of these files, or a folder that has them under the original's names. Return None for other paths."""
+    if str(path) == NO_DATA:
+        raise UserError("data.source is not set: an imported model or a published preset names no images")
     try:
         if (path / "train.lmdb").exists():
             train, held_out = LMDBStore(path / "train.lmdb"), path / "validation.lmdb"
@@ -31,12 +35,12 @@ def read_original_data(path: Path) -> Store | None:
             return LMDBStore(path)
         matrix = path / "chardata.mat" if path.is_dir() else path
         return _omniglot(matrix) if matrix.suffix.lower() == ".mat" and matrix.is_file() else None
-    except OSError:  # The core names what is wrong with such a path.
+    except OSError:  # The core's own readers then report what is wrong with the path.
         return None
 
 
 class LMDBStore(Store):
-    """The keys are 0, 1, ... as text, and the values encoded images or the RGB bytes of square ones."""
+    """An LMDB database whose keys are "0", "1", ... and whose values are encoded images or raw square RGB ones."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.name = path.absolute(), str(path)
@@ -68,7 +72,10 @@ class LMDBStore(Store):
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
-        """Never left open: lmdb refuses to open a path twice in a process, also after a fork. Opening is cheap."""
+        """Open the database for one transaction, which is cheap.
+
+        It is never left open, because lmdb refuses to open a path twice in one process, even after a fork.
+        """
         lmdb = import_extra("lmdb", "lsgm-utils", "lmdb")
         options = {"subdir": self.path.is_dir(), "readonly": True, "lock": False, "readahead": False}
         with (
@@ -78,7 +85,7 @@ class LMDBStore(Store):
             database.begin() as transaction,
         ):
             file = self.path / "data.mdb" if self.path.is_dir() else self.path
-            # It is mapped into memory, where a read past the end would kill the process.
+            # The file is mapped into memory, where a read past the end would kill the process.
             if file.stat().st_size < (database.info()["last_pgno"] + 1) * database.stat()["psize"]:
                 raise UserError(f"{self.name} is cut short; copy it again")
             yield transaction
@@ -96,40 +103,36 @@ class LMDBStore(Store):
 
 
 def _raw_side(value: bytes) -> int:
-    """The side of a raw image; 0 for an encoded one, which by chance may have such a length too."""
+    """Return the side of a raw image, or 0 for an encoded one, even if its length happens to fit a raw one."""
     side = math.isqrt(len(value) // 3)
     if 3 * side * side != len(value):
         return 0
     if value.startswith(SIGNATURES):
-        with suppress(Exception):  # Then the first pixels only look like a signature.
+        with suppress(Exception):  # If decoding fails, the first pixels only look like a signature.
             decode(io.BytesIO(value), "")
             return 0
     return side
 
 
 def _omniglot(path: Path) -> ArrayStore:
+    """Read chardata.mat, whose `data` and `testdata` hold one image in each column."""
     from scipy.io import loadmat, whosmat
+
+    def read_split(name: str, split: str) -> ArrayStore:
+        shape = shapes[name]
+        if len(shape) != 2 or shape[0] != OMNIGLOT_SIDE**2 or 8 * math.prod(shape) > MAX_ARRAY_BYTES:
+            raise UserError(f"{path}: {name} has the shape {list(shape)}; expected [784, N], within 8 GiB")
+        columns = np.asarray(loadmat(path, variable_names=[name])[name], np.float32)
+        valid = ((columns >= 0) & (columns <= 1)).all(0)
+        if not valid.all():
+            raise UserError(f"{path}: column {valid.argmin() + 1} of {name} has values outside 0 to 1")
+        images = columns.T.reshape(-1, OMNIGLOT_SIDE, OMNIGLOT_SIDE).transpose(0, 2, 1)  # Pixels are column-major.
+        return ArrayStore(f"{path}:{split}", np.ascontiguousarray(np.round(255 * images), np.uint8), 1)
 
     with reading(path, "a MATLAB file"):
         shapes = {name: shape for name, shape, _ in whosmat(path)}
         if "data" not in shapes:
             raise UserError(f"{path} has no array named data, only: {', '.join(shapes) or 'nothing'}")
-        names = [name for name in ("data", "testdata") if name in shapes]
-        for name in names:
-            if (
-                len(shape := shapes[name]) != 2
-                or shape[0] != OMNIGLOT_SIDE**2
-                or 8 * math.prod(shape) > MAX_ARRAY_BYTES
-            ):
-                raise UserError(f"{path}: {name} has the shape {list(shape)}; expected [784, N], within 8 GiB")
-        arrays = {
-            name: np.asarray(x, np.float32) for name, x in loadmat(path, variable_names=names).items() if name in names
-        }
-    stores = []
-    for name, split in zip(names, ("train", "test"), strict=False):
-        if not (valid := ((arrays[name] >= 0) & (arrays[name] <= 1)).all(0)).all():
-            raise UserError(f"{path}: column {valid.argmin() + 1} of {name} has values outside 0 to 1")
-        images = arrays[name].T.reshape(-1, OMNIGLOT_SIDE, OMNIGLOT_SIDE).transpose(0, 2, 1)  # Stored by columns.
-        stores.append(ArrayStore(f"{path}:{split}", np.ascontiguousarray(np.round(255 * images), np.uint8), 1))
-    stores[0].test = stores[1] if stores[1:] else None
-    return stores[0]
+        train = read_split("data", "train")
+        train.test = read_split("testdata", "test") if "testdata" in shapes else None
+    return train

@@ -1,4 +1,4 @@
-"""Against values recorded from the original."""
+"""Results compared with values that were recorded from the original."""
 
 import json
 from functools import partial

@@ -1,4 +1,4 @@
-"""The commands on our own VAE."""
+"""The commands, run on the built-in backbones."""
 
 import math
 import shutil
@@ -57,7 +57,7 @@ def test_an_export_stands_alone_and_samples_follow_the_seed(runs, command, tmp_p
     same, other = (lsgm.sample(runs / "prior", 5, seed=seed)["images"] for seed in (3, 4))
     assert np.array_equal(np.load(tmp_path / "x.npz")["arr_0"], same) and not np.array_equal(same, other)
     cold = lsgm.sample(runs / "prior", 2, temperature=0, overrides=["sampling.solver=ancestral", "sampling.steps=20"])
-    assert np.ptp(cold["images"], axis=0).max() <= 1  # A product may round its rows differently.
+    assert np.ptp(cold["images"], axis=0).max() <= 1  # A matmul may round its rows differently.
     state = torch.get_rng_state()
     raw, average = (lsgm.load_model(runs / "prior", weights=kind).prior.mixing_logit for kind in ("raw", "auto"))
     assert not torch.equal(raw, average) and torch.equal(torch.get_rng_state(), state)

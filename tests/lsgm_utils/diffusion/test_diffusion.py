@@ -1,4 +1,4 @@
-"""Solvers and objectives against closed forms."""
+"""Solvers and objectives, compared with closed forms."""
 
 import math
 

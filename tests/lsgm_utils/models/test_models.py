@@ -1,4 +1,4 @@
-"""The networks and distributions, against brute force and scipy."""
+"""The networks, compared with brute force and closed forms."""
 
 import math
 
@@ -11,14 +11,10 @@ from torch.testing import assert_close
 
 import lsgm_utils as lsgm
 from lsgm_utils.config import PRESETS
-from lsgm_utils.data.pixels import fixed_thresholds
 from lsgm_utils.models.building import build_prior, build_sde, build_vae
 from lsgm_utils.models.config import LightConfig, PriorConfig, VAEConfig
-from lsgm_utils.models.convolution import NormalisedConv
-from lsgm_utils.probability.distributions import make_distribution, output_channels
 from lsgm_utils.models.flows import flow
 from lsgm_utils.models.ncsnpp import Resampler
-from lsgm_utils.training.penalties import SpectralPenalty, gain_penalty, norm_gains
 from lsgm_utils.training.stage import vae_pass
 from tests.lsgm_utils.own import RECORDED
 
@@ -32,27 +28,6 @@ PUBLISHED = {
     "celeba256": ((160, 32, 32), 51, 408),
     "celeba256-qualitative-prior": ((200, 64, 64), 18, 681),
 }
-
-
-@pytest.mark.parametrize("name", ["dl", "dml"])
-def test_a_pixels_probabilities_sum_to_one(name):
-    torch.manual_seed(0)
-    levels = torch.linspace(-1, 1, 8, dtype=torch.float64)
-    x = torch.cartesian_prod(levels, levels, levels)[:, :, None, None]
-    parameters = torch.randn(1, output_channels(name, 3), 1, 1, dtype=torch.float64).expand(len(x), -1, -1, -1)
-    assert make_distribution(name, parameters, 3).log_p(x).flatten(1).sum(1).exp().sum() == pytest.approx(1, abs=1e-4)
-
-
-def test_distributions_agree_with_scipy_and_have_finite_gradients_in_the_tails():
-    x, parameters = torch.tensor(0.2).view(1, 1, 1, 1), torch.tensor([0.3, -2.0]).view(1, 2, 1, 1)
-    logistic, clamped = stats.logistic(0.3, math.exp(-2)), 5 * np.tanh(np.array([0.3, -2]) / 5)
-    mass = logistic.cdf(0.2 + 1 / 255) - logistic.cdf(0.2 - 1 / 255)
-    assert make_distribution("dl", parameters, 8).log_p(x).item() == pytest.approx(math.log(mass), abs=1e-4)
-    density = stats.norm(clamped[0], math.exp(clamped[1])).logpdf(0.2)
-    assert make_distribution("normal", parameters, 8).log_p(x).item() == pytest.approx(density, abs=1e-4)
-    far = torch.tensor([[30.0, -20.0], [0.0, 80.0]]).view(2, 2, 1, 1).requires_grad_()
-    log_p = make_distribution("dl", far, 8).log_p(x).sum()
-    assert log_p.isfinite() and torch.autograd.grad(log_p, far)[0].isfinite().all()
 
 
 def test_a_flow_preserves_volume():
@@ -71,24 +46,6 @@ def test_fir_resampling_is_plain_torch():
     assert np.allclose(down(x)[0, 0], (windows * taps).sum((2, 3)), atol=1e-6)
     y = torch.randn(1, 1, 3, 3)
     assert_close((up(y) * x).sum(), 4 * (y * down(x)).sum(), atol=1e-4, rtol=0)
-
-
-def test_penalties_are_the_top_singular_values_and_gains():
-    torch.manual_seed(0)
-    convs = [NormalisedConv(2, 5, 3, gain=3), nn.Conv2d(2, 5, 3), nn.Conv2d(4, 4, 1)]
-    model = nn.Sequential(*convs, nn.GroupNorm(1, 2), nn.BatchNorm2d(3), nn.Linear(2, 2))
-    model[3].weight.data, model[4].weight.data = torch.tensor([0.5, -2.0]), torch.tensor([1.0, 3.0, 0.0])
-    kernels = [convs[0].kernel(), convs[1].weight, convs[2].weight]
-    exact, penalty = sum(torch.linalg.svdvals(k.flatten(1))[0] for k in kernels), SpectralPenalty(model)
-    penalty(first=True)
-    assert_close(found := penalty(), exact, rtol=1e-3, atol=0)
-    assert_close(*(torch.autograd.grad(x, convs[2].weight) for x in (found, exact)), atol=1e-2, rtol=0)
-    assert gain_penalty(norm_gains(model)) == 5
-
-
-def test_held_out_images_are_binarised_by_numpys_first_stream():
-    expected = np.random.default_rng(0).random((50, 784))[[0, 7, 49]].astype(np.float32)
-    assert np.array_equal(fixed_thresholds([0, 7, 49], (1, 28, 28)).flatten(1), expected)
 
 
 def test_the_bound_of_a_linear_model_is_its_closed_form():
@@ -141,6 +98,20 @@ def test_batch_statistics_change_samples_but_not_the_model():
     )
     assert not torch.allclose(plain, batch) and torch.equal(plain, again)
     assert_close(model.state_dict(), before)
+
+
+def test_nvae_gives_the_same_gradients_without_channels_last(monkeypatch):
+    found = []
+    for fast_paths in ("1", "0"):
+        monkeypatch.setenv("TRAINKEEL_FAST_PATHS", fast_paths)
+        vae = lsgm.load_original(RECORDED / "colour.pt").vae
+        torch.manual_seed(0)
+        x = vae.pixels.prepare(torch.rand(2, *vae.shape) * 2 - 1)
+        noise = [torch.randn(2, *shape) for shape in vae.latent_shapes]
+        assert vae.bottom_up(x)[0].is_contiguous() == (fast_paths == "0")
+        nats = vae.reconstruction_nats(vae(x, noise).output, x)
+        found.append((nats, *torch.autograd.grad(nats.sum(), vae.stem.weight)))
+    assert_close(*found, rtol=1e-3, atol=1e-3)
 
 
 def test_a_training_pass_keeps_to_its_device():

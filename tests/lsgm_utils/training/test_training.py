@@ -1,4 +1,4 @@
-"""The two trainers: what an update is, and that nothing is lost."""
+"""The updates of both trainers, and that an interrupted run loses nothing."""
 
 import json
 import math
@@ -13,8 +13,8 @@ from torch.testing import assert_close
 import lsgm_utils as lsgm
 from lsgm_utils.config import OptimizerConfig
 from lsgm_utils.training.updater import learning_rate
-from tests.lsgm_utils import three_ranks
 from tests.lsgm_utils.own import QUIET, SMALL, SMALL_PRIOR, pair, pictures
+from tests.lsgm_utils.training import three_ranks
 from tests.processes import kill_during_saves, outcome, python, run
 from trainkeel import RunError, UserError, open_checkpoint, read_metrics
 
@@ -38,7 +38,7 @@ def light(tmp_path_factory):
 
 def test_both_stages_learn_and_the_report_shows_it(runs):
     vae, prior = read_metrics(runs / "vae"), read_metrics(runs / "prior")
-    assert vae[-1]["eval/nelbo"] < 385  # Independent pixels.
+    assert vae[-1]["eval/nelbo"] < 385  # This is the score of a model of independent pixels.
     assert prior[-1]["eval/nelbo"] < vae[-1]["eval/nelbo"]
     for name in ("vae", "prior"):
         page = (runs / name / "report.html").read_text()
@@ -62,12 +62,13 @@ def test_a_prior_learns_a_mixture_to_within_a_twentieth_of_a_nat(tmp_path):
     assert scores["frechet_distance"] < 0.01 * points.var(0).sum() and "nelbo" not in scores
 
 
-def test_the_rate_warms_up_and_follows_torchs_cosine():
+def test_the_learning_rate_warms_up_and_follows_torchs_cosine():
     optimizer = torch.optim.SGD([torch.zeros(1)], 0.1)
     cosine, expected = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8, 0.01), [0.05, 0.1]
     for _ in range(8):
         expected.append(cosine.get_last_lr()[0])
-        optimizer.step(), cosine.step()
+        optimizer.step()
+        cosine.step()
     config = OptimizerConfig(lr=0.1, end_lr=0.01, warmup=0.2)
     assert [learning_rate(config, count, 10) for count in range(1, 11)] == pytest.approx(expected)
 
@@ -169,6 +170,7 @@ def test_a_vae_run_that_is_extended_equals_a_straight_one(runs, tmp_path):
         lsgm.train(tmp_path, preset="tiny", overrides=["model.nvae.num_nf=1"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["vae", "prior"])
 def test_a_killed_run_ends_like_a_straight_one(runs, tmp_path, stage):
     verb = ("train", "--preset", "tiny") if stage == "vae" else ("train-prior", "--from", runs / "vae")
@@ -176,6 +178,7 @@ def test_a_killed_run_ends_like_a_straight_one(runs, tmp_path, stage):
     assert outcome(tmp_path) == outcome(runs / stage)
 
 
+@pytest.mark.slow
 def test_three_ranks_make_the_update_of_one_and_the_distributed_helpers_work(tmp_path):
     run(python(three_ranks.__file__, tmp_path / "three"))
     alone = three_ranks.first_updates(tmp_path / "one")

@@ -58,7 +58,7 @@ def helpers(args):
 
 
 def batch_norm(rank):
-    """Beside torch's on the whole batch, whose loss is the sum of the ranks'."""
+    """Compare with torch's BatchNorm on the whole batch, whose loss is the sum of the ranks'."""
     x, grad = torch.randn(2, 6, 3, 2, 2, generator=torch.Generator().manual_seed(0))
     x = 5 + x + torch.arange(6.0).view(6, 1, 1, 1)
     found = []
