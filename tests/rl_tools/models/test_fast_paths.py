@@ -76,6 +76,12 @@ def test_the_rollout(actions, monkeypatch):
     assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
+def test_the_norm():
+    layer, x = layers.NormAct(7), (torch.randn(3, 5, 7) + 2).transpose(0, 1).requires_grad_()
+    layer.gain.detach().normal_()
+    assert_same_function(lambda: layer(x), plainly(lambda: layer(x)), x, layer.gain)
+
+
 def test_the_two_hot_loss():
     head = TwoHotHead(ModelConfig(size="1M"), TwoHotConfig(bins=9, limit=3))
     logits, target = torch.randn(5, 4, 9, requires_grad=True), 10 * torch.randn(5, 4)

@@ -51,8 +51,6 @@ def play(
         UserError: As for `evaluate`, or if the environment neither renders nor has a camera to film.
         RunError: If an environment fails.
     """
-    if episodes < 1:
-        raise UserError(f"--episodes must be at least 1, got {episodes}")
     stored = Stored(path, checkpoint, weights, overrides, CHANGEABLE, allow_code)
     video = None if video is None else check_video(video, stored.inputs)
     config = _eval_config(stored, episodes)
@@ -98,8 +96,8 @@ def record(
         RunError: If an environment fails.
     """
     size = (image_size, image_size) if isinstance(image_size, int) else image_size
-    if episodes < 1 or (size is not None and (len(size) != 2 or min(size) < 1)):
-        raise UserError(f"episodes and each side of image_size must be at least 1, got {episodes} and {image_size}")
+    if size is not None and (len(size) != 2 or min(size) < 1):
+        raise UserError(f"image_size must be one or two sides of at least 1, got {image_size}")
     stored = Stored(path, checkpoint, weights, overrides, CHANGEABLE, allow_code)
     config = _eval_config(stored, episodes)
     images, starts = [], []
@@ -117,6 +115,8 @@ def record(
 
 
 def _eval_config(stored: Stored, episodes: int) -> EvalConfig:
+    if episodes < 1:
+        raise UserError(f"--episodes (episodes=) must be at least 1, got {episodes}")
     unused = "eval.episodes", "eval.count", "env.count"
     refuse_idle(stored.named, unused, "on episodes that are played one by one; set --episodes (episodes=)")
     return dataclasses.replace(stored.config.eval, episodes=episodes)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
@@ -31,10 +31,9 @@ def episode_seeds(config: EvalConfig, purpose: str) -> list[int]:
     return [derive_seed(config.seed, purpose, i) % 2**31 for i in range(config.episodes)]
 
 
-def stack_rows(rows: Iterable[Row]) -> dict[str, NDArray[Any]]:
+def stack_rows(rows: Mapping[int, Row]) -> dict[str, NDArray[Any]]:
     """Stack the rows of N environments into arrays [N, ...]."""
-    rows = list(rows)
-    return {name: np.array([row[name] for row in rows]) for name in rows[0] if name != "episode"}
+    return {name: np.array([row[name] for row in rows.values()]) for name in rows[0] if name != "episode"}
 
 
 def checked_actions(actions: torch.Tensor) -> NDArray[Any]:
@@ -73,7 +72,7 @@ def play_episodes(
                 break
             # Episodes that have ended stay in the batch, so that no episode's noise depends on another's length.
             with torch.inference_mode():
-                latent = agent.follow(stack_rows(rows.values()) | {"action": actions}, latent, noise)
+                latent = agent.follow(stack_rows(rows) | {"action": actions}, latent, noise)
                 actions = checked_actions(agent.policy(latent, None if config.greedy else noise))
             rows |= pool.call({i: ("step", actions[i]) for i in running})
             taken += 1

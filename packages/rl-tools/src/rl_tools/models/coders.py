@@ -1,6 +1,6 @@
 """The encoder, from named observations to one embedding, and the decoder, from a latent state back to them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -63,8 +63,8 @@ class Decoder(nn.Module):
             width = sum(x.shape[0] for x in self.vectors)
             self.mlp = Head(config.features, config.units_of(config.decoder), config.decoder.layers, width)
 
-    def forward(self, stoch: Tensor, deter: Tensor) -> list[Tensor]:
-        """Map latents [B, T, ...] to the images and then the vectors, on the scale that `_scaled` gives."""
+    def forward(self, stoch: Tensor, deter: Tensor) -> list[tuple[Input, Tensor]]:
+        """Map latents [B, T, ...] to each input and its prediction, on the scale that `_scaled` gives."""
         outputs: list[Tensor] = []
         if self.images:
             joined = self.cnn(stoch.flatten(0, 1).flatten(1), deter.flatten(0, 1)).unflatten(0, deter.shape[:2])
@@ -72,19 +72,16 @@ class Decoder(nn.Module):
             outputs += [part.sigmoid() if x.is_pixels else part for x, part in zip(self.images, parts, strict=True)]
         if self.vectors:
             outputs += self.mlp(features((stoch, deter))).split([x.shape[0] for x in self.vectors], -1)
-        return outputs
-
-    def _outputs(self, latent: tuple[Tensor, Tensor]) -> Iterable[tuple[Input, Tensor]]:
-        return zip(self.images + self.vectors, self(*latent), strict=True)
+        return list(zip(self.images + self.vectors, outputs, strict=True))
 
     def predict(self, latent: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
         """Return each observation by name: pixels in [0, 1], and everything else in its own units."""
-        return {x.name: output if x.is_pixels else symexp(output) for x, output in self._outputs(latent)}
+        return {x.name: output if x.is_pixels else symexp(output) for x, output in self(*latent)}
 
     def losses(self, latent: tuple[Tensor, Tensor], batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return each observation's squared error, summed over its entries and averaged over batch and time."""
         losses = {}
-        for x, output in self._outputs(latent):
+        for x, output in self(*latent):
             errors = nn.functional.mse_loss(output, _scaled(batch[x.name], x), reduction="none")
             errors = errors if x.is_image else errors * (errors >= 1e-8)  # The original's tolerance for vectors.
             losses[x.name] = errors.sum() / output.shape[:2].numel()

@@ -25,6 +25,8 @@ class Frame(NamedTuple):
 class SuiteEnv(gym.Env[Observation, Any], ABC):
     """Repeats each action and then observes once. Episodes depend only on the seed and the actions."""
 
+    _image: NDArray[np.uint8]
+
     def __init__(self, action_repeat: int, render_mode: str | None, fps: float, scores: Iterable[str] = ()) -> None:
         check_count("action_repeat", action_repeat)
         if render_mode not in (None, "rgb_array"):
@@ -64,9 +66,12 @@ class SuiteEnv(gym.Env[Observation, Any], ABC):
     def _observe(self) -> Observation:
         return {"image": self._draw()}
 
-    @abstractmethod
     def _draw(self) -> NDArray[np.uint8]:
-        """Return a picture of the present state, without changing the episode."""
+        """Return a picture of the present state, without changing the episode.
+
+        By default it is a copy of `_image`, the last one that the simulator drew.
+        """
+        return np.array(self._image, order="C")
 
 
 def image_space(size: int) -> gym.Space[Any]:

@@ -3,8 +3,6 @@
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
-from numpy.typing import NDArray
 
 from rl_tools.suites._base import Frame, Observation, SuiteEnv, check_count, check_name, image_space
 from trainkeel.errors import import_extra
@@ -46,11 +44,8 @@ class _Crafter(SuiteEnv):
         self._image = self._env.reset()
 
     def _advance(self, action: Any) -> Frame:
+        # `render` reuses this image, because drawing the night's noise again would consume the world's random numbers.
         self._image, reward, done, info = self._env.step(int(action))
         dead = info["discount"] == 0
         unlocked = tuple(info["achievements"][name] > 0 for name in self._achievements)
         return Frame(reward, dead, done and not dead, unlocked)
-
-    def _draw(self) -> NDArray[np.uint8]:
-        # The last image is reused, because drawing the night's noise would consume the world's random numbers.
-        return np.array(self._image, order="C")

@@ -9,8 +9,6 @@ from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
-from numpy.typing import NDArray
 
 from rl_tools.suites._base import Frame, Observation, SuiteEnv, check_name, image_space
 from rl_tools.suites._opengl import prepare_mujoco
@@ -69,9 +67,6 @@ class _Maze(SuiteEnv):
         step = self._env.step(int(action))
         self._image = step.observation
         return Frame(step.reward, step.last() and step.discount == 0, step.last() and step.discount > 0)
-
-    def _draw(self) -> NDArray[np.uint8]:
-        return np.array(self._image, order="C")
 
     def close(self) -> None:
         if self._env is not None:

@@ -95,7 +95,7 @@ class Collector:
                 episode.add_to_digest(rows[i])
                 if self.running[i]:
                     episode.actions.append(actions[i])
-        arrays: Arrays = stack_rows(rows.values()) | {"action": actions}
+        arrays: Arrays = stack_rows(rows) | {"action": actions}
         with torch.inference_mode():  # The step above stays outside, since an environment may train its own network.
             self.latent = self.agent.follow(arrays, self.latent, self._noise)
         self.running = ~arrays["is_last"]

@@ -40,9 +40,7 @@ class Every:
         if self._mark is None:
             self._mark = float(step)
             return 1
-        due = int((step - self._mark) / self._every)
-        if due <= 0:
-            return 0
+        due = max(0, int((step - self._mark) / self._every))
         self._mark += float(due * self._every)  # The remainder up to `step` counts towards the next period.
         return due
 

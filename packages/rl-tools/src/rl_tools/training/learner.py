@@ -13,7 +13,7 @@ from rl_tools.models.rssm import Latent, Start
 from rl_tools.training.laprop import LaProp, clip_adaptively
 from trainkeel.config import RunConfig
 from trainkeel.torch import Runtime, average_gradients
-from trainkeel.torch.kernels import Graphs
+from trainkeel.torch.kernels import Graphs, use_fast_path
 
 
 class Learner:
@@ -46,6 +46,10 @@ class Learner:
         self.statistics: dict[str, Tensor] = {}
         if agent.config.cuda_graph and agent.device.type == "cuda":
             agent.rssm.graphs = Graphs()
+        if agent.device.type == "cpu" and use_fast_path():
+            # Once it has freed a block this large, glibc keeps smaller ones for reuse, instead of mapping and zeroing
+            # an update's tensors again each time. That saves about 3%, which the speed target against sheeprl needs.
+            torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
     def update(self, batch: Batch, start: Start = None, *, noise: Noise | None = None) -> dict[str, Tensor]:
         """Take one optimizer step on a batch.

@@ -66,7 +66,8 @@ class AgentTrainer(Trainer):
             agent.compile_parts()
         cache = out / "cache" if out and config.replay.on_disk else None
         self.replay = Replay(replay_columns(agent), self.pool.count, config.replay.capacity, cache)
-        self.replay.check_room(self._most_rows())
+        most_actions = (config.env.steps or math.inf) / config.env.action_repeat
+        self.replay.check_room(min(most_actions, config.run.steps * config.actions_per_update) / runtime.size)
         self.pool.connect(agent.observations, agent.actions)
         self.collector = Collector(agent, self.pool, self.replay, self.seed, runtime)
         self.pace = Pace(config, self.collector, runtime)
@@ -74,12 +75,6 @@ class AgentTrainer(Trainer):
         self.info = describe(agent)
         self.identity = {"env.spaces": to_json(self.info["spaces"])}
         self.metric_modes = {"eval/mean_return": "max"}
-
-    def _most_rows(self) -> float:
-        """Return roughly how many rows this rank will collect."""
-        config = self.config
-        budget = (config.env.steps or math.inf) / config.env.action_repeat
-        return min(budget, config.run.steps * config.actions_per_update) / self.runtime.size
 
     def _check_budget(self) -> None:
         env = self.config.env

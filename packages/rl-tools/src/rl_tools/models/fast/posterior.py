@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rl_tools.models.fast.guard import can_replace, is_autocast
-from rl_tools.models.layers import EPS, by_block
+from rl_tools.models.layers import EPS, by_block, inverse_rms
 from rl_tools.models.noise import sample_one_hot
 from rl_tools.models.rssm import RSSM
 from trainkeel.torch.kernels import Graphs, use_fast_path
@@ -47,16 +47,11 @@ class Weights(NamedTuple):
     last_bias: Tensor  # [S·K]
 
 
-def _inverse_rms(x: Tensor, eps: Tensor) -> Tensor:
-    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    return torch.addcmul(eps, norm, norm, value=1 / x.shape[-1]).rsqrt_()
-
-
 class _NormGradient:
     """The backward pass of SiLU(RMSNorm(x)), prepared at once for the inputs x [T, ...] of all steps."""
 
     def __init__(self, x: Tensor, gain: Tensor) -> None:
-        r = _inverse_rms(x, x.new_full((), EPS))
+        r = inverse_rms(x, x.new_full((), EPS))
         self.unit = x * r
         y = self.unit * gain
         self.output = F.silu(y)
@@ -85,7 +80,7 @@ def _forward(
     steps = []
 
     def norm_act(x: Tensor, gain: Tensor) -> Tensor:
-        return F.silu((x * _inverse_rms(x, eps)).mul_(gain), inplace=True)
+        return F.silu((x * inverse_rms(x, eps)).mul_(gain), inplace=True)
 
     with torch.inference_mode():
         for kept, a_t, e_t, noise in zip(keep, a, e, gumbel, strict=True):
@@ -142,23 +137,19 @@ def _backward(unimix: float, dz_out: Tensor, dh_out: Tensor, dlogits_out: Tensor
         dz, dh = (of_z @ transposed.from_z).mul_(kept), dh.mul_(kept)
         steps.append((dlogits, dpost, dgates, dhidden, dinputs))
     dlogits, dpost, dgates, dhidden, dinputs = (torch.cat(x[::-1]) for x in zip(*steps, strict=True))  # [T·B, ...]
-
-    def rows(x: Tensor) -> Tensor:
-        return x.reshape(T * B, -1)
-
     dweights = Weights(
-        from_h=rows(h_in).T @ dinputs[:, 0],
-        from_z=rows(z_in).T @ dinputs[:, 1],
+        from_h=h_in.flatten(0, 1).T @ dinputs[:, 0],
+        from_z=z_in.flatten(0, 1).T @ dinputs[:, 1],
         in_bias=dinputs.sum(0),
         in_gain=in_norm.gain_gradient(),
-        shared=rows(in_norm.output).T @ dhidden,
-        own=by_block(rows(h_in), G).mT @ by_block(dhidden, G),
+        shared=in_norm.output.reshape(T * B, -1).T @ dhidden,
+        own=by_block(h_in.flatten(0, 1), G).mT @ by_block(dhidden, G),
         gain=hidden_norm.gain_gradient(),
-        gru=by_block(rows(hidden_norm.output), G).mT @ dgates.transpose(0, 1),
+        gru=by_block(hidden_norm.output.flatten(0, 1), G).mT @ dgates.transpose(0, 1),
         gru_bias=dgates.sum(0).unsqueeze(1),
-        post=rows(h).T @ dpost,
+        post=h.flatten(0, 1).T @ dpost,
         post_gain=post_norm.gain_gradient(),
-        last=rows(post_norm.output).T @ dlogits,
+        last=post_norm.output.flatten(0, 1).T @ dlogits,
         last_bias=dlogits.sum(0),
     )
     return dz, dh, dhidden.view(T, B, -1), dpost.view(T, B, -1), *dweights

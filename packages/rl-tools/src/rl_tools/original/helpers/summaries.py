@@ -61,14 +61,10 @@ def print_param_stats(model: nn.Module) -> None:
     Args:
         model: The model.
     """
-    print(_row("Parameter", ["Mean", "Std", "L2 norm", "RMS"]))
+    print(f"{'Parameter':60} {'Mean':>15} {'Std':>15} {'L2 norm':>15} {'RMS':>15}")
     print("-" * 121)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             x = parameter.detach().float()
             stats = x.mean(), compute_rms([x - x.mean()]), compute_global_norm([x]), compute_rms([x])
-            print(_row(name.replace(".", "/"), [f"{float(stat):.3e}" for stat in stats]))
-
-
-def _row(name: str, cells: list[str]) -> str:
-    return " ".join([name.ljust(60), *(cell.rjust(15) for cell in cells)])
+            print(name.replace(".", "/").ljust(60), *(f"{float(stat):15.3e}" for stat in stats))

@@ -9,8 +9,6 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-WIDE = (torch.float32, torch.float64)
-
 
 def to_np(x: Tensor) -> NDArray[Any]:
     """Convert a tensor to a NumPy array.
@@ -104,12 +102,9 @@ def compute_global_norm(tensors: Iterable[Tensor | None]) -> Tensor:
     present = [tensor for tensor in tensors if tensor is not None]
     if not present:
         return torch.zeros(())
-    wide = [tensor for tensor in present if tensor.dtype in WIDE]
-    norms = list(torch._foreach_norm(wide)) if wide else []
-    # The others are cast one at a time, so that there is never a copy of them all.
-    norms += [tensor.float().norm() for tensor in present if tensor.dtype not in WIDE]
-    total: Tensor = torch.stack([norm.to(present[0].device) for norm in norms]).norm()
-    return total
+    # Narrow types are cast one at a time, so that there is never a copy of them all.
+    norms = [(x if x.dtype == torch.float64 else x.float()).norm().to(present[0].device) for x in present]
+    return torch.stack(norms).norm()  # type: ignore[no-any-return]
 
 
 def compute_rms(tensors: Iterable[Tensor | None]) -> Tensor:
