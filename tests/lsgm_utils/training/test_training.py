@@ -45,6 +45,7 @@ def test_both_stages_learn_and_the_report_shows_it(runs):
         assert all(f'alt="{picture}"' in page for picture in ("samples", "reconstructions", "kl/per group"))
 
 
+@pytest.mark.slow
 def test_a_prior_learns_a_mixture_to_within_a_twentieth_of_a_nat(tmp_path):
     rng, shares, means = np.random.default_rng(0), np.array([0.5, 0.3, 0.2]), np.array([[-3, 16], [12, -32], [-23, -2]])
     points = means[rng.choice(3, 22_000, p=shares)] + 4 * rng.standard_normal((22_000, 2))

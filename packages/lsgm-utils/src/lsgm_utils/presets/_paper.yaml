@@ -1,4 +1,4 @@
-# Steps are the paper's epochs × training images / batch size, and warm-ups are its epochs as a share.
+# Steps are the paper's epochs × training images / batch size, and warm-ups are fractions of those steps.
 train:
   run: &run {log_every: 100, eval_every: 5000, save_every: 5000}
   data: {eval_fraction: 0.01}
@@ -16,7 +16,7 @@ train:
   model: {backbone: nvae, nvae: {num_latent_per_group: 20}}
 train-prior:
   run: *run
-  # A rate of 0.9999 halves an update's share in 6,931 more.
+  # The paper's EMA decay of 0.9999 is a half-life of 6,931 updates.
   optimizer: {schedule: constant, eps: 1e-4, weight_decay: 3e-4, ema_half_life: 6931}
   vae_optimizer: {lr: 1e-4, end_lr: 1e-5, eps: 1e-3, weight_decay: 3e-4, spectral_penalty: 0.01, gain_penalty: 0.01}
   model:

@@ -4,7 +4,7 @@ train:
   data: {source: fashion-mnist, eval_fraction: 0.03, image_size: 28}
   batch_size: 512
   optimizer: &optimizer {name: muon, lr: 6e-3, end_lr: 1e-4, warmup: 30, betas: [0.9, 0.99]}
-  # As in the paper, stage 1 leaves more in the latents than N(0, 1) can pay for.
+  # As in the paper, stage 1 ends with a KL coefficient below 1, which keeps more information in the latents.
   kl: {max_coeff: 0.7, ramp: 0.3}
   model: {light: {hidden: [256, 256], latents: 24}}
   eval: &eval {images: 2000, samples: 10000, batch_size: 500}
