@@ -8,7 +8,7 @@ import torch
 
 import layered_flux as lf
 from layered_flux.posters.networks import PosterNetworks
-from layered_flux.training.poster.examples import Lesson, matte_of
+from layered_flux.training.poster.examples import DesignExamples, matte_of
 from layered_flux.training.poster.losses import finder_losses, matting_losses
 from tests.layered_flux.posters.test_splitter import drawn, poster, with_shadow
 from trainkeel import open_checkpoint
@@ -36,9 +36,9 @@ def test_posters_vary_and_are_the_stack_of_their_layers(tmp_path):
 @pytest.mark.parametrize("size", [16, 40])
 def test_tiny_posters_can_be_drawn_and_learnt_from(size):
     for design in lf.DesignGenerator(lf.SynthConfig(style="poster", size=size, count=40)):
-        lesson, rng = Lesson(design), np.random.default_rng(0)
-        assert np.isfinite(lesson.page(rng)["boxes"]).all()
-        assert not design.layers or np.isfinite(lesson.layer(rng)["cues"]).all()
+        examples, rng = DesignExamples(design), np.random.default_rng(0)
+        assert np.isfinite(examples.page(rng)["boxes"]).all()
+        assert not design.layers or np.isfinite(examples.layer(rng)["cues"]).all()
 
 
 def test_a_layer_is_taken_apart_into_body_shadow_and_opacity():
@@ -52,10 +52,10 @@ def test_a_layer_is_taken_apart_into_body_shadow_and_opacity():
 
 def test_the_shipped_networks_have_far_lower_losses_than_new_ones():
     """This ties the weights to the examples, so a change to the cues or the targets is noticed."""
-    lesson, rng = Lesson(poster("gradient")), np.random.default_rng(0)
+    examples, rng = DesignExamples(poster("gradient")), np.random.default_rng(0)
     page, *layers = (
         {name: torch.from_numpy(x.copy())[None] for name, x in example.items()}
-        for example in [lesson.page(rng), *(lesson.layer(rng) for _ in range(4))]
+        for example in [examples.page(rng), *(examples.layer(rng) for _ in range(4))]
     )
 
     def losses(networks):

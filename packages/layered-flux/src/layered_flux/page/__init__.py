@@ -1,1 +1,1 @@
-"""The page of a result, on which its layers are looked at and its boxes are corrected."""
+"""The HTML page of a result, on which a user inspects its layers and corrects its boxes."""

@@ -1,26 +1,31 @@
-"""Bands and waves: shapes that run across the page along one of its edges."""
+"""Completing bands and waves: shapes that run across the page along one of its edges."""
 
 import numpy as np
 
 from layered_flux.designs.boxes import Box
 
-LENGTHS = (0.08, 0.14, 0.22, 0.35, 0.6)  # How quickly a wave may bend, in shares of its width.
+LENGTH_SCALES = (0.08, 0.14, 0.22, 0.35, 0.6)  # Those of the Gaussian processes that are tried, in shares of the width.
+MAX_SURPRISE = 9  # Three standard deviations, squared.
 
 
 def continue_band(coverage: np.ndarray, visible: np.ndarray, box: Box) -> None:
-    """If a shape runs across the page with one smooth edge, such as a wave, draw that edge where it is hidden."""
+    """If a shape runs across the page with one smooth edge, such as a wave, draw the edge's hidden parts in place."""
     for turned, flipped in ((False, False), (False, True), (True, False), (True, True)):
-        alpha, shown = ((x.T if turned else x)[:: -1 if flipped else 1] for x in (coverage, visible))
+        # Each of the four views puts another side of the page at the bottom. Writing to a view changes `coverage`.
+        alpha, shown = (coverage.T, visible.T) if turned else (coverage, visible)
+        if flipped:
+            alpha, shown = alpha[::-1], shown[::-1]
         height, width = alpha.shape
         near, far = (box[0], box[2]) if turned else (box[1], box[3])
         top = height - far if flipped else near
         if np.mean(alpha[-1] > 127) < 0.9 or top < 2 or height < 8 or width < 40:
             continue
-        # The edge shows in a column if the clear pixels just above the topmost solid one do.
-        first, columns = np.argmax((alpha > 127) & shown, 0).clip(2, height - 3), np.arange(width)
+        # The edge is seen in a column if the five pixels around its topmost solid one are visible.
+        columns = np.arange(width)
+        first = np.argmax((alpha > 127) & shown, 0).clip(2, height - 3)
         around = first + np.arange(-2, 3)[:, None], columns
         is_seen = shown[around].all(0) & (alpha[first - 2, columns] < 64) & (alpha[first + 2, columns] > 192)
-        edge = first + 3 - alpha[around].sum(0) / 255
+        edge = first + 3 - alpha[around].sum(0) / 255  # Its height, to a fraction of a pixel.
         if not 0.03 < is_seen.mean() < 0.98:
             continue
         curve = _smooth_curve(columns[is_seen] / width, edge[is_seen], columns / width, top)
@@ -31,22 +36,30 @@ def continue_band(coverage: np.ndarray, visible: np.ndarray, box: Box) -> None:
 
 
 def _smooth_curve(x: np.ndarray, y: np.ndarray, places: np.ndarray, top: float) -> np.ndarray:
-    """The likeliest Gaussian process through some points, at `places`. Somewhere it rises to `top`, as its box does."""
-    x, y = (values[:: max(1, len(x) // 80)] for values in (x, y))
-    mean, fits = y.mean(), []
-    for length in LENGTHS:
-        gram, across = (
-            (y.var() + (mean - top) ** 2 + 4) * np.exp(-np.square((a[:, None] - x) / length) / 2) for a in (x, places)
-        )
-        inverse = np.linalg.inv(gram + 0.2 * np.eye(len(x)))
+    """Return, at `places`, the mean of the likeliest Gaussian process through the points (x, y).
+
+    The curve is expected to reach `top` somewhere, since the shape's box does.
+    """
+    stride = max(1, len(x) // 80)
+    x, y = x[::stride], y[::stride]
+    mean = y.mean()
+    prior_variance = y.var() + (mean - top) ** 2 + 4
+
+    def kernel(offsets: np.ndarray, length: float) -> np.ndarray:
+        return np.asarray(prior_variance * np.exp(-np.square(offsets / length) / 2))
+
+    fits = []
+    for length in LENGTH_SCALES:
+        across = kernel(places[:, None] - x, length)
+        inverse = np.linalg.inv(kernel(x[:, None] - x, length) + 0.2 * np.eye(len(x)))
         curve = mean + across @ inverse @ (y - mean)
-        cost = (y - mean) @ inverse @ (y - mean) - np.linalg.slogdet(inverse)[1]
-        # Pull the curve up to the top where that is the least surprising.
-        variance = (gram[0, 0] - ((across @ inverse) * across).sum(1)).clip(0.2)
+        cost = (y - mean) @ inverse @ (y - mean) - np.linalg.slogdet(inverse)[1]  # −2 log-likelihood, plus a constant.
+        # Condition the curve on reaching the top at the place where that is the least surprising.
+        variance = (prior_variance - ((across @ inverse) * across).sum(1)).clip(0.2)
         surprise = np.square((curve - top).clip(0)) / variance
         peak = int(surprise.argmin())
-        pull = gram[0, 0] * np.exp(-np.square((places - places[peak]) / length) / 2) - across @ inverse @ across[peak]
-        if surprise[peak] < 9:  # Otherwise the box is merely loose.
-            curve -= pull / variance[peak] * max(curve[peak] - top, 0)
-        fits.append((cost + min(surprise[peak], 9), curve))
+        if surprise[peak] < MAX_SURPRISE:  # Otherwise the box is merely loose.
+            covariance = kernel(places - places[peak], length) - across @ inverse @ across[peak]
+            curve -= covariance / variance[peak] * max(curve[peak] - top, 0)
+        fits.append((cost + min(surprise[peak], MAX_SURPRISE), curve))
     return np.asarray(min(fits, key=lambda fit: fit[0])[1].clip(top))

@@ -1,13 +1,14 @@
-"""Telling whether a picture has been through JPEG, which may have been before it was saved as a PNG."""
+"""Detecting JPEG artefacts from the pixels, since a PNG file may have been a JPEG before."""
 
 import numpy as np
 
-from layered_flux.posters.masks import grown
-from layered_flux.posters.views import local_range
+from layered_flux.posters.image_ops import local_range
+from layered_flux.posters.masks import dilate
 
 
 def is_compressed(picture: np.ndarray) -> bool:
-    """Whether uint8 [H, W, 3] has ringing. Without it, many pixels right beside a sharp edge are perfectly flat."""
-    steps = local_range(picture, 3)
-    beside = steps[grown(steps > 60, 2) & ~grown(steps > 60, 1)]
+    """Return whether a picture has JPEG ringing. Without it, many pixels beside a sharp edge are perfectly flat."""
+    edges = local_range(picture, 3)
+    is_sharp = edges > 60
+    beside = edges[dilate(is_sharp, 2) & ~dilate(is_sharp, 1)]
     return bool(len(beside) and np.mean(beside <= 1) < 0.2)

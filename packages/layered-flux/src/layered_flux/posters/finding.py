@@ -1,4 +1,4 @@
-"""From the finder's votes to candidates: boxes with a kind, a score and a place in the stack."""
+"""Grouping the finder's votes into candidates: boxes with a kind, a score and a place in the stack."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,15 +11,17 @@ from scipy.sparse.csgraph import connected_components
 from layered_flux.designs.boxes import Box, snap
 from layered_flux.designs.design import KINDS
 from layered_flux.designs.pictures import size_of
+from layered_flux.posters.box_overlap import box_area, box_iou
+from layered_flux.posters.image_ops import resize
 from layered_flux.posters.networks import CELL, Finder
-from layered_flux.posters.views import PAGE_SIZES, nearest_size, resize
+from layered_flux.posters.views import PAGE_SIZES, nearest_size
 
-# A view's scale, whether it is mirrored, and its order of colours. Their mean is steadier than any one of them.
+# Test-time augmentation: the votes are averaged over views. Each has a zoom, a mirror flag and an order of channels.
 Views = Sequence[tuple[float, bool, tuple[int, int, int]]]
 VIEWS: Views = ((1, False, (0, 1, 2)), (1, True, (2, 0, 1)), (0.8, False, (1, 2, 0)), (1.25, True, (0, 1, 2)))
 CLOSE_UP: Views = ((2, False, (0, 1, 2)),)  # For small print.
-NEIGHBOURS = 0.8  # Two cells side by side are of one layer if their boxes have at least this IoU.
-PARTS = 0.5  # So are two groups of cells, wherever they lie.
+NEIGHBOUR_IOU = 0.8  # Two adjacent cells belong to one layer if the IoU of their boxes is above this.
+GROUP_IOU = 0.5  # Two groups of cells, wherever they lie, belong to one layer from this IoU on.
 
 
 class Candidate(NamedTuple):
@@ -42,7 +44,10 @@ class _Cells(NamedTuple):
     grid: tuple[int, int]  # Columns and rows.
 
     def box_of(self, group: np.ndarray) -> np.ndarray:
-        """A cell knows the edges near it far better than those across the layer, so each edge has its own voters."""
+        """Return the box [4] that a group of cells votes for, given their indices.
+
+        A cell places a near edge far better than a distant one, so each edge is weighted towards the cells beside it.
+        """
         centres, boxes = self.centres[group], self.boxes[group]
         inward = np.hstack([centres - centres.min(0), centres.max(0) - centres])
         weight = self.quality[group, None] ** 2 / (inward + 1.5) ** 4
@@ -51,55 +56,50 @@ class _Cells(NamedTuple):
 
 @torch.inference_mode()
 def _vote(finder: Finder, picture: np.ndarray, views: Views) -> _Cells:
+    """Return the finder's votes, averaged over the views on the grid of the first one."""
     size = nearest_size(size_of(picture), PAGE_SIZES)
-    grid, fields = (round(size[0] * views[0][0] / CELL), round(size[1] * views[0][0] / CELL)), []
+    first_zoom = views[0][0]
+    grid = round(size[0] * first_zoom / CELL), round(size[1] * first_zoom / CELL)
+    fields = []  # [views, channels, N]
     for zoom, mirrored, order in views:
+        direction = -1 if mirrored else 1
         width, height = (round(length * zoom / 32) * 32 for length in size)
-        page = resize(picture, (width, height))[:, :: -1 if mirrored else 1].take(order, -1)
+        page = resize(picture, (width, height))[:, ::direction].take(order, -1)
         votes = finder(torch.from_numpy(page)[None].to(next(finder.parameters()).device))
         parts = votes.kinds.softmax(-1), votes.distances, votes.quality.sigmoid()[..., None], votes.height[..., None]
         kinds, distances, quality, heights = (part[0].cpu().numpy() for part in parts)
         distances = distances * np.tile(np.divide(grid, size_of(distances)), 2).astype(np.float32)
         if mirrored:  # Left and right change places.
             distances = distances.take([2, 1, 0, 3], -1)
-        channels = np.dstack([kinds, distances, quality, heights])[:, :: -1 if mirrored else 1].transpose(2, 0, 1)
+        channels = np.dstack([kinds, distances, quality, heights])[:, ::direction].transpose(2, 0, 1)
         fields.append([resize(np.ascontiguousarray(channel), grid).ravel() for channel in channels])
-    kinds, before, after, rest = np.split(np.mean(fields, 0).T, np.cumsum([len(KINDS) + 1, 2, 2]), 1)
+    kinds, to_start, to_end, rest = np.split(np.mean(fields, 0).T, np.cumsum([len(KINDS) + 1, 2, 2]), 1)
     centres = np.indices(grid[::-1]).reshape(2, -1).T[:, ::-1] + 0.5
-    return _Cells(kinds, np.hstack([centres - before, centres + after]), rest[:, 0], rest[:, 1], centres, grid)
+    boxes = np.hstack([centres - to_start, centres + to_end])
+    return _Cells(kinds, boxes, quality=rest[:, 0], height=rest[:, 1], centres=centres, grid=grid)
 
 
-def box_area(boxes: np.ndarray) -> np.ndarray:
-    return np.asarray((boxes[..., 2] - boxes[..., 0]).clip(0) * (boxes[..., 3] - boxes[..., 1]).clip(0))
+def _connected_groups(cells: _Cells, family: np.ndarray) -> list[np.ndarray]:
+    """Return the indices of each group of at least three adjacent cells of one `family` [N] that agree on their box.
 
-
-def shared_area(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Return the area in which boxes [..., 4] overlap, with broadcasting."""
-    return box_area(np.concatenate([np.maximum(a[..., :2], b[..., :2]), np.minimum(a[..., 2:], b[..., 2:])], -1))
-
-
-def box_iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    shared = shared_area(a, b)
-    return np.asarray(shared / (box_area(a) + box_area(b) - shared).clip(1e-6))
-
-
-def _patches(cells: _Cells, family: np.ndarray) -> list[np.ndarray]:
-    """Return the groups of touching cells that have one `family` [N] and agree on their box. Family 0 is left out."""
+    Family 0, the background, is left out.
+    """
     index = np.arange(len(family)).reshape(cells.grid[::-1])
+    # These are all pairs of horizontal neighbours, then all pairs of vertical ones.
     first, second = np.append(index[:, :-1], index[:-1]), np.append(index[:, 1:], index[1:])
-    joined = (family[first] == family[second]) & (box_iou(cells.boxes[first], cells.boxes[second]) > NEIGHBOURS)
+    joined = (family[first] == family[second]) & (box_iou(cells.boxes[first], cells.boxes[second]) > NEIGHBOUR_IOU)
     graph = coo_array((np.ones(joined.sum()), (first[joined], second[joined])), shape=(len(family),) * 2)
     labels = np.where(family > 0, connected_components(graph, directed=False)[1], -1)
     return [np.flatnonzero(labels == label) for label in np.flatnonzero(np.bincount(labels[labels >= 0]) >= 3)]
 
 
 def _merged(cells: _Cells, groups: list[np.ndarray]) -> list[np.ndarray]:
-    """Join the groups that vote for much the same box, the most alike first."""
+    """Return the groups after joining those that vote for much the same box, the most alike first."""
     boxes = [cells.box_of(group) for group in groups]
     while len(groups) > 1:
         alike = np.triu(box_iou(np.array(boxes)[:, None], np.array(boxes)), 1)
         first, second = np.unravel_index(alike.argmax(), alike.shape)
-        if alike[first, second] < PARTS:
+        if alike[first, second] < GROUP_IOU:
             break
         groups[first] = np.append(groups[first], groups.pop(second))
         boxes[first] = cells.box_of(groups[first])
@@ -108,20 +108,22 @@ def _merged(cells: _Cells, groups: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def find_candidates(finder: Finder, picture: np.ndarray, views: Views = VIEWS) -> list[Candidate]:
-    """Group the votes on uint8 [H, W, 3] into layers, the surest first. Their scores lie between 0 and 1."""
-    cells, found = _vote(finder, picture, views), []
+    """Return the layers that the finder sees in a picture, by falling score. The scores lie between 0 and 1."""
+    cells = _vote(finder, picture, views)
     text, shape, art, photo, background = cells.kinds.T
-    # Clip art and photographs are easily taken for each other, so their cells may join.
+    # Clip art and photographs are easily taken for each other, so their cells are one family and may join.
     family = np.where(background > 0.5, 0, 1 + np.argmax([text, shape, art + photo], 0))
-    patches, scale = _patches(cells, family), np.tile(np.divide(size_of(picture), cells.grid), 2)
+    groups = _connected_groups(cells, family)
+    to_pixels = np.tile(np.divide(size_of(picture), cells.grid), 2)
+    found = []
     for member in (1, 2, 3):
-        for group in _merged(cells, [patch for patch in patches if family[patch[0]] == member]):
+        for group in _merged(cells, [group for group in groups if family[group[0]] == member]):
             box, kinds = cells.box_of(group), cells.kinds[group].mean(0)
-            seen = np.append(cells.centres[group].min(0) - 0.5, cells.centres[group].max(0) + 0.5)
-            # A few stray cells vote for a box that is far larger than they are.
-            support = min(1, len(group) / (0.15 * box_area(box) + 1)) * min(1, box_iou(seen, box) / 0.6)
+            extent = np.append(cells.centres[group].min(0) - 0.5, cells.centres[group].max(0) + 0.5)
+            # The score falls if a few stray cells vote for a box that is far larger than they are.
+            support = min(1, len(group) / (0.15 * box_area(box) + 1)) * min(1, box_iou(extent, box) / 0.6)
             score = float((1 - kinds[-1]) * np.quantile(cells.quality[group], 0.7) * support)
-            box = np.append(np.minimum(box[:2], box[2:]), np.maximum(box[:2], box[2:])) * scale
+            box = np.append(np.minimum(box[:2], box[2:]), np.maximum(box[:2], box[2:])) * to_pixels
             place = snap(box.round().tolist(), size_of(picture), 1)
             found.append(Candidate(place, KINDS[kinds[:-1].argmax()], score, float(cells.height[group].mean())))
     return sorted(found, key=lambda candidate: -candidate.score)

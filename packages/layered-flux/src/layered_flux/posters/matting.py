@@ -10,17 +10,20 @@ from torch import Tensor
 
 from layered_flux.designs.design import KINDS
 from layered_flux.designs.pictures import size_of
+from layered_flux.posters.image_ops import resize
 from layered_flux.posters.networks import LOGITS, Coarse, Matting
-from layered_flux.posters.views import COORDINATES, MAX_ZOOM, Crop, cues_of, resize
+from layered_flux.posters.views import COORDINATES, MAX_ZOOM, Crop, cues_of
 
-TILE, HALO = 80, 8  # The fine stage works on squares, each with a border that it needs to see.
-CERTAIN = 6.0  # A coarse logit beyond this needs no second look.
+TILE, HALO = 80, 8  # The fine stage runs on square tiles, each with a border for its receptive field.
+TILES_AT_ONCE = 4  # So few stay in the processor's cache.
+CERTAIN = 6.0  # The fine stage skips a tile whose coarse logits all have at least this magnitude.
 
 
 class Estimate(NamedTuple):
-    """What the network sees in a crop. The maps are uint8 [H, W], at the crop's size.
+    """The matting network's prediction for a crop. The maps are uint8 [H, W], at the crop's size.
 
     Attributes:
+        shadow: The alpha of the layer's drop shadow.
         quality: The soft IoU that the network expects its coverage to have.
     """
 
@@ -33,7 +36,7 @@ class Estimate(NamedTuple):
 
 @torch.inference_mode()
 def estimate(matting: Matting, crop: Crop, sharp: bool = True) -> Estimate:
-    """Run the network. Without `sharp` the fine stage is left out, which is enough to tell where a layer ends."""
+    """Return the network's estimate. Without `sharp` only the coarse stage runs, which is enough to find a box."""
     if crop.is_tall:
         found = estimate(matting, crop.transposed(), sharp)
         return found._replace(coverage=cv2.transpose(found.coverage), shadow=cv2.transpose(found.shadow))
@@ -41,10 +44,10 @@ def estimate(matting: Matting, crop: Crop, sharp: bool = True) -> Estimate:
     coarse = _averaged(matting, torch.from_numpy(cues).to(next(matting.parameters()).device))
     if sharp:
         zoom = (size[0] * size[1] / coarse.coverage.numel()) ** 0.5
-        logits = _sharpened(matting, crop.shrunk(MAX_ZOOM / zoom) if zoom > MAX_ZOOM else crop, coarse)
+        logits = _sharpened(matting, crop.scaled(MAX_ZOOM / zoom) if zoom > MAX_ZOOM else crop, coarse)
     else:
         logits = coarse.coverage[0]
-    # A sigmoid never reaches 0 or 1, so its ends are cut off.
+    # A sigmoid never reaches 0 or 1, so it is stretched a little and clamped.
     coverage, shadow = ((1.04 * x.sigmoid() - 0.02).clamp(0, 1).cpu().numpy() for x in (logits, coarse.shadow[0]))
     coverage, shadow = (resize(cv2.convertScaleAbs(x, alpha=255), size) for x in (coverage, shadow))
     kind = KINDS[int(coarse.kinds.argmax())]
@@ -55,7 +58,7 @@ def _averaged(matting: Matting, cues: Tensor) -> Coarse:
     """Return the mean of the coarse stage over the four mirror images of a crop, which err in different places."""
     mirrors: list[list[int]] = [[], [-1], [-2], [-1, -2]]
     views = torch.stack([cues.flip([axis - 1 for axis in axes]) for axes in mirrors])
-    views[..., COORDINATES] = cues[..., COORDINATES]  # The coordinates belong to the view.
+    views[..., COORDINATES] = cues[..., COORDINATES]  # The coordinate channels are not mirrored.
     found = matting.coarse(views)
     coverage, shadow = (
         torch.stack([view.flip(axes) for view, axes in zip(maps, mirrors, strict=True)]).mean(0, True)
@@ -75,14 +78,15 @@ def _sharpened(matting: Matting, crop: Crop, coarse: Coarse) -> Tensor:
     corners = [(x, y) for y in range(0, height, TILE) for x in range(0, width, TILE)]
     corners = [(x, y) for x, y in corners if np.abs(rough[y : y + TILE, x : x + TILE]).min() < CERTAIN]
     steps = torch.arange(-HALO, TILE + HALO, device=logits.device) + 0.5
-    offsets, size = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), -1), steps.new_tensor([width, height])
-    for start in range(0, len(corners), 4):  # So few at a time stay in the processor's cache.
-        some = corners[start : start + 4]
-        details = np.stack([crop.detail((x - HALO, y - HALO, x + TILE + HALO, y + TILE + HALO)) for x, y in some])
-        places = (steps.new_tensor(some)[:, None, None] + offsets) / size * 2 - 1
-        guide = coarse.guide.expand(len(some), -1, -1, -1)
+    offsets = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), -1)  # A tile's pixel centres, from its corner.
+    size = steps.new_tensor([width, height])
+    for start in range(0, len(corners), TILES_AT_ONCE):
+        batch = corners[start : start + TILES_AT_ONCE]
+        details = np.stack([crop.detail((x - HALO, y - HALO, x + TILE + HALO, y + TILE + HALO)) for x, y in batch])
+        places = (steps.new_tensor(batch)[:, None, None] + offsets) / size * 2 - 1
+        guide = coarse.guide.expand(len(batch), -1, -1, -1)
         guide = F.grid_sample(guide, places, padding_mode="border", align_corners=False)
         tiles = matting.fine(torch.from_numpy(details).to(logits.device), guide)[:, HALO:-HALO, HALO:-HALO]
-        for (x, y), tile in zip(some, tiles, strict=True):
+        for (x, y), tile in zip(batch, tiles, strict=True):
             logits[y : y + TILE, x : x + TILE] = tile[: height - y, : width - x]
     return logits

@@ -1,7 +1,9 @@
-"""The splitter's two networks: the finder proposes boxes, and the matting network says what in a box is the layer.
+"""The splitter's two networks: the finder proposes boxes, and the matting network separates the layer in a box.
 
-Only the smaller feature maps are normalised. On a CPU that would cost too much on the large ones, and without any the
-deep features grow until they drown the skip connections and the attention.
+Only the smaller feature maps are normalised. Normalising the large ones costs too much on a CPU. With no normalisation
+at all, the deep features grow until they drown the skip connections and the attention.
+
+The modules' attribute names are the names of stored weights, so they must not change.
 """
 
 from typing import NamedTuple
@@ -13,12 +15,16 @@ from torch import Tensor, nn
 from layered_flux.designs.design import KINDS
 from layered_flux.posters.views import CUES
 
-CELL = 4  # The finder votes once for each square of so many pixels.
-LOGITS = 10  # The channel of the guide that holds the coverage, after three colours and the zoom.
-FEATURES = 7  # What the coarse stage hands to the fine one, besides its coverage.
+CELL = 4  # The finder's stride: it votes once for each square of this many pixels a side.
+# The guide, which the coarse stage hands to the fine one, has these channels: the picture's RGB, the nearby foreground
+# RGB, the nearby background RGB, the log zoom, the coverage logits, and some learned features.
+LOGITS = 10  # The index of the guide's coverage logits.
+FEATURES = 7  # The number of the guide's learned features.
+HEAD_DIM = 32
 
 
 def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, gain: float = 1.0) -> nn.Conv2d:
+    """Return a padded convolution with He initialisation, scaled by `gain`."""
     conv = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2)
     nn.init.normal_(conv.weight, std=gain * (2 / (inputs * kernel**2)) ** 0.5)
     assert conv.bias is not None
@@ -27,15 +33,19 @@ def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, gain: flo
 
 
 def _normed(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, gain: float = 1.0) -> nn.Sequential:
+    """Return a convolution followed by a group norm whose scale starts at `gain`."""
     norm = nn.GroupNorm(outputs // 16, outputs)
     nn.init.constant_(norm.weight, gain)
     return nn.Sequential(_conv(inputs, outputs, kernel, stride), norm)
 
 
 class Residual(nn.Module):
+    """A residual block of two 3×3 convolutions."""
+
     def __init__(self, width: int, normalise: bool = True) -> None:
         super().__init__()
-        self.first, self.second = _conv(width, width), (_normed if normalise else _conv)(width, width, gain=0.4)
+        self.first = _conv(width, width)
+        self.second = (_normed if normalise else _conv)(width, width, gain=0.4)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(x + self.second(F.relu(self.first(x), True)), True)
@@ -52,15 +62,16 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(2).mT  # [B, N, C]
-        q, k, v = self.qkv(self.norms[0](tokens)).unflatten(-1, (3, -1, 32)).permute(2, 0, 3, 1, 4)
-        weights = (q @ k.mT * 32**-0.5).softmax(-1)  # With so few tokens, this is quicker than the fused kernel.
+        q, k, v = self.qkv(self.norms[0](tokens)).unflatten(-1, (3, -1, HEAD_DIM)).permute(2, 0, 3, 1, 4)
+        # With so few tokens, plain attention is quicker than the fused kernel.
+        weights = (q @ k.mT * HEAD_DIM**-0.5).softmax(-1)  # [B, heads, N, N]
         tokens = tokens + self.out((weights @ v).transpose(1, 2).flatten(2))
         tokens = tokens + self.mlp(self.norms[1](tokens))
         return torch.unflatten(tokens.mT, 2, x.shape[2:])
 
 
 class UNet(nn.Module):
-    """Four levels, each half the size of the last, with attention on the smallest."""
+    """A U-Net of four levels, each half the size of the last, with `blocks` attention blocks on the smallest."""
 
     def __init__(self, widths: tuple[int, int, int, int], blocks: int) -> None:
         super().__init__()
@@ -82,7 +93,8 @@ class UNet(nn.Module):
         """Return the features at the input's size, and those of the smallest level."""
         skips = []
         for level in self.down:
-            skips.append(x := level(x))
+            x = level(x)
+            skips.append(x)
         bottom = skips.pop()
         for narrow, level in zip(self.narrow, self.up, strict=True):
             x = level(skips.pop() + F.interpolate(narrow(x), scale_factor=2))
@@ -90,7 +102,7 @@ class UNet(nn.Module):
 
 
 class Votes(NamedTuple):
-    """What each of the finder's cells says about the topmost layer at its place."""
+    """The finder's prediction, in each cell, for the topmost layer there."""
 
     kinds: Tensor  # Logits of KINDS and, last, of the background, [B, h, w, 5].
     distances: Tensor  # To the left, top, right and bottom edge of that layer's box, in cells, [B, h, w, 4].
@@ -109,28 +121,31 @@ class Finder(nn.Module):
         self.head = nn.Sequential(_conv(32, 64, 1), nn.ReLU(True), _conv(64, len(KINDS) + 7, 1, gain=0.1))
 
     def forward(self, pages: Tensor) -> Votes:
-        """Take uint8 [B, H, W, 3], whose sides are multiples of 32."""
+        """Return the votes on pages uint8 [B, H, W, 3], whose sides are multiples of 32."""
         x = self.stem((pages / 64 - 2).permute(0, 3, 1, 2))
         axes = (torch.linspace(-1, 1, length, device=x.device) for length in x.shape[2:])
-        place = torch.stack(torch.meshgrid(*axes, indexing="ij"), -1)[None].permute(0, 3, 1, 2)
-        out = self.head(self.unet(x + self.place(place))[0]).permute(0, 2, 3, 1).float()
-        kinds, distances, rest = out.split([len(KINDS) + 1, 4, 2], -1)
-        return Votes(kinds, (distances + 2).clamp(max=6).exp() - 0.5, rest[..., 0], rest[..., 1])
+        coordinates = torch.stack(torch.meshgrid(*axes, indexing="ij"), -1)[None].permute(0, 3, 1, 2)  # [1, 2, h, w]
+        features, _ = self.unet(x + self.place(coordinates))
+        out = self.head(features).permute(0, 2, 3, 1).float()
+        kinds, log_distances, rest = out.split([len(KINDS) + 1, 4, 2], -1)
+        # A box's edge may pass through a cell, so a distance from the cell's centre can be as low as −0.5.
+        distances = (log_distances + 2).clamp(max=6).exp() - 0.5
+        return Votes(kinds, distances, quality=rest[..., 0], height=rest[..., 1])
 
 
 class Coarse(NamedTuple):
-    """What the matting network makes of a whole crop. A layer's alpha is its opacity times its coverage."""
+    """The coarse stage's prediction for a whole crop. A layer's alpha is its opacity times its coverage."""
 
     coverage: Tensor  # Logits, hidden parts included, [B, h, w].
     shadow: Tensor  # Logits of the alpha of its drop shadow, [B, h, w].
     kinds: Tensor  # Logits of KINDS, [B, 4].
     opacity: Tensor  # Logits, [B].
     quality: Tensor  # The logit of the soft IoU that the coverage is expected to have, [B].
-    guide: Tensor  # All that the fine stage needs, [B, C, h, w].
+    guide: Tensor  # The fine stage's low-resolution input, [B, C, h, w].
 
 
 class Matting(nn.Module):
-    """A coarse stage that sees the whole crop, and a small fine one that sharpens it at the picture's resolution."""
+    """The matting network: a coarse stage sees the whole crop, and a small fine stage sharpens the matte's edges."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -146,25 +161,29 @@ class Matting(nn.Module):
         self.fine_out = nn.Sequential(_conv(16, 16), nn.ReLU(True), _conv(16, 1, 1, gain=0.1))
 
     def coarse(self, cues: Tensor) -> Coarse:
-        """Take what `cues_of` makes, [B, h, w, CUES]."""
+        """Return the coarse prediction for a batch of `cues_of`, [B, h, w, CUES]."""
         cues = cues.permute(0, 3, 1, 2)
         top, bottom = self.unet(self.stem(cues))
         maps = F.pixel_shuffle(self.maps(top), 2).float()
         summary = self.summary(bottom.mean((2, 3))).float()
-        logits, colours, visible = 2 * maps[:, :1], cues[:, :3], cues[:, 3:4]
+        logits = 2 * maps[:, :1]
+        colours, visible = cues[:, :3], cues[:, 3:4]
         with torch.no_grad():
+            # The high powers keep mixed pixels out of the estimates of the foreground and background colours.
             coverage = logits.sigmoid()
             front = _nearby_mean(colours, visible * coverage.square().square())
             back = _nearby_mean(colours, visible * (1 - coverage).square().square().square())
         guide = torch.cat([colours, front, back, cues[:, -1:], logits, maps[:, 2:]], 1)
-        return Coarse(logits[:, 0], maps[:, 1] - 3, summary[:, :-2], summary[:, -2] + 2, summary[:, -1], guide)
+        # The offsets make an untrained network predict an opaque layer without a shadow.
+        shadow, opacity = maps[:, 1] - 3, summary[:, -2] + 2
+        return Coarse(logits[:, 0], shadow, summary[:, :-2], opacity, summary[:, -1], guide)
 
     def fine(self, detail: Tensor, guide: Tensor) -> Tensor:
         """Return the logits of the coverage, [B, H, W].
 
         Args:
             detail: Windows from `Crop.detail`, [B, H, W, 5], with even sides.
-            guide: The coarse stage's, interpolated at the same pixels, [B, C, H, W].
+            guide: The coarse stage's guide, interpolated at the same pixels, [B, C, H, W].
         """
         logits, features = guide[:, LOGITS, None], guide[:, LOGITS + 1 :]
         with torch.no_grad():
@@ -172,7 +191,8 @@ class Matting(nn.Module):
             filled, front, back, zoom = guide[:, :LOGITS].split([3, 3, 3, 1], 1)
             colours = shown + (1 - visible) * filled
             from_back, from_front, contrast = colours - back, colours - front, front - back
-            # Where the pixel lies on the line from the colour behind to the layer's: its coverage, if both are right.
+            # Project each pixel onto the line from the background colour to the foreground colour. If both colours are
+            # right, the result is its coverage.
             along = (from_back * contrast).sum(1, True) / (contrast.square().sum(1, True) + 1e-3)
             nearness = [(12 * x.abs().amax(1, True)).tanh() for x in (from_back, from_front)]
             cues = [2 * colours - 1, 3 * from_back, 3 * from_front, 2 * along.clamp(-0.5, 1.5) - 1, *nearness]
@@ -183,7 +203,7 @@ class Matting(nn.Module):
 
 
 def _nearby_mean(colours: Tensor, weight: Tensor) -> Tensor:
-    """The weighted mean of the nearest colours [B, 3, h, w], from ever farther away where the weights are small."""
+    """Return a local weighted mean of colours [B, 3, h, w]. It reaches farther where the nearby weights are small."""
     levels = [torch.cat([colours * weight, weight], 1).contiguous(memory_format=torch.channels_last)]
     for _ in range(6):
         levels.append(F.avg_pool2d(levels[-1], 2))

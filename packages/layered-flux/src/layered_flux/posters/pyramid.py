@@ -5,7 +5,7 @@ import numpy as np
 
 
 def push_pull(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """Fill in a picture where it is not known.
+    """Interpolate the known pixels of a picture over the unknown ones.
 
     Args:
         values: float32 [H, W, 3].
@@ -20,7 +20,7 @@ def push_pull(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
 
 
 def _filled(weighted: np.ndarray) -> np.ndarray:
-    """Take [H, W, 4] of colours times their weight, then the weight, and add what is missing from a coarser level."""
+    """Return premultiplied RGBA [H, W, 4] with each pixel's missing weight made up from the next coarser level."""
     height, width = weighted.shape[:2]
     if max(height, width) == 1:
         return np.asarray(weighted / max(weighted[0, 0, 3], 1e-20))

@@ -1,4 +1,4 @@
-"""The built-in splitter: small networks that ship with the package, and the method that peels layers with them."""
+"""The splitter's public class, which runs the four steps, and the loading of its shipped weights."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from layered_flux.formats.digests import digest_of
 from layered_flux.designs.boxes import Box, checked_box, snap
 from layered_flux.designs.design import KINDS, MAX_LAYERS, Design, Layer
 from layered_flux.designs.pictures import Picture, on_grey, opaque, read_rgba, size_of
+from layered_flux.formats.digests import digest_of
 from layered_flux.posters.choosing import choose_boxes
 from layered_flux.posters.doubts import with_doubts
 from layered_flux.posters.filling.complete import Inpainter, complete
-from layered_flux.posters.masks import grown
+from layered_flux.posters.masks import dilate
 from layered_flux.posters.networks import PosterNetworks
 from layered_flux.posters.peeling import Peeler
 from layered_flux.posters.rebuilding import Rebuilder
@@ -23,8 +23,8 @@ from trainkeel.errors import UserError
 from trainkeel.torch import fingerprint
 
 WEIGHTS = Path(__file__).with_name("weights.safetensors")
-MIN_SIDE = 8
-METHOD = 1  # Raise it when the same weights give other layers, so that earlier results are made anew.
+MIN_SIDE = 8  # The shortest side, in pixels, of a picture that may have layers.
+METHOD = 1  # Raise this version when the same weights give other layers, so that stored results are computed again.
 
 
 class PosterSplitter:
@@ -33,6 +33,7 @@ class PosterSplitter:
     `load_splitter` returns the one that ships with the package, and `load_model` one that was fine-tuned.
 
     Attributes:
+        networks: The box finder and the matting network.
         inpainter: None, or a function that fills the holes of photographs. It takes uint8 pixels [H, W, 3] and the
             bool mask [H, W] of the holes, and returns uint8 pixels [H, W, 3].
     """
@@ -43,7 +44,7 @@ class PosterSplitter:
 
     @property
     def fingerprint(self) -> str:
-        """A digest of the weights and of the method."""
+        """A hash of the weights and of the method's version. Equal fingerprints give equal layers."""
         return digest_of(METHOD, fingerprint(self.networks))
 
     def find_boxes(self, image: Picture) -> list[tuple[Box, str]]:
@@ -98,7 +99,8 @@ class PosterSplitter:
         size = size_of(flat)
         places = [snap(checked_box(box, size, f"box {number}"), size, 1) for number, box in enumerate(boxes, 1)]
         names, kinds = _one_each(names, "names", len(places)), _one_each(kinds, "kinds", len(places))
-        if unknown := [kind for kind in kinds if kind and kind not in KINDS]:
+        unknown = [kind for kind in kinds if kind and kind not in KINDS]
+        if unknown:
             raise UserError(f"a layer's kind is one of {', '.join(KINDS)}, not {unknown[0]!r:.40}")
         if len(places) > MAX_LAYERS:
             raise UserError(f"there are {len(places):,} boxes; the limit is {MAX_LAYERS:,}")
@@ -110,11 +112,16 @@ class PosterSplitter:
             )
 
         peeler = Peeler(self.networks.matting, flat)
-        peeled = [peeler.peel(places[i], kinds[i], places[:i]) for i in reversed(range(len(places)))]
-        hidden = grown(peeler.hidden, 1)
-        background = complete(peeler.picture, ~hidden, hidden, peeler.suspect, peeler.compressed, True, self.inpainter)
-        del peeler
-        rebuilder, layers = Rebuilder(background, self.inpainter), []
+        peeled = [peeler.peel(places[i], kinds[i], below=places[:i]) for i in reversed(range(len(places)))]
+
+        hidden = dilate(peeler.hidden, 1)
+        background = complete(
+            peeler.picture, ~hidden, hidden, peeler.suspect, peeler.compressed, inpainter=self.inpainter
+        )
+        del peeler  # Its arrays are as large as the page. For the same reason, each peeled layer is popped below.
+
+        rebuilder = Rebuilder(background, self.inpainter)
+        layers = []
         for box, name in zip(places, names, strict=True):
             layer: Layer = replace(rebuilder.add(peeled.pop()), name=name)
             layer = layer.tightened() or layer.within(box)
@@ -123,6 +130,7 @@ class PosterSplitter:
 
 
 def _one_each(values: Sequence[str] | None, what: str, count: int) -> Sequence[str]:
+    """Return one value for each of `count` boxes: the given ones, or empty strings."""
     if values is not None and len(values) != count:
         raise UserError(f"there are {len(values)} {what} for {count} boxes")
     return [""] * count if values is None else values
@@ -130,7 +138,7 @@ def _one_each(values: Sequence[str] | None, what: str, count: int) -> Sequence[s
 
 def networks_with(weights: dict[str, torch.Tensor]) -> PosterNetworks:
     """Return the networks with these weights, in float32 and frozen."""
-    with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's generator alone.
+    with torch.random.fork_rng(devices=[]):  # Initialisation must not advance the caller's random generator.
         networks = PosterNetworks()
     networks.load_state_dict(weights)
     return networks.requires_grad_(False).eval()

@@ -1,4 +1,4 @@
-"""What the networks see of a poster. Training and splitting both build their inputs here."""
+"""The networks' inputs. Training and splitting both build them here, so that the two cannot drift apart."""
 
 from typing import NamedTuple
 
@@ -7,44 +7,20 @@ import numpy as np
 
 from layered_flux.designs.boxes import Box, Size
 from layered_flux.designs.pictures import size_of
+from layered_flux.posters.image_ops import cut_out, largest_channel, local_range, resize
 from layered_flux.posters.pyramid import push_pull
 
 # Pictures are stretched to the nearest of a few shapes, so that they can be batched.
 PAGE_SIZES = ((288, 288), (224, 352), (352, 224), (512, 160), (160, 512))
 CROP_SIZES = ((128, 128), (256, 64))
-CUES = 16
+CUES = 16  # The number of input channels of the coarse stage. `cues_of` lists them.
 COORDINATES = slice(13, 15)  # The cues that hold a pixel's x and y.
-MAX_ZOOM = 7.0  # The most picture pixels to one pixel of a crop that the matting network is trained for.
+MAX_ZOOM = 7.0  # The largest factor by which the fine stage is trained to upsample the coarse matte.
 
 
 def nearest_size(size: Size, sizes: tuple[Size, ...]) -> Size:
     """Return the one of `sizes` whose aspect is closest to that of `size`."""
     return min(sizes, key=lambda other: abs(np.log(other[0] / other[1] * size[1] / size[0])))
-
-
-def resize(pixels: np.ndarray, size: Size) -> np.ndarray:
-    """Average when shrinking, and interpolate when enlarging."""
-    width, height = size_of(pixels)
-    if width >= size[0] and height >= size[1]:
-        return cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
-    if width > size[0] or height > size[1]:
-        pixels = resize(pixels, (min(width, size[0]), min(height, size[1])))
-    return cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR)
-
-
-def cut(pixels: np.ndarray, region: Box, origin: tuple[int, int] = (0, 0)) -> np.ndarray:
-    """A copy of a region of an array whose corner lies at `origin`, with zeros where the array does not reach."""
-    x0, y0, x1, y1 = region[0] - origin[0], region[1] - origin[1], region[2] - origin[0], region[3] - origin[1]
-    part = np.zeros((y1 - y0, x1 - x0, *pixels.shape[2:]), pixels.dtype)
-    left, top, right, bottom = max(x0, 0), max(y0, 0), min(x1, pixels.shape[1]), min(y1, pixels.shape[0])
-    if left < right and top < bottom:
-        part[top - y0 : bottom - y0, left - x0 : right - x0] = pixels[top:bottom, left:right]
-    return part
-
-
-def moved(box: Box, region: Box) -> Box:
-    """Return a box of the page, in the pixels of a region."""
-    return box[0] - region[0], box[1] - region[1], box[2] - region[0], box[3] - region[1]
 
 
 def region_around(box: Box) -> Box:
@@ -54,22 +30,13 @@ def region_around(box: Box) -> Box:
     return box[0] - across, box[1] - down, box[2] + across, box[3] + down
 
 
-def largest_channel(values: np.ndarray) -> np.ndarray:
-    """Return the maximum over the colours of [H, W, 3]. It is ten times as fast as `values.max(-1)`."""
-    return np.asarray(np.maximum(np.maximum(values[..., 0], values[..., 1]), values[..., 2]))
-
-
-def local_range(picture: np.ndarray, side: int) -> np.ndarray:
-    """How much the colours of [H, W, 3] vary within a square around each pixel, in the channel that varies most."""
-    return largest_channel(cv2.morphologyEx(picture, cv2.MORPH_GRADIENT, np.ones((side, side), np.uint8)))
-
-
 class Crop(NamedTuple):
-    """The region around one box, as the layers above have left it.
+    """The region around one box, with the layers above it removed.
 
     Attributes:
-        pixels: uint8 [H, W, 4]. Alpha is 255 where the picture shows; where it is hidden, all four are zero.
-        box, page: The layer's box and the picture's own, in the crop's pixels.
+        pixels: uint8 [H, W, 4]. Alpha is 255 where the picture is visible. Elsewhere all four channels are zero.
+        box: The layer's box, in the crop's coordinates.
+        page: The whole picture's box, in the crop's coordinates.
     """
 
     pixels: np.ndarray
@@ -78,6 +45,7 @@ class Crop(NamedTuple):
 
     @property
     def is_tall(self) -> bool:
+        """Whether the crop must be transposed, since `CROP_SIZES` has a wide shape but no tall one."""
         width, height = size_of(self.pixels)
         return height > 2 * width
 
@@ -85,7 +53,7 @@ class Crop(NamedTuple):
         box, page = ((y0, x0, y1, x1) for x0, y0, x1, y1 in (self.box, self.page))
         return Crop(cv2.transpose(self.pixels), box, page)
 
-    def shrunk(self, scale: float) -> "Crop":
+    def scaled(self, scale: float) -> "Crop":
         width, height = size_of(self.pixels)
         size = max(1, round(width * scale)), max(1, round(height * scale))
         scales = np.tile(np.divide(size, (width, height)), 2)
@@ -93,16 +61,16 @@ class Crop(NamedTuple):
         return Crop(resize(self.pixels, size), box, page)
 
     def detail(self, window: Box) -> np.ndarray:
-        """Return a part at full resolution, float32 [h, w, 5]: the colours, what is visible, and the box."""
+        """Return a window at full resolution, float32 [h, w, 5]: RGB, the visible mask and the box's mask."""
         detail = np.zeros((window[3] - window[1], window[2] - window[0], 5), np.float32)
-        detail[..., :4] = cut(self.pixels, window) / np.float32(255)
+        detail[..., :4] = cut_out(self.pixels, window) / np.float32(255)
         x0, y0, x1, y1 = (max(value - window[i % 2], 0) for i, value in enumerate(self.box))
         detail[y0:y1, x0:x1, 4] = 1
         return detail
 
 
 def crop_of(picture: np.ndarray, hidden: np.ndarray, box: Box, page: Box) -> Crop:
-    """Make a crop from a region of the picture [H, W, 3] and of the uint8 mask [H, W] of what upper layers hide."""
+    """Return a crop, given a region of the picture [H, W, 3] and the uint8 mask [H, W] of what upper layers hide."""
     visible = np.zeros_like(hidden)
     on_page = slice(max(page[1], 0), page[3]), slice(max(page[0], 0), page[2])
     visible[on_page] = hidden[on_page] == 0
@@ -113,7 +81,14 @@ def crop_of(picture: np.ndarray, hidden: np.ndarray, box: Box, page: Box) -> Cro
 def cues_of(crop: Crop) -> np.ndarray:
     """Return the input of the matting network's coarse stage, float32 [h, w, CUES], in one of `CROP_SIZES`.
 
-    The first three channels are the colours in [0, 1], the fourth is what is visible, and the last is the log zoom.
+    The channels are:
+        0-2: The colours in [0, 1], with hidden pixels inpainted.
+        3-5: The masks of what is visible, of the box, and of what lies off the page.
+        6-9: The difference from a background that is interpolated from around the box, and its magnitude.
+        10: The edge strength.
+        11, 12: See `_colour_evidence` and `_enclosure`.
+        13, 14: The pixel's x and y, from −1 to 1.
+        15: The log of the factor by which the crop was scaled down.
     """
     size = size_of(crop.pixels)
     width, height = small_size = nearest_size(size, CROP_SIZES)
@@ -128,7 +103,10 @@ def cues_of(crop: Crop) -> np.ndarray:
     edges = local_range(colours, 2)
 
     cues = np.empty((height, width, CUES), np.float32)
-    cues[..., :3], cues[..., 3], cues[..., 4], cues[..., 5] = colours, visible, 2 * inside - 1, 1 - on_page
+    cues[..., :3] = colours
+    cues[..., 3] = visible
+    cues[..., 4] = 2 * inside - 1
+    cues[..., 5] = 1 - on_page
     cues[..., 6:9] = 2 * difference
     cues[..., 9] = np.tanh(12 * largest_channel(np.abs(difference)))
     cues[..., 10] = np.tanh(10 * edges)
@@ -151,6 +129,7 @@ def _box_mask(box: Box, size: Size, small: Size) -> np.ndarray:
 
 def _colour_evidence(colours: np.ndarray, around: np.ndarray, inside: np.ndarray) -> np.ndarray:
     """Return how much commoner each pixel's colour is inside the box than around it, from −1 to 1."""
+    # Each colour falls into one of 12 × 12 × 12 histogram bins.
     bins = (colours.clip(0, 1) * 11.99).astype(np.int32) @ np.array([144, 12, 1], np.int32)
     within, outside = (np.bincount(bins.ravel(), x.ravel(), 12**3) / (x.sum() + 1) for x in (inside, around))
     return np.asarray(((within - outside) / (within + outside + 1e-4))[bins])
@@ -162,6 +141,6 @@ def _enclosure(edges: np.ndarray, visible: np.ndarray, around: np.ndarray) -> np
     for strength in (0.02, 0.06, 0.18):
         count, labels = cv2.connectedComponents(((edges < strength) & visible).view(np.uint8), connectivity=4)
         is_open = np.bincount(labels[around], minlength=count) > 0
-        is_open[0] = False
+        is_open[0] = False  # Label 0 is the edges themselves.
         enclosed += ~is_open[labels]
     return np.asarray(enclosed / 3)

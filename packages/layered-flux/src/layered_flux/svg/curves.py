@@ -1,11 +1,11 @@
-"""Lines and cubic Bézier curves through points, after Schneider (Graphics Gems, 1990). Points are [N, 2] as (x, y)."""
+"""Fitting lines and cubic Bézier curves (Schneider, Graphics Gems, 1990). Points are [N, 2] as (x, y)."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 Segment = np.ndarray  # The two ends of a line, or the four control points of a curve.
-ROUNDS = 6
+ROUNDS = 6  # A curve is fitted and reparameterised this many times at most, before its points are split.
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
@@ -13,11 +13,16 @@ def unit(vectors: np.ndarray) -> np.ndarray:
     return np.asarray(vectors / np.maximum(np.hypot(vectors[..., :1], vectors[..., 1:]), 1e-9))
 
 
+def arc_lengths(points: np.ndarray) -> np.ndarray:
+    """Return the distance [N] from the first point to each one, along the polyline through them."""
+    return np.concatenate([[0], np.hypot(*np.diff(points, axis=0).T).cumsum()])
+
+
 def fit_curves(points: np.ndarray, leaving: np.ndarray, arriving: np.ndarray, tolerance: float) -> list[Segment]:
     """Return a few segments that pass within `tolerance` of all points, and leave and arrive in these directions."""
     chord = points[-1] - points[0]
-    across = (points - points[0]) @ (unit(chord)[::-1] * (-1, 1))
-    along = np.concatenate([[0], np.hypot(*np.diff(points, axis=0).T).cumsum()])
+    across = (points - points[0]) @ (unit(chord)[::-1] * (-1, 1))  # Each point's distance from the chord.
+    along = arc_lengths(points)
     if len(points) < 4 or (np.abs(across).max() <= tolerance and np.hypot(*chord) >= 0.8 * along[-1]):
         return [points[[0, -1]]]
     times = along / max(along[-1], 1e-9)
@@ -30,10 +35,11 @@ def fit_curves(points: np.ndarray, leaving: np.ndarray, arriving: np.ndarray, to
             return [curve]
         if errors.max() > 0.1 * along[-1]:
             break
-        # Each point slides to the nearest place on the curve.
+        # A Newton step moves each point's parameter towards the nearest place on the curve.
         speed = 3 * np.stack([(1 - times) ** 2, 2 * times * (1 - times), times**2], 1) @ np.diff(curve, axis=0)
         times = (times - (offsets * speed).sum(1) / np.maximum(np.square(speed).sum(1), 1e-9)).clip(0, 1)
-    margin = max(len(points) // 5, 1)  # A cut near an end would leave a sliver.
+    # One curve is not enough, so split at the worst point. A cut near an end would leave a sliver.
+    margin = max(len(points) // 5, 1)
     cut = int(np.clip(errors.argmax(), margin, len(points) - 1 - margin))
     reach = min(margin, 8)
     tangent = unit(points[cut + reach] - points[cut - reach])
@@ -51,6 +57,7 @@ def polygon_of(outline: Sequence[Segment]) -> np.ndarray:
 
 
 def _bernstein(times: np.ndarray) -> np.ndarray:
+    """Return the weights [N, 4] of a cubic curve's control points at parameters [N]."""
     rest = 1 - times
     return np.array([rest * rest * rest, 3 * rest * rest * times, 3 * rest * times * times, times * times * times]).T
 

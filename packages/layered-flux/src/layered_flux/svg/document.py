@@ -4,9 +4,9 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
 import numpy as np
 
-from layered_flux.formats.ora import NOT_XML
 from layered_flux.designs.design import Design, trimmed
 from layered_flux.designs.pictures import data_url, in_srgb, png_bytes
+from layered_flux.formats.ora import NOT_XML
 from layered_flux.svg.curves import Segment
 from layered_flux.svg.fills import Drawing, Gradient, as_drawing, as_gradient
 from trainkeel.io import PathLike, atomic_file
@@ -16,26 +16,43 @@ NAMESPACES = {
     "xmlns:xlink": "http://www.w3.org/1999/xlink",
     "xmlns:inkscape": "http://www.inkscape.org/namespaces/inkscape",
 }
-DECIMALS = 2
-MIN_PSNR = 32  # Of the drawn file against the stack of the layers, in dB.
+DECIMALS = 2  # Coordinates are written to a hundredth of a pixel.
+MIN_PSNR = 32  # The rendered file must match the composite of the layers by this many dB.
 
 
 def write_svg(design: Design, path: PathLike) -> None:
     """Write a design as an SVG file in sRGB, with one named group for the background and one for each layer.
 
-    Text and shapes of one or two flat colours become paths, and a flat or linearly graded background a rectangle.
-    Each is drawn again and compared with its pixels. Whatever that would not reproduce is embedded as an image.
+    Text and shapes in one or two flat colours become paths. A background that is flat or a linear gradient becomes a
+    rectangle. Each is rendered and compared with its pixels, and is embedded as an image instead if they differ.
+
+    Args:
+        design: The design to write.
+        path: The file to write. It is replaced atomically.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> from layered_flux import Layer
+        >>> square = Layer.at(np.full((20, 20, 4), (200, 0, 0, 255), np.uint8), 5, 5, kind="shape")
+        >>> design = Design(np.full((30, 30, 4), 255, np.uint8), (square,))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "design.svg")
+        ...     write_svg(design, path)
+        ...     '<path fill="#c80000"' in path.read_text()
+        True
     """
     width, height = design.size
     root = Element("svg", NAMESPACES, width=str(width), height=str(height), viewBox=f"0 0 {width} {height}")
-    background, group = in_srgb(design.background, design.profile), _group(root, "background", "Background")
+    background = in_srgb(design.background, design.profile)
+    group = _group(root, "background", "Background")
     if gradient := as_gradient(background):
         SubElement(group, "rect", width=str(width), height=str(height), fill=_paint(group, gradient))
     elif background[..., 3].any():
         _add_image(group, background, 0, 0)
     allowance = width * height * 10 ** (-MIN_PSNR / 10)  # The squared error that all paths may have together.
     for index, layer in enumerate(map(trimmed, design.layers)):
-        pixels, group = in_srgb(layer.pixels, design.profile), _group(root, f"layer-{index}", layer.name)
+        pixels = in_srgb(layer.pixels, design.profile)
+        group = _group(root, f"layer-{index}", layer.name)
         drawing = None if layer.kind in ("art", "photo") else as_drawing(pixels)
         if drawing is not None and drawing.error <= allowance:
             allowance -= drawing.error
@@ -48,6 +65,7 @@ def write_svg(design: Design, path: PathLike) -> None:
 
 
 def _group(root: Element, identifier: str, name: str) -> Element:
+    """Add a group that editors show as a named layer, and return it."""
     name = NOT_XML.sub(" ", name)
     # Inkscape reads its own attributes as a layer, and Illustrator takes `data-name` for the name.
     labels = {"inkscape:groupmode": "layer", "inkscape:label": name, "data-name": name}
@@ -70,7 +88,7 @@ def _add_image(group: Element, pixels: np.ndarray, x: int, y: int) -> None:
 
 
 def _paint(group: Element, gradient: Gradient) -> str:
-    """Return the value of a `fill`, having added the gradient that it refers to, if any."""
+    """Return the value of a `fill` attribute. A gradient's definition is added to the group first."""
     if len(gradient.colours) == 1:
         return _hex(gradient.colours[0])
     ends = dict(zip(("x1", "y1", "x2", "y2"), map(_number, (*gradient.start, *gradient.end)), strict=True))
@@ -93,6 +111,7 @@ def _numbers(values: np.ndarray) -> str:
 
 
 def _number(value: float) -> str:
+    """Return a number without trailing zeros or a negative zero."""
     return f"{value:z.{DECIMALS}f}".rstrip("0").rstrip(".")
 
 

@@ -1,22 +1,22 @@
-"""From a layer's coverage to outlines that are accurate to a fraction of a pixel. Points are [N, 2] as (x, y)."""
+"""Tracing a coverage into outlines that are accurate to a fraction of a pixel. Points are [N, 2] as (x, y)."""
 
 import cv2
 import numpy as np
 from scipy import ndimage
 from skimage.measure import find_contours
 
-from layered_flux.svg.curves import Segment, fit_curves, unit
+from layered_flux.svg.curves import Segment, arc_lengths, fit_curves, unit
 from layered_flux.svg.raster import coverage_of
 
 SPACING = 0.5  # Pixels from one point of an outline to the next.
 MIN_AREA = 0.25  # A smaller speck, in square pixels, is noise.
 FAINTEST = 0.4  # A line that covers less than half of this is not traced.
-CORRECTIONS = 4
+CORRECTIONS = 4  # The number of rounds in which the outlines are rendered and moved towards the coverage.
 CORNER_REACH = 3  # Points on each side of a corner that the pixel grid may have rounded off.
-CORNER_ANGLE = np.radians(30)
-# All in pixels. A short outline, such as a letter of body text, is fitted more closely than a long one.
+CORNER_ANGLE = np.radians(30)  # An outline that turns by less has no corner there.
+# The fit's tolerance grows with an outline's length, so that small letters are fitted most closely. Both are in pixels.
 LENGTHS, TOLERANCES = (150, 800), (0.14, 0.35)
-MIN_LINE = 8
+MIN_LINE = 8  # A straight part of fewer pixels is fitted as a part of a curve.
 
 
 def trace(coverage: np.ndarray) -> list[list[Segment]]:
@@ -25,51 +25,54 @@ def trace(coverage: np.ndarray) -> list[list[Segment]]:
     levels = coverage / np.maximum(cv2.dilate(coverage, np.ones((3, 3), np.uint8)), FAINTEST)
     # A pixel's value belongs to its centre, and the margin closes the outlines that touch the edge.
     contours = [points[:, ::-1] - 0.5 for points in find_contours(np.pad(levels, 1), 0.5, fully_connected="high")]
-    polygons = [_evenly_spaced(points) for points in contours if abs(_area(points)) >= MIN_AREA]
+    polygons = [_evenly_spaced(points) for points in contours if cv2.contourArea(points.astype(np.float32)) >= MIN_AREA]
     for _ in range(CORRECTIONS):
         polygons = _corrected(polygons, coverage)
     return [_fitted(points) for points in polygons]
 
 
-def _area(points: np.ndarray) -> float:
-    return cv2.contourArea(points.astype(np.float32), oriented=True)
+def _tangents(points: np.ndarray) -> np.ndarray:
+    """Return the unit tangent at each point of a closed outline."""
+    return unit(np.roll(points, -2, 0) - np.roll(points, 2, 0))
 
 
 def _evenly_spaced(points: np.ndarray) -> np.ndarray:
+    """Return a closed outline, resampled with points about `SPACING` apart."""
     closed = np.vstack([points, points[:1]])
-    along = np.concatenate([[0], np.hypot(*np.diff(closed, axis=0).T).cumsum()])
+    along = arc_lengths(closed)
     places = np.linspace(0, along[-1], max(round(along[-1] / SPACING), 8), endpoint=False)
     return np.stack([np.interp(places, along, closed[:, axis]) for axis in (0, 1)], 1)
 
 
 def _corrected(polygons: list[np.ndarray], coverage: np.ndarray) -> list[np.ndarray]:
-    """Move each point out where too little is covered, and in where too much is.
+    """Return the outlines with each point moved out where too little is covered, and in where too much is.
 
-    The line of half coverage alone makes thin strokes too thin, and rounds corners off.
+    The contour of half coverage alone makes thin strokes too thin, and rounds corners off.
     """
-    lacking, moved = coverage - coverage_of(polygons, coverage.shape), []
+    lacking = coverage - coverage_of(polygons, coverage.shape)
+    moved = []
     for points in polygons:
-        along = unit(np.roll(points, -2, 0) - np.roll(points, 2, 0))
-        outward = along[:, ::-1] * (1, -1)
+        outward = _tangents(points)[:, ::-1] * (1, -1)
         shift = ndimage.map_coordinates(lacking, points[:, ::-1].T - 0.5, order=1, mode="nearest")
         moved.append(_evenly_spaced(points + outward * shift[:, None]))
     return moved
 
 
 def _fitted(points: np.ndarray) -> list[Segment]:
-    """Cut an outline at its corners and at the ends of its straight parts, and fit each piece."""
+    """Return the segments of an outline, which is cut at its corners and at the ends of its straight parts."""
     count, corners = len(points), _corners(points)
     points = _sharpened(points, corners)
     tolerance = float(np.interp(count * SPACING, LENGTHS, TOLERANCES))
     lines = _straight_parts(points, corners, tolerance)
     points = _straightened(points, lines)
     knots = sorted({*corners, *lines, *lines.values()}) or [0]
-    tangents = unit(np.roll(points, -2, 0) - np.roll(points, 2, 0))
+    tangents = _tangents(points)
     for start, end in lines.items():  # A curve leaves a line without a kink.
         tangents[[start, end]] = unit(points[end] - points[start])
     segments: list[Segment] = []
     for start, end in zip(knots, [*knots[1:], knots[0]], strict=True):
-        piece = points[(start + np.arange(((end - start) % count or count) + 1)) % count]
+        length = (end - start) % count or count  # With a single knot, the piece goes all the way round.
+        piece = points[(start + np.arange(length + 1)) % count]
         if lines.get(start) == end:
             segments.append(piece[[0, -1]])
             continue
@@ -87,6 +90,7 @@ def _turn(points: np.ndarray, reach: int) -> np.ndarray:
 
 
 def _corners(points: np.ndarray) -> list[int]:
+    """Return the indices of an outline's corners: the sharpest turns, at least `CORNER_REACH` points apart."""
     if len(points) < 6 * CORNER_REACH:
         return []
     near, far = _turn(points, CORNER_REACH), _turn(points, 2 * CORNER_REACH)
@@ -107,7 +111,7 @@ def _sharpened(points: np.ndarray, corners: list[int]) -> np.ndarray:
     for corner in corners:
         far_before, before, after, far_after = points[(corner + np.array([-5, -2, 2, 5])) % len(points)]
         sides = np.stack([before - far_before, far_after - after], 1)
-        if abs(np.linalg.det(sides)) < 0.1:
+        if abs(np.linalg.det(sides)) < 0.1:  # The sides are nearly parallel.
             continue
         tip = before + sides[:, 0] * np.linalg.solve(sides, after - before)[0]
         if np.hypot(*(tip - points[corner])) < 1:
@@ -118,6 +122,7 @@ def _sharpened(points: np.ndarray, corners: list[int]) -> np.ndarray:
 def _straight_parts(points: np.ndarray, corners: list[int], tolerance: float) -> dict[int, int]:
     """Return the index of the last point of each long straight part, by the index of its first."""
     count, rough = len(points), points.astype(np.float32)
+    # Douglas-Peucker simplification returns points, so they are looked up to get their indices.
     index_of = {point.tobytes(): index for index, point in enumerate(rough)}
     kept = np.array([index_of[point.tobytes()] for point in cv2.approxPolyDP(rough, tolerance, True)[:, 0]])
     for corner in corners:  # A line that ends near a corner ends in it.
@@ -140,7 +145,8 @@ def _straightened(points: np.ndarray, lines: dict[int, int]) -> np.ndarray:
     for start, end in lines.items():
         middle = points[(start + np.arange(CORNER_REACH + 1, (end - start) % len(points) - CORNER_REACH)) % len(points)]
         centre = middle.mean(0)
-        fits.append(([start, end], centre, np.linalg.eigh((middle - centre).T @ (middle - centre))[1][:, 0]))
+        normal = np.linalg.eigh((middle - centre).T @ (middle - centre))[1][:, 0]  # The direction of least variance.
+        fits.append(([start, end], centre, normal))
     for ends, centre, normal in fits * 3:  # An end that two lines share comes closer to both with each round.
         straight[ends] -= np.outer((straight[ends] - centre) @ normal, normal)
     return straight

@@ -1,10 +1,10 @@
-"""Drawing outlines as a renderer does, to measure them against the pixels that they were traced from."""
+"""Rasterising outlines as a renderer does, to compare them with the pixels that they were traced from."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-SCANLINES = 16  # For each row of pixels. Along a row the coverage is exact.
+SCANLINES = 16  # Each row of pixels is sampled by this many scanlines. Along a scanline the coverage is exact.
 
 
 def coverage_of(polygons: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
@@ -18,7 +18,7 @@ def coverage_of(polygons: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.nd
     starts, ends = np.concatenate(polygons), np.concatenate([np.roll(points, -1, 0) for points in polygons])
     first, last = (np.ceil(x[:, 1] * SCANLINES - 0.5).clip(0, height * SCANLINES).astype(int) for x in (starts, ends))
 
-    # One entry for each place where an edge crosses a scanline.
+    # These arrays have one entry for each place where an edge crosses a scanline.
     counts = np.abs(last - first)
     edge = np.repeat(np.arange(len(counts)), counts)
     line = np.minimum(first, last)[edge] + np.arange(len(edge)) - (counts.cumsum() - counts)[edge]
@@ -26,7 +26,8 @@ def coverage_of(polygons: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.nd
     x = (x0 + ((line + 0.5) / SCANLINES - y0) * (x1 - x0) / (y1 - y0)).clip(0, width)
 
     # A crossing turns the coverage on or off for the rest of its row.
-    cell, step = line // SCANLINES * (width + 2) + x.astype(int), np.sign(y1 - y0) / SCANLINES
+    cell = line // SCANLINES * (width + 2) + x.astype(int)
+    step = np.sign(y1 - y0) / SCANLINES
     changes = np.zeros(height * (width + 2), np.float32)
     beyond = step * (x - np.floor(x))
     np.add.at(changes, cell, (step - beyond).astype(np.float32))  # With values of another type it is far slower.

@@ -1,1 +1,1 @@
-"""Filling in what a layer hid: by a flat colour, a gradient, a pattern or, failing those, a smooth blend."""
+"""Inpainting what a layer occluded: with a flat colour, a gradient, a pattern or, failing those, a smooth blend."""

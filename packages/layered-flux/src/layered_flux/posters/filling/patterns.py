@@ -1,4 +1,4 @@
-"""Continuing a pattern: one that repeats, or rays from a centre. Each function returns None for anything else."""
+"""Inpainting patterns: those that repeat, and rays from a centre."""
 
 import itertools
 
@@ -6,10 +6,10 @@ import cv2
 import numpy as np
 from scipy import fft
 
-from layered_flux.posters.masks import sample, shrunk
+from layered_flux.posters.masks import erode, sample_pixels
 
-WINDOW = 1100  # The repeats are searched in at most so many pixels a side.
-MOST_MISMATCH = 0.08  # A shift's squared error, as a share of that of a typical shift.
+WINDOW = 1100  # Repeats are searched in a window of at most this many pixels a side.
+MAX_MISMATCH = 0.08  # A pattern's squared error may be this share of the error that is expected without a pattern.
 
 
 def _grey(picture: np.ndarray) -> np.ndarray:
@@ -20,19 +20,19 @@ def _repeats(picture: np.ndarray, known: np.ndarray) -> list[tuple[int, int]]:
     """Return the shifts (down, across) under which the known pixels match themselves, the best first."""
     corners = itertools.product(*(np.linspace(0, max(length - WINDOW, 0), 3).astype(int) for length in known.shape))
     windows = [(slice(y, y + WINDOW), slice(x, x + WINDOW)) for y, x in corners]
-    part = max(windows, key=lambda window: np.count_nonzero(known[window]))
+    part = max(windows, key=lambda window: np.count_nonzero(known[window]))  # The best known of nine windows.
     mask, grey = known[part].astype(np.float32), _grey(picture[part])
     if mask.sum() < 2000:
         return []
     values = (grey - grey[known[part]].mean()) * mask
     shape = [fft.next_fast_len(length * 7 // 4, True) for length in mask.shape]
-    m, v, squares = (fft.rfft2(x, shape) for x in (mask, values, values**2))
+    mask_fft, values_fft, squares_fft = (fft.rfft2(x, shape) for x in (mask, values, values**2))
     reach = [length * 3 // 4 - 1 for length in mask.shape]
     lags = np.ix_(*(np.arange(-r, r + 1) for r in reach))
     # The masked sum of squared differences for every shift at once (Padfield, 2012).
-    counts = fft.irfft2((m * m.conj()).real, shape)[lags]
-    energies = fft.irfft2(2 * (squares * m.conj()).real, shape)[lags] / np.maximum(counts, 1)
-    errors = energies - fft.irfft2(2 * (v * v.conj()).real, shape)[lags] / np.maximum(counts, 1)
+    counts = fft.irfft2((mask_fft * mask_fft.conj()).real, shape)[lags]
+    energies = fft.irfft2(2 * (squares_fft * mask_fft.conj()).real, shape)[lags] / np.maximum(counts, 1)
+    errors = energies - fft.irfft2(2 * (values_fft * values_fft.conj()).real, shape)[lags] / np.maximum(counts, 1)
     # Two blank areas match too, so the parts that overlap must hold a fair share of the pattern.
     enough = (counts > 0.04 * mask.sum()) & (energies > np.square(values).sum() / mask.sum())
     if not enough[::3, ::3].any():
@@ -41,16 +41,16 @@ def _repeats(picture: np.ndarray, known: np.ndarray) -> list[tuple[int, int]]:
     # A repeat must be a dip among the shifts around it, which a smooth picture's small shifts are not.
     around = cv2.blur(np.where(enough, errors, 0), (41, 41))
     typical = np.minimum(around, np.median(errors[::3, ::3][enough[::3, ::3]]))
-    is_dip = (errors <= cv2.erode(errors, np.ones((5, 5), np.uint8))) & (errors < MOST_MISMATCH * typical)
-    is_dip[reach[0] - 4 : reach[0] + 5, reach[1] - 4 : reach[1] + 5] = False
+    is_dip = (errors <= cv2.erode(errors, np.ones((5, 5), np.uint8))) & (errors < MAX_MISMATCH * typical)
+    is_dip[reach[0] - 4 : reach[0] + 5, reach[1] - 4 : reach[1] + 5] = False  # Shifts near zero always match.
     dips = np.argwhere(is_dip & (typical > 2))
-    # Stripes match under thousands of shifts. A coarse rank leaves a spread of them among the first.
+    # Stripes match under thousands of shifts. Noise in the ranking keeps a varied selection of them.
     rank = errors[dips[:, 0], dips[:, 1]].clip(0.05) * np.random.default_rng(0).uniform(1, 1.5, len(dips))
     return [(int(y), int(x)) for y, x in dips[np.argsort(rank)[:150]] - reach]
 
 
 def continue_repeats(picture: np.ndarray, known: np.ndarray, wanted: np.ndarray) -> np.ndarray | None:
-    """Copy the `wanted` pixels of uint8 [H, W, 3] from `known` ones that lie a whole number of repeats away."""
+    """Return a picture with its `wanted` pixels copied from whole repeats away, or None if it does not repeat."""
     shifts = _repeats(picture, known)
     if len(shifts) < 4:
         return None
@@ -73,14 +73,14 @@ def continue_repeats(picture: np.ndarray, known: np.ndarray, wanted: np.ndarray)
 
 
 def continue_rays(picture: np.ndarray, known: np.ndarray) -> np.ndarray | None:
-    """Redraw uint8 [H, W, 3] as a sunburst, whose colour depends on the direction from a centre alone."""
+    """Return a picture redrawn as rays, whose colour depends only on the direction from a centre, or else None."""
     grey = cv2.GaussianBlur(_grey(picture), (0, 0), 1.5)
     dx, dy = cv2.Scharr(grey, -1, 1, 0), cv2.Scharr(grey, -1, 0, 1)
-    strength, clear = cv2.magnitude(dx, dy), shrunk(known, 5)
-    rows, columns = sample(clear & (strength > max(20, 0.4 * np.max(strength, where=clear, initial=0))), 4000)
+    strength, clear = cv2.magnitude(dx, dy), erode(known, 5)
+    rows, columns = sample_pixels(clear & (strength > max(20, 0.4 * np.max(strength, where=clear, initial=0))), 4000)
     if len(rows) < 500:
         return None
-    # Every edge points at the centre, so its normal is at right angles to the way there.
+    # Every edge points at the centre, so the centre is the robust least-squares intersection of the edges' lines.
     points = np.stack([columns, rows], 1)
     normals = np.stack([dx[rows, columns], dy[rows, columns]], 1) / strength[rows, columns, None]
     weight = np.ones((len(rows), 1))
@@ -91,6 +91,7 @@ def continue_rays(picture: np.ndarray, known: np.ndarray) -> np.ndarray | None:
         weight = (1 / (1 + (misses / 0.05) ** 2) / distances)[:, None]
     if np.quantile(misses, 0.75) > 0.06 or np.abs(centre).max() > 3 * max(known.shape):
         return None
+    # Tabulate the mean known colour in each direction from the centre.
     bins = 4 * max(known.shape)
     x, y = (np.arange(n, dtype=np.float32) - np.float32(c) for n, c in zip(known.shape[::-1], centre, strict=True))
     directions = ((np.arctan2(y[:, None], x) / np.pi + 1) * (bins / 2)).astype(np.int32) % bins
@@ -99,13 +100,13 @@ def continue_rays(picture: np.ndarray, known: np.ndarray) -> np.ndarray | None:
     sums = [np.bincount(seen, channel, bins)[counts > 0] / counts[counts > 0] for channel in colours.T]
     table = np.stack([np.interp(np.arange(bins), np.flatnonzero(counts), s, period=bins) for s in sums], 1)
     _repeat_around(table, counts > 0)
-    if np.square(colours[::7] - table[seen[::7]]).mean() > MOST_MISMATCH * colours[::7].var(0).mean():
+    if np.square(colours[::7] - table[seen[::7]]).mean() > MAX_MISMATCH * colours[::7].var(0).mean():
         return None
     return np.asarray(table.round().astype(np.uint8).take(directions, 0))
 
 
 def _repeat_around(table: np.ndarray, seen: np.ndarray) -> None:
-    """Fill the directions that were never `seen` in the table of colours [N, 3] from rays a whole turn/k away."""
+    """Fill, in place, the directions of a colour table [N, 3] that were never `seen`, if it has rotational symmetry."""
     bins, places = len(table), np.arange(len(table))
     for rays in range(64, 2, -1):
         others = (places + round(bins / rays)) % bins

@@ -1,4 +1,4 @@
-"""What designers do to a layer. Layers are uint8 [H, W, 4], with straight alpha."""
+"""Layer effects: outlines, drop shadows, fading and rotation. Layers are uint8 [H, W, 4], with straight alpha."""
 
 import cv2
 import numpy as np
@@ -17,6 +17,7 @@ def painted(colours: np.ndarray, coverage: np.ndarray) -> np.ndarray:
 
 
 def over(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    """Return one layer composited over another of the same size."""
     return np.asarray(Image.alpha_composite(Image.fromarray(bottom), Image.fromarray(top)))
 
 
@@ -34,19 +35,22 @@ def stroked(pixels: np.ndarray, colour: np.ndarray, width: int) -> np.ndarray:
 def shadowed(rng: Generator, pixels: np.ndarray) -> np.ndarray:
     """Return the layer with a drop shadow, which is usually soft."""
     blur = log_uniform(rng, 1.2, 4 + 0.04 * min(pixels.shape[:2]))
-    dx, dy = blur * rng.uniform(-0.6, 1.2) * rng.integers(2), blur * rng.uniform(0, 1.5)
+    dx = blur * rng.uniform(-0.6, 1.2) * rng.integers(2)
+    dy = blur * rng.uniform(0, 1.5)
     blur = blur if rng.random() < 0.88 else 0.4
     pixels = _padded(pixels, int(3 * blur + max(abs(dx), dy)) + 1)
-    moved = cv2.warpAffine(pixels[..., 3], np.array([[1, 0, dx], [0, 1, dy]]), pixels.shape[1::-1])
-    shadow = cv2.convertScaleAbs(cv2.GaussianBlur(moved, (0, 0), blur), alpha=rng.uniform(0.2, 0.75))
+    shifted = cv2.warpAffine(pixels[..., 3], np.array([[1, 0, dx], [0, 1, dy]]), pixels.shape[1::-1])
+    shadow = cv2.convertScaleAbs(cv2.GaussianBlur(shifted, (0, 0), blur), alpha=rng.uniform(0.2, 0.75))
     return over(pixels, painted(rng.uniform(0, 30, 3) * (rng.random() < 0.3), shadow))
 
 
 def faded(pixels: np.ndarray, opacity: float) -> np.ndarray:
+    """Return the layer with its alpha multiplied by `opacity`."""
     return painted(pixels[..., :3], cv2.convertScaleAbs(pixels[..., 3], alpha=opacity))
 
 
 def turned(pixels: np.ndarray, degrees: float) -> np.ndarray:
+    """Return the layer rotated counterclockwise, on a canvas that is large enough for it."""
     return np.asarray(Image.fromarray(_padded(pixels, 1)).rotate(degrees, Image.Resampling.BILINEAR, expand=True))
 
 

@@ -1,4 +1,4 @@
-"""The things on a poster, each drawn to fit a room of a given size, as uint8 [H, W, 4]."""
+"""Drawing the elements of a poster. Each fits a room of a given size, and is uint8 RGBA [H, W, 4]."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -20,23 +20,29 @@ MAX_PHOTO_SIDE = 1400
 
 @lru_cache(maxsize=64)
 def _photograph(path: Path, changed: int) -> np.ndarray:
+    """Return a file's picture, scaled down. The modification time `changed` is there only as a key of the cache."""
     picture = Image.fromarray(on_grey(read_rgba(path)))
     picture.thumbnail((MAX_PHOTO_SIDE, MAX_PHOTO_SIDE))
     return np.asarray(picture)
 
 
 class Elements:
-    """Draws the elements of one poster. Each method takes the mean colour `behind` its room, to stand out from."""
+    """Draws the elements of one poster, with one palette and three fonts.
+
+    Some methods take the mean colour `behind` their room, and choose colours that stand out from it.
+    """
 
     def __init__(self, rng: Generator, assets: Mapping[str, Assets]) -> None:
-        self.rng, self.assets, self.palette = rng, assets, paint.Palette(rng)
+        self.rng, self.assets = rng, assets
+        self.palette = paint.Palette(rng)
         self.fonts = [assets["fonts"].pick(rng) if "fonts" in assets else None for _ in range(3)]
 
     def chance(self, probability: float) -> bool:
+        """Return True with this probability."""
         return bool(self.rng.random() < probability)
 
     def background(self, size: Size) -> np.ndarray:
-        """Return an opaque picture [H, W, 3]."""
+        """Return a flat colour, a gradient, a pattern or a tinted photograph, [H, W, 3]."""
         colour = self.palette.pick() if self.chance(0.85) else np.full(3, 255.0)
         match self.rng.choice(["flat", "gradient", "pattern", "photo"], p=[0.25, 0.2, 0.25, 0.3]):
             case "flat":
@@ -66,6 +72,7 @@ class Elements:
         return cv2.transform(picture, np.column_stack([mixing, rng.normal(0, 15, 3)]))
 
     def _with_patch(self, picture: np.ndarray, path: Path) -> np.ndarray:
+        """Blend an irregular part of another photograph into the picture, in place, and return the picture."""
         rng, whole = self.rng, _photograph(path, path.stat().st_mtime_ns)
         width, height = (max(1, int(length * rng.uniform(0.15, 0.7))) for length in size_of(picture))
         x, y = rng.integers(picture.shape[1] - width + 1), rng.integers(picture.shape[0] - height + 1)
@@ -80,7 +87,8 @@ class Elements:
 
     def text(self, room: Size, lines: int, align: float, behind: np.ndarray) -> tuple[np.ndarray, str]:
         """Return a block of text, and its words."""
-        rng, is_large = self.rng, room[1] / lines > 36
+        rng = self.rng
+        is_large = room[1] / lines > 36  # Only large letters get outlines and gradients.
         mask, words = lettering(rng, room, lines, self.fonts[rng.integers(3)], align)
         colour = self.palette.against(behind, 85 if self.chance(0.9) else 35)
         if is_large and self.chance(0.22):
@@ -93,7 +101,9 @@ class Elements:
             pixels = effects.painted(colour, mask)
         if self.chance(0.16 if is_large else 0.03):
             return effects.shadowed(rng, pixels), words
-        return effects.faded(pixels, rng.uniform(0.4, 0.8)) if self.chance(0.03) else pixels, words
+        if self.chance(0.03):
+            return effects.faded(pixels, rng.uniform(0.4, 0.8)), words
+        return pixels, words
 
     def shape(self, room: Size, names: tuple[str, ...], behind: np.ndarray, hollow: bool = False) -> np.ndarray:
         """Return a panel in one of the named outlines, or with `hollow` only its border."""
@@ -132,7 +142,8 @@ class Elements:
         rng = self.rng
         for _ in range(3):  # Small files are enlarged only if no larger one turns up, since that blurs their edges.
             pixels = self.assets["art"].picture(rng, MAX_PHOTO_SIDE)[0] if "art" in self.assets else self._doodle()
-            if (scale := min(np.divide(room, size_of(pixels)))) <= 1.3:
+            scale = min(np.divide(room, size_of(pixels)))
+            if scale <= 1.3:
                 break
         width, height = (max(1, round(length * min(scale, 1.8))) for length in size_of(pixels))
         pixels = np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))

@@ -12,6 +12,7 @@ LUMA = np.array([0.3, 0.59, 0.11])
 
 
 def log_uniform(rng: Generator, low: float, high: float) -> float:
+    """Return a number between `low` and `high` whose logarithm is uniformly distributed."""
     return float(np.exp(rng.uniform(np.log(low), np.log(high))))
 
 
@@ -42,6 +43,7 @@ class Palette:
         self.colours = [random_colour(rng) for _ in range(rng.integers(3, 7))]
 
     def pick(self) -> np.ndarray:
+        """Return one of the palette's colours at random."""
         return self.colours[self.rng.integers(len(self.colours))]
 
     def against(self, behind: np.ndarray, contrast: float) -> np.ndarray:
@@ -54,19 +56,20 @@ class Palette:
 
 
 def flat(colour: np.ndarray, size: Size) -> np.ndarray:
+    """Return a picture in one colour."""
     row = np.tile(colour.astype(np.uint8), (1, size[0], 1))
     return np.repeat(row, size[1], 0)
 
 
 def blend(weight: np.ndarray, colours: list[np.ndarray]) -> np.ndarray:
-    """Map uint8 weights [H, W] to colours, through evenly spaced stops."""
+    """Return the picture that maps uint8 weights [H, W] to colours, through evenly spaced stops."""
     stops = np.linspace(0, 255, len(colours))
     table = np.stack([np.interp(np.arange(256), stops, channel) for channel in np.transpose(colours)], -1)
     return cv2.applyColorMap(weight, table.round().astype(np.uint8)[:, None])
 
 
 def _axes(size: Size, angle: float, origin: tuple[float, float] = (0, 0)) -> tuple[np.ndarray, np.ndarray]:
-    """Each pixel's coordinates [H, W] along two axes that are turned by `angle`."""
+    """Return each pixel's coordinates [H, W] along two axes that are rotated by `angle` about `origin`."""
     x = np.arange(size[0], dtype=np.float32) - np.float32(origin[0])
     y = np.arange(size[1], dtype=np.float32)[:, None] - np.float32(origin[1])
     cos, sin = np.float32(np.cos(angle)), np.float32(np.sin(angle))
@@ -74,6 +77,7 @@ def _axes(size: Size, angle: float, origin: tuple[float, float] = (0, 0)) -> tup
 
 
 def _angle(rng: Generator) -> float:
+    """Return a random angle, which is usually a multiple of 45°."""
     return float(rng.integers(8) * np.pi / 4 if rng.random() < 0.7 else rng.uniform(0, 2 * np.pi))
 
 
@@ -90,31 +94,32 @@ def gradient(rng: Generator, colour: np.ndarray, size: Size) -> np.ndarray:
 
 
 def pattern(rng: Generator, colour: np.ndarray, size: Size) -> np.ndarray:
-    """Stripes, waves, dots, checks, a grid, rays, rings or scattered spots on `colour`."""
+    """Return stripes, waves, dots, checks, a grid, rays, rings, zigzags or scattered spots on `colour`."""
     period = log_uniform(rng, 10, 110)
     origin = size[0] * rng.uniform(0.1, 0.9), size[1] * rng.uniform(0.1, 0.9)
     u, v = _axes(size, _angle(rng), origin)
     width = period * rng.uniform(0.06, 0.3)
 
     def to_line(position: np.ndarray) -> np.ndarray:
+        """Return the distance to the nearest multiple of the period."""
         return np.asarray(np.abs(position - period * np.rint(position / period)))
 
     # Each case gives the signed distance in pixels to the edge of the motif, which makes the edge smooth.
     match rng.integers(9):
-        case 0:
+        case 0:  # Stripes.
             inside = width - to_line(u)
-        case 1:
+        case 1:  # Waves.
             inside = width / 2 - to_line(u + period * rng.uniform(0.1, 0.4) * np.sin(v * rng.uniform(3, 7) / period))
-        case 2:
+        case 2:  # Dots.
             inside = width - np.hypot(to_line(u), to_line(v))
-        case 3:
+        case 3:  # Checks.
             inside = np.sin(u * (np.pi / period)) * np.sin(v * (np.pi / period)) * period
-        case 4:
+        case 4:  # A grid.
             inside = width / 4 - np.minimum(to_line(u), to_line(v))
-        case 5:
+        case 5:  # Rays.
             rays = int(rng.integers(6, 24))
             inside = np.sin(np.arctan2(u, v) * rays) * np.hypot(u, v) / rays
-        case 6:
+        case 6:  # Rings or zigzags.
             inside = width - to_line(np.hypot(u, v) if rng.random() < 0.5 else u + to_line(v))
         case _:
             return _spots(rng, colour, size)
@@ -123,6 +128,7 @@ def pattern(rng: Generator, colour: np.ndarray, size: Size) -> np.ndarray:
 
 
 def _spots(rng: Generator, colour: np.ndarray, size: Size) -> np.ndarray:
+    """Return discs of random sizes, scattered over `colour`."""
     picture, radius = flat(colour, size), log_uniform(rng, 2, 14)
     colours = [shade_of(rng, colour).tolist() for _ in range(rng.integers(1, 4))]
     for x, y, scale, which in rng.random((rng.integers(30, 200), 4)):
@@ -132,7 +138,7 @@ def _spots(rng: Generator, colour: np.ndarray, size: Size) -> np.ndarray:
 
 
 def clouds(rng: Generator, size: Size) -> np.ndarray:
-    """Noise at several scales, which stands in for a photograph where there are none."""
+    """Return coloured fractal noise, which stands in for a photograph where there are none."""
     small = min(size[0], 256), min(size[1], 256)
     field, roughness = np.zeros(small[::-1], np.float32), rng.uniform(0.45, 0.85)
     for octave in range(6):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from layered_flux.designs.design import KINDS
 from layered_flux.posters.networks import Finder, Matting
-from layered_flux.training.poster.examples import MOST_LAYERS, PATCHES, UNKNOWN
+from layered_flux.training.poster.examples import LAYER_SLOTS, PATCHES, UNKNOWN
 
 
 def _bce(logits: Tensor, target: Tensor) -> Tensor:
@@ -20,22 +20,24 @@ def _soft_iou(a: Tensor, b: Tensor) -> Tensor:
 
 
 def finder_losses(finder: Finder, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Take a batch of `Lesson.page`."""
+    """Return the losses [B] of the kinds, the boxes and the stacking order, on a batch of `DesignExamples.page`."""
     votes = finder(batch["page"])
     count, height, width = batch["owners"].shape
-    owners = batch["owners"].flatten(1)  # [B, N], with MOST_LAYERS for the background.
-    is_layer, slots = owners < MOST_LAYERS, owners.clamp(max=MOST_LAYERS - 1)
-    areas = torch.zeros(count, MOST_LAYERS + 1, device=owners.device)
+    owners = batch["owners"].flatten(1)  # [B, N], with LAYER_SLOTS for the background.
+    is_layer, slots = owners < LAYER_SLOTS, owners.clamp(max=LAYER_SLOTS - 1)
+    areas = torch.zeros(count, LAYER_SLOTS + 1, device=owners.device)
     areas = areas.scatter_add(1, owners, torch.ones_like(owners, dtype=areas.dtype))
-    # A small layer counts nearly as much as a large one.
+    # Cells are weighted against their layer's area, so that a small layer counts nearly as much as a large one.
     weight = is_layer * areas.gather(1, owners).pow(-0.8)
     weight = weight / weight.sum(1, True).clamp(min=1e-6)
 
-    log_p, kinds = votes.kinds.flatten(1, 2).log_softmax(-1), batch["kinds"].gather(1, slots)
-    kinds = torch.where(is_layer, kinds, len(KINDS))
+    # The kinds have a cross-entropy loss. For a layer of unknown kind, any class but the background is right.
+    log_p = votes.kinds.flatten(1, 2).log_softmax(-1)
+    kinds = torch.where(is_layer, batch["kinds"].gather(1, slots), len(KINDS))
     log_right = log_p.gather(-1, kinds.clamp(min=0)[..., None])[..., 0]
     log_right = torch.where(kinds == UNKNOWN, log_p[..., :-1].logsumexp(-1), log_right)
 
+    # A box is given by the distances [B, N, 4] from a cell's centre to its four edges.
     axes = (torch.arange(length, device=owners.device) + 0.5 for length in (width, height))
     centres = torch.stack(torch.meshgrid(*axes, indexing="xy"), -1).flatten(0, 1)  # [N, 2]
     boxes = batch["boxes"].gather(1, slots[..., None].expand(-1, -1, 4))
@@ -51,6 +53,7 @@ def finder_losses(finder: Finder, batch: Mapping[str, Tensor]) -> dict[str, Tens
     # Errors relative to the distance make the cells beside an edge place it exactly.
     edges = ((found + 2).log() - (true + 2).log()).abs().mean(-1)
 
+    # The order has a ranking loss on the mean heights of each two layers that overlap and are both visible.
     heights = torch.zeros_like(areas).scatter_add(1, owners, votes.height.flatten(1)) / areas.clamp(min=1)
     heights, shows = heights[:, :-1], areas[:, :-1] > 0
     pairs = batch["under"] & shows[:, :, None] & shows[:, None]
@@ -63,7 +66,7 @@ def finder_losses(finder: Finder, batch: Mapping[str, Tensor]) -> dict[str, Tens
 
 
 def matting_losses(matting: Matting, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Take a batch of `Lesson.layer`."""
+    """Return the losses [B] of both stages of the matting network, on a batch of `DesignExamples.layer`."""
     coarse = matting.coarse(batch["cues"])
     coverage, shadow = (batch["truth"] / 255).unbind(-1)
     iou = _soft_iou(coarse.coverage.sigmoid(), coverage)

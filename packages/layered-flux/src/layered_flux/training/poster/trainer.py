@@ -1,8 +1,8 @@
 """The trainer of `model.codec=poster`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from layered_flux.posters.networks import PosterNetworks
 from layered_flux.posters.splitter import PosterSplitter, shipped_weights
 from layered_flux.stored import INFO, PART, Stored
 from layered_flux.synthesis.generator import DesignGenerator
-from layered_flux.training.poster.examples import Example, Lesson
+from layered_flux.training.poster.examples import DesignExamples, Example
 from layered_flux.training.poster.losses import finder_losses, matting_losses
 from layered_flux.training.updater import Updater
 from trainkeel.errors import UserError
@@ -28,11 +28,11 @@ from trainkeel.seeding import batch_at, derive_seed, seed_globals
 from trainkeel.torch import Runtime, start_from
 from trainkeel.training import Trainer
 
-WINDOW = 96  # A design's uses are spread over the time in which so many others are read.
+WINDOW = 96  # The uses of one design are spread over the time in which this many others are read.
 MAX_SIDE = 1536  # Larger designs are scaled down to this, to bound the memory that the window takes.
+# These scores are logged for a split with the true boxes, and for one in which the boxes are found.
 WITH_BOXES = ("alpha_iou", "layer_psnr", "background_psnr", "good_layers")
 WITHOUT_BOXES = ("alpha_iou", "f1", "order")
-Losses = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 
 
 class PosterTrainer(Trainer):
@@ -53,11 +53,14 @@ class PosterTrainer(Trainer):
         self.identity = {"data.source": designs.fingerprint, "data.eval_source": held.fingerprint}
         if self.generator:
             self.identity = {**self.identity, "synth": self.generator.recipe}
-        self.metric_modes = {f"eval/{name}": "max" for name in (*WITH_BOXES, *(f"found_{x}" for x in WITHOUT_BOXES))}
-        self._lesson = lru_cache(2 * WINDOW)(self._read)
+        scores = [*WITH_BOXES, *(f"found_{name}" for name in WITHOUT_BOXES)]
+        self.metric_modes = {f"eval/{name}": "max" for name in scores}
+        self._cached_read = lru_cache(2 * WINDOW)(self._read)
 
     def initialise(self) -> None:
-        if (origin := self.config.run.init_from) is not None:
+        """Start from the weights of `run.init_from`, or from the shipped ones if `poster.pretrained` is set."""
+        origin = self.config.run.init_from
+        if origin is not None:
             stored = Stored(origin)
             if stored.config.model.codec != "poster":
                 raise UserError(f"run.init_from={origin} has the {stored.config.model.codec} codec, not poster")
@@ -65,63 +68,66 @@ class PosterTrainer(Trainer):
         elif self.config.poster.pretrained:
             self.networks.load_state_dict(shipped_weights())
 
-    def _read(self, position: int) -> tuple[Lesson, bool]:
-        """Return the design at a position in the endless row of them, and whether the finder should learn from it."""
+    def _read(self, position: int) -> tuple[DesignExamples, bool]:
+        """Return the design at a position in the endless shuffled stream, and whether the finder may learn from it."""
         seed, source = self.config.run.seed, self.designs
         index = int(batch_at(position + 1, 1, len(source), seed)[0][0])
         rng = np.random.default_rng(derive_seed(seed, "generated", position))
         if self.generator and rng.random() < self.config.poster.generated:
             source, index = self.generator, position
         design = _bounded(source[index])
-        # The generator's other designs are drawings in their parts, and the finder must leave a drawing whole.
+        # The generator's designs without kinds are drawings split into parts, and the finder must leave those whole.
         is_poster = not isinstance(source, DesignGenerator) or all(layer.kind for layer in design.layers)
-        return Lesson(design), is_poster
+        return DesignExamples(design), is_poster
 
     def _examples(self, step: int) -> tuple[list[Example], list[Example]]:
-        """This rank's pages and layers. They follow from the seed and the step alone."""
-        config, pages, layers = self.config, [], []
+        """Return this rank's examples for the finder and for matting. They follow from the seed and the step alone."""
+        config = self.config
+        pages, layers = [], []
         first = (step - 1) * config.batch_size + self.runtime.rank * self.share
         for number in range(first, first + self.share):
             # Making or reading a design takes longer than learning from it, so each comes back a few times.
             position, use = divmod(number, config.poster.reuse)
-            lesson, is_poster = self._lesson(position + use * WINDOW // config.poster.reuse)
+            examples, is_poster = self._cached_read(position + use * WINDOW // config.poster.reuse)
             rng = np.random.default_rng(derive_seed(config.run.seed, "example", number))
             if is_poster:
-                pages.append(lesson.page(rng))
-            if lesson.mattes:
-                layers += [lesson.layer(rng) for _ in range(config.poster.layers)]
+                pages.append(examples.page(rng))
+            if examples.mattes:
+                layers += [examples.layer(rng) for _ in range(config.poster.layers)]
         return pages, layers
 
     def _batches(self, examples: Sequence[Example], key: str) -> Iterator[dict[str, Tensor]]:
-        """One batch for each shape that `key` has among the examples."""
+        """Yield one batch for each shape that the array `key` has among the examples."""
         for shape in sorted({example[key].shape for example in examples}):
             alike = [example for example in examples if example[key].shape == shape]
             arrays = {name: np.stack([example[name] for example in alike]) for name in alike[0]}
             yield {name: torch.from_numpy(array).to(self.runtime.device) for name, array in arrays.items()}
 
     def step(self, step: int) -> dict[str, Any]:
+        """Accumulate both networks' gradients over batches of one shape each, update once, and return the losses."""
         pages, layers = self._examples(step)
-        tasks: list[tuple[Losses, Iterator[dict[str, Tensor]], int]] = [
-            (partial(finder_losses, self.networks.finder), self._batches(pages, "page"), self.share),
-            (
-                partial(matting_losses, self.networks.matting),
-                self._batches(layers, "cues"),
-                self.share * self.config.poster.layers,
-            ),
-        ]
         totals: dict[str, Tensor] = {}
-        for losses_of, batches, count in tasks:
-            for batch in batches:
-                with self.runtime.autocast():
-                    losses = {f"loss/{name}": x.sum() / count for name, x in losses_of(batch).items()}
-                losses = {"loss": torch.stack(list(losses.values())).sum(), **losses}
-                losses["loss"].backward()
-                totals |= {name: totals.get(name, 0) + x.detach() for name, x in losses.items()}
+
+        def accumulate(losses: dict[str, Tensor], count: int) -> None:
+            means = {f"loss/{name}": values.sum() / count for name, values in losses.items()}
+            total = torch.stack(list(means.values())).sum()
+            total.backward()
+            for name, value in {"loss": total, **means}.items():
+                totals[name] = totals.get(name, 0) + value.detach()
+
+        for batch in self._batches(pages, "page"):
+            with self.runtime.autocast():
+                losses = finder_losses(self.networks.finder, batch)
+            accumulate(losses, self.share)
+        for batch in self._batches(layers, "cues"):
+            with self.runtime.autocast():
+                losses = matting_losses(self.networks.matting, batch)
+            accumulate(losses, self.share * self.config.poster.layers)
         with self.runtime.autocast():  # Muon's iterations need no more than bfloat16, and are a sixth of a step.
             return totals | self.updater.update(step)
 
     def evaluate(self, step: int) -> dict[str, Any]:
-        """Split held-out designs with their true boxes and without any."""
+        """Split held-out designs with their true boxes and without any, and return the scores and sample images."""
         splitter = PosterSplitter(self.networks)
         indices = spread(len(self.held), self.config.eval.designs)
 
@@ -142,10 +148,11 @@ class PosterTrainer(Trainer):
         for prefix, scores, names in (("eval/", given, WITH_BOXES), ("eval/found_", found, WITHOUT_BOXES)):
             values |= {prefix + name: value for name, value in summarise(scores).items() if name in names}
         if shown := [pair for pair in pairs if pair]:
-            for side, name in enumerate(("layers", "true_layers")):
-                values[name] = Image(design_rows([pair[side] for pair in shown]))
+            values["layers"] = Image(design_rows([result for result, _ in shown]))
+            values["true_layers"] = Image(design_rows([truth for _, truth in shown]))
         return values
 
 
 def _bounded(design: Design) -> Design:
+    """Return the design, scaled down if a side is longer than `MAX_SIDE`."""
     return Frame(design.size, MAX_SIDE, 1).design(design) if max(design.size) > MAX_SIDE else design

@@ -1,4 +1,4 @@
-"""Translucent panels. Under one, a pixel is opacity · colour + (1 − opacity) · what lies behind."""
+"""Measuring translucent panels. Under one, a pixel is opacity · colour + (1 − opacity) · what lies behind."""
 
 from typing import NamedTuple
 
@@ -7,17 +7,19 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
 from layered_flux.posters.filling.gradients import fit_gradient
-from layered_flux.posters.masks import sample, shrunk
+from layered_flux.posters.masks import erode, sample_pixels
 
-STEP = 2.5  # How far to either side of the outline a pair of pixels is taken.
+STEP = 2.5  # Pairs of pixels are compared at this distance on either side of the outline.
 
 
-class Veil(NamedTuple):
+class Translucency(NamedTuple):
+    """The opacity and the flat colour of a translucent panel."""
+
     opacity: float
     colour: np.ndarray  # [3], up to 255.
 
-    def lifted(self, picture: np.ndarray) -> np.ndarray:
-        """Return what uint8 [H, W, 3] would be without this veil."""
+    def removed_from(self, picture: np.ndarray) -> np.ndarray:
+        """Return a picture as it would be without the panel over it."""
         matrix = np.column_stack([np.eye(3), -self.opacity * self.colour]) / (1 - self.opacity)
         return cv2.transform(picture, matrix)
 
@@ -35,18 +37,23 @@ def _pairs(picture: np.ndarray, solid: np.ndarray, visible: np.ndarray) -> tuple
     return picture[inside][usable].astype(float), picture[outside][usable].astype(float)
 
 
-def find_veil(picture: np.ndarray, coverage: np.ndarray, visible: np.ndarray, guess: float | None) -> Veil | None:
-    """Measure a panel's opacity and colour from how the picture goes on across its outline.
+def measure_translucency(
+    picture: np.ndarray, coverage: np.ndarray, visible: np.ndarray, guess: float | None
+) -> Translucency | None:
+    """Measure a panel's opacity and colour from how the picture continues across its outline.
 
     Args:
+        picture: The region around the panel.
+        coverage: The panel's matte.
+        visible: The mask of what no upper layer occludes.
         guess: The opacity that the matting network sees, or None if it sees no panel. Then the evidence must be strong.
 
     Returns:
-        None if the panel is opaque, or might as well be, because nothing shows through it.
+        The measurement, or None if nothing shows through the panel.
     """
     solid = coverage > 127
-    core = shrunk(solid, 3) & visible
-    within = picture[sample(core, 20_000)]
+    core = erode(solid, 3) & visible
+    within = picture[sample_pixels(core, 20_000)]
     if len(within) < max(300, min(20_000, 0.3 * np.count_nonzero(solid & visible))):
         return None
     inside, outside = _pairs(picture, solid, visible)
@@ -55,30 +62,33 @@ def find_veil(picture: np.ndarray, coverage: np.ndarray, visible: np.ndarray, gu
     # Detail that changes between the two pixels of a pair says nothing, so it is averaged out.
     inside, outside = (gaussian_filter1d(x, 3, axis=0) for x in (inside, outside))
     weight = np.ones((len(inside), 1))
-    for _ in range(4):
+    for _ in range(4):  # Fit inside = transmittance · outside + constant, with less weight on outliers in each round.
         means = [np.average(x, 0, weight[:, 0]) for x in (inside, outside)]
         a, b = ((x - mean) * np.sqrt(weight / weight.mean()) for x, mean in zip((inside, outside), means, strict=True))
         # Both sides are equally noisy, so the slope is the ratio of their spreads and not that of a regression.
-        through = float(np.sqrt(np.square(a).sum() / (np.square(b).sum() + 1e-9)))
-        agreement = (a * b).sum() / (np.sqrt(np.square(a).sum() * np.square(b).sum()) + 1e-9)
-        left = np.abs(inside - means[0] - through * (outside - means[1])).max(1, keepdims=True)
-        weight = 1 / (1 + (left / (3 * np.median(left) + 1)) ** 2)
-    # A gradient in front of another seems to go on too, so a smooth panel needs the network's word as well.
+        transmittance = float(np.sqrt(np.square(a).sum() / (np.square(b).sum() + 1e-9)))
+        correlation = (a * b).sum() / (np.sqrt(np.square(a).sum() * np.square(b).sum()) + 1e-9)
+        residuals = np.abs(inside - means[0] - transmittance * (outside - means[1])).max(1, keepdims=True)
+        weight = 1 / (1 + (residuals / (3 * np.median(residuals) + 1)) ** 2)
+    # A gradient in front of another seems to continue too, so for a smooth panel the network must agree.
     gradient = fit_gradient(picture, core)
     is_smooth = gradient is not None and gradient.noise <= 1
-    least_agreement = 0.85 if guess is None else 0.4 if guess < 0.95 else 0.6
-    is_measured = b.std() > 2 and a.std() > 0.5 and agreement > least_agreement
-    guess = 1 if guess is None else guess
+    if guess is None:
+        guess, min_correlation = 1, 0.85
+    else:
+        min_correlation = 0.4 if guess < 0.95 else 0.6
+    is_measured = b.std() > 2 and a.std() > 0.5 and correlation > min_correlation
     if is_smooth and guess > 0.8:
         return None
-    if not is_measured:
+    if not is_measured:  # Use the network's opacity, but only if it is low and some detail shows through the panel.
         if guess > 0.7 or np.median(np.abs(within - np.median(within, 0))) < 2:
             return None
-        through = 1 - guess
-    if not 0.04 < through < 0.9:
+        transmittance = 1 - guess
+    if not 0.04 < transmittance < 0.9:
         return None
-    colour = (means[0] - through * means[1]) / (1 - through)
-    veil = Veil(1 - through, colour.clip(0, 255))
-    behind = (within - veil.opacity * veil.colour) / through
-    is_possible = np.abs(colour - veil.colour).max() < 40 and np.mean(np.abs(behind - 127.5) > 160) < 0.05
-    return veil if is_possible else None
+    colour = (means[0] - transmittance * means[1]) / (1 - transmittance)
+    translucency = Translucency(1 - transmittance, colour.clip(0, 255))
+    # Both the panel's colour and the colours behind it must lie roughly within 0 to 255.
+    behind = (within - translucency.opacity * translucency.colour) / transmittance
+    is_possible = np.abs(colour - translucency.colour).max() < 40 and np.mean(np.abs(behind - 127.5) > 160) < 0.05
+    return translucency if is_possible else None
