@@ -14,6 +14,12 @@ def runs(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def _without_reports(monkeypatch):
+    """Skip the report, which takes longer than a short run. `runs` is set up earlier, so its runs do have reports."""
+    monkeypatch.setattr("trainkeel.training.loop.write_report", lambda folders: None)
+
+
 @pytest.fixture
 def main():
     return __main__.main

@@ -24,7 +24,6 @@ SHORT = ["run.steps=1", "eval.shown=0", "eval.images=2"]
 @pytest.fixture(autouse=True)
 def _in_a_folder_of_photos(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("trainkeel.training.loop.write_report", lambda folders: None)
     for level in range(8):
         folder = Path("photos", ("cats", "dogs")[level % 2])
         folder.mkdir(parents=True, exist_ok=True)

@@ -124,6 +124,7 @@ def test_the_adaptive_weight_is_the_capped_ratio_of_gradients():
     assert adaptive_weight((3 * w).sum(), (0 * w).sum(), w).item() == 1e4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("second", ["convnext", "timm/test_resnet.r160_in1k"])
 def test_perceptual_networks_are_frozen_and_weighted(second):
     loss = PerceptualLoss(LossConfig(perceptual_network=f"vgg+{second}"), (1, 16, 16), pretrained=False)
@@ -137,6 +138,7 @@ def test_perceptual_networks_are_frozen_and_weighted(second):
     assert torch.autograd.grad(value, fake)[0].any() and not any(p.requires_grad for p in loss.parameters())
 
 
+@pytest.mark.slow
 def test_lpips_is_the_librarys(monkeypatch):
     lpips, load = pytest.importorskip("lpips"), torch.load
     torch.manual_seed(0)

@@ -41,7 +41,7 @@ def _argmax(scores: Tensor) -> Tensor:
         return scores.max(-1).indices
     # torch vectorises a maximum but not its index, so the index is looked for in the best block only. With 16,384
     # codes, this halves the time of the quantizer's forward and backward pass on a Zen 3 core.
-    blocks = scores.unflatten(1, (-1, BLOCK))
+    blocks: Tensor = scores.unflatten(1, (-1, BLOCK))
     best = blocks.amax(-1).argmax(-1)
     return best * BLOCK + blocks[torch.arange(len(scores), device=scores.device), best].argmax(-1)
 

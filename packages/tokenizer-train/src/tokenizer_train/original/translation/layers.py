@@ -58,7 +58,7 @@ def translate_layers(
 
 def split_sources(config: Sources) -> list[Any]:
     """List a config's sources. `a.yaml,b.yaml` means two files, as in the original project's scripts."""
-    sources = []
+    sources: list[Any] = []
     for source in as_list(config):
         sources += source.split(",") if isinstance(source, str) and not Path(source).exists() else [source]
     return sources
