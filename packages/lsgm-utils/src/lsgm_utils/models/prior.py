@@ -158,7 +158,7 @@ class ScorePrior(nn.Module):
         Raises:
             SolverError: If the ODE cannot be solved.
         """
-        options = ode_options(config) | {"trace": config.trace, "probes": config.probes if probes is None else probes}
-        found = ode_nll(self, self.sde, self.standardise(z), **options)
+        vectors = config.probes if probes is None else probes
+        found = ode_nll(self, self.sde, self.standardise(z), trace=config.trace, probes=vectors, **ode_options(config))
         log_determinant = self.std.log().expand(1, *self.shape).sum()  # Standardising is a change of variables.
         return found._replace(nll=found.nll + log_determinant)
