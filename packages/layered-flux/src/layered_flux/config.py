@@ -51,8 +51,7 @@ class SynthConfig:
     seed: int = 0  # Design number i depends only on this seed and on i.
     # shapes: a few pieces on a square. poster: text, panels, art and photographs in varied layouts and sizes.
     style: Literal["shapes", "poster"] = "shapes"
-    # The side of the canvas in pixels; for posters, the limit of the longer side. null: model.size, or 1024 for
-    # posters.
+    # The side of the canvas in pixels, or the limit of a poster's longer side. null: model.size, or 1024 for posters.
     size: int | None = within(None, 16, MAX_SIZE)
     art: str | None = None  # A folder of transparent pictures to use instead of the built-in shapes.
     backgrounds: str | None = None  # A folder of pictures to use instead of gradients.

@@ -69,7 +69,7 @@ def lora_of(model: nn.Module) -> dict[str, Factors]:
 
 def lora_tensors(lora: Lora, prefix: str) -> dict[str, Tensor]:
     """Flatten a LoRA into float32 tensors named `{prefix}{layer}.lora_A.weight` and `...lora_B.weight`."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, (a, b, _) in lora.items():
         tensors |= {f"{prefix}{name}.lora_A.weight": a, f"{prefix}{name}.lora_B.weight": b}
     return {key: tensor.detach().float().contiguous() for key, tensor in tensors.items()}
