@@ -65,6 +65,7 @@ def test_the_shipped_networks_have_far_lower_losses_than_new_ones():
     assert (losses(lf.load_splitter().networks) < 0.4 * losses(PosterNetworks())).all()
 
 
+@pytest.mark.slow
 def test_a_run_continues_exactly_and_splits_like_the_built_in_one(tmp_path):
     results = lf.train(tmp_path / "straight", preset="tiny-poster")
     assert results["metrics"]["eval/alpha_iou"] > 0.5 and "eval/found_f1" in results["metrics"]
