@@ -24,7 +24,7 @@ class EventFile:
     """A folder's single event file, opened for appending."""
 
     def __init__(self, folder: Path, step: int | None) -> None:
-        """Keep the events up to `step`, or all of them for None. The file is cut, since viewers ignore purge markers."""
+        """Keep the events up to `step`, or all of them for None. The file is cut, as viewers ignore purge markers."""
         self.dropped_images: list[tuple[str, int, str]] = []  # The tag, step and SHA-256 of each cut image.
         folder.mkdir(parents=True, exist_ok=True)
         self.file = (folder / Path(EVENTS).name).open("a+b")
