@@ -90,7 +90,7 @@ def batch_at(step: int, batch_size: int, count: int, seed: int) -> tuple[NDArray
     for epoch in range(position // count, (end - 1) // count + 1):
         order = _shuffle(seed, epoch, count)[max(position - epoch * count, 0) : end - epoch * count]
         indices.append(order)
-        seeds.append(_mix(order.astype(np.uint64) + np.uint64(derive_seed(seed, "example", epoch))))
+        seeds.append(mix_bits(order.astype(np.uint64) + np.uint64(derive_seed(seed, "example", epoch))))
     return np.concatenate(indices), np.concatenate(seeds)
 
 
@@ -99,7 +99,7 @@ def _shuffle(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
     return np.random.default_rng(derive_seed(seed, "shuffle", epoch)).permutation(count)
 
 
-def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def mix_bits(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Apply SplitMix64's finaliser, which turns neighbouring numbers into unrelated bits."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

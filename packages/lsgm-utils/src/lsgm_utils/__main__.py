@@ -45,8 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_sample_flags(parser)
     parser.add_argument("--temperature", type=float, help="below 1, samples are more typical")
 
-    parser = add_allow_code(cli.add_reading("reconstruct", _call("reconstruct"), "pass images through the VAE"))
-    add_reconstruct_flags(parser)
+    add_reconstruct_flags(cli.add_reading("reconstruct", _call("reconstruct"), "pass images through the VAE"))
 
     add_eval_split(add_allow_code(cli.add_reading("eval", _call("evaluate"), "score a model, as JSON")))
 

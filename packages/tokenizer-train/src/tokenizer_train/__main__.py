@@ -13,14 +13,12 @@ from trainkeel.commands import (
     CommandLine,
     add_allow_code,
     add_config_files,
-    add_image_source,
     add_import_paths,
     add_overrides,
-    add_reconstruct_flags,
-    add_sample_flags,
     add_weights,
     calling,
 )
+from trainkeel.vision.commands import add_eval_split, add_image_source, add_reconstruct_flags, add_sample_flags
 
 _call = partial(calling, tt)
 
@@ -58,8 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--crops", default="center", choices=["center", "flip", "random", "ten"])
     add_image_source(parser, "train")
 
-    parser = add_allow_code(cli.add_reading("eval", _call("evaluate"), "score a model, as JSON"))
-    parser.add_argument("--split", default="test", choices=["test", "validation"])
+    parser = add_eval_split(add_allow_code(cli.add_reading("eval", _call("evaluate"), "score a model, as JSON")))
     parser.add_argument("--setting", help=SETTING)
 
     parser = cli.add("fid", _call("fid"), "compare two sets of images, as JSON")

@@ -4,11 +4,8 @@ from .cli import calling as calling
 from .flags import add_allow_code as add_allow_code
 from .flags import add_checkpoint as add_checkpoint
 from .flags import add_config_files as add_config_files
-from .flags import add_image_source as add_image_source
 from .flags import add_import_paths as add_import_paths
 from .flags import add_overrides as add_overrides
-from .flags import add_reconstruct_flags as add_reconstruct_flags
-from .flags import add_sample_flags as add_sample_flags
 from .flags import add_seed as add_seed
 from .flags import add_weights as add_weights
 from .stored import StoredModel as StoredModel

@@ -44,25 +44,3 @@ def add_import_paths(parser: ArgumentParser, metavar: str, description: str) -> 
     parser.add_argument("path", metavar=metavar, help=description)
     parser.add_argument("--out", metavar="FOLDER", required=True, help="the export to write")
     return parser
-
-
-def add_sample_flags(parser: ArgumentParser) -> ArgumentParser:
-    """Add the arguments of a `sample` command that draws images: `--n`, `--out` and `--seed`."""
-    parser.add_argument("--n", type=int, default=64, help="the number of images (default: 64)")
-    parser.add_argument("--out", metavar="FILE", required=True, help="a .png grid or an .npz")
-    return add_seed(parser)
-
-
-def add_image_source(parser: ArgumentParser, split: str) -> ArgumentParser:
-    """Add `--source` and `--split`, which pick the images to read. `split` is the default for the model's own."""
-    parser.add_argument("--source", help="images of any kind that data.source takes; default: the model's own")
-    splits = ["train", "validation", "test", "all"]
-    parser.add_argument("--split", choices=splits, help=f"default: all of another source, else {split}")
-    return add_allow_code(parser)
-
-
-def add_reconstruct_flags(parser: ArgumentParser) -> ArgumentParser:
-    """Add the arguments of a `reconstruct` command: `--out`, `--n` and the images to read."""
-    parser.add_argument("--out", metavar="FILE", required=True, help="a .png of pairs, or an .npz")
-    parser.add_argument("--n", type=int, help="the most images to use (default: 32 for a .png, else all)")
-    return add_image_source(parser, "test")

@@ -121,6 +121,7 @@ class StoredModel(StoredWeights, Generic[C]):
     path_keys: ClassVar[Mapping[str, Sequence[str]]] = {}  # The keys that hold paths; see `absolute_paths`.
     # The device and the precision of the training machine need not suit this one.
     machine: ClassVar[Mapping[str, Any]] = {"run.device": "auto", "run.precision": "auto"}
+    always_allowed: ClassVar[Sequence[str]] = ()  # The keys that every command may override.
 
     def __init__(
         self,
@@ -137,8 +138,13 @@ class StoredModel(StoredWeights, Generic[C]):
         self.config = self._load(overrides)
         old, new = flatten(to_dict(self.trained)), flatten(to_dict(self.config))
         self.changed = {key for key in new if old.get(key) != new[key]}
-        if idle := sorted(key for key in self.changed if not key.startswith(tuple(allowed))):
+        allowed = (*allowed, *self.always_allowed)
+        if idle := sorted(key for key in self.changed if not key.startswith(allowed)):
             raise UserError(f"{idle[0]} cannot change in this command; only {', '.join(allowed)} can")
+        self._follow_changes(overrides)
+
+    def _follow_changes(self, overrides: Overrides) -> None:
+        """Let a subclass refuse the changed keys, or adjust the keys that depend on them."""
 
     def _load(self, overrides: Overrides, **sections: Any) -> C:
         saved = self.checkpoint.about["config"] | sections

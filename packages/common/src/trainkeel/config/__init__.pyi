@@ -1,6 +1,5 @@
 from .fast_paths import fast_paths_enabled as fast_paths_enabled
 from .overrides import Overrides as Overrides
-from .overrides import Source as Source
 from .overrides import Sources as Sources
 from .overrides import absolute_paths as absolute_paths
 from .overrides import as_list as as_list

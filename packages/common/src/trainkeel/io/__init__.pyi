@@ -15,7 +15,6 @@ from .atomic import PathLike as PathLike
 from .atomic import atomic_file as atomic_file
 from .atomic import check_output as check_output
 from .atomic import clear_temporaries as clear_temporaries
-from .atomic import fsync as fsync
 from .atomic import refuse_url as refuse_url
 from .atomic import remove_folder as remove_folder
 from .atomic import sha256 as sha256

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, Dataset, default_collate, default_conve
 from trainkeel.errors import UserError
 from trainkeel.ranks import Ranks
 from trainkeel.seeding import batch_at, seed_cpu, seeded
+from trainkeel.signals import WorkerLost, stop_after_this_step
 from trainkeel.torch.runtime import to_device
-from trainkeel.training.process import WorkerLost, stop_after_this_step
 
 STEPS_PLANNED_AT_ONCE = 16
 Request = tuple[NDArray[np.int64], NDArray[np.uint64] | None]  # The indices of a batch, and a seed for each.

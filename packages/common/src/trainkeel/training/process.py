@@ -8,7 +8,6 @@ from pathlib import Path
 from trainkeel.errors import UserError
 from trainkeel.io.ownership import LOCK
 from trainkeel.signals import WorkerLost as WorkerLost
-from trainkeel.signals import stop_after_this_step as stop_after_this_step
 from trainkeel.signals import wants_interruption as wants_interruption
 
 _held: set[Path] = set()  # The system's lock is per process, so it cannot refuse a second run in this one.

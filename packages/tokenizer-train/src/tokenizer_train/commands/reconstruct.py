@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenizer_train.data.images import stored_images
+from tokenizer_train.data.images import fit_to_model
 from tokenizer_train.data.loader import Loader
 from tokenizer_train.evaluation.images import reconstruct_batches
 from tokenizer_train.stored import Stored
@@ -46,7 +46,7 @@ def reconstruct(
     """
     stored = Stored(path, checkpoint, weights, overrides, ["data."], allow_code)
     out = check_reconstruct_request(out, n, [source, *stored.inputs])
-    images = stored_images(stored, "tokenizer", source, split, default="test")
+    images = fit_to_model(stored.open_split(source, split, default="test"), stored, "tokenizer")
     runtime = stored.runtime()
     tokenizer = stored.tokenizer().to(runtime.device)
     loader = Loader.of(stored.config, runtime, images)

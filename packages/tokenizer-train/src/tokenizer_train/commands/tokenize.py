@@ -3,7 +3,7 @@
 from typing import Any
 
 from tokenizer_train.data.encoding import CROPS, encode_rows
-from tokenizer_train.data.images import stored_images
+from tokenizer_train.data.images import fit_to_model
 from tokenizer_train.data.loader import Loader
 from tokenizer_train.data.token_files import write_tokens
 from tokenizer_train.stored import Stored
@@ -54,7 +54,7 @@ def tokenize(
     is_training_split = split == "train" if split else not is_other_source
     if crops == "random" and not (stored.config.data.crop == "random" and is_training_split):
         raise UserError("--crops random is a training augmentation; it needs data.crop=random and --split train")
-    images = stored_images(stored, "tokenizer", source, split, default="train")
+    images = fit_to_model(stored.open_split(source, split, default="train"), stored, "tokenizer")
     runtime = stored.runtime()
     tokenizer = stored.tokenizer().to(runtime.device)
     layout, digest = tokenizer.layout, fingerprint(tokenizer)

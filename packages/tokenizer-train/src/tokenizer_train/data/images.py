@@ -18,11 +18,6 @@ def stored_data(stored: Stored, part: str, data: object | None = None) -> ImageD
     return opened
 
 
-def stored_images(stored: Stored, part: str, source: object | None, split: str | None, default: str) -> ImageSet:
-    """Open all of a source that the caller names, or else one split of the model's own data."""
-    return fit_to_model(stored.open_split(source, split, default), stored, part)
-
-
 def fit_to_model(images: ImageSet, stored: Stored, part: str) -> ImageSet:
     """Check the images' shape. If the model reads labels, also renumber them by class name, in place."""
     metadata = stored.info["tokenizer"]

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser
 
-from trainkeel.commands.flags import add_seed
+from trainkeel.commands.flags import add_allow_code, add_seed
 
 
 def add_sample_flags(parser: ArgumentParser) -> ArgumentParser:
@@ -13,18 +13,18 @@ def add_sample_flags(parser: ArgumentParser) -> ArgumentParser:
 
 
 def add_reconstruct_flags(parser: ArgumentParser) -> ArgumentParser:
-    """Add `--out`, `--n`, `--source` and `--split` to a `reconstruct` command."""
+    """Add `--out`, `--n`, `--source`, `--split` and `--allow-code` to a `reconstruct` command."""
     parser.add_argument("--out", metavar="FILE", required=True, help="a .png of pairs, or an .npz")
     parser.add_argument("--n", type=int, help="the most images to use (default: 32 for a .png, else all)")
     return add_image_source(parser, "test")
 
 
 def add_image_source(parser: ArgumentParser, default_split: str) -> ArgumentParser:
-    """Add `--source` and `--split`, which choose the images that a command reads."""
+    """Add `--source` and `--split`, which choose the images that a command reads, and `--allow-code`."""
     parser.add_argument("--source", help="images of any kind that data.source takes; default: the model's own")
     splits = ["train", "validation", "test", "all"]
     parser.add_argument("--split", choices=splits, help=f"default: all with --source, else {default_split}")
-    return parser
+    return add_allow_code(parser)
 
 
 def add_eval_split(parser: ArgumentParser) -> ArgumentParser:

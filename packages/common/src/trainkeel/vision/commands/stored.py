@@ -1,17 +1,16 @@
 """Open a trained image model and its data, for the commands that read one. This module needs torch."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from trainkeel.commands.stored import StoredModel, Weights
+from trainkeel.commands.stored import StoredModel
 from trainkeel.commands.user_code import PYTHON_OBJECT, is_factory
 from trainkeel.config.overrides import Overrides, refuse_idle
 from trainkeel.config.schema import flatten, to_dict
 from trainkeel.errors import UserError
-from trainkeel.io.atomic import PathLike
 from trainkeel.torch import Runtime
 from trainkeel.vision.commands.inheritance import C, inherited_data, refuse_seen_examples
 from trainkeel.vision.data.config import EIGHT_BIT
@@ -21,7 +20,6 @@ from trainkeel.vision.sources.selection import without_built_in
 from trainkeel.vision.sources.store import Store
 
 log = logging.getLogger(__name__)
-MACHINE_KEYS = ("eval.batch_size", "run.device", "run.precision")  # Every command may override these.
 FID_KEYS = ("eval.feature_weights", "eval.reconstruction_reference", "eval.sample_reference")
 SPLITS = ("train", "validation", "test")
 
@@ -30,17 +28,10 @@ class ImageModel(StoredModel[C]):
     """A `StoredModel` that was trained on images, and can open them again."""
 
     machine: ClassVar[Mapping[str, Any]] = {**StoredModel.machine, "data.workers": "auto"}
+    always_allowed = ("eval.batch_size", "run.device", "run.precision")
 
-    def __init__(
-        self,
-        path: PathLike,
-        checkpoint: str | int = "best",
-        weights: Weights = "auto",
-        overrides: Overrides = (),
-        allowed: Sequence[str] = (),
-        allow_code: bool = False,
-    ) -> None:
-        super().__init__(path, checkpoint, weights, overrides, (*allowed, *MACHINE_KEYS), allow_code)
+    def _follow_changes(self, overrides: Overrides) -> None:
+        """Refuse a split that would score trained images, and drop the data keys that belong to a replaced source."""
         if not (self.changed & {"data.source", "latents.source"} or self.trained.data.eval_source):
             refuse_seen_examples(self.trained.data, self.config.data)
         data = inherited_data(self.checkpoint.about["config"]["data"], "data.source" in self.changed)

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from trainkeel.seeding import mix_bits
 from trainkeel.vision.formats.header import Header
 
 T = TypeVar("T")
@@ -112,9 +113,7 @@ def uniform(seeds: np.ndarray, count: int) -> np.ndarray:
     The generator is SplitMix64, which is vectorised over seeds and gives the same numbers in every version of NumPy.
     """
     steps = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    state = np.asarray(seeds, np.uint64)[:, None] + steps
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
+    state = mix_bits(np.asarray(seeds, np.uint64)[:, None] + steps)
     return np.asarray((state >> np.uint64(11)) / 2.0**53)
 
 

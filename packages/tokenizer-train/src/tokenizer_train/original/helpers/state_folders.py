@@ -165,9 +165,7 @@ def remove_old_best_checkpoints(ckpt_dir: PathLike, metric_type: str = "gFID") -
         return
     for path in paths:
         try:
-            if path.is_dir() and path.is_symlink():
-                path.unlink()
-            elif path.is_dir():
+            if path.is_dir():
                 remove_folder(path)
         except OSError as error:
             log.warning("could not remove %s: %s", path, error)
