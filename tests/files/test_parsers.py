@@ -18,7 +18,7 @@ from tests.files.oversized import Config
 from tokenizer_train.data.token_files import TokenFile
 from tokenizer_train.original.translation.arithmetic import calculate
 from trainkeel import UserError, load_config
-from trainkeel.checkpoints.atomic_folder import find_damage, write_sealed
+from trainkeel.checkpoints.atomic_folder import find_damage, write_atomic_folder
 from trainkeel.config import references
 from trainkeel.vision import open_images
 
@@ -102,7 +102,7 @@ def test_boxes_come_back_however_their_numbers_were_saved(folder, places, kind, 
 def test_a_manifest_with_a_flipped_bit_or_a_cut_never_passes_a_changed_file(folder, place, bit, cut):
     (sealed := folder / ".sealed").mkdir(exist_ok=True)
     if not any(sealed.iterdir()):
-        write_sealed(sealed / "a", "x", lambda new: [(new / name).write_text(name) for name in "ab"])
+        write_atomic_folder(sealed / "a", "x", lambda new: [(new / name).write_text(name) for name in "ab"])
         (sealed / "a/b").write_text("changed")
         (sealed / "original").write_bytes((sealed / "a/manifest.json").read_bytes())
     raw = bytearray((sealed / "original").read_bytes())

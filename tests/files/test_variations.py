@@ -40,7 +40,10 @@ def test_labels_in_any_case_and_encoding_and_what_looks_like_a_slip(packed, tmp_
     (folder / "Dataset.JSON").write_text(json.dumps({"Labels": labels}, indent=1), "utf-16", newline="\r\n")
     images = open_images(shutil.make_archive(folder, "zip", folder) if packed else folder)
     assert (images.labels.tolist(), images.classes) == ([1, 0, 1], ("Cat", "cat"))
-    assert "'Cat' and 'cat' are taken for two classes" in caplog.text and "not there, such as gone.png" in caplog.text
+    assert (
+        "'Cat' and 'cat' are treated as different classes" in caplog.text
+        and "not there, such as gone.png" in caplog.text
+    )
 
 
 @pytest.mark.parametrize(
@@ -101,7 +104,7 @@ def test_a_stray_quote_a_wide_table_and_a_misspelt_group(tmp_path, caplog):
     assert np.array_equal(read_table(path).numbers(range(5400)), wide)
     path.write_text("run,a,y\nAnn,1,7\nANN,1,8\n")
     read_source(str(path), DataConfig(parameters=("a",), group="run"))
-    assert "'Ann' and 'ANN' are taken for two observations" in caplog.text
+    assert "'Ann' and 'ANN' are treated as different observations" in caplog.text
 
 
 def test_a_config_that_is_empty_or_in_capitals_says_so(tmp_path, caplog):

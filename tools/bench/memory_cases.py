@@ -106,7 +106,7 @@ def token_prior(preset: str, first: Keys | None = None, second: Keys | None = No
     def passes(count: int) -> None:
         tokens = torch.zeros(count, frozen.layout.length, dtype=torch.int64)
         stage.batches = SimpleNamespace(at=lambda _: {"tokens": tokens, "labels": tokens[:, 0]})
-        stage.chunk, stage.update = count, lambda *_: {}
+        stage.micro_batch_size, stage.update = count, lambda *_: {}
         stage.step(1)
 
     sharded = [*stage.prior.parameters(), *stage.updater.best.parameters()]

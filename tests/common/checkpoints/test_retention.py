@@ -11,7 +11,7 @@ from tests.common import toys
 from tests.common.checkpoints.test_checkpoints import flip_a_bit, state, steps
 from tests.common.training.test_loop import contents
 from trainkeel import Checkpoints, UserError, inspect_run, open_checkpoint, read_metrics
-from trainkeel.checkpoints.atomic_folder import MANIFEST, sha256, write_sealed
+from trainkeel.checkpoints.atomic_folder import MANIFEST, sha256, write_atomic_folder
 
 RANKING = ("score", "max")
 
@@ -93,10 +93,10 @@ def test_saving_an_earlier_step_sets_the_later_ones_aside(tmp_path):
 
 def test_a_replaced_folder_with_a_foreign_file_is_kept(tmp_path):
     for _ in range(2):
-        write_sealed(tmp_path / "a", "kind", lambda new: (new / "ours").touch())
+        write_atomic_folder(tmp_path / "a", "kind", lambda new: (new / "ours").touch())
     assert os.listdir(tmp_path) == ["a"]
     (tmp_path / "a" / "notes.txt").write_text("mine")
-    write_sealed(tmp_path / "a", "kind", lambda new: (new / "ours").touch())
+    write_atomic_folder(tmp_path / "a", "kind", lambda new: (new / "ours").touch())
     assert (tmp_path / "replaced-a" / "notes.txt").read_text() == "mine"
 
 

@@ -200,7 +200,7 @@ def test_a_signal_ends_a_long_preparation_at_once(tmp_path, monkeypatch):
 def test_long_unsaved_work_is_saved_before_an_evaluation_that_may_fail(tmp_path, monkeypatch):
     keys = "run.save_every=10", "run.keep=9"
     train(tmp_path / "straight", *keys)
-    monkeypatch.setattr("trainkeel.training.loop.WORTH_SAVING", 0)
+    monkeypatch.setattr("trainkeel.training.loop.MAX_UNSAVED_SECONDS", 0)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(toys.Regression, "evaluate", lambda self, step: 1 / 0)
         train(tmp_path / "failed", *keys)

@@ -1,4 +1,4 @@
-"""The `lsgm-utils` command. Each verb is one Python call of the same name."""
+"""The `lsgm-utils` command. Each verb is one Python call."""
 
 import sys
 from argparse import Namespace

@@ -2,7 +2,7 @@ from .atomic_folder import MANIFEST as MANIFEST
 from .atomic_folder import find_damage as find_damage
 from .atomic_folder import read_manifest as read_manifest
 from .atomic_folder import share_earlier as share_earlier
-from .atomic_folder import write_sealed as write_sealed
+from .atomic_folder import write_atomic_folder as write_atomic_folder
 from .cache import cached_rows as cached_rows
 from .manager import Checkpoint as Checkpoint
 from .manager import open_checkpoint as open_checkpoint

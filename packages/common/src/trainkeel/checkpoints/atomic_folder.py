@@ -21,15 +21,15 @@ log = logging.getLogger(__name__)
 _donor: ContextVar[tuple[Path | None, Path | None]] = ContextVar("donor", default=(None, None))
 
 
-def write_sealed(target: Path, kind: str, fill: Callable[[Path], object], ranks: Ranks | None = None) -> None:
+def write_atomic_folder(target: Path, kind: str, fill: Callable[[Path], object], ranks: Ranks | None = None) -> None:
     """Let every rank `fill` a temporary folder, which becomes `target` once all of it is on the disk.
 
     An earlier `target` is deleted only if its manifest lists all that it holds. Any other is kept as `replaced-NAME`.
     """
     ranks = ranks or Ranks()
-    draft = AtomicFolder(target, ranks)
-    draft.fill(fill)
-    ranks.on_main(lambda: draft.seal(kind))
+    folder = AtomicFolder(target, ranks)
+    folder.fill(fill)
+    ranks.on_main(lambda: folder.seal(kind))
 
 
 class AtomicFolder:
@@ -41,18 +41,18 @@ class AtomicFolder:
 
     def fill(self, fill: Callable[[Path], object]) -> None:
         """Let every rank write into the temporary folder."""
-        with self._or_nothing():
+        with self._removed_on_failure():
             self.ranks.on_main(lambda: self.folder.mkdir(parents=True, exist_ok=True))
             self.ranks.on_all(lambda: fill(self.folder))
 
     def seal(self, kind: str, finish: Callable[[Path], object] = lambda folder: None) -> None:
         """Let `finish` write the last files, add the manifest, and rename the folder to its target."""
-        with self._or_nothing():
+        with self._removed_on_failure():
             finish(self.folder)
             _seal(self.folder, self.target, kind)
 
     @contextmanager
-    def _or_nothing(self) -> Iterator[None]:
+    def _removed_on_failure(self) -> Iterator[None]:
         """Delete the temporary folder if the block fails."""
         try:
             yield
@@ -77,12 +77,12 @@ def _seal(folder: Path, target: Path, kind: str) -> None:
     if old.is_dir() and not foreign_files(old):
         remove_folder(old)
     else:
-        log.warning("%s held files that trainkeel cannot tell for its own, and is kept as %s", target, old.name)
+        log.warning("%s held files that are not in its manifest, so it is kept as %s", target, old.name)
 
 
 @contextmanager
 def sharing(donor: Path | None, apart_from: Path | None = None) -> Iterator[None]:
-    """Let `share_earlier` link to the files of the checkpoint `donor`, unless they are also those of `apart_from`."""
+    """Let `share_earlier` link to the files of the checkpoint `donor`, except those it shares with `apart_from`."""
     token = _donor.set((donor, apart_from))
     try:
         yield
@@ -91,7 +91,7 @@ def sharing(donor: Path | None, apart_from: Path | None = None) -> Iterator[None
 
 
 def share_earlier(*paths: Path) -> bool:
-    """For `save_to`: hard-link these files to their namesakes in an earlier checkpoint, and say whether that worked.
+    """In `save_to`, hard-link these files from an earlier checkpoint that has them, and say whether that worked.
 
     Use it for files whose name stands for their content. They are then not written again, and take up room until the
     last checkpoint that has them is pruned. A file that no longer verifies is not passed on.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainkeel.checkpoints.atomic_folder import find_damage, write_sealed
+from trainkeel.checkpoints.atomic_folder import find_damage, write_atomic_folder
 from trainkeel.io.array_writer import write_rows
 from trainkeel.io.atomic import clear_temporaries
 from trainkeel.ranks import Ranks
@@ -33,5 +33,5 @@ def cached_rows(
             write_rows(file, count, rows)
 
     if not ranks.on_main(usable):
-        ranks.stream_to_main(make(), lambda rows: write_sealed(folder, "row-cache", lambda new: fill(new, rows)))
+        ranks.stream_to_main(make(), lambda rows: write_atomic_folder(folder, "row-cache", lambda new: fill(new, rows)))
     return folder / "rows.npy"

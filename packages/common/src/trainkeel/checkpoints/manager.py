@@ -312,7 +312,7 @@ class Checkpoints:
             log.warning("%s is kept as %s", checkpoint.path, moved.name)
 
     def _kept_by_earlier_rules(self) -> list[int]:
-        """Return the steps that the newest checkpoint protects, and those that its rule keeps and ours might not."""
+        """Return the steps that must not be pruned, because an earlier setting of the retention keys kept them."""
         found = self.all()
         newest = next((checkpoint for checkpoint in found[::-1] if not self._damage(checkpoint)), None)
         if newest is None:
@@ -376,7 +376,7 @@ def _stamp(folder: Path) -> object:
 def _begin(
     target: Path, kind: str, state: State, about: Mapping[str, Any], ranks: Ranks, buffers: Buffers | None = None
 ) -> Callable[[], None]:
-    """Do the share of a save that needs all ranks and the live state, and return the rest, for rank 0."""
+    """Copy the state on all ranks, and return a function with which rank 0 finishes writing the checkpoint."""
     for name in state:
         if not re.fullmatch(r"[\w-]+", name) or f"{name}.json" in (ABOUT, MANIFEST):
             raise ValueError(f"{name!r} cannot name a part: use letters, digits, _ and -, and not config or manifest")

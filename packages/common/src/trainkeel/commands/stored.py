@@ -164,7 +164,7 @@ class StoredModel(StoredWeights, Generic[C]):
         return to_dict(self.config)
 
     def code_at(self, key: str) -> str | None:
-        """Return the user's code that the config names at this key, or None."""
+        """Return the name of the user's code to import for this config key, such as module:factory, or None."""
         return None
 
     def refuse_unnamed_code(self, keys: Iterable[str]) -> None:

@@ -14,6 +14,10 @@ def warn_of_lookalikes(names: Iterable[str], where: str, kind: str) -> None:
         folded = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
         if (earlier := seen.setdefault(folded, name)) != name:
             log.warning(
-                "%s: %r and %r are taken for two %s; if they are one, spell them alike", where, earlier, name, kind
+                "%s: %r and %r are treated as different %s; if they are the same, use one spelling",
+                where,
+                earlier,
+                name,
+                kind,
             )
             return

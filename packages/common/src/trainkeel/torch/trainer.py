@@ -20,8 +20,8 @@ class BatchTrainer(Trainer):
 
     Attributes:
         batches: The training batches, once `open_batches` has been called.
-        share: The number of examples in a step on this rank.
-        chunk: The number of examples in one forward pass.
+        rank_batch_size: The number of examples in a step on this rank.
+        micro_batch_size: The number of examples in one forward pass.
         initialised_anew: For each network, what `start_from` has returned. A subclass fills it.
     """
 
@@ -29,8 +29,8 @@ class BatchTrainer(Trainer):
 
     def __init__(self, runtime: Runtime, batch_size: int, accumulation: int, seed: int) -> None:
         self.ranks = self.runtime = runtime
-        self.share = runtime.share(batch_size, parts=accumulation)
-        self.chunk = self.share // accumulation
+        self.rank_batch_size = runtime.share(batch_size, parts=accumulation)
+        self.micro_batch_size = self.rank_batch_size // accumulation
         self.initialised_anew: dict[str, list[str]] = {}
         self._batch_size, self._seed = batch_size, seed
 

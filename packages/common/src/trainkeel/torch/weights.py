@@ -65,7 +65,8 @@ def start_from(
             "use the preset or the model keys that it was trained with"
         )
     anew = [*partly_new, *missing]
-    log.info("%s starts from %s; initialised anew: %s", part, source, ", ".join(anew) or "nothing")
+    level = logging.WARNING if anew else logging.INFO
+    log.log(level, "%s starts from %s; initialised anew: %s", part, source, ", ".join(anew) or "nothing")
     if unused:
         log.warning("not used from the %s of %s: %s", part, source, ", ".join(unused))
     return anew

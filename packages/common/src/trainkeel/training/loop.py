@@ -22,7 +22,8 @@ from trainkeel.seeding import seed_globals
 from trainkeel.training.run import Run
 
 log = logging.getLogger(__name__)
-SLOW_EVALUATION, WORTH_SAVING = 10.0, 60.0  # In seconds.
+SLOW_EVALUATION_SECONDS = 10.0
+MAX_UNSAVED_SECONDS = 60.0
 
 
 class Trainer(ABC):
@@ -146,18 +147,19 @@ class _Window:
         self.values = state
 
 
-class _Exposure:
+class _SaveBeforeEvaluation:
     """Decides whether to save the step before an evaluation.
 
-    A step is saved after its evaluation, which may fail or outlast a scheduler's notice and so lose much training.
+    A checkpoint is normally written after the evaluation. If a slow evaluation fails, or the job is killed during it,
+    all training since the last checkpoint is lost.
     """
 
     def __init__(self) -> None:
         self.saved_at = time.monotonic()
         self.evaluation = math.inf  # The last evaluation's seconds. The first one counts as slow.
 
-    def calls_for_a_save(self) -> bool:
-        return self.evaluation > SLOW_EVALUATION and time.monotonic() - self.saved_at > WORTH_SAVING
+    def is_due(self) -> bool:
+        return self.evaluation > SLOW_EVALUATION_SECONDS and time.monotonic() - self.saved_at > MAX_UNSAVED_SECONDS
 
 
 def _diverged(name: str, value: float, step: int) -> RunError:
@@ -224,7 +226,7 @@ def fit(trainer: Trainer, config: HasRun, out: PathLike | None = None) -> dict[s
 
 def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int) -> int:
     """Run the steps after `start`: train, log, evaluate and save. Return the last step that was completed."""
-    config, exposure = run.config.run, _Exposure()
+    config, early_save = run.config.run, _SaveBeforeEvaluation()
     title = run.folder.name if run.folder else "training"
     note = ""  # The value that is shown beside the progress bar.
     timed, seconds = 0, 0.0  # The steps since the last row, and the time that they took.
@@ -254,19 +256,19 @@ def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int
             if evaluate:
                 began = time.perf_counter()
                 _evaluate(trainer, run, step, row)
-                exposure.evaluation = time.perf_counter() - began
+                early_save.evaluation = time.perf_counter() - began
                 stop = stop or run._unevaluated
             elif stop:
                 # The last weights are scored too. The scores are not logged, so the logs equal an uninterrupted run's.
                 _evaluate(trainer, run, step, None)
             save = last or stop or _due(step, config.save_every) or (evaluate and run.is_best())
             if not save and config.save_every and (step + 1 == config.steps or _due(step + 1, config.eval_every)):
-                save = run.ranks.on_main(exposure.calls_for_a_save)
+                save = run.ranks.on_main(early_save.is_due)
                 run.metrics = {}  # The clock decides on this save, so it must not compete for the best.
             if save:
                 window.read()
                 run.save(step, state, background=config.save_in_background and not (last or stop))
-                exposure.saved_at = time.monotonic()
+                early_save.saved_at = time.monotonic()
             elif means is not None:
                 run.flush()
             progress.update(step, note)
@@ -278,7 +280,8 @@ def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int
 def _evaluate(trainer: Trainer, run: Run, step: int, row: Mapping[str, Any] | None) -> None:
     """Evaluate, and log the values after the step's `row`; without a row, they only describe the checkpoint.
 
-    If a stop ends the evaluation, the row goes into the checkpoint instead, and the next start makes up for both.
+    If a signal interrupts the evaluation, the training metrics are stored in the checkpoint instead. The resumed run
+    logs them and repeats the evaluation.
     """
     # An evaluation has its own seed, so that it gives the same values if it is put off to the next start.
     seed_globals(run.config.run.seed, "evaluation", step, run.ranks.rank)
@@ -328,7 +331,7 @@ def _conclude(trainer: Trainer, run: Run, step: int, finished: bool) -> dict[str
     results |= trainer.results(run.folder)
     if run.folder:
         write_json(run.folder / "results.json", results)
-        if "signal" not in results:  # A scheduler that sent it will not wait long.
+        if "signal" not in results:  # After a signal, the job may be killed soon.
             log.info("report: %s", write_report([run.folder]))
     log.info("%s at step %d%s", status, step, "" if finished else "; the same command continues the run")
     return results

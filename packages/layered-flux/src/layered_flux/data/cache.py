@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from layered_flux.models.inputs import Example
-from trainkeel.checkpoints import find_damage, write_sealed
+from trainkeel.checkpoints import find_damage, write_atomic_folder
 from trainkeel.io import clear_temporaries
 from trainkeel.logs import Progress
 from trainkeel.ranks import Ranks
@@ -50,7 +50,7 @@ class ExampleCache:
             _write_shards(new, indices, encode(indices), ranks.is_main)
 
         if not ranks.on_main(usable):
-            write_sealed(folder, "layered-flux-cache", fill, ranks)
+            write_atomic_folder(folder, "layered-flux-cache", fill, ranks)
         self.lengths, self._shard_of = np.zeros(count, np.int64), np.zeros(count, np.int64)
         self._shards: list[Any] = [safe_open(path, "pt") for path in sorted(folder.glob("*.safetensors"))]
         for number, shard in enumerate(self._shards):

@@ -16,7 +16,7 @@ from layered_flux.formats.ora import write_ora
 from layered_flux.formats.psd import write_psd
 from layered_flux.formats.records import read_object
 from layered_flux.page.writer import write_page
-from trainkeel.checkpoints import MANIFEST, read_manifest, write_sealed
+from trainkeel.checkpoints import MANIFEST, read_manifest, write_atomic_folder
 from trainkeel.errors import UserError
 from trainkeel.io import sha256, to_json
 from trainkeel.vision.sources import SYSTEM_FILES
@@ -65,7 +65,7 @@ def write_result(
     # whole earlier folder would be kept for them.
     for name in (".DS_Store", "Thumbs.db"):
         (folder / name).unlink(missing_ok=True)
-    write_sealed(folder, KIND, fill)
+    write_atomic_folder(folder, KIND, fill)
 
 
 def _metadata(design: Design) -> dict[str, Any]:

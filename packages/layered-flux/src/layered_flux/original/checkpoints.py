@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from layered_flux.models.lora import FILE, lora_layers, lora_of, read_lora, write_lora
-from trainkeel.checkpoints import MANIFEST, find_damage, write_sealed
+from trainkeel.checkpoints import MANIFEST, find_damage, write_atomic_folder
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, atomic_file
 from trainkeel.torch import read_pickle, read_torch
@@ -83,7 +83,7 @@ def save_checkpoint(
             torch.save({"layer_pe": layer_pe.detach().to("cpu", copy=True)}, folder / LAYER_PE)
         _random_file(folder, 0).write_bytes(pickle.dumps(_random_state(step), 4))
 
-    write_sealed(target, "layered-flux-step", fill)
+    write_atomic_folder(target, "layered-flux-step", fill)
     return target
 
 

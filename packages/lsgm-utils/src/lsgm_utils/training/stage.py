@@ -78,8 +78,8 @@ class Stage(BatchTrainer):
     def step(self, step: int) -> Mapping[str, Any]:
         batch = self.batches.at(step) | self._noise(step)
         self.guard.begin()
-        starts = range(0, self.share, self.chunk)
-        chunks = ({name: x[start : start + self.chunk] for name, x in batch.items()} for start in starts)
+        starts = range(0, self.rank_batch_size, self.micro_batch_size)
+        chunks = ({name: x[start : start + self.micro_batch_size] for name, x in batch.items()} for start in starts)
         values = mean_of([self.backward(chunk, step) for chunk in chunks])
         for updater in self.updaters:
             values |= updater.penalise(step)
@@ -94,7 +94,7 @@ class Stage(BatchTrainer):
         """Draw noise for the global batch, so that an example's does not depend on the number of ranks or chunks."""
         count, device = self._common.batch_size, self.runtime.device
         generator = torch.Generator(device).manual_seed(derive_seed(self._common.run.seed, "noise", step))
-        mine = slice(self.ranks.rank * self.share, (self.ranks.rank + 1) * self.share)
+        mine = slice(self.ranks.rank * self.rank_batch_size, (self.ranks.rank + 1) * self.rank_batch_size)
         noise = {}
         for draw, shapes in ((torch.randn, self.normal), (torch.rand, self.uniform)):
             for name, shape in shapes.items():

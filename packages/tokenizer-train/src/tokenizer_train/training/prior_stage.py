@@ -137,7 +137,9 @@ class PriorStage(Stage):
         batch = self.batches.at(step)
         labels = self.drop_labels(batch["labels"], len(self.classes))
         chunks = []
-        for tokens, classes in zip(batch["tokens"].split(self.chunk), labels.split(self.chunk), strict=True):
+        for tokens, classes in zip(
+            batch["tokens"].split(self.micro_batch_size), labels.split(self.micro_batch_size), strict=True
+        ):
             with self.runtime.autocast():
                 loss = self._nats(tokens, classes, None, self.draw_visual_dropout(tokens)).mean()
             self.updater.backward(loss / self.config.accumulation)

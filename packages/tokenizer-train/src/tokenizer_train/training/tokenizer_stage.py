@@ -124,7 +124,7 @@ class TokenizerStage(Stage):
         self.restarts = {
             name: CodeRestarts(name, book, config.restart, totals["tokenizer"], runtime) for name, book in books.items()
         }
-        self.carried = _Carried(runtime, self.chunk, config.accumulation)
+        self.carried = _Carried(runtime, self.micro_batch_size, config.accumulation)
 
         self.open_batches(data.train, workers_for(data.train, data.config.workers))
         self._batch: tuple[int, dict[str, Tensor]] = (0, {})  # The number of the current batch, and the batch.
@@ -184,7 +184,12 @@ class TokenizerStage(Stage):
             self._batch = batch_number, self.batches.at(batch_number)
         batch = self._batch[1]
         labels = self.drop_labels(batch["labels"], len(self.classes))
-        chunks = zip(batch["images"].split(self.chunk), labels.split(self.chunk), self.carried.chunks, strict=True)
+        chunks = zip(
+            batch["images"].split(self.micro_batch_size),
+            labels.split(self.micro_batch_size),
+            self.carried.chunks,
+            strict=True,
+        )
         values = mean_of([self._gradients(target, step, *chunk) for chunk in chunks])
         for name, is_updated in UPDATES.items():
             if not is_updated(target):
