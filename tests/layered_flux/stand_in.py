@@ -1,8 +1,6 @@
 """A small poster, and a splitter that knows its true layers, for testing all that surrounds the real one."""
 
-import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -66,5 +64,5 @@ def install(monkeypatch):
         splitter.inpainter = inpainter
         return splitter
 
-    monkeypatch.setitem(sys.modules, "layered_flux.posters.splitter", SimpleNamespace(load_splitter=load_splitter))
+    monkeypatch.setattr("layered_flux.decomposition.engines.load_splitter", load_splitter)
     return splitter

@@ -12,7 +12,7 @@ from layered_flux.decomposition.requests import folder_names, named_boxes, read_
 from layered_flux.designs.detail import with_detail
 from layered_flux.designs.frame import Frame
 from layered_flux.designs.pictures import on_grey, read_rgba
-from layered_flux.evaluation.published_scores import score_design
+from layered_flux.evaluation.published_scores import mean_scores, score_design
 from trainkeel import UserError
 
 BOXES = [[4, 4, 30, 28], [20, 10, 44, 40]]
@@ -70,7 +70,7 @@ def test_scaling_down_and_back_keeps_place_and_detail():
     layers = tuple(frame.restore(layer.on_canvas(small.size), frame.reach(box)) for layer, box in pairs)
     blurred = lf.Design(frame.restore(small.background, (0, 0, 192, 192)).pixels, layers)
     before, after = (
-        score_design(design, x, design.boxes).means()
+        mean_scores(score_design(design, x, design.boxes))
         for x in (blurred, with_detail(blurred, design.image, frame.scaled))
     )
     assert 0.7 < before["Mask IoU"] < after["Mask IoU"]

@@ -12,7 +12,7 @@ import layered_flux as lf
 from layered_flux.designs.pictures import opaque
 from layered_flux.evaluation.baselines import BASELINES, all_baselines
 from layered_flux.evaluation.layer_scores import compare, summarise
-from layered_flux.evaluation.published_scores import NAMES, score_design
+from layered_flux.evaluation.published_scores import NAMES, mean_scores, score_design
 from layered_flux.formats.samples import write_sample
 from tests.layered_flux import stand_in
 from tests.layered_flux.conftest import RECORDED
@@ -27,7 +27,8 @@ def square(colour, x, y, side=10):
 
 def test_perfect_empty_and_tiny_layers_have_finite_scores():
     design = lf.Design(np.full((20, 20, 4), 255, np.uint8), (square((9, 9, 9, 255), 0, 0, 2), square(0, 5, 5)))
-    assert score_design(design, design, design.boxes).means() == {name: 100 if "PSNR" in name else 1 for name in NAMES}
+    found = mean_scores(score_design(design, design, design.boxes))
+    assert found == {name: 100 if "PSNR" in name else 1 for name in NAMES}
 
 
 def test_the_baselines_on_overlapping_squares():
@@ -35,7 +36,10 @@ def test_the_baselines_on_overlapping_squares():
     design = lf.Design(opaque(ramp), (square((255, 0, 0, 255), 2, 2), square((0, 0, 255, 255), 7, 7)))
     boxes = [(2, 2, 12, 12), (7, 7, 19, 17)]  # The second is 2 too wide.
     results = all_baselines(design.image, boxes)
-    found = {name: score_design(design, result, boxes).values for name, result in results.items()}
+    found = {name: {key: [] for key in NAMES} for name in results}
+    for name, result in results.items():
+        for key, value in score_design(design, result, boxes):
+            found[name][key].append(value)
     assert found["crop"]["Mask IoU"] == [1, 100 / 120]
     assert found["colour key"]["Mask IoU"] == [1, 1]
     assert found["commonest colour"]["Mask IoU"] == [0.75, 1]
@@ -90,7 +94,7 @@ def test_psnr_and_ssim_are_scikit_images():
     a = np.repeat(rng.integers(256, size=(15, 31, 3), dtype=np.uint8), 10, 0)
     b = a.copy()
     b[70:] = (a[70:] + rng.normal(0, 9, a[70:].shape)).clip(0, 255)
-    found = score_design(lf.Design(opaque(a), ()), lf.Design(opaque(b), ()), []).means()
+    found = mean_scores(score_design(lf.Design(opaque(a), ()), lf.Design(opaque(b), ()), []))
     assert found["Composite SSIM"] == pytest.approx(structural_similarity(a, b, channel_axis=2), abs=1e-6)
     assert found["Composite PSNR"] == pytest.approx(peak_signal_noise_ratio(a, b))
 

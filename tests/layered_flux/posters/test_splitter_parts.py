@@ -10,10 +10,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 from layered_flux.posters.backings import find_backing, without_backing
 from layered_flux.posters.bands import continue_band
-from layered_flux.posters.compression import is_compressed
 from layered_flux.posters.filling.complete import complete
 from layered_flux.posters.filling.patterns import continue_rays, continue_repeats
 from layered_flux.posters.paragraphs import lines_of, paragraphs
+from layered_flux.posters.peeling import is_compressed
 from layered_flux.posters.primitives import fit_primitive
 from layered_flux.posters.pyramid import push_pull
 from layered_flux.posters.shadows import fit_shadow

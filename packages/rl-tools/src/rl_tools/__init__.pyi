@@ -12,6 +12,7 @@ from .models.noise import Noise as Noise
 from .models.noise import TorchNoise as TorchNoise
 from .models.rssm import Latent as Latent
 from .original.checkpoints import load_original as load_original
+from .original.checkpoints import original_state_dict as original_state_dict
 from .original.compat import CudaBenchmark as CudaBenchmark
 from .original.compat import enable_deterministic_run as enable_deterministic_run
 from .original.compat import set_seed_everywhere as set_seed_everywhere
@@ -33,7 +34,6 @@ from .original.helpers.tensors import convert as convert
 from .original.helpers.tensors import rpad as rpad
 from .original.helpers.tensors import tensorstats as tensorstats
 from .original.helpers.tensors import to_np as to_np
-from .original.keys import original_state_dict as original_state_dict
 from .stored import export as export
 from .stored import load_model as load_model
 from .training.counters import Every as Every

@@ -1,27 +1,29 @@
 """The two kinds of model behind `decompose`: poster splitters and diffusion models. Each loads on first use."""
 
+import inspect
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
-from layered_flux.decomposition.inpainter import code_name, inpainter_identity, make_inpainter
+import torch
+
 from layered_flux.decomposition.input_image import InputImage, with_transparency
 from layered_flux.decomposition.proposer import propose_boxes
 from layered_flux.decomposition.requests import NamedBox, named_boxes, with_default_names
 from layered_flux.designs.boxes import FIRST_LAYER
 from layered_flux.designs.design import Design
 from layered_flux.posters.filling.complete import Inpainter
-from trainkeel.commands import Weights
+from layered_flux.posters.splitter import load_splitter
+from layered_flux.stored import SAMPLING_KEYS, Stored, dtype_of
+from trainkeel.commands import Weights, call_factory, find_factory, is_factory
 from trainkeel.config import Overrides, RunConfig, load_config, named_keys
 from trainkeel.errors import UserError
-from trainkeel.io import PathLike
+from trainkeel.io import PathLike, sha256
 from trainkeel.torch import Runtime
-
-if TYPE_CHECKING:
-    from layered_flux.stored import Stored
 
 log = logging.getLogger(__name__)
 FINDER = "splitter "  # A splitter's name as a box finder is this prefix and its fingerprint.
@@ -68,12 +70,36 @@ def is_default_finder(name: str | None) -> bool:
     return name is not None and (name.startswith(FINDER) or name == code_name(propose_boxes))
 
 
+def code_name(code: object) -> str:
+    """Return `module:name` of a function, or of an object's class."""
+    return f"{code.__module__}:{getattr(code, '__qualname__', type(code).__name__)}"
+
+
+def inpainter_identity(given: str | Inpainter) -> list[str]:
+    """Return the inpainter's name and a digest of the file that defines it, so that an edit renews the results."""
+    if isinstance(given, str) and not is_factory(given):
+        raise UserError(f"--inpainter {given}: expected module:factory")
+    code = find_factory(given, "--inpainter") if isinstance(given, str) else given
+    if not callable(code):
+        raise UserError(f"inpainter: expected module:factory or a function of an image and a mask, got {given!r:.40}")
+    file = Path(getattr(inspect.getmodule(code), "__file__", None) or "")  # Code in a notebook has no file.
+    return [given if isinstance(given, str) else code_name(code), sha256(file) if file.is_file() else ""]
+
+
+def make_inpainter(given: str | Inpainter) -> Inpainter:
+    """Call the factory, if one is named, and return the inpainter."""
+    inpainter: Inpainter = call_factory(given, {}, "--inpainter") if isinstance(given, str) else given
+    if not callable(inpainter):
+        raise UserError(f"--inpainter {given} must return a function of an image and a mask, not {inpainter!r:.40}")
+    return inpainter
+
+
 class SplitterEngine:
     """The built-in poster splitter, or one that was fine-tuned."""
 
     reads_prompts = False
 
-    def __init__(self, stored: "Stored | None", runtime: Runtime, inpainter: str | Inpainter | None) -> None:
+    def __init__(self, stored: Stored | None, runtime: Runtime, inpainter: str | Inpainter | None) -> None:
         self.runtime, self._stored, self._inpainter = runtime, stored, inpainter
         self.inputs: Sequence[object] = stored.inputs if stored else ()
         self.seed = stored.config.run.seed if stored else 0
@@ -81,10 +107,6 @@ class SplitterEngine:
 
     @cached_property
     def _splitter(self) -> Any:
-        import torch
-
-        from layered_flux.posters.splitter import load_splitter
-
         with _loading_model():
             if self._stored is None:
                 return load_splitter(device=self.runtime.device)
@@ -120,7 +142,7 @@ class DiffusionEngine:
 
     finder = code_name(propose_boxes)
 
-    def __init__(self, stored: "Stored", offload: bool) -> None:
+    def __init__(self, stored: Stored, offload: bool) -> None:
         self._stored, self._offload = stored, offload
         self.runtime, self.seed = stored.runtime(), stored.config.run.seed
         self.inputs: Sequence[object] = stored.inputs
@@ -129,8 +151,6 @@ class DiffusionEngine:
 
     @cached_property
     def _model(self) -> Any:
-        from layered_flux.stored import dtype_of
-
         with _loading_model():
             model: Any = self._stored.model(self.runtime.device, dtype_of(self.runtime), self._offload)
             if model.prompts is not None:  # Load the text encoders now, so that no picture is blamed if that fails.
@@ -172,9 +192,6 @@ def open_engine(
         if idle:
             raise UserError(f"{idle[0]} has no effect on the built-in splitter; name another model with --model")
         return SplitterEngine(None, Runtime(load_config(_BuiltInConfig, overrides=overrides).run), inpainter)
-
-    # The import is local because the libraries of the other models take seconds to load.
-    from layered_flux.stored import SAMPLING_KEYS, Stored
 
     stored = Stored(model, checkpoint, weights, overrides, SAMPLING_KEYS)
     if stored.config.model.codec != "poster":

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from layered_flux.decomposition.engines import Engine, ModelError, is_default_finder
-from layered_flux.decomposition.inpainter import code_name
+from layered_flux.decomposition.engines import Engine, ModelError, code_name, is_default_finder
 from layered_flux.decomposition.input_image import InputImage, read_input_image
 from layered_flux.decomposition.naming import WordReader, with_layer_names
 from layered_flux.decomposition.requests import NamedBox, Request, named_boxes, read_boxes

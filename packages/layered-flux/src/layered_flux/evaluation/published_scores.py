@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from statistics import fmean
 
 import cv2
@@ -21,24 +20,14 @@ BAND = 64  # The number of rows that SSIM is computed on at a time.
 _ALPHAS = np.arange(256)[:, None] / 255
 _ON_GREY = (np.arange(256) * _ALPHAS + GREY * (1 - _ALPHAS)).astype(np.uint8)  # A lookup table, [alpha, value].
 GRIDS = (4, 8, 16)  # The sides of the tokens of the pixel models and of FLUX.
+# A score's name and its value, for every layer or design so far.
+Scores = list[tuple[str, float]]
 
 
-@dataclass
-class Scores:
-    """The values of each score, with one entry for every layer or design so far."""
-
-    values: dict[str, list[float]] = field(default_factory=lambda: {name: [] for name in NAMES})
-
-    def __add__(self, other: "Scores") -> "Scores":
-        return Scores({name: self.values[name] + other.values[name] for name in NAMES})
-
-    def __iadd__(self, other: "Scores") -> "Scores":
-        for name in NAMES:
-            self.values[name] += other.values[name]
-        return self
-
-    def means(self) -> dict[str, float]:
-        return {name: fmean(values) for name, values in self.values.items() if values}
+def mean_scores(scores: Scores) -> dict[str, float]:
+    """Return the mean of each score that has any values."""
+    by_name = {name: [value for key, value in scores if key == name] for name in NAMES}
+    return {name: fmean(values) for name, values in by_name.items() if values}
 
 
 def windows_of(boxes: Sequence[Box], size: Size, slots: Sequence[Box] | None) -> list[Box]:
@@ -57,14 +46,12 @@ def windows_of(boxes: Sequence[Box], size: Size, slots: Sequence[Box] | None) ->
 
 def score_design(truth: Design, result: Design, windows: Sequence[Box], merged: np.ndarray | None = None) -> Scores:
     """Score each layer inside its window, and the composite `merged`, which by default is the result's own."""
-    scores = Scores()
+    scores: Scores = []
     for true, predicted, box in zip(truth.layers, result.layers, windows, strict=True):
         a, b = true.within(box).pixels, predicted.within(box).pixels
-        for name, value in zip(LAYER, (*_similarity(flattened(a), flattened(b)), *_overlap(a, b)), strict=True):
-            scores.values[name].append(value)
+        scores += zip(LAYER, (*_similarity(flattened(a), flattened(b)), *_overlap(a, b)), strict=True)
     whole = _similarity(truth.image, flattened(result.merged if merged is None else merged))
-    for name, value in zip(NAMES[len(LAYER) :], whole, strict=True):
-        scores.values[name].append(value)
+    scores += zip(NAMES[len(LAYER) :], whole, strict=True)
     return scores
 
 

@@ -12,7 +12,7 @@ from layered_flux.designs.boxes import Box
 from layered_flux.designs.design import Design, Layer
 from layered_flux.evaluation.baselines import BASELINES, all_baselines
 from layered_flux.evaluation.layer_scores import DesignScore, by_kind, compare, standard_error, summarise
-from layered_flux.evaluation.published_scores import Scores, flattened, score_design, windows_of
+from layered_flux.evaluation.published_scores import Scores, flattened, mean_scores, score_design, windows_of
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 from trainkeel.ranks import Ranks
@@ -37,7 +37,7 @@ class Scorer:
     def __init__(
         self, features: "str | nn.Module | None" = None, feature_weights: PathLike | None = None, device: str = "cpu"
     ) -> None:
-        self.scores = {name: Scores() for name in (MODEL, *BASELINES)}
+        self.scores: dict[str, Scores] = {name: [] for name in (MODEL, *BASELINES)}
         self.compared: list[DesignScore] = []
         self.moments = {name: (Moments(), Moments()) for name in ("Layer FID", "Composite FID")}
         self.network = None
@@ -84,8 +84,8 @@ class Scorer:
         gathered = ranks.gather((self.scores, self.moments))
         # Restore the order in which the designs were dealt to the ranks, since the standard error depends on it.
         compared = [x for turn in zip_longest(*ranks.gather(self.compared)) for x in turn if x is not None]
-        totals = {name: sum((scores[name] for scores, _ in gathered), Scores()) for name in self.scores}
-        found: dict[str, Any] = totals[MODEL].means() | summarise(compared)
+        means = {name: mean_scores([x for scores, _ in gathered for x in scores[name]]) for name in self.scores}
+        found: dict[str, Any] = means.pop(MODEL) | summarise(compared)
         found["alpha_iou_se"] = standard_error(compared)
         for name in self.moments if self.network else ():
             a, b = Moments(), Moments()
@@ -95,6 +95,5 @@ class Scorer:
             found[name] = frechet_distance(a.mean, a.covariance, b.mean, b.covariance)
         counts = {"designs": len(compared), "layers": sum(len(design.layers) for design in compared)}
         counts["predicted_layers"] = sum(design.predicted for design in compared)
-        baselines = {name: totals[name].means() for name in BASELINES}
         paired = dict(Counter("index" if design.by_index else "assignment" for design in compared))
-        return found | counts | {"paired": paired, "by_type": by_kind(compared), "baselines": baselines}
+        return found | counts | {"paired": paired, "by_type": by_kind(compared), "baselines": means}

@@ -12,8 +12,7 @@ from layered_flux.posters import tidying
 from layered_flux.posters.backings import find_backing, without_backing
 from layered_flux.posters.bands import continue_band
 from layered_flux.posters.box_overlap import box_iou
-from layered_flux.posters.compression import is_compressed
-from layered_flux.posters.image_ops import cut_out, relative_to
+from layered_flux.posters.image_ops import cut_out, local_range, relative_to
 from layered_flux.posters.masks import box_mask, dilate, erode
 from layered_flux.posters.matting import Estimate, estimate
 from layered_flux.posters.networks import Matting
@@ -189,3 +188,11 @@ def _shadow(layer: Peeled, seen: np.ndarray) -> np.ndarray | None:
         return None
     shadow, explained = fit_shadow(layer.coverage, seen / np.float32(255), beside.astype(np.float32))
     return shadow if explained > 0.5 else None
+
+
+def is_compressed(picture: np.ndarray) -> bool:
+    """Return whether a picture has JPEG ringing. Without it, many pixels beside a sharp edge are perfectly flat."""
+    edges = local_range(picture, 3)
+    is_sharp = edges > 60
+    beside = edges[dilate(is_sharp, 2) & ~dilate(is_sharp, 1)]
+    return bool(len(beside) and np.mean(beside <= 1) < 0.2)

@@ -13,7 +13,7 @@ from layered_flux.data.sources import Designs, read_ahead, spread
 from layered_flux.designs.boxes import FIRST_LAYER
 from layered_flux.designs.design import Design
 from layered_flux.designs.sheets import design_rows
-from layered_flux.evaluation.published_scores import NAMES, Scores, score_design
+from layered_flux.evaluation.published_scores import NAMES, Scores, mean_scores, score_design
 from layered_flux.formats.files import DesignFiles
 from layered_flux.formats.samples import Sample
 from layered_flux.models.inputs import Example
@@ -159,7 +159,8 @@ class LayerTrainer(Trainer):
         """Return the published scores on the held-out designs, and pictures of the predicted and true layers."""
 
         def score() -> tuple[Scores, dict[int, tuple[Design, Design]]]:
-            scores, shown = Scores(), {}
+            scores: Scores = []
+            shown = {}
             for number, truth in enumerate(self._scored()):
                 result = self.model.decompose(truth.image, truth.boxes, truth.caption, seed=self.config.run.seed)
                 scores += score_design(truth, result, result.boxes)
@@ -170,8 +171,8 @@ class LayerTrainer(Trainer):
 
         with evaluating(self.model), outer_weights(self.model.network), self.runtime.autocast():
             by_rank = self._scorers.on_all(score)
-        total = sum((scores for scores, _ in by_rank), Scores())
-        values: dict[str, Any] = {metric_name(name): mean for name, mean in total.means().items()}
+        means = mean_scores([x for scores, _ in by_rank for x in scores])
+        values: dict[str, Any] = {metric_name(name): mean for name, mean in means.items()}
         shown = {position: pair for _, pairs in by_rank for position, pair in pairs.items()}
         if shown:
             results, truths = zip(*(shown[position] for position in sorted(shown)), strict=True)

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from mdn_jax.config import train_config
 from mdn_jax.data import edits, folders
-from mdn_jax.data.builtin_tasks import task_maker
+from mdn_jax.data.builtin_tasks import get_task
 from mdn_jax.data.supports import default_names, parse_supports
 from mdn_jax.data.tasks import Task
 from mdn_jax.data.workers import Chunk, Source, build_task, check_sendable, run_chunks, split_into_chunks
@@ -68,7 +69,7 @@ def simulate(
         raise UserError(f"--workers must be at least 0, got {workers}")
     if task is None and data.task is None:
         raise UserError("simulate needs data.task: a built-in task or module:factory")
-    source: Source = task or task_maker(str(data.task), data.task_kwargs)
+    source: Source = task or partial(get_task, str(data.task), **data.task_kwargs)
     workers = max(workers, int(data.max_seconds is not None))
     check_sendable(source, workers)
     built = build_task(source)

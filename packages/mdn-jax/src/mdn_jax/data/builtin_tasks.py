@@ -1,8 +1,6 @@
 """The built-in tasks: three from sbibm (Lueckmann et al., 2021), the original project's two, and two with rows."""
 
 import math
-from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -156,8 +154,3 @@ def get_task(name: str, **kwargs: Any) -> Task:
     if not isinstance(task, Task):
         raise UserError(f"data.task={name} returned a {type(task).__name__}, not an mdn_jax.Task")
     return task
-
-
-def task_maker(name: str, kwargs: Mapping[str, Any]) -> Callable[[], Task]:
-    """Return a picklable function that builds the task in a worker. The task's own closures cannot be pickled."""
-    return partial(get_task, name, **kwargs)

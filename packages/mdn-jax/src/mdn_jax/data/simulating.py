@@ -1,10 +1,11 @@
 """Runs a task and keeps its rows in memory."""
 
 from contextlib import closing
+from functools import partial
 
 from mdn_jax.config import DataConfig
 from mdn_jax.data import folders
-from mdn_jax.data.builtin_tasks import task_maker
+from mdn_jax.data.builtin_tasks import get_task
 from mdn_jax.data.simulations import Simulations, checked
 from mdn_jax.data.tasks import Task
 from mdn_jax.data.workers import run_chunks, split_into_chunks
@@ -38,7 +39,7 @@ def draw_simulations(task: Task, n: int, *, seed: int = 0, chunk: int = DataConf
 def draw_as_configured(task: Task, n: int, seed: int, data: DataConfig) -> Simulations:
     """Simulate n rows, in a worker if `data.max_seconds` is set. `data.task` must be None or name this task."""
     workers = int(data.max_seconds is not None)
-    source = task_maker(data.task, data.task_kwargs) if workers and data.task else task
+    source = partial(get_task, data.task, **data.task_kwargs) if workers and data.task else task
     finished = run_chunks(source, seed, data.chunk, split_into_chunks(n, data.chunk), workers, data.max_seconds)
     chunks = {}
     with Progress("simulating", n, unit="rows") as progress, closing(finished):  # Closing it ends the worker.

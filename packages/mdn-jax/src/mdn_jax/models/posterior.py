@@ -110,7 +110,7 @@ class Posterior(struct.PyTreeNode):
         """
         if n < 1:
             raise UserError(f"the number of draws must be at least 1, got {n}")
-        return jnp.asarray((_sample_many if n > CHUNK else _sample_few)(self, key, self._accept(x), n))
+        return jnp.asarray((_sample_many if n > CHUNK else _sample_few)(self, key, self.accept(x).centred, n))
 
     def log_prob(self, theta: Any, x: Any) -> Array:
         """Evaluate the joint log density, which along a count is a log mass.
@@ -125,7 +125,7 @@ class Posterior(struct.PyTreeNode):
         Raises:
             NotImplementedError: For a copula over several counts, and for the original project's implicit copula.
         """
-        return jnp.asarray(_log_prob(self, self._points(theta), self._accept(x)))
+        return jnp.asarray(_log_prob(self, self._points(theta), self.accept(x).centred))
 
     def marginal_log_prob(self, theta: Any, x: Any) -> Array:
         """Evaluate each parameter's marginal log density.
@@ -137,7 +137,7 @@ class Posterior(struct.PyTreeNode):
         Returns:
             log q(θ_j | x), [..., d].
         """
-        return jnp.asarray(_marginal_log_prob(self, self._points(theta), self._accept(x)))
+        return jnp.asarray(_marginal_log_prob(self, self._points(theta), self.accept(x).centred))
 
     def cdf(self, theta: Any, x: Any) -> Array:
         """Evaluate each parameter's marginal CDF.
@@ -149,7 +149,7 @@ class Posterior(struct.PyTreeNode):
         Returns:
             P(θ_j ≤ theta_j | x), [..., d].
         """
-        return jnp.asarray(_cdf(self, self._points(theta), self._accept(x)))
+        return jnp.asarray(_cdf(self, self._points(theta), self.accept(x).centred))
 
     def quantile(self, u: Any, x: Any) -> Array:
         """Compute each parameter's marginal quantiles, without sampling.
@@ -165,7 +165,7 @@ class Posterior(struct.PyTreeNode):
         if np.shape(u)[-1:] in ((), (1,)):
             u = (jnp.asarray(u) if is_traced(u) else as_floats(u, "u")) * np.ones(len(self.names))
         u = self._points(u, "u")
-        return jnp.asarray(_quantile(self, u, 1 - u, self._accept(x)))
+        return jnp.asarray(_quantile(self, u, 1 - u, self.accept(x).centred))
 
     def accept(self, x: Any) -> Accepted:
         """Check observations and centre them in float64, before they enter a function of yours under `jit`.
@@ -179,7 +179,7 @@ class Posterior(struct.PyTreeNode):
         Raises:
             UserError: If x has another shape than the model takes, or a value that is not finite.
         """
-        return Accepted(self._accept(x))
+        return x if isinstance(x, Accepted) else Accepted(self.spec.layout.accept(x, self.weights["x"]))
 
     def save(self, folder: PathLike) -> Path:
         """Write the posterior as safetensors and JSON, which `load_model` reads.
@@ -194,9 +194,6 @@ class Posterior(struct.PyTreeNode):
 
     def __repr__(self) -> str:
         return f"Posterior({', '.join(self.names)} | x of shape {self.spec.layout.shape})"
-
-    def _accept(self, x: Any) -> Any:
-        return x.centred if isinstance(x, Accepted) else self.spec.layout.accept(x, self.weights["x"])
 
     def _points(self, points: Any, name: str = "theta") -> Any:
         points = in_parameter_order(points, self.names)

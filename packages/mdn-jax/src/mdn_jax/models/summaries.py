@@ -7,9 +7,9 @@ from jax import Array
 from mdn_jax.data.rows import Rows
 
 
-def dense(width: int, name: str | None = None) -> nn.Dense:
+def dense(width: int) -> nn.Dense:
     # A GPU's default float32 matmul keeps ten bits, which is too few for a narrow posterior.
-    return nn.Dense(width, precision="highest", name=name)
+    return nn.Dense(width, precision="highest")
 
 
 def masked_mean(h: Array, mask: Array) -> Array:
