@@ -8,7 +8,7 @@ import pytest
 import skimage.data
 from PIL import Image, ImageDraw, ImageFont
 
-from layered_flux.posters.backings import find_backing, without_backing
+from layered_flux.posters.backing_discs import find_backing, without_backing
 from layered_flux.posters.bands import continue_band
 from layered_flux.posters.filling.complete import complete
 from layered_flux.posters.filling.patterns import continue_rays, continue_repeats

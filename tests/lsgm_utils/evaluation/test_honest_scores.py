@@ -68,7 +68,7 @@ def test_the_inherited_preset_counts_when_keys_are_checked(runs, command):
 
 
 def test_starting_from_a_prior_of_another_setting_is_said(runs, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("lsgm_utils.training.activity.ACTIVE_NATS", 1e9)
+    monkeypatch.setattr("lsgm_utils.training.inactive_channels.ACTIVE_NATS", 1e9)
     keys = [f"run.init_from={runs / 'prior'}", "sde.beta_end=10", "objective.drop_inactive_var=true"]
     lsgm.train_prior(runs / "vae", tmp_path, overrides=[*keys, "run.steps=2"])
     assert "other sde keys" in caplog.text and "another VAE" in caplog.text

@@ -92,7 +92,7 @@ class Identity(nn.Module):
 
 
 def test_the_ve_end_is_the_largest_squared_distance(monkeypatch):
-    monkeypatch.setattr("lsgm_utils.diffusion.spread.BLOCK", 7)
+    monkeypatch.setattr("lsgm_utils.diffusion.max_distance.BLOCK", 7)
     images, vae = torch.rand(30, 1, 2, 2), Identity()
     queue = [(batch, None) for batch in images.split(8)]
     args = lsgm.set_vesde_sigma_max(argparse.Namespace(num_x_bits=2), vae, queue, logging.getLogger("user"), False)

@@ -62,7 +62,7 @@ def test_rounding_and_failed_first_rows_are_no_edit(tmp_path):
 def test_a_simulator_without_a_seed_continues_with_a_warning(tmp_path, caplog):
     unseeded = task(lambda x: x + np.random.default_rng().random())
     assert [simulate(tmp_path, unseeded, count)["new"] for count in (10, 20)] == [10, 10]
-    assert "does not repeat itself from its seed" in caplog.text
+    assert "is not reproducible" in caplog.text
 
 
 def test_an_edit_that_the_first_rows_do_not_show_is_reported(tmp_path, caplog, monkeypatch):

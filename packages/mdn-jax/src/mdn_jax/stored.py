@@ -90,7 +90,7 @@ def load_model(
     allow_code: bool = False,
     summary: nn.Module | None = None,
 ) -> Posterior:
-    """Load the posterior that validated best.
+    """Load a trained posterior, by default from the best checkpoint.
 
     Args:
         path: A run folder, a checkpoint or an export.

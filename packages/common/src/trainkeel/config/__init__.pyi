@@ -17,6 +17,6 @@ from .schema import require as require
 from .schema import to_dict as to_dict
 from .schema import within as within
 from .yaml_text import Text as Text
-from .yaml_text import guess as guess
+from .yaml_text import infer_types as infer_types
 from .yaml_text import parse_value as parse_value
 from .yaml_text import read_yaml as read_yaml

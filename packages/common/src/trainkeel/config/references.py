@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from trainkeel.config.yaml_text import weight
+from trainkeel.config.yaml_text import size_cost
 from trainkeel.errors import UserError
 
-MAX_EXPANDED = 20_000  # The most values after expansion, counted by `weight`.
+MAX_EXPANDED = 20_000  # The most values after expansion, counted by `size_cost`.
 # The key of a reference that is not escaped, and the character that ends it: `}`, a resolver's `:`, or the `$` of a
 # computed key.
 REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{([^${}:]*)(?=(.?))")
@@ -27,7 +27,7 @@ def check_growth(root: Any) -> None:
             total = 1 + sum(size((*place, key)) for key in (value if isinstance(value, dict) else range(len(value))))
         else:
             targets = (_target(root, place, key.strip(), end) for key, end in REFERENCE.findall(str(value)))
-            total = weight(str(value)) + sum(1 if target is None else size(target) for target in targets)
+            total = size_cost(str(value)) + sum(1 if target is None else size(target) for target in targets)
         if total > MAX_EXPANDED:
             raise UserError(f"{_name(place)} could expand past the limit of {MAX_EXPANDED:,} values")
         sizes[place] = total

@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainkeel.config.references import check_growth
-from trainkeel.config.yaml_text import BOOLEANS, MAX_DEPTH, Text, guess, parse_value, read_yaml, write_yaml
+from trainkeel.config.yaml_text import BOOLEANS, MAX_DEPTH, Text, infer_types, parse_value, read_yaml, write_yaml
 from trainkeel.errors import UserError, suggestion
 from trainkeel.io.atomic import PathLike
 
@@ -249,7 +249,7 @@ def _leaves(schema: Any, layer: Mapping[Any, Any], origin: str, prefix: str = ""
             if value != "":  # A heading with nothing under it sets nothing.
                 raise UserError(f"{origin}{key} is a section; set its keys, such as {next(_keys(hint, f'{key}.'))}")
         elif "${" in str(value):
-            yield key, guess(value)
+            yield key, infer_types(value)
         else:
             yield key, _plain(_convert(hint, value, origin + key))
 
@@ -263,7 +263,7 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
     if dataclasses.is_dataclass(hint):
         return _section(hint, value, f"{key}." if key else "")
     if hint is Any:
-        return guess(value)
+        return infer_types(value)
     options = _options(hint)
     if type(None) in options and (value is None or (isinstance(value, Text) and value.is_null)):
         return None

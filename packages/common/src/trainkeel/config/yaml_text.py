@@ -12,7 +12,7 @@ from trainkeel.io.text import read_text
 
 log = logging.getLogger(__name__)
 MAX_BYTES = 2**18
-MAX_NODES = 10_000  # The most values in a file, counted by `weight` and with aliases expanded.
+MAX_NODES = 10_000  # The most values in a file, counted by `size_cost` and with aliases expanded.
 MAX_DEPTH = 32
 MAX_BRACKETS = 32  # The most in a value with references. OmegaConf's parser is very slow on deeply nested ones.
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -28,17 +28,17 @@ class Text(str):
         return not self.quoted and self.strip().lower() in ("", "~", "null", "none")
 
 
-def weight(text: str) -> int:
+def size_cost(text: str) -> int:
     """Return how many values a text counts as against a limit: one, plus one for every 256 characters."""
     return 1 + len(text) // 256
 
 
-def guess(value: Any) -> Any:
+def infer_types(value: Any) -> Any:
     """Convert the `Text` in a nested value to null, booleans and numbers, for where no type is declared."""
     if isinstance(value, dict):
-        return {key: guess(item) for key, item in value.items()}
+        return {key: infer_types(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [guess(item) for item in value]
+        return [infer_types(item) for item in value]
     if not isinstance(value, Text):
         return value
     if not value.quoted:
@@ -75,7 +75,7 @@ def write_yaml(values: dict[str, Any]) -> str:
             if isinstance(node, yaml.SequenceNode):
                 node.flow_style = True
             elif isinstance(node, yaml.ScalarNode) and isinstance(data, str):
-                node.style = "'" if Text(data).is_null or guess(Text(data)) != data else node.style
+                node.style = "'" if Text(data).is_null or infer_types(Text(data)) != data else node.style
             return node
 
     return yaml.dump(values, Dumper=Dumper, sort_keys=False, allow_unicode=True, width=1000)
@@ -115,7 +115,7 @@ def parse_value(text: str, origin: str) -> Any:
 def _check(node: yaml.Node, origin: str, budget: int, depth: int) -> int:
     """Refuse custom tags, duplicate keys and what is past a limit. Return how much of the `budget` is left."""
     where = f"{origin}, line {node.start_mark.line + 1}"
-    budget -= weight(node.value) if isinstance(node, yaml.ScalarNode) else 1
+    budget -= size_cost(node.value) if isinstance(node, yaml.ScalarNode) else 1
     if budget < 0 or depth > MAX_DEPTH:
         raise UserError(f"{where}: past the limit of {MAX_NODES:,} values or {MAX_DEPTH} levels")
     if not re.fullmatch(r"tag:yaml.org,2002:\w+", node.tag):

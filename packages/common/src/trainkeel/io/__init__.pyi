@@ -25,7 +25,7 @@ from .atomic import write_json as write_json
 from .csv_text import csv_bytes as csv_bytes
 from .hub import hub_id as hub_id
 from .json_text import parse_json as parse_json
-from .lookalikes import warn_of_lookalikes as warn_of_lookalikes
 from .text import NotText as NotText
 from .text import read_json as read_json
 from .text import read_text as read_text
+from .typos import warn_of_lookalikes as warn_of_lookalikes

@@ -8,7 +8,7 @@ from typing import Any
 
 from trainkeel.checkpoints.manager import run_checkpoints, score
 from trainkeel.config.schema import flatten
-from trainkeel.config.yaml_text import guess, parse_value
+from trainkeel.config.yaml_text import infer_types, parse_value
 from trainkeel.errors import UserError
 from trainkeel.io.atomic import PathLike, refuse_url, to_json
 from trainkeel.io.text import read_json, read_text
@@ -63,7 +63,7 @@ def _find(path: Path, depth: int) -> Iterator[Path]:
 def _read(folder: Path, name: str) -> RunRecord:
     config, results = folder / "config.yaml", folder / "results.json"
     text = read_text(config) if config.exists() else ""
-    values = guess(parse_value(text, str(config))) or {}
+    values = infer_types(parse_value(text, str(config))) or {}
     outcome = read_json(results) if results.exists() else {}
     if not isinstance(values, dict):
         raise UserError(f"{config} is not the config of a run")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from trainkeel.config import guess, read_yaml
+from trainkeel.config import infer_types, read_yaml
 from trainkeel.io import PathLike
 
 
@@ -22,4 +22,4 @@ def load_config(path: PathLike) -> dict[str, Any]:
     """
     if not Path(path).exists():
         raise FileNotFoundError(f"{path} does not exist")
-    return dict(guess(read_yaml(path)))
+    return dict(infer_types(read_yaml(path)))

@@ -11,8 +11,8 @@ from torch import Tensor
 from layered_flux.designs.design import KINDS
 from layered_flux.designs.pictures import size_of
 from layered_flux.posters.image_ops import resize
+from layered_flux.posters.network_inputs import COORDINATES, MAX_ZOOM, Crop, cues_of
 from layered_flux.posters.networks import LOGITS, Coarse, Matting
-from layered_flux.posters.views import COORDINATES, MAX_ZOOM, Crop, cues_of
 
 TILE, HALO = 80, 8  # The fine stage runs on square tiles, each with a border for its receptive field.
 TILES_AT_ONCE = 4  # So few stay in the processor's cache.

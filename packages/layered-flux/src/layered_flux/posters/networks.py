@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layered_flux.designs.design import KINDS
-from layered_flux.posters.views import CUES
+from layered_flux.posters.network_inputs import CUES
 
 CELL = 4  # The finder's stride: it votes once for each square of this many pixels a side.
 # The guide, which the coarse stage hands to the fine one, has these channels: the picture's RGB, the nearby foreground

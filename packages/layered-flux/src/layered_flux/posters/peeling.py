@@ -9,17 +9,17 @@ import numpy as np
 from layered_flux.designs.boxes import Box, window
 from layered_flux.designs.pictures import size_of
 from layered_flux.posters import tidying
-from layered_flux.posters.backings import find_backing, without_backing
+from layered_flux.posters.backing_discs import find_backing, without_backing
 from layered_flux.posters.bands import continue_band
 from layered_flux.posters.box_overlap import box_iou
 from layered_flux.posters.image_ops import cut_out, local_range, relative_to
 from layered_flux.posters.masks import box_mask, dilate, erode
 from layered_flux.posters.matting import Estimate, estimate
+from layered_flux.posters.network_inputs import crop_of, region_around
 from layered_flux.posters.networks import Matting
 from layered_flux.posters.primitives import fit_primitive, snap_to_edges
 from layered_flux.posters.shadows import fit_shadow
 from layered_flux.posters.translucency import Translucency, measure_translucency
-from layered_flux.posters.views import crop_of, region_around
 
 FAINT = 24  # Up to this coverage, a pixel still counts as showing what is behind the layer.
 UNSURE = 0.45  # A matte whose predicted IoU is below this is used only as a hint.

@@ -5,9 +5,9 @@ import numpy as np
 
 from layered_flux.designs.boxes import window
 from layered_flux.designs.design import Layer
-from layered_flux.posters.bodies import Body
 from layered_flux.posters.filling.complete import Fill, Inpainter
 from layered_flux.posters.masks import dilate
+from layered_flux.posters.opaque_layers import Body
 from layered_flux.posters.peeling import FAINT, Peeled
 from layered_flux.posters.shading import Shading, scaled
 

@@ -4,8 +4,8 @@ import cv2
 import numpy as np
 
 from layered_flux.designs.boxes import Box
+from layered_flux.posters.candidates import Candidate
 from layered_flux.posters.filling.gradients import fit_gradient
-from layered_flux.posters.finding import Candidate
 from layered_flux.posters.image_ops import denoised_edges, local_range
 from layered_flux.posters.masks import box_mask, dilate, erode
 

@@ -12,7 +12,7 @@ from layered_flux.designs.boxes import Box, checked_box, snap
 from layered_flux.designs.design import KINDS, MAX_LAYERS, Design, Layer
 from layered_flux.designs.pictures import Picture, on_grey, opaque, read_rgba, size_of
 from layered_flux.formats.digests import digest_of
-from layered_flux.posters.choosing import choose_boxes
+from layered_flux.posters.detection import choose_boxes
 from layered_flux.posters.doubts import with_doubts
 from layered_flux.posters.filling.complete import Inpainter, complete
 from layered_flux.posters.masks import dilate

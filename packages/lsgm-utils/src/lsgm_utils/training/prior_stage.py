@@ -14,9 +14,9 @@ from torch import Tensor
 from lsgm_utils.config import PriorTrainConfig
 from lsgm_utils.data.latents import LatentSet
 from lsgm_utils.diffusion.ancestral import check_ancestral
+from lsgm_utils.diffusion.max_distance import largest_squared_distance
 from lsgm_utils.diffusion.objectives import EpsFn, ScoreLosses, score_losses, shared_score_losses
 from lsgm_utils.diffusion.sde import SDE
-from lsgm_utils.diffusion.spread import largest_squared_distance
 from lsgm_utils.diffusion.trace import require_traceable
 from lsgm_utils.evaluation.monitor import Monitor
 from lsgm_utils.evaluation.reader import Reader, posterior_draws, posterior_moments
@@ -26,7 +26,7 @@ from lsgm_utils.models.vae import VAE, draw
 from lsgm_utils.probability.bounds import cross_entropy_normal, sum_log_q
 from lsgm_utils.probability.tensors import Shape, normal_log_p, per_channel
 from lsgm_utils.stored import Stored, describe
-from lsgm_utils.training.activity import Activity
+from lsgm_utils.training.inactive_channels import Activity
 from lsgm_utils.training.origin import Origin
 from lsgm_utils.training.stage import Batch, Stage, group_noise, vae_pass
 from lsgm_utils.training.updater import Updater

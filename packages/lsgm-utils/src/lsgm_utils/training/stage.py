@@ -15,7 +15,7 @@ from lsgm_utils.models.vae import VAE
 from lsgm_utils.probability.tensors import Shape
 from lsgm_utils.stored import Stored
 from lsgm_utils.training.balancing import kl_coeff
-from lsgm_utils.training.guard import Guard
+from lsgm_utils.training.skipping import Guard
 from lsgm_utils.training.updater import Updater
 from trainkeel.errors import UserError
 from trainkeel.seeding import derive_seed

@@ -53,7 +53,7 @@ def check_folder(folder: Path, task: Task, run: Callable[[range], Sequence[Outco
             how = f"now fails ({errors[0]})" if errors else "gives other values"
             cause = f"differs in its simulator: for the rows from {rows.start}, this one {how}"
             raise UserError(f"{folder} was simulated by a task that {cause}; choose another --out")
-        log.warning("the simulator does not repeat itself from its seed, so an edit since %s began may pass", folder)
+        log.warning("the simulator is not reproducible, so an edit to it since %s began cannot be detected", folder)
     if folders.read_description(folder).get("code") not in (None, code_digest(task)):
         log.warning("the simulator's module has changed since %s began; its rows may come from two models", folder)
 

@@ -132,7 +132,7 @@ def build_problem(data: Simulations, model: ModelConfig, fraction: float, module
     layout, shorten = Layout(values_of(data.x).shape[1:], data.columns), False
     if isinstance(data.x, Rows):
         counts = data.x.mask.sum(1)
-        # Where sizes differ they may tell something about θ, which dropping rows would falsify.
+        # A varying number of rows may carry information about θ, so dropping rows would bias the posterior.
         least = model.min_rows or (1 if summary == "set" and np.ptp(counts) == 0 else counts.max())
         shorten = bool(least < counts.max())
         rows = int(min(least, counts.min())), int(counts.max())

@@ -6,7 +6,7 @@ from typing import Any
 from rl_tools.config import train_config
 from rl_tools.envs.making import EnvSource, with_source
 from rl_tools.stored import PACKAGE
-from rl_tools.training.pace import steps_to_spend_budget
+from rl_tools.training.train_ratio import steps_to_spend_budget
 from rl_tools.training.trainer import AgentTrainer
 from trainkeel.checkpoints import open_checkpoint, run_checkpoints
 from trainkeel.commands import refuse_other_run

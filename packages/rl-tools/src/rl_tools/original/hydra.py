@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from trainkeel.config import flatten, guess, read_yaml
+from trainkeel.config import flatten, infer_types, read_yaml
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 
@@ -77,7 +77,7 @@ class HydraConfig:
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path, self.values = Path(path), flatten(guess(read_yaml(path)))
+        self.path, self.values = Path(path), flatten(infer_types(read_yaml(path)))
 
     def __getitem__(self, key: str) -> Any:
         for _ in range(16):

@@ -23,8 +23,8 @@ from rl_tools.models.noise import TorchNoise
 from rl_tools.stored import Stored, describe
 from rl_tools.training.collector import Collector, replay_columns
 from rl_tools.training.learner import Learner
-from rl_tools.training.pace import Pace
 from rl_tools.training.replay import Arrays, Replay
+from rl_tools.training.train_ratio import Pace
 from trainkeel.errors import UserError
 from trainkeel.io import to_json
 from trainkeel.seeding import derive_seed, seeded

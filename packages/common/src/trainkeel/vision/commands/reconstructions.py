@@ -15,7 +15,7 @@ from trainkeel.vision.data.display import to_pixels
 from trainkeel.vision.data.image_set import ImageSet
 from trainkeel.vision.data.subsets import Subset
 from trainkeel.vision.metrics.similarity import psnr
-from trainkeel.vision.sources.selection import without_built_in
+from trainkeel.vision.sources.dispatch import without_built_in
 
 GRID_COLUMNS = 8
 GRID_IMAGES = 32  # The default number of images for a .png.

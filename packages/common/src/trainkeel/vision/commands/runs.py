@@ -7,8 +7,8 @@ from pathlib import Path
 from trainkeel.checkpoints.manager import run_checkpoints
 from trainkeel.errors import UserError
 from trainkeel.io.atomic import PathLike, check_output, refuse_url
+from trainkeel.vision.sources.dispatch import without_built_in
 from trainkeel.vision.sources.listing import READABLE, suffix, walk
-from trainkeel.vision.sources.selection import without_built_in
 
 
 def run_identity(out: PathLike) -> Mapping[str, str]:

@@ -16,7 +16,7 @@ from trainkeel.vision.commands.inheritance import C, inherited_data, refuse_seen
 from trainkeel.vision.data.config import EIGHT_BIT
 from trainkeel.vision.data.image_set import ImageSet
 from trainkeel.vision.data.splits import ImageData, open_images, open_run_data, repeats_training_images
-from trainkeel.vision.sources.selection import without_built_in
+from trainkeel.vision.sources.dispatch import without_built_in
 from trainkeel.vision.sources.store import Store
 
 log = logging.getLogger(__name__)

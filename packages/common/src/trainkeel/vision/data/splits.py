@@ -17,8 +17,8 @@ from trainkeel.vision.data.config import DataConfig
 from trainkeel.vision.data.image_set import ImageSet, content_fingerprint
 from trainkeel.vision.data.preprocessing import choose_preprocessing
 from trainkeel.vision.data.subsets import workers_for
+from trainkeel.vision.sources.dispatch import open_store
 from trainkeel.vision.sources.labels import relabel
-from trainkeel.vision.sources.selection import open_store
 from trainkeel.vision.sources.store import Store, Survey
 
 logger = logging.getLogger(__name__)

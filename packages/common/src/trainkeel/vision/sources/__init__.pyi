@@ -2,6 +2,7 @@ from .arrays import ArrayStore as ArrayStore
 from .arrays import Mapped as Mapped
 from .arrays import map_member as map_member
 from .arrays import map_npy as map_npy
+from .dispatch import without_built_in as without_built_in
 from .listing import READABLE as READABLE
 from .listing import SYSTEM_FILES as SYSTEM_FILES
 from .listing import UNREADABLE as UNREADABLE
@@ -11,7 +12,6 @@ from .listing import portable as portable
 from .listing import select_images as select_images
 from .listing import suffix as suffix
 from .listing import walk as walk
-from .selection import without_built_in as without_built_in
 from .store import Store as Store
 from .store import Survey as Survey
 from .store import group_headers as group_headers

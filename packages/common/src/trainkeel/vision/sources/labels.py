@@ -10,7 +10,7 @@ import numpy as np
 
 from trainkeel.errors import UserError, suggestion
 from trainkeel.io.json_text import parse_json
-from trainkeel.io.lookalikes import warn_of_lookalikes
+from trainkeel.io.typos import warn_of_lookalikes
 from trainkeel.vision.formats.limits import MAX_CLASSES
 from trainkeel.vision.sources.label_tables import TABLE_FILES, read_label_table
 from trainkeel.vision.sources.listing import portable

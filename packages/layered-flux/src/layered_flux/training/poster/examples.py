@@ -12,8 +12,16 @@ from layered_flux.designs.boxes import Box, overlap, rescale, snap
 from layered_flux.designs.design import KINDS, Design, Layer
 from layered_flux.designs.pictures import on_grey, size_of
 from layered_flux.posters.image_ops import cut_out, largest_channel, relative_to, resize
+from layered_flux.posters.network_inputs import (
+    MAX_ZOOM,
+    PAGE_SIZES,
+    Crop,
+    crop_of,
+    cues_of,
+    nearest_size,
+    region_around,
+)
 from layered_flux.posters.networks import CELL
-from layered_flux.posters.views import MAX_ZOOM, PAGE_SIZES, Crop, crop_of, cues_of, nearest_size, region_around
 
 Example = dict[str, np.ndarray]
 LAYER_SLOTS = 48  # The finder learns at most this many layers of a page, the topmost ones.

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lsgm_utils.data.pixels import change_bit_length, symmetrize_image_data
-from lsgm_utils.diffusion.spread import largest_squared_distance
+from lsgm_utils.diffusion.max_distance import largest_squared_distance
 from lsgm_utils.probability.tensors import per_row
 from trainkeel.torch import evaluating
 

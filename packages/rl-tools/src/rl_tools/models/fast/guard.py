@@ -51,7 +51,7 @@ def is_autocast(x: Tensor) -> bool:
 def source_checksum() -> int | None:
     """Return a checksum of the code that the fast loops copy, or None if its source is not available."""
     methods = [method for cls in COPIED_CLASSES for method in vars(cls).values() if callable(method)]
-    # Two are looked up in `rssm`, since an edit there may give their names to other functions.
+    # `sample_one_hot` and `by_block` are looked up in `rssm`, so that rebinding either name there is noticed.
     functions = [vars(rssm).get("sample_one_hot"), vars(rssm).get("by_block"), noise.log_unimix, noise.one_hot_max]
     return _checksum(*(getattr(function, "__code__", None) for function in [*methods, *functions, Actor.forward]))
 

@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from tokenizer_train.original.translation.arithmetic import calculate
-from trainkeel.config import Text, check_growth, guess, parse_value, read_yaml
+from trainkeel.config import Text, check_growth, infer_types, parse_value, read_yaml
 from trainkeel.errors import UserError
 
 VERSION = tuple(map(int, omegaconf.__version__.split(".")[:2]))
@@ -57,9 +57,9 @@ def merge(layers: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any]) -> 
     register: Any = OmegaConf.register_new_resolver if VERSION < (2, 4) else OmegaConf.register_resolver
     register("eval", calculate, replace=True)
     try:
-        config = OmegaConf.merge({}, *(guess(dict(layer)) for layer in layers))
+        config = OmegaConf.merge({}, *(infer_types(dict(layer)) for layer in layers))
         for key, value in overrides.items():
-            OmegaConf.update(config, key, guess(value))
+            OmegaConf.update(config, key, infer_types(value))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]:.200}") from error
     except RecursionError:

@@ -13,8 +13,8 @@ from layered_flux.designs.design import KINDS
 from layered_flux.designs.pictures import size_of
 from layered_flux.posters.box_overlap import box_area, box_iou
 from layered_flux.posters.image_ops import resize
+from layered_flux.posters.network_inputs import PAGE_SIZES, nearest_size
 from layered_flux.posters.networks import CELL, Finder
-from layered_flux.posters.views import PAGE_SIZES, nearest_size
 
 # Test-time augmentation: the votes are averaged over views. Each has a zoom, a mirror flag and an order of channels.
 Views = Sequence[tuple[float, bool, tuple[int, int, int]]]

@@ -8,20 +8,20 @@ import numpy as np
 
 from layered_flux.designs.boxes import Box, rescale, snap, union, window
 from layered_flux.designs.pictures import size_of
-from layered_flux.posters.backings import find_backing, without_backing
+from layered_flux.posters.backing_discs import find_backing, without_backing
 from layered_flux.posters.box_overlap import box_area, box_iou, shared_area
+from layered_flux.posters.candidates import CLOSE_UP, VIEWS, Candidate, find_candidates
 from layered_flux.posters.filling.blending import blend_holes, snap_to_flat_colours
-from layered_flux.posters.finding import CLOSE_UP, VIEWS, Candidate, find_candidates
 from layered_flux.posters.image_ops import cut_out, relative_to, resize
 from layered_flux.posters.masks import dilate
 from layered_flux.posters.matting import Estimate
+from layered_flux.posters.network_inputs import region_around
 from layered_flux.posters.networks import PosterNetworks
 from layered_flux.posters.paragraphs import Line, lines_of, paragraphs
 from layered_flux.posters.peeling import Peeler
 from layered_flux.posters.primitives import fit_primitive
 from layered_flux.posters.regions import leftovers, looks_like_a_photograph, plain_regions
 from layered_flux.posters.tidying import has_crisp_outline, is_plain_shape, shows_outline
-from layered_flux.posters.views import region_around
 
 MAX_SIDE = 1100  # A larger picture is scaled down to this before boxes are searched.
 MIN_SIDE = 12  # A picture with a shorter side has no layers.

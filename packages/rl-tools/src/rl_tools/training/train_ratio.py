@@ -84,6 +84,6 @@ class Pace:
 
 
 def steps_to_spend_budget(config: TrainConfig, step: int, pace: Mapping[str, Any]) -> int:
-    """Return `config.most_updates` for a run that has reached `step`, possibly with another train ratio."""
+    """Bound the updates needed to reach `env.steps`, for a run resumed at `step` with any train ratio."""
     left = (config.env.steps or 0) / config.env.action_repeat - pace["actions"]
     return math.ceil(step + pace["due"] + left / config.actions_per_update) + 1  # type: ignore[no-any-return]

@@ -105,7 +105,7 @@ class Body:
         solid = coverage > np.where(self.visible | (peeled.quality > 0.7), 127, 90)
         attached = connected_to(differs | solid, solid)
         solid |= attached & erode(differs | solid, 1)
-        # Away from the outline, a pixel is either in or out. Grey values there are the network's doubt, not glass.
+        # Away from the outline, a pixel is either in or out. Partial alpha there is uncertainty, not transparency.
         coverage[solid & (coverage <= 127)] = 200
         coverage[erode(solid, 1)] = 255
         coverage[~dilate(solid, 1) & ~dilate(differs, 1)] = 0
