@@ -2,11 +2,12 @@
 
 `splitter.py` runs four steps:
 
-1. Find the layers' boxes, unless they are given: `choosing`, with `finding`, `regions` and `paragraphs`.
+1. Find the layers' boxes, unless they are given: `detection`, with `candidates`, `regions` and `paragraphs`.
 2. Matte and remove the layers from the top down: `peeling`, with `matting`, `tidying`, `primitives`, `bands`,
-   `backings`, `shadows` and `translucency`.
+   `backing_discs`, `shadows` and `translucency`.
 3. Inpaint the background: `filling`.
-4. Solve each layer's exact alpha and colours from the bottom up: `rebuilding`, with `shading`, `bodies` and `unmixing`.
+4. Solve each layer's exact alpha and colours from the bottom up: `rebuilding`, with `shading`, `opaque_layers` and
+   `unmixing`.
 
 These words mean the same in every file:
 
