@@ -103,7 +103,7 @@ def parse_value(text: str, origin: str) -> Any:
         if root is None:
             return Text("")
         _check(root, origin, MAX_NODES, 0)
-        return loader.construct_document(root)  # type: ignore[no-untyped-call]
+        return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{origin}{line}: not valid YAML ({error.problem})") from error
