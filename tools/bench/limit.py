@@ -119,5 +119,7 @@ def share(name: str, size: str, precision: str) -> Row:
 
 
 def matmul_share() -> list[Row]:
-    cases = [(name, "mid", precision) for name in KINDS for precision in DTYPES]
+    # A CPU without bfloat16 instructions emulates them, which is very slow and says nothing about our code.
+    has_bf16 = device().type != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    cases = [(name, "mid", precision) for name in KINDS for precision in (DTYPES if has_bf16 else ["fp32"])]
     return [share(*case) for case in cases if (case[0], case[2]) != ("posterior", "bf16")]  # mdn-jax refuses bf16.

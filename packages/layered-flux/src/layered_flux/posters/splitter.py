@@ -1,12 +1,14 @@
 """The splitter's public class, which runs the four steps, and the loading of its shipped weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
+from threadpoolctl import threadpool_limits
 
 from layered_flux.designs.boxes import Box, checked_box, snap
 from layered_flux.designs.design import KINDS, MAX_LAYERS, Design, Layer
@@ -25,6 +27,13 @@ from trainkeel.torch import fingerprint
 WEIGHTS = Path(__file__).with_name("weights.safetensors")
 MIN_SIDE = 8  # The shortest side, in pixels, of a picture that may have layers.
 METHOD = 1  # Raise this version when the same weights give other layers, so that stored results are computed again.
+
+
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """Keep NumPy and SciPy on one thread. Our fits are small, so more threads only spin on the networks' cores."""
+    with threadpool_limits(1, "blas"):
+        yield
 
 
 class PosterSplitter:
@@ -47,6 +56,7 @@ class PosterSplitter:
         """A hash of the weights and of the method's version. Equal fingerprints give equal layers."""
         return digest_of(METHOD, fingerprint(self.networks))
 
+    @_one_blas_thread()
     def find_boxes(self, image: Picture) -> list[tuple[Box, str]]:
         """Find the layers that a picture seems to have.
 
@@ -61,6 +71,7 @@ class PosterSplitter:
         """
         return choose_boxes(self.networks, np.ascontiguousarray(on_grey(read_rgba(image))))
 
+    @_one_blas_thread()
     def decompose(
         self,
         image: Picture,
