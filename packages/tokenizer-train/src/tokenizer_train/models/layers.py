@@ -28,7 +28,10 @@ def matmul_dtype(x: Tensor) -> torch.dtype:
 
 def unit(x: Tensor) -> Tensor:
     """Scale x to unit length along its last axis, in float32."""
-    return F.normalize(x.float(), dim=-1)
+    x = x.float()
+    # This equals F.normalize, whose backward pass makes more passes over x. The floor keeps a zero vector finite.
+    squared_length = x.square().sum(-1, keepdim=True).clamp_min(1e-24)
+    return x * squared_length.rsqrt()
 
 
 class Norm(nn.Module):
