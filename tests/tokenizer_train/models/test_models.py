@@ -10,8 +10,8 @@ import tokenizer_train as tt
 from tests.tokenizer_train.recordings import NAMES, Recording
 from tokenizer_train.config import PRESETS, DiscriminatorConfig, LossConfig
 from tokenizer_train.models import quantizer
-from tokenizer_train.models.layers import unit
 from tokenizer_train.models.sampling import sample_ids
+from tokenizer_train.models.unit_length import unit
 from tokenizer_train.training.gan import Adversary, adaptive_weight
 from tokenizer_train.training.perceptual import PerceptualLoss
 from trainkeel import UserError
@@ -44,6 +44,12 @@ def test_a_row_of_zeros_has_a_finite_norm_and_gradient():
     x = torch.zeros(2, 8, requires_grad=True)
     y = unit(x)
     assert not y.any() and torch.autograd.grad(y.sum(), x)[0].isfinite().all()
+
+
+def test_unit_length_has_the_value_and_gradient_of_normalize():
+    x, pull = torch.randn(3, 5, 8, requires_grad=True), torch.randn(3, 5, 8)
+    got, expected = ((y, *torch.autograd.grad(y, x, pull)) for y in (unit(x), torch.nn.functional.normalize(x, dim=-1)))
+    torch.testing.assert_close(got, expected)
 
 
 def test_a_large_batch_gives_the_same_result():

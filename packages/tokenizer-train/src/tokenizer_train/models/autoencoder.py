@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from tokenizer_train.models.generator import ImageGenerator
-from tokenizer_train.models.layers import full_precision, unit
+from tokenizer_train.models.layers import full_precision
 from tokenizer_train.models.quantizer import nearest_codes
 from tokenizer_train.models.tokenizer import Tokenizer
+from tokenizer_train.models.unit_length import unit
 from trainkeel.errors import UserError
 
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tokenizer_train.models.config import BlocksConfig
+from tokenizer_train.models.unit_length import unit
 from trainkeel.torch.kernels import Linear, attention, linear, rotate
 
 
@@ -24,14 +25,6 @@ def matmul_dtype(x: Tensor) -> torch.dtype:
     """Return the dtype in which matmuls currently run on x's device."""
     is_mixed = not x.is_meta and torch.is_autocast_enabled(x.device.type)
     return torch.get_autocast_dtype(x.device.type) if is_mixed else torch.float32
-
-
-def unit(x: Tensor) -> Tensor:
-    """Scale x to unit length along its last axis, in float32."""
-    x = x.float()
-    # This equals F.normalize, whose backward pass makes more passes over x. The floor keeps a zero vector finite.
-    squared_length = x.square().sum(-1, keepdim=True).clamp_min(1e-24)
-    return x * squared_length.rsqrt()
 
 
 class Norm(nn.Module):

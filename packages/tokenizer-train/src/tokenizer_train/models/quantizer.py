@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tokenizer_train.models.layers import full_precision, unit
+from tokenizer_train.models.layers import full_precision
+from tokenizer_train.models.unit_length import unit
 from trainkeel.torch.kernels import use_fast_path
 
 # The number of similarities that are held at once. On a CPU, they should fit in its cache.

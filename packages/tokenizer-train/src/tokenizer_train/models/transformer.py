@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tokenizer_train.models.config import BlocksConfig
-from tokenizer_train.models.layers import Block, LayerCache, Modulation, Norm, full_precision, matmul_dtype, unit
+from tokenizer_train.models.layers import Block, LayerCache, Modulation, Norm, full_precision, matmul_dtype
+from tokenizer_train.models.unit_length import unit
 from trainkeel.torch.kernels import Linear
 
 INIT_STD = 0.02
