@@ -1,10 +1,10 @@
+from .checkpoints.checkpoint import Checkpoint as Checkpoint
 from .checkpoints.inspection import inspect_run as inspect_run
-from .checkpoints.manager import Checkpoint as Checkpoint
 from .checkpoints.manager import Checkpoints as Checkpoints
-from .checkpoints.manager import open_checkpoint as open_checkpoint
-from .checkpoints.manager import write_export as write_export
+from .checkpoints.opening import open_checkpoint as open_checkpoint
 from .checkpoints.serialization import FolderState as FolderState
 from .checkpoints.serialization import Stateful as Stateful
+from .checkpoints.writing import write_export as write_export
 from .commands.cli import CommandLine as CommandLine
 from .config.presets import Presets as Presets
 from .config.run_keys import RunConfig as RunConfig

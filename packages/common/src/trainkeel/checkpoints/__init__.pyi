@@ -4,10 +4,10 @@ from .atomic_folder import read_manifest as read_manifest
 from .atomic_folder import share_earlier as share_earlier
 from .atomic_folder import write_atomic_folder as write_atomic_folder
 from .cache import cached_rows as cached_rows
-from .manager import Checkpoint as Checkpoint
-from .manager import open_checkpoint as open_checkpoint
+from .checkpoint import Checkpoint as Checkpoint
 from .manager import run_checkpoints as run_checkpoints
-from .manager import write_export as write_export
+from .opening import open_checkpoint as open_checkpoint
 from .serialization import Part as Part
 from .serialization import read_tree as read_tree
 from .serialization import write_tree as write_tree
+from .writing import write_export as write_export

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from trainkeel.checkpoints.atomic_folder import MANIFEST
-from trainkeel.checkpoints.manager import Checkpoint, run_checkpoints, score
+from trainkeel.checkpoints.checkpoint import Checkpoint, score
+from trainkeel.checkpoints.manager import run_checkpoints
 from trainkeel.checkpoints.read_locks import hold
 from trainkeel.errors import UserError
 from trainkeel.io.atomic import PathLike, refuse_url

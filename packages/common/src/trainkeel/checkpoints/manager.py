@@ -1,129 +1,26 @@
-"""Saves, finds, verifies and prunes checkpoints, and writes exports."""
+"""Saves, finds and prunes a run's checkpoints."""
 
-import json
 import logging
 import math
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from trainkeel.checkpoints.atomic_folder import MANIFEST, AtomicFolder, find_damage, read_manifest, sharing
-from trainkeel.checkpoints.read_locks import hold, withdraw
-from trainkeel.checkpoints.serialization import FolderState, Snapshot, State, load_part, read_tree
+from trainkeel.checkpoints.atomic_folder import sharing
+from trainkeel.checkpoints.checkpoint import Checkpoint, Ranking, first_intact
+from trainkeel.checkpoints.read_locks import withdraw
+from trainkeel.checkpoints.serialization import State
+from trainkeel.checkpoints.writing import Buffers, begin_write
 from trainkeel.errors import UserError
-from trainkeel.io.atomic import PathLike, check_output, clear_temporaries, temporary_beside, to_json, unused_name
-from trainkeel.io.hub import local_folder
-from trainkeel.io.ownership import CHECKPOINT, EXPORT, foreign_files, has_checkpoint_manifest
+from trainkeel.io.atomic import PathLike, clear_temporaries, unused_name
+from trainkeel.io.ownership import CHECKPOINT, foreign_files, has_checkpoint_manifest
 from trainkeel.ranks import Ranks
 
 log = logging.getLogger(__name__)
-ABOUT = "config.json"
-Ranking = tuple[str, Literal["min", "max"]]  # A metric, and which way is better.
-Buffers = dict[str, dict[str, Any]]  # Copies of tensors, by part and key.
-
-
-class Checkpoint:
-    """One checkpoint or export, for reading. Use `open_checkpoint` to find and verify one.
-
-    Args:
-        path: Its folder.
-    """
-
-    def __init__(self, path: PathLike) -> None:
-        self.path = Path(path)
-
-    @cached_property
-    def about(self) -> dict[str, Any]:
-        """The metadata: `step`, `parts`, `metrics`, `config` and `info`. It is empty if it cannot be read."""
-        try:
-            return dict(json.loads((self.path / ABOUT).read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return {}
-
-    @property
-    def step(self) -> int:
-        """The training step at which it was saved."""
-        named = re.fullmatch(r"step_(\d+)", self.path.name)
-        return int(named[1] if named else self.about["step"])
-
-    def damage(self, unread: Collection[str] = ()) -> str | None:
-        """Verify every file against its checksum.
-
-        Args:
-            unread: Parts with folders of their own that need not be checked.
-
-        Returns:
-            The first verification error, or None if there is none.
-        """
-        return find_damage(self.path, unread) or (None if "parts" in self.about else "it is not a checkpoint")
-
-    def score(self, ranking: Ranking | None) -> float:
-        """Turn a metric into a score for which higher is better.
-
-        Args:
-            ranking: The metric's name, and "min" or "max" for the better direction.
-
-        Returns:
-            The score, or −inf if there is no ranking or the metric was not measured at this step.
-        """
-        return score(self.about.get("metrics", {}), ranking)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.about["parts"]
-
-    def read(self, name: str) -> Any:
-        """Read one part.
-
-        Args:
-            name: The part's name, such as "model".
-
-        Returns:
-            Its state dict.
-
-        Raises:
-            UserError: If the checkpoint has no such part.
-        """
-        self._require([name])
-        return read_tree(self.path, name)
-
-    def load_into(self, state: State, sharded: bool = False) -> None:
-        """Load the saved parts into live objects.
-
-        Args:
-            state: The objects to restore, by the names of their parts.
-            sharded: Whether each rank reads only its own shards. Every rank must then call this.
-
-        Raises:
-            UserError: If the checkpoint lacks one of the parts.
-        """
-        self._require(state)
-        for name, part in state.items():
-            if isinstance(part, FolderState):
-                part.load_from((self.path / name).absolute())
-            elif isinstance(part, dict):
-                saved = self.read(name)
-                self._require((f"{name}.{key}" for key in part), [f"{name}.{key}" for key in saved])
-                part.update(saved)
-            else:
-                load_part(self.path, name, part, sharded)
-
-    def _require(self, names: Iterable[str], saved: Iterable[str] | None = None) -> None:
-        if missing := sorted(set(names) - set(self.about["parts"] if saved is None else saved)):
-            raise UserError(f"{self.path} holds no state for {', '.join(missing)}")
-
-
-def score(metrics: Mapping[str, Any], ranking: Ranking | None) -> float:
-    """Return the ranking metric as a score for which higher is better, or −inf if it is missing or not finite."""
-    value = metrics.get(ranking[0]) if ranking else None
-    if ranking is None or not isinstance(value, int | float) or not math.isfinite(value):
-        return -math.inf
-    return value if ranking[1] == "max" else -value
 
 
 class Checkpoints:
@@ -187,7 +84,7 @@ class Checkpoints:
         """
         self.wait()
         self._verified.clear()  # What is about to be loaded is always read anew.
-        return self.ranks.on_main(lambda: _first_intact(self.all()[::-1], self.folder, self._damage))
+        return self.ranks.on_main(lambda: first_intact(self.all()[::-1], self.folder, self._damage))
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step_{step:08d}"
@@ -237,7 +134,7 @@ class Checkpoints:
         older = earlier[-2] if len(earlier) > 1 else None
         # The two newest checkpoints share no file, so that one can stand in for the other.
         with sharing(older, newest) if self.keep > 1 else sharing(newest):
-            seal = _begin(target, CHECKPOINT, state, about, self.ranks, buffers)
+            seal = begin_write(target, CHECKPOINT, state, about, self.ranks, buffers)
 
         def finish() -> None:
             seal()
@@ -373,159 +270,8 @@ def _stamp(folder: Path) -> object:
     return {path: (about.st_size, about.st_mtime_ns) for path, about in files.items()}
 
 
-def _begin(
-    target: Path, kind: str, state: State, about: Mapping[str, Any], ranks: Ranks, buffers: Buffers | None = None
-) -> Callable[[], None]:
-    """Copy the state on all ranks, and return a function with which rank 0 finishes writing the checkpoint."""
-    for name in state:
-        if not re.fullmatch(r"[\w-]+", name) or f"{name}.json" in (ABOUT, MANIFEST):
-            raise ValueError(f"{name!r} cannot name a part: use letters, digits, _ and -, and not config or manifest")
-    description = to_json({**about, "parts": list(state)}, indent=1)
-    snapshots: list[Snapshot] = []
-
-    def own_files(folder: Path) -> None:
-        for name, part in state.items():
-            if isinstance(part, FolderState):
-                (folder / name).mkdir(exist_ok=True)
-                part.save_to(folder / name)
-            elif ranks.is_main or ranks.sharded:
-                kept = buffers.setdefault(name, {}) if buffers is not None and ranks.is_main else None
-                snapshots.append(Snapshot(name, part if isinstance(part, dict) else part.state_dict(), kept))
-
-    def shards(folder: Path) -> None:
-        for snapshot in snapshots:
-            snapshot.write_shards(folder)
-
-    def rest(folder: Path) -> None:
-        for snapshot in snapshots:
-            snapshot.write(folder)
-        (folder / ABOUT).write_text(description)
-
-    draft = AtomicFolder(target, ranks)
-    draft.fill(own_files)
-    if ranks.sharded:  # This is a separate step, so that no rank waits in a collective for one that has failed.
-        draft.fill(shards)
-    return lambda: draft.seal(kind, rest)
-
-
-def _first_intact(
-    candidates: list[Checkpoint], folder: Path, verify: Callable[[Checkpoint], str | None]
-) -> Checkpoint | None:
-    """Return the first candidate that verifies, and warn about those before it. Raise if all of them are damaged."""
-    skipped: list[str] = []
-    for checkpoint in candidates:
-        if (damage := verify(checkpoint)) is None:
-            for line in skipped:
-                log.warning("skipped the damaged checkpoint %s", line)
-            return checkpoint
-        skipped.append(f"{checkpoint.path.name} ({damage})")
-    if skipped:
-        raise UserError(f"no checkpoint in {folder} verifies: {'; '.join(skipped)}")
-    return None
-
-
 def run_checkpoints(run: Path) -> Checkpoints:
     """Return the checkpoints of a run folder, with the ranking that the newest one recorded."""
     store = Checkpoints(run / "checkpoints")
     store.ranking = next((c.about["ranking"] for c in store.all()[::-1] if "ranking" in c.about), None)
     return store
-
-
-def open_checkpoint(path: PathLike, which: str | int = "best", unread: Collection[str] = ()) -> Checkpoint:
-    """Verify and open an export, a checkpoint, or one of a run's checkpoints.
-
-    A run that is still training does not prune the checkpoint while the returned object lives.
-
-    Args:
-        path: A folder, or `OWNER/NAME` for an export on the Hugging Face Hub.
-        which: For a run: "best", "last" or a step. If the run ranks no checkpoints, the best one is the last.
-        unread: Parts with folders of their own that the caller will not read. They may be damaged or missing.
-
-    Returns:
-        The verified checkpoint.
-
-    Raises:
-        UserError: If there is no such checkpoint, or if it is damaged.
-    """
-    path = local_folder(path)
-    while True:
-        with suppress(_Pruned):  # A newer one has then taken its place.
-            return _open(path, which, unread)
-
-
-class _Pruned(Exception):
-    """A checkpoint was pruned after it was listed and before it was locked."""
-
-
-def _open(path: Path, which: str | int, unread: Collection[str]) -> Checkpoint:
-    def verify(checkpoint: Checkpoint) -> str | None:
-        if not hold(checkpoint, checkpoint.path):
-            raise _Pruned
-        return checkpoint.damage(unread)
-
-    if not path.is_dir():
-        raise UserError(f"{path} is not a folder" if path.exists() else f"{path} does not exist")
-    if (path / "checkpoints").is_dir():
-        store = run_checkpoints(path)
-        found = store.all()[::-1]
-        if which == "best":
-            found.sort(key=lambda checkpoint: -checkpoint.score(store.ranking))
-        if which in ("best", "last") and (checkpoint := _first_intact(found, store.folder, verify)):
-            return checkpoint
-        steps = {str(checkpoint.step): checkpoint.path for checkpoint in found}
-        if str(which) not in steps:
-            there = f"choose best, last or a step: {', '.join(steps)}" if steps else "it has saved none yet"
-            raise UserError(f"{path} has no checkpoint {which!r}; {there}")
-        path = steps[str(which)]
-    elif not (path / MANIFEST).exists():
-        raise UserError(f"{path} is not a run folder, a checkpoint or an export")
-    checkpoint = Checkpoint(path)
-    if damage := verify(checkpoint):
-        raise UserError(f"{path} is damaged: {damage}")
-    if which not in ("best", "last") and str(which) != str(checkpoint.step):
-        raise UserError(f"{path} holds only step {checkpoint.step}, not {which}")
-    return checkpoint
-
-
-def write_export(folder: PathLike, state: State, **about: Any) -> Path:
-    """Write weights and their metadata for sharing. An earlier export is replaced, but nothing else is.
-
-    Args:
-        folder: The export's folder.
-        state: The objects to save, by the names of their parts.
-        about: Plain values for the metadata, such as `step`, `config` and `info`.
-
-    Returns:
-        The folder.
-
-    Raises:
-        UserError: If the folder holds anything other than an export.
-
-    Example:
-        >>> folder = write_export("model", {"head": {"bias": 0.5}}, step=7)
-        >>> open_checkpoint(folder).read("head")
-        {'bias': 0.5}
-    """
-    folder = check_output(folder, folder=True)
-    if folder.exists():
-        kind, files = read_manifest(folder) or ("", {})
-        ours = {MANIFEST, *files} if kind == EXPORT else set()
-        if others := sorted(path.name for path in folder.iterdir() if path.name not in ours):
-            raise UserError(f"{folder} holds {others[0]}, which is no part of an export; choose an empty folder")
-    if folder.exists() and (folder.samefile(Path.cwd()) or folder.resolve().is_mount()):
-        _export_in_place(folder, state, about)
-    else:
-        _begin(folder, EXPORT, state, about, Ranks())()
-    return folder
-
-
-def _export_in_place(folder: Path, state: State, about: Mapping[str, Any]) -> None:
-    """Export without renaming the folder, which would leave the shell in a deleted one, and which a mount refuses."""
-    earlier, staged = list(folder.iterdir()), temporary_beside(folder / MANIFEST)
-    _begin(staged, EXPORT, state, about, Ranks())()
-    for path in earlier:
-        if not (staged / path.name).exists():
-            path.unlink()
-    for path in sorted(staged.iterdir(), key=lambda path: path.name == MANIFEST):  # It verifies only once all are in.
-        path.replace(folder / path.name)
-    staged.rmdir()

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
-from trainkeel.checkpoints.manager import open_checkpoint, run_checkpoints, write_export
+from trainkeel.checkpoints.manager import run_checkpoints
+from trainkeel.checkpoints.opening import open_checkpoint
+from trainkeel.checkpoints.writing import write_export
 from trainkeel.config.overrides import Overrides, absolute_paths, named_keys
 from trainkeel.config.run_keys import HasRun
 from trainkeel.config.schema import flatten, load_config, to_dict

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainkeel.checkpoints.manager import run_checkpoints, score
+from trainkeel.checkpoints.checkpoint import score
+from trainkeel.checkpoints.manager import run_checkpoints
 from trainkeel.config.schema import flatten
 from trainkeel.config.yaml_text import infer_types, parse_value
 from trainkeel.errors import UserError

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from trainkeel.checkpoints.manager import Checkpoint
+from trainkeel.checkpoints.checkpoint import Checkpoint
 from trainkeel.checkpoints.serialization import State
 from trainkeel.config.schema import fixed_keys, flatten, to_dict
 from trainkeel.errors import UserError

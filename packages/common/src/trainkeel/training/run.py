@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from trainkeel.checkpoints.manager import Checkpoints, Ranking, score
+from trainkeel.checkpoints.checkpoint import Ranking, score
+from trainkeel.checkpoints.manager import Checkpoints
 from trainkeel.checkpoints.read_locks import release_all
 from trainkeel.checkpoints.serialization import State
 from trainkeel.config.run_keys import HasRun, RunConfig
