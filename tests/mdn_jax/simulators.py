@@ -40,3 +40,14 @@ def hanging(folder, batched=False):
         return 2 * theta
 
     return mdn_jax.Task(lambda rng, n=1: rng.random((n, 1)), simulator, batched=batched)
+
+
+def triangle():
+    """The prior is the triangle 0 < a < b < 1, which the supports do not say. x is θ with a little noise."""
+    return mdn_jax.Task(
+        lambda rng, n: np.sort(rng.random((n, 2)), 1),
+        lambda rng, theta: rng.normal(theta, 0.03),
+        ["a", "b"],
+        ["unit", "unit"],
+        batched=True,
+    )

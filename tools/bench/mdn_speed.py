@@ -37,7 +37,11 @@ def mdn_vs_sbi() -> list[Row]:
             jax.clear_caches()
             posteriors[model], ours = _timed(partial(fit, data.theta, data.x, support=data.supports, model=model))
             times.append(ours)
-    rows: list[Row] = []
+    jax.clear_caches()
+    accurate, ours = _timed(partial(fit, data.theta, data.x, support=data.supports, preset="accurate"))
+    densities = np.mean(accurate.log_prob(test.theta, test.x)), sbi_log_density(flow, test)
+    row = {"case": "train `--preset accurate`", "peer": peer, **compare([ours], [theirs]), "target": 1}
+    rows: list[Row] = [row | {"test log densities": "{:.2f}, {:.2f}".format(*densities)}]
     for model, posterior in posteriors.items():
         row = {"case": f"train `{model}`", "peer": peer, **compare(seconds[model], [theirs] * REPEATS), "target": 5}
         densities = np.mean(posterior.log_prob(test.theta, test.x)), sbi_log_density(flow, test)

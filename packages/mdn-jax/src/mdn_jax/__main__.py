@@ -11,6 +11,10 @@ from trainkeel.commands import TRAINING, CommandLine, add_allow_code, add_import
 _call = partial(calling, mdn_jax)
 
 
+def _labels(text: str) -> dict[str, str]:
+    return {name.strip(): label.strip() for name, _, label in (entry.partition("=") for entry in text.split(","))}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one verb and return its exit status."""
     cli = CommandLine("mdn-jax", "Amortised Bayesian inference: from a simulator or a table to a calibrated posterior.")
@@ -30,7 +34,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--draws", type=int, default=4000, help="draws per observation (default: 4000)")
     add_seed(parser)
     parser.add_argument("--summary-out", metavar="FILE", help="the summary table, as .csv")
-    parser.add_argument("--plot", metavar="FILE", help="a corner plot of the first observation, as .png")
+    parser.add_argument("--plot", metavar="FILE", help="a corner plot of the first observation: .png, .pdf or .svg")
+    explanation = "run the simulator for predictive checks, as a figure or as ArviZ's .nc"
+    parser.add_argument("--predictive", metavar="FILE", help=explanation)
+    explanation = "condition on categorical parameters, as for the posterior within one model"
+    parser.add_argument("--given", metavar="NAME=LABEL,...", type=_labels, help=explanation)
     add_allow_code(parser)
 
     summary = "test calibration (SBC, coverage, TARP, C2ST, log density), as JSON with a verdict"

@@ -20,6 +20,7 @@ from trainkeel.config import (
 
 PRESETS = Presets(Path(__file__).with_name("presets"))
 BUILT_IN_SUMMARIES = ("set", "sequence", "flat")
+MEMBERS, MAX_MEMBERS = ("joint", "copula", "flow", "likelihood"), 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +37,10 @@ class DataConfig:
     parameters: tuple[str, ...] = ()  # The columns that are θ. For an NPZ file, the names to give them.
     observations: tuple[str, ...] = ()  # The columns that are x. By default all other columns are.
     ignore: tuple[str, ...] = ()  # Columns to leave out of that default.
-    # Each parameter's support, by its name: [low, high], real, positive, unit or count.
+    # Each parameter's support, by its name: [low, high], real, positive, unit, count or {categories: [a, b]}.
     support: dict[str, Any] = field(default_factory=dict)
+    # Allow missing cells in x. Training keeps those of its rows, and hides this share of the others on average.
+    missing: float | None = within(None, 0, 0.9)
     group: str | None = None  # In a table with a row per trial or time, the column that names the simulation.
     time: str | None = None  # In such a table, the column of times.
     decimal: Literal["auto", "point", "comma"] = "auto"  # A CSV's decimal mark. auto takes the one that a cell proves.
@@ -58,12 +61,40 @@ class CopulaConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FlowConfig:
+    """The coupling layers of the spline flow, which follow the trunk."""
+
+    layers: int = within(4, 2, 64)  # The number of coupling layers.
+    bins: int = within(8, 2, 64)  # The number of bins in each spline.
+    width: int = within(64, 1, 8192)  # The width of each layer's two hidden layers.
+    lr_factor: float = at_least(0.5, 0)  # The flow's learning rate, as a multiple of optimizer.lr.
+
+
+@dataclass(frozen=True, kw_only=True)
+class LikelihoodConfig:
+    """The mixture q(x | θ) that `likelihood` stands for in model.ensemble."""
+
+    # The ensemble's likelihoods take these sizes of the mixture in turn, so that validation can choose among them.
+    components: tuple[int, ...] = within((1, 1, 4), 1, 256)
+    weight_decay: tuple[float, ...] = at_least((0.1, 2.0, 0.2), 0)  # They take these weight decays in turn too.
+    hidden: tuple[int, ...] = within((64, 64, 64, 64), 1, 8192)  # The layer widths of each network.
+    pace: int = within(2, 1, 100)  # The updates of a single component in a step, as a multiple of optimizer.updates.
+
+    def __post_init__(self) -> None:
+        for key in ("components", "weight_decay"):
+            require(bool(getattr(self, key)), key, "expected at least one value")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """The density and the networks that give it."""
 
-    # joint is one mixture on all of θ, and copula is one for each parameter with a copula between them. auto is joint,
-    # unless there is a count or the family is native.
-    kind: Literal["auto", "joint", "copula"] = "auto"
+    # joint is one mixture on all of θ, copula is one for each parameter with a copula between them, and flow is a
+    # spline flow. auto is joint, unless the family is native, or there is a count and a model.copula key is set.
+    kind: Literal["auto", "joint", "copula", "flow"] = "auto"
+    # Train these networks side by side, and let validation weigh them. Each is joint, copula, flow or likelihood.
+    ensemble: tuple[str, ...] = ()
+    screen: bool = False  # Ignore the columns of x in which tests find no trace of θ.
     # gaussian uses Gaussians after a log or probit. native uses Gamma, Beta and negative binomial, and needs a copula.
     family: Literal["gaussian", "native"] = "gaussian"
     # The size of the mixture. null gives 20 for up to 3 parameters, 10 for up to 8, else 5, and 8 under a copula.
@@ -77,11 +108,18 @@ class ModelConfig:
     # Also train on observations that are shortened to as few rows as this. It defaults to 1 for sets of one size.
     min_rows: int | None = at_least(None, 1)
     copula: CopulaConfig = CopulaConfig()
+    flow: FlowConfig = FlowConfig()
+    likelihood: LikelihoodConfig = LikelihoodConfig()
 
     def __post_init__(self) -> None:
         known = self.summary in (None, PYTHON_OBJECT, *BUILT_IN_SUMMARIES) or is_factory(str(self.summary))
         require(known, "summary", f"expected set, sequence, flat or module:factory, got {self.summary!r}")
-        require(self.kind != "joint" or self.family == "gaussian", "family", "native needs model.kind=copula")
+        kinds = {self.kind, *self.ensemble}
+        require(kinds <= {"auto", "copula"} or self.family == "gaussian", "family", "native needs model.kind=copula")
+        for kind in self.ensemble:
+            require(kind in MEMBERS, "ensemble", f"expected joint, copula, flow or likelihood, got {kind!r}")
+        require(set(self.ensemble) != {"likelihood"}, "ensemble", "a likelihood needs a posterior network beside it")
+        require(len(self.ensemble) <= MAX_MEMBERS, "ensemble", f"the limit is {MAX_MEMBERS} networks")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +143,18 @@ class OptimizerConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RoundsConfig:
+    """Sequential inference, which spends the simulations on one observation."""
+
+    observation: str | None = None  # A CSV or NPZ file with that observation. With null there is one round.
+    count: int = within(4, 2, 100)  # The number of rounds, which share data.simulations equally.
+    tail: float = within(1e-3, 1e-6, 0.1)  # The share of the posterior that the next round's region may leave out.
+    # The most draws from the prior in search of one round's θ. If too few fall in the region, it is widened.
+    candidates: int = within(5_000_000, 1, 10**9)
+    workers: int = within(0, 0, 1024)  # The processes that simulate. With 0, the training process does.
+
+
+@dataclass(frozen=True, kw_only=True)
 class EvalConfig:
     """The calibration tests."""
 
@@ -123,6 +173,7 @@ class TrainConfig:
     data: DataConfig = DataConfig()
     model: ModelConfig = fixed(ModelConfig())
     optimizer: OptimizerConfig = OptimizerConfig()
+    rounds: RoundsConfig = RoundsConfig()
     eval: EvalConfig = EvalConfig()
 
     def __post_init__(self) -> None:

@@ -10,10 +10,12 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from mdn_jax.config import BUILT_IN_SUMMARIES, ModelConfig, TrainConfig
+from mdn_jax.config import BUILT_IN_SUMMARIES, DataConfig, ModelConfig, TrainConfig
+from mdn_jax.data.builtin_tasks import TASKS, get_task
 from mdn_jax.data.folders import DESCRIPTION
 from mdn_jax.data.supports import parse_supports
-from mdn_jax.models.networks import Networks
+from mdn_jax.data.tasks import Task
+from mdn_jax.models.ensemble import build_networks
 from mdn_jax.models.observations import Layout
 from mdn_jax.models.posterior import PACKAGE, VERSION, Architecture, Posterior, Spec, describe
 from mdn_jax.original.networks import OriginalNetworks
@@ -37,7 +39,8 @@ class Stored(StoredWeights):
 
     @property
     def inputs(self) -> list[object]:
-        return [*super().inputs, *data_inputs(self.config_values().get("data", {}))]
+        values = self.config_values()
+        return [*super().inputs, *data_inputs(values.get("data", {})), values.get("rounds", {}).get("observation")]
 
     @property
     def weights_used(self) -> str:
@@ -56,7 +59,7 @@ class Stored(StoredWeights):
             weights |= self.checkpoint.read("raw")["weights"]
         model = self.info.get("model", {})
         needs_copula = model.get("kind") == "copula" and model["copula"]["components"] and len(self.info["names"]) > 1
-        if needs_copula and "copula" not in weights:
+        if needs_copula and "first" in weights and "copula" not in weights:
             message = "%s was saved before its copula was trained, so it draws the parameters independently"
             log.warning(message, self.checkpoint.path)
         return {"weights": weights}
@@ -80,6 +83,13 @@ def data_inputs(data: Mapping[str, Any]) -> list[object]:
         # Of a folder of simulations only these parts are read, so draws and plots may lie beside them.
         found += [source / DESCRIPTION, *source.glob("chunks/*")] if source.is_dir() else [source]
     return found
+
+
+def stored_task(data: DataConfig, path: PathLike, allowed: bool) -> Task:
+    """Return the task that the config of the model at `path` names. A user's own code must be `allowed`."""
+    if data.task not in TASKS and not allowed:
+        raise untrusted_code(path, f"data.task={data.task}")
+    return get_task(str(data.task), **data.task_kwargs)
 
 
 def load_model(
@@ -112,7 +122,7 @@ def read_posterior(stored: Stored, summary: nn.Module | None = None) -> Posterio
     """Build the stored posterior. `summary` stands in for the summary network that its config names."""
     info, path = stored.info, stored.checkpoint.path
     names, families = tuple(info["names"]), tuple(info["families"])
-    layout = load_config(Layout, info["layout"])
+    layout, supports = load_config(Layout, info["layout"]), parse_supports(info["supports"], names)
     architecture: Architecture
     if "original" in info:
         architecture = OriginalNetworks(**info["original"] | {"families": families})
@@ -124,8 +134,9 @@ def read_posterior(stored: Stored, summary: nn.Module | None = None) -> Posterio
             if not stored.allow_code:
                 raise untrusted_code(path, f"model.summary={config.summary}")
             summary = build_summary(config)
-        architecture = Networks(config, families, layout, summary)
-    spec = Spec(names, parse_supports(info["supports"], names), layout, architecture)
+        modelled = {key: tuple(value) for key, value in info.get("likelihood", {}).items()}
+        architecture = build_networks(config, supports, layout, summary, **modelled)
+    spec = Spec(names, supports, layout, architecture)
     return Posterior(spec, jax.device_put(stored.read("model")["weights"]))
 
 
@@ -159,7 +170,8 @@ def same_model(a: Spec, b: Spec) -> bool:
     """Say whether the weights of one model fit the other."""
 
     def essentials(spec: Spec) -> dict[str, Any]:
-        info = describe(dataclasses.replace(spec, layout=Layout((spec.layout.width,), spec.layout.names)))
+        layout = Layout((spec.layout.width,), spec.layout.names, missing=spec.layout.missing)
+        info = describe(dataclasses.replace(spec, layout=layout))
         return info | {"model": info.get("model", {}) | {"residual": None, "min_rows": None}}
 
     return essentials(a) == essentials(b)

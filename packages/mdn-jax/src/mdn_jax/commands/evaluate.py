@@ -7,9 +7,10 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import numpy as np
 
 from mdn_jax.config import DataConfig, TrainConfig
-from mdn_jax.data.builtin_tasks import TASKS, get_task
+from mdn_jax.data.proposals import draw_prior, with_thetas
 from mdn_jax.data.rows import unwrap_full_rows
 from mdn_jax.data.simulating import draw_as_configured
 from mdn_jax.data.simulations import Simulations
@@ -19,8 +20,9 @@ from mdn_jax.data.tasks import Task
 from mdn_jax.diagnostics.suite import run_diagnostics
 from mdn_jax.models.posterior import Posterior, Spec
 from mdn_jax.runtime.devices import find_devices
-from mdn_jax.stored import DIAGNOSTICS, Stored, data_inputs, read_posterior, reading_config
-from trainkeel.commands import Weights, untrusted_code
+from mdn_jax.stored import DIAGNOSTICS, Stored, data_inputs, read_posterior, reading_config, stored_task
+from mdn_jax.training.truncation import draw_within
+from trainkeel.commands import Weights
 from trainkeel.config import Overrides, named_keys, refuse_idle
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, atomic_file, check_output, read_json, write_json
@@ -74,13 +76,18 @@ def evaluate(
     refuse_idle(named, ["data.simulations", "data.eval_fraction"], "after training; eval.simulations sets how many")
     with jax.default_device(find_devices(config.run.device if "run.device" in named else "auto")[0]):
         posterior = read_posterior(stored, summary)
+        if posterior.spec.layout.missing and data.missing is None:
+            data = dataclasses.replace(data, missing=0)
         source = data.source if "data.source" in named else data.eval_source or (None if data.task else data.source)
         if data.task and ("data.task" in named or not source):
-            if data.task not in TASKS and "data.task" not in named and not allow_code:
-                raise untrusted_code(path, f"data.task={data.task}")
-            task = get_task(data.task, **data.task_kwargs)
+            task = stored_task(data, path, allowed=allow_code or "data.task" in named)
+        if "regions" in posterior.weights:
+            if task is None:
+                raise UserError(f"{path} was trained in rounds, so only its simulator can test it; set data.task")
+            task = _within_regions(task, posterior, config)
         if task:
-            pairs = draw_as_configured(task, config.eval.simulations, derive_seed(config.run.seed, "eval"), data)
+            own = dataclasses.replace(data, task=None) if "regions" in posterior.weights else data
+            pairs = draw_as_configured(task, config.eval.simulations, derive_seed(config.run.seed, "eval"), own)
             origin = "fresh simulations"
         elif source:
             refuse_idle(named, ["data.task_kwargs"], f"when testing on {source}; also set data.task")
@@ -93,6 +100,17 @@ def evaluate(
         with atomic_file(files[name]) as file:
             file.write(image.data)
     return {"step": stored.checkpoint.step, "weights": stored.weights_used} | results
+
+
+def _within_regions(task: Task, posterior: Posterior, config: TrainConfig) -> Task:
+    """Return the task with fresh θ that are spread over the prior and the regions as the rounds' were."""
+    n, regions = config.eval.simulations, jax.device_get(posterior.weights["regions"])
+    parts = []
+    for number, region in enumerate(regions):
+        count, seed = max(int(n * region["share"]), 1), derive_seed(config.run.seed, "eval", number)
+        parts.append(draw_within(task, posterior.spec.links, region, count, config.rounds.candidates, seed)[0])
+    parts.append(draw_prior(task, max(n - sum(map(len, parts)), 1), derive_seed(config.run.seed, "eval", "prior")))
+    return with_thetas(task, np.concatenate(parts)[:n])
 
 
 class Monitor:

@@ -1,5 +1,6 @@
 """`simulate`: runs a slow simulator into a folder, from which it can continue."""
 
+import dataclasses
 import json
 import logging
 import re
@@ -11,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from mdn_jax.config import train_config
-from mdn_jax.data import edits, folders
+from mdn_jax.config import TrainConfig, train_config
+from mdn_jax.data import edits, folders, proposals
 from mdn_jax.data.builtin_tasks import get_task
 from mdn_jax.data.supports import default_names, parse_supports
 from mdn_jax.data.tasks import Task
@@ -38,7 +39,8 @@ def simulate(
 ) -> dict[str, Any]:
     """Write `data.simulations` rows of `data.task` to a folder, keeping the chunks that it has already.
 
-    A few of the existing rows are simulated again first, to detect an edited simulator.
+    A few of the existing rows are simulated again first, to detect an edited simulator. If `out` is the folder of a
+    round, such as `RUN/rounds/2`, it simulates the θ that `train` has proposed there.
 
     Args:
         out: The folder.
@@ -61,15 +63,23 @@ def simulate(
         >>> simulate("sims", overrides=["data.task=two_moons", "data.simulations=20"])["succeeded"]
         20
     """
-    settings = train_config(preset, config, overrides)
-    folder = check_output(out, folder=True)
-    data, seed = settings.data, settings.run.seed
-    own_chunks = split_into_chunks(data.simulations, data.chunk)[_parse_shard(shard)]
+    return fill_folder(check_output(out, folder=True), train_config(preset, config, overrides), task, workers, shard)
+
+
+def fill_folder(
+    folder: Path, config: TrainConfig, task: Task | None, workers: int, shard: str = "0/1"
+) -> dict[str, Any]:
+    """Do the work of `simulate`. The folder of a round has its own θ, their number and their seed."""
+    data, seed = config.data, config.run.seed
     if workers < 0:
         raise UserError(f"--workers must be at least 0, got {workers}")
     if task is None and data.task is None:
         raise UserError("simulate needs data.task: a built-in task or module:factory")
     source: Source = task or partial(get_task, str(data.task), **data.task_kwargs)
+    if proposed := proposals.read_proposals(folder):
+        data, seed = dataclasses.replace(data, simulations=len(proposed["theta"])), int(proposed["seed"])
+        source = partial(_proposed_task, source, proposed["theta"])
+    own_chunks = split_into_chunks(data.simulations, data.chunk)[_parse_shard(shard)]
     workers = max(workers, int(data.max_seconds is not None))
     check_sendable(source, workers)
     built = build_task(source)
@@ -94,6 +104,10 @@ def simulate(
             done += len(rows)
             progress.update(done)
     return {"path": folder, "new": done, **_count_outcomes(folder)}
+
+
+def _proposed_task(source: Source, thetas: Any) -> Task:
+    return proposals.with_thetas(build_task(source), thetas)
 
 
 def _unless_broken(chunks: Iterator[Chunk], has_worked: bool) -> Iterator[Chunk]:

@@ -86,6 +86,7 @@ def sketch(data: Simulations) -> dict[str, Any]:
     """Return an exact checksum, and a few projections of the data that an edit moves but rounding hardly does."""
     parts = (data.theta, *plain_rows(data.x))
     table = np.column_stack([part.reshape(len(data), -1) for part in parts if part is not None])
+    table = np.nan_to_num(table)
     sizes = table.std(0) + 0.01 * np.abs(table.mean(0)) + 1e-300
     by_row, by_column = map(_waves, table.shape)
     values = np.sum((by_row.T @ (table / sizes)) * by_column.T, 1) / np.sqrt(table.size)

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from mdn_jax.data.rows import Rows, as_rows, concatenate_rows
-from mdn_jax.data.tasks import Outcome, common_shape, stack_observations
+from mdn_jax.data import proposals
+from mdn_jax.data.rows import Rows
+from mdn_jax.data.tasks import Outcome, concatenate_observations, stack_observations
 from trainkeel.errors import UserError
 from trainkeel.io import TEMPORARY, atomic_file, read_json, read_npz, write_json
 
@@ -56,7 +57,7 @@ def claim(folder: Path, new: dict[str, Any], check_simulator: Callable[[], None]
             old = read_description(folder)  # That may have taken long, and another job may have asked for more.
             new = new | {"code": old.get("code") or new["code"]}
         new = new | {"simulations": max(old["simulations"], new["simulations"])}
-    elif any(not path.name.startswith((TEMPORARY, DESCRIPTION)) for path in folder.glob("*")):
+    elif any(not path.name.startswith((TEMPORARY, DESCRIPTION, proposals.FILE)) for path in folder.glob("*")):
         raise UserError(f"{folder} is not empty and holds no simulations; choose another --out")
     write_json(folder / DESCRIPTION, {"format": FORMAT, "version": VERSION, **new})
 
@@ -129,9 +130,5 @@ def join(chunks: Sequence[Arrays], origin: str) -> tuple[Any, Any, Any]:
         raise UserError(f"{origin}: no simulation has succeeded{first}")
     if failed:
         log.warning("%s: left out %d simulations that failed%s", origin, len(failed), first)
-    xs = [observation_of(chunk) for chunk in good]
-    if common_shape(xs, f"{origin}: x has", batch_axes=1) is None:
-        x: Any = concatenate_rows([as_rows(x) for x in xs])
-    else:
-        x = np.concatenate(xs)
+    x = concatenate_observations([observation_of(chunk) for chunk in good], f"{origin}: x has")
     return np.concatenate([chunk["theta"] for chunk in good]), x, np.concatenate([chunk["rows"] for chunk in good])

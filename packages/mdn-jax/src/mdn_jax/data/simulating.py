@@ -12,7 +12,9 @@ from mdn_jax.data.workers import run_chunks, split_into_chunks
 from trainkeel.logs import Progress
 
 
-def draw_simulations(task: Task, n: int, *, seed: int = 0, chunk: int = DataConfig.chunk) -> Simulations:
+def draw_simulations(
+    task: Task, n: int, *, seed: int = 0, chunk: int = DataConfig.chunk, missing: bool = False
+) -> Simulations:
     """Simulate the first n rows of a task in this process. `simulate` writes the same rows.
 
     Args:
@@ -20,6 +22,7 @@ def draw_simulations(task: Task, n: int, *, seed: int = 0, chunk: int = DataConf
         n: The number of rows.
         seed: The seed from which each row's generator is derived.
         chunk: The number of rows in one call of a batched task.
+        missing: Keep the rows of which only some cells are NaN.
 
     Returns:
         The simulations. Rows that failed or hold NaN are left out, with a warning.
@@ -33,7 +36,7 @@ def draw_simulations(task: Task, n: int, *, seed: int = 0, chunk: int = DataConf
         >>> data.theta.shape, data.x.shape
         ((50, 5), (50, 8))
     """
-    return draw_as_configured(task, n, seed, DataConfig(chunk=chunk))
+    return draw_as_configured(task, n, seed, DataConfig(chunk=chunk, missing=0 if missing else None))
 
 
 def draw_as_configured(task: Task, n: int, seed: int, data: DataConfig) -> Simulations:
@@ -47,4 +50,5 @@ def draw_as_configured(task: Task, n: int, seed: int, data: DataConfig) -> Simul
             chunks[rows.start] = folders.pack(rows, outcomes, task.summary)
             progress.update(rows.stop)
     theta, x, numbers = folders.join([chunks[start] for start in sorted(chunks)], "the task")
-    return checked(theta, x, task.parameters, task.support, task.observations, task.summary, "the task", numbers)
+    declared = task.parameters, task.support, task.observations, task.summary
+    return checked(theta, x, *declared, origin="the task", row_numbers=numbers, missing=data.missing is not None)

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from mdn_jax.data.floats import as_floats
 from mdn_jax.data.rows import Rows, as_rows, plain_rows, take, values_of
-from mdn_jax.data.supports import MAX_COUNT, Support, Supports, default_names, parse_supports
+from mdn_jax.data.supports import MAX_COUNT, Support, Supports, default_names, encode_labels, parse_supports
+from mdn_jax.data.tasks import concatenate_observations
 from trainkeel.errors import UserError
 from trainkeel.seeding import derive_seed
 
@@ -104,11 +105,14 @@ def checked(
     summary: str | None = None,
     origin: str = "the data",
     row_numbers: Sequence[int] | None = None,
+    missing: bool = False,
 ) -> Simulations:
     """Return checked simulations, without the rows that hold NaN, inf or a masked entry.
 
-    Messages name a row by its `origin` and its entry in `row_numbers`.
+    With `missing`, x may have NaN or masked entries, as long as one is left. Messages name a row by its `origin` and
+    its entry in `row_numbers`.
     """
+    theta = _encode_categories(theta, names, support, origin)
     theta, rows = as_floats(theta, "theta"), plain_rows(x)
     theta, values = (array[:, None] if array.ndim == 1 else array for array in (theta, rows.values))
     if theta.ndim != 2 or values.ndim < 2 or len(theta) != len(values) or not (theta.size and values.size):
@@ -117,10 +121,10 @@ def checked(
     columns = _checked_names(columns, values.shape[-1], "observation columns")
     if isinstance(x, Rows) or (values.ndim == 3 and rows.mask is not None):
         x = _complete_rows(rows, values, origin)
-        usable = np.isfinite(x.values).all((1, 2)) & x.mask.any(1)
+        usable = _has_values(x.values, missing, x.mask[..., None])
         usable &= x.times is None or np.isfinite(x.times).all(1)
     else:
-        x, usable = values, np.isfinite(values).reshape(len(values), -1).all(1)
+        x, usable = values, _has_values(values, missing)
     usable &= np.isfinite(theta).all(1)
     numbers = np.arange(len(theta)) if row_numbers is None else np.asarray(row_numbers)
     data = Simulations(theta, x, names, parse_supports(support, names), columns, summary).take(usable)
@@ -130,13 +134,46 @@ def checked(
     if not usable.all():
         dropped = f"dropped {np.sum(~usable):,} of {len(usable):,} {'simulations' if isinstance(x, Rows) else 'rows'}"
         log.warning("%s: %s that hold NaN or inf, the first being row %d", origin, dropped, numbers[~usable][0])
-    if max(np.abs(data.theta).max(), np.abs(values_of(data.x)).max()) > 1e37:
+        if not missing and _has_values(values_of(x)[~usable], missing=True).any():
+            log.info("data.missing keeps the rows of which only some cells are missing")
+    if max(np.abs(data.theta).max(), np.nanmax(np.abs(values_of(data.x)))) > 1e37:
         raise UserError(f"{origin} holds values beyond 1e37, which float32 cannot; rescale them or take logarithms")
     counts = data.theta[:, [support.discrete for support in data.supports]]
     if counts.size and counts.max() > MAX_COUNT:
         advice = "declare its support as positive"
         raise UserError(f"{origin}: the count {counts.max():.0f} is beyond 2^24, which float32 would round; {advice}")
     return data
+
+
+def _has_values(values: NDArray[Any], missing: bool, counted: Any = True) -> Any:
+    """Say for each observation whether it has a finite value where it is `counted`, and no value that is refused."""
+    axes = tuple(range(1, values.ndim))
+    refused = np.isinf(values) if missing else ~np.isfinite(values)
+    return (np.isfinite(values) & counted).any(axes) & ~refused.any(axes)
+
+
+def _encode_categories(theta: Any, names: Sequence[str], support: Supports, origin: str) -> Any:
+    """Replace the labels in a data frame's categorical columns by their numbers."""
+    if not hasattr(theta, "iloc") or theta.ndim != 2 or len(names) != theta.shape[1]:
+        return theta
+    columns = [theta.iloc[:, j] for j in range(len(names))]
+    for j, (name, own) in enumerate(zip(map(str, names), parse_supports(support, list(map(str, names))), strict=True)):
+        if own.labels:
+            columns[j] = encode_labels(list(columns[j]), own, f"{origin}, column {name}", range(len(theta)))
+    return np.column_stack([as_floats(column, "theta") for column in columns])
+
+
+def concatenate(parts: Sequence[Simulations]) -> Simulations:
+    """Join simulations of one task. The last part gives the names and the supports."""
+    last, xs = parts[-1], [part.x for part in parts]
+    for part in parts:
+        named = part.names != default_names(len(part.names)) != last.names
+        if len(part.names) != len(last.names) or (named and part.names != last.names):
+            raise UserError(f"data.source has the parameters {list(part.names)}, but the task has {list(last.names)}")
+        if part.columns and last.columns and part.columns != last.columns:
+            raise UserError(f"data.source has the columns {list(part.columns)}, but the task has {list(last.columns)}")
+    theta = np.concatenate([part.theta for part in parts])
+    return dataclasses.replace(last, theta=theta, x=concatenate_observations(xs, "the rounds' x has"))
 
 
 def _checked_names(names: Sequence[str], count: int, what: str) -> tuple[str, ...]:

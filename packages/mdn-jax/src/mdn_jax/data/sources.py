@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdn_jax.config import DataConfig
-from mdn_jax.data import folders
+from mdn_jax.data import folders, proposals
 from mdn_jax.data.cells import clean
 from mdn_jax.data.rows import Rows, stack_rows
 from mdn_jax.data.simulations import Simulations, checked
+from mdn_jax.data.supports import Support, encode_labels, parse_supports
 from mdn_jax.data.tables import Table, read_table
 from trainkeel.errors import UserError
 from trainkeel.io import read_npz, refuse_url, warn_of_lookalikes
@@ -20,16 +21,19 @@ from trainkeel.io import read_npz, refuse_url, warn_of_lookalikes
 log = logging.getLogger(__name__)
 
 
-def read_source(source: str, data: DataConfig) -> Simulations:
+def read_source(source: str, data: DataConfig, in_rounds: bool = False) -> Simulations:
     """Return the checked simulations in a table, an NPZ file or a folder."""
     path = Path(refuse_url(source)).expanduser()
     if path.is_dir():
+        if not in_rounds and "mass" in (proposals.read_proposals(path) or {}):
+            raise UserError(f"{path} is a later round, whose θ are not from the prior; only its own run can use it")
         return _from_folder(path, data)
     if path.suffix.lower() != ".npz":
         return _from_table(path, data)
     arrays = read_npz(path, ("theta", "x"), ("mask", "times"))
     x = folders.observation_of(arrays)
-    return checked(arrays["theta"], x, data.parameters, data.support, data.observations, origin=str(path))
+    declared = data.parameters, data.support, data.observations
+    return checked(arrays["theta"], x, *declared, origin=str(path), missing=data.missing is not None)
 
 
 def refuse_unread_keys(data: DataConfig, source: str | None) -> None:
@@ -69,7 +73,8 @@ def _from_folder(folder: Path, data: DataConfig) -> Simulations:
         log.warning("%s still lacks %d of its %d simulations", folder, missing, metadata["simulations"])
     names = metadata["parameters"]
     support = dict(zip(names, metadata["support"], strict=True)) | data.support
-    return checked(theta, x, names, support, metadata["observations"], metadata["summary"], str(folder), numbers)
+    declared = names, support, metadata["observations"], metadata["summary"]
+    return checked(theta, x, *declared, origin=str(folder), row_numbers=numbers, missing=data.missing is not None)
 
 
 def _from_table(path: Path, data: DataConfig) -> Simulations:
@@ -84,7 +89,8 @@ def _from_table(path: Path, data: DataConfig) -> Simulations:
     observed = _observed_columns(table, data, taken)
     if not observed:
         raise UserError(f"{path} has no column besides the parameters to be the observation")
-    theta, lines = table.numbers(parameters), np.array(table.lines)
+    supports, lines = parse_supports(data.support, data.parameters), np.array(table.lines)
+    theta = np.column_stack([_parameter_column(table, j, own) for j, own in zip(parameters, supports, strict=True)])
     x: Any = table.numbers(observed)
     if data.group:
         groups = list(group_rows(table, data.group).values())
@@ -98,7 +104,16 @@ def _from_table(path: Path, data: DataConfig) -> Simulations:
         named = [rows[flags[: len(rows)].argmin()] for rows, flags in zip(groups, complete, strict=True)]
         theta, lines = theta[named], lines[named]
     columns = data.observations or [table.header[j] for j in observed]
-    return checked(theta, x, data.parameters, data.support, columns, origin=str(path), row_numbers=lines.tolist())
+    declared = data.parameters, data.support, columns
+    return checked(theta, x, *declared, origin=str(path), row_numbers=lines.tolist(), missing=data.missing is not None)
+
+
+def _parameter_column(table: Table, j: int, support: Support) -> Any:
+    """Return a parameter's values, which for a categorical one the table may give as labels."""
+    if not support.labels:
+        return table.numbers([j])[:, 0]
+    cells = [clean(cell) for cell in table.columns[j]]
+    return encode_labels(cells, support, f"{table.path}, column {table.title(j)}", table.lines)
 
 
 def _observed_columns(table: Table, data: DataConfig, taken: set[int]) -> list[int]:

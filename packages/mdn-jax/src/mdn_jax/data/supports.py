@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from trainkeel.errors import UserError, suggestion
 
 MAX_COUNT = 2**24  # Beyond it, float32 skips integers.
+MAX_CATEGORIES = 64  # The limit on the combinations of all categorical parameters, which each need components.
 
 
 class Support(NamedTuple):
@@ -16,7 +17,12 @@ class Support(NamedTuple):
     high: float = math.inf
     discrete: bool = False
 
-    def plain(self) -> str | list[float | None]:
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The names of a categorical parameter's values. Any other parameter has none."""
+        return ()
+
+    def plain(self) -> Any:
         """Return the form for JSON or YAML, which `parse_supports` reads back."""
         bounds = [bound if math.isfinite(bound) else None for bound in (self.low, self.high)]
         return "count" if self.discrete else bounds
@@ -31,6 +37,30 @@ class Support(NamedTuple):
 
     def __str__(self) -> str:
         return "0, 1, 2, ..." if self.discrete else f"[{self.low:g}, {self.high:g}]"
+
+
+class Categories(Support):
+    """The values 0 to C − 1, which stand for C labels and have no order."""
+
+    _labels: tuple[str, ...]
+
+    def __new__(cls, labels: Sequence[str]) -> Self:
+        support = super().__new__(cls, 0, len(labels) - 1, True)
+        support._labels = tuple(labels)
+        return support
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return (self._labels,)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self._labels
+
+    def plain(self) -> Any:
+        return {"categories": list(self._labels)}
+
+    def __str__(self) -> str:
+        return f"0 to {self.high}, for {', '.join(self._labels)}"
 
 
 NAMED = {"real": Support(), "positive": Support(0), "unit": Support(0, 1), "count": Support(0, discrete=True)}
@@ -59,14 +89,42 @@ def _parse(entry: Any, name: str) -> Support:
         return entry or Support()
     if isinstance(entry, str) and entry.lower() in NAMED:
         return NAMED[entry.lower()]
+    if isinstance(entry, Mapping) and set(entry) == {"categories"}:
+        return _parse_categories(entry["categories"], name)
     try:
         low, high = () if isinstance(entry, str) else entry  # type: ignore[misc]
         support = Support(_bound(low, -math.inf), _bound(high, math.inf))
     except (TypeError, ValueError):
-        raise UserError(f"the support of {name} is {entry!r}; expected [low, high] or {', '.join(NAMED)}") from None
+        expected = f"[low, high], {', '.join(NAMED)} or {{categories: [a, b]}}"
+        raise UserError(f"the support of {name} is {entry!r}; expected {expected}") from None
     if not support.low < support.high:
         raise UserError(f"the support of {name} is {support}; low must be below high")
     return support
+
+
+def _parse_categories(entry: Any, name: str) -> Categories:
+    """Read a list of labels, or the number of categories, which are then labelled 0, 1, ..."""
+    if isinstance(entry, int | str) and str(entry).isdecimal():
+        entry = range(min(int(entry), MAX_CATEGORIES + 1))
+    labels = [str(label) for label in entry] if isinstance(entry, list | tuple | range) else []
+    if not 2 <= len(set(labels)) == len(labels) <= MAX_CATEGORIES:
+        raise UserError(f"the categories of {name} must be 2 to {MAX_CATEGORIES} different labels, or their number")
+    return Categories(labels)
+
+
+def encode_labels(cells: Sequence[Any], support: Support, place: str, rows: Sequence[int]) -> list[float]:
+    """Return the number of each label in a categorical parameter's column. A number that is no label stands for itself.
+
+    Messages name a cell by the column's `place` and its entry in `rows`.
+    """
+    numbers = {form: float(i) for i in range(len(support.labels)) for form in (str(i), f"{i}.0")}
+    if set(support.labels) & set(numbers):  # With labels such as 1 and 2, a number could mean two things.
+        numbers = {}
+    numbers |= {form: float(i) for i, label in enumerate(support.labels) for form in (f"{label}.0", label)}
+    for row, cell in zip(rows, map(str, cells), strict=True):
+        if cell not in numbers:
+            raise UserError(f"{place}, row {row}: {cell!r} is not a category; {suggestion(cell, support.labels)}")
+    return [numbers[str(cell)] for cell in cells]
 
 
 def _bound(value: Any, missing: float) -> float:

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdn_jax.data.floats import as_floats, masked_floats
-from mdn_jax.data.rows import Rows, as_rows, plain_rows, stack_rows, take, values_of
+from mdn_jax.data.priors import Prior, is_declared
+from mdn_jax.data.rows import Rows, as_rows, concatenate_rows, plain_rows, stack_rows, take, values_of
 from mdn_jax.data.supports import Supports
 from trainkeel.errors import UserError
 from trainkeel.seeding import derive_seed, seeded
@@ -33,11 +34,14 @@ class Task:
     Python are seeded as well.
 
     Args:
-        prior: `prior(rng)` returns θ, [d].
+        prior: `prior(rng)` returns θ, [d]. Or independent distributions of SciPy or NumPyro, in a list or by the
+            parameters' names, which also give the `support` and the `log_prior`. In that mapping, a list of labels is
+            a categorical parameter whose values are equally likely.
         simulator: `simulator(rng, theta)` returns x, as [p], or as [n, p] or `Rows` with any n. In a NumPy masked
             array, a row that is hidden as a whole does not count, and any other hidden entry is a missing value.
         parameters: The names of the parameters.
-        support: For each parameter, in order or by name: (low, high), `real`, `positive`, `unit` or `count`.
+        support: For each parameter, in order or by name: (low, high), `real`, `positive`, `unit`, `count` or
+            `{"categories": labels}`. The simulator gets a category as its number, from 0.
         observations: The names of the columns of x.
         summary: How to read an x with rows: `set`, `sequence` or `flat`.
         batched: If true, `prior(rng, n)` returns [n, d] and `simulator(rng, thetas)` returns [n, ...]. They are
@@ -47,7 +51,7 @@ class Task:
         reference: `reference(rng, x, n)` returns draws [n, d] from the exact posterior, for C2ST.
 
     Raises:
-        UserError: If the backend is unknown.
+        UserError: If the backend is unknown, or the prior is neither a function nor distributions.
 
     Example:
         >>> from mdn_jax import draw_simulations
@@ -56,7 +60,7 @@ class Task:
         (10, 3)
     """
 
-    prior: Callable[..., Any]
+    prior: Any
     simulator: Callable[..., Any]
     parameters: Sequence[str] = ()
     support: Supports = None
@@ -70,6 +74,11 @@ class Task:
     def __post_init__(self) -> None:
         if self.backend not in ("numpy", "jax"):
             raise UserError(f"a task's backend is numpy or jax, not {self.backend!r}")
+        if is_declared(self.prior):
+            prior = Prior(self.prior)
+            derived = {"prior": prior, "parameters": self.parameters or tuple(prior.names)}
+            derived |= {"support": self.support or prior.supports, "log_prior": self.log_prior or prior.log_prob}
+            vars(self).update(derived)  # The class is frozen for its users only.
 
     def __getstate__(self) -> Mapping[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compiled"}
@@ -81,9 +90,7 @@ class Task:
         with contextlib.redirect_stdout(sys.stderr):  # Standard output is for a command's result.
             if self.batched:
                 # The whole chunk is simulated, so that a row does not depend on how many were asked for.
-                thetas = self._theta(seed, "chunk", start, size)
-                if len(thetas) != size:
-                    raise UserError(f"a batched prior must return [n, d]; for n = {size} it gave {thetas.shape}")
+                thetas = self._draw_chunk(seed, start, size)
                 if simulate and (whole := self._outcome(thetas, seed, "chunk", start)).error is None:
                     return _unstack(thetas, whole.x, places)
                 chosen = [thetas[place] for place in places]
@@ -91,7 +98,7 @@ class Task:
                 thetas, xs = self._run_compiled(derive_seed(seed, "row") % 2**31, np.arange(start, start + size))
                 return _unstack(as_floats(thetas, "θ").reshape(size, -1), _to_numpy(xs), places)
             else:
-                chosen = [self._theta(seed, "row", row)[0] for row in rows]
+                chosen = [self._draw_row(seed, row) for row in rows]
             if not simulate:
                 return [Outcome(theta, None, "not simulated") for theta in chosen]
             return [self.run_alone(theta, seed, row) for theta, row in zip(chosen, rows, strict=True)]
@@ -102,6 +109,15 @@ class Task:
             return self._outcome(theta, seed, "row", row)
         found = self._outcome(theta[None], seed, "row", row)
         return Outcome(theta, None, found.error) if found.error else _unstack(theta[None], found.x, [0])[0]
+
+    def _draw_chunk(self, seed: int, start: int, size: int) -> NDArray[np.float64]:
+        thetas = self._theta(seed, "chunk", start, size)
+        if len(thetas) != size:
+            raise UserError(f"a batched prior must return [n, d]; for n = {size} it gave {thetas.shape}")
+        return thetas
+
+    def _draw_row(self, seed: int, row: int) -> NDArray[np.float64]:
+        return np.asarray(self._theta(seed, "row", row)[0])
 
     def _theta(self, seed: int, unit: str, index: int, *size: int) -> NDArray[np.float64]:
         """Draw θ [rows, d] for the row or the chunk (the `unit`) at `index`."""
@@ -173,6 +189,13 @@ def stack_observations(xs: Sequence[Any], summary: str | None) -> Any:
     xs = [_without_masked_arrays(x, summary) for x in xs]
     shape = common_shape(xs, "the simulator returned", batch_axes=0)
     return stack_rows(xs) if shape is None else np.stack(xs).reshape(len(xs), *(shape or (1,)))
+
+
+def concatenate_observations(batches: Sequence[Any], subject: str) -> Any:
+    """Join batches of observations into one array, or into `Rows` if their numbers of rows differ."""
+    if common_shape(batches, subject, batch_axes=1) is None:
+        return concatenate_rows([as_rows(x) for x in batches])
+    return np.concatenate(batches)
 
 
 def common_shape(xs: Sequence[Any], subject: str, batch_axes: int) -> tuple[int, ...] | None:

@@ -1,8 +1,11 @@
 from .assessment import Assessment as Assessment
 from .assessment import assess as assess
-from .plots import plot_corner as plot_corner
+from .corner import plot_corner as plot_corner
 from .plots import plot_coverage as plot_coverage
 from .plots import plot_ranks as plot_ranks
+from .predictive import Predictions as Predictions
+from .predictive import plot_predictions as plot_predictions
+from .predictive import predict as predict
 from .statistics import c2st as c2st
 from .statistics import coverage as coverage
 from .statistics import sbc_ranks as sbc_ranks

@@ -12,8 +12,9 @@ from scipy import stats
 
 from mdn_jax.data.floats import as_floats
 from mdn_jax.data.rows import values_of
+from mdn_jax.diagnostics.dependence import dependence_scores
 from mdn_jax.diagnostics.statistics import central_coverage, sbc_ranks, spread_ranks, tarp
-from mdn_jax.models.posterior import Posterior, in_parameter_order
+from mdn_jax.models.posterior import Posterior, in_parameter_order, score_draws
 from mdn_jax.runtime.compiling import compiled
 from trainkeel.errors import UserError
 
@@ -40,6 +41,8 @@ class Assessment:
         log_density: The log density of θ*, [B], or None if the model has no joint density.
         gain: The marginal log density of θ* given its own x, minus that given another x, [B, d].
         contraction: 1 minus the posterior's mean variance over the prior's, [d].
+        dependence: Two standard normal scores for each pair of parameters, in the upper triangles of [2, d, d]. They
+            test the sign and the strength of the draws' dependence.
     """
 
     names: tuple[str, ...]
@@ -49,11 +52,12 @@ class Assessment:
     log_density: NDArray[Any] | None
     gain: NDArray[Any]
     contraction: NDArray[Any]
+    dependence: NDArray[Any] | None = None
 
     @property
     def findings(self) -> list[str]:
         """The faults that were found, such as "overconfident in beta". It is empty if every test passes."""
-        level = ALPHA / (3 * len(self.names) + 2)  # There are three tests for each parameter, and two joint ones.
+        level = ALPHA / (3 * len(self.names) + 3)  # There are three tests for each parameter, and three joint ones.
         limit = stats.norm.isf(level / 2)
         found = []
         for name, u in zip(self.names, self.marginal.T, strict=True):
@@ -64,6 +68,9 @@ class Assessment:
             elif abs(spread) > limit or _uniformity(u) < level:
                 width = width_finding(np.abs(2 * u - 1), f"in {name}", "intervals")
                 found.append(width or f"miscalibrated in {name} (its ranks are not uniform)")
+        if self.dependence is not None and _dependence_p_value(self.dependence) < level:
+            _, i, j = np.unravel_index(np.abs(self.dependence).argmax(), self.dependence.shape)
+            found.append(f"wrong in how {self.names[j]} depends on {self.names[i]}")
         if not found and self.joint is not None and _uniformity(self.joint) < level:
             width = width_finding(self.joint, "jointly", "regions")
             found.append(width or "miscalibrated jointly (the ranks of its density are not uniform)")
@@ -107,6 +114,7 @@ class Assessment:
             "joint_coverage": None if joint is None else {str(a): float(np.mean(joint <= a)) for a in LEVELS},
             "joint_p_value": None if joint is None else _uniformity(joint),
             "tarp_p_value": _uniformity(self.tarp),
+            "dependence_p_value": None if self.dependence is None else _dependence_p_value(self.dependence),
             "parameters": parameters,
         }
 
@@ -116,16 +124,16 @@ def _uniformity(u: NDArray[Any]) -> float:
     return float(stats.kstest(u, "uniform").pvalue)
 
 
+def _dependence_p_value(scores: NDArray[Any]) -> float:
+    """Return the p-value of the largest score, corrected for the two tests of each pair."""
+    tests = scores.shape[-1] * (scores.shape[-1] - 1)
+    return float(min(1, tests * 2 * stats.norm.sf(np.abs(scores).max()))) if tests else 1.0
+
+
 @partial(compiled, static=(1,))
 def _measure(posterior: Posterior, draws: int, seed: Any, theta: Any, other: Any, x: Any) -> dict[str, Any]:
     """Draw for each x, and score its true parameters `theta`, those of an `other` row, and the draws."""
-    samples = posterior.sample(jax.random.key(seed), x, draws)
-    own, foreign = posterior.marginal_log_prob(jax.numpy.stack([theta, other]), x)
-    found = {"samples": samples, "own": own, "foreign": foreign}
-    if posterior.spec.architecture.has_log_prob:
-        points = jax.numpy.concatenate([theta[:, None], samples], 1)
-        found["log_prob"] = posterior.log_prob(points, x.take((slice(None), None)))
-    return found
+    return score_draws(posterior, jax.random.key(seed), x.centred, draws, jax.numpy.stack([theta, other]))
 
 
 def assess(posterior: Posterior, theta: Any, x: Any, *, draws: int = 500, seed: int = 0) -> Assessment:
@@ -167,7 +175,7 @@ def assess(posterior: Posterior, theta: Any, x: Any, *, draws: int = 500, seed: 
         joint = spread_ranks(sbc_ranks(ranked[:, 0], ranked[:, 1:], seed=seed + 1), draws, seed + 1)[:, 0]
     with np.errstate(divide="ignore", invalid="ignore"):
         contraction = 1 - samples.var(1, dtype=np.float64, ddof=1).mean(0) / theta.var(0, ddof=1)
-        gain = found["own"] - found["foreign"][np.argsort(partner)]
+        gain = found["marginal"][:, 0] - found["marginal"][np.argsort(partner), 1]
     return Assessment(
         names=posterior.names,
         marginal=spread_ranks(sbc_ranks(theta, samples, seed=seed), draws, seed),
@@ -176,6 +184,7 @@ def assess(posterior: Posterior, theta: Any, x: Any, *, draws: int = 500, seed: 
         log_density=None if log_prob is None else log_prob[:, 0],
         gain=gain,
         contraction=contraction,
+        dependence=dependence_scores(theta, samples),
     )
 
 

@@ -13,7 +13,7 @@ from mdn_jax.data.simulations import Simulations
 from mdn_jax.data.tasks import Task
 from mdn_jax.diagnostics import assess, c2st, plot_corner, plot_coverage, plot_ranks
 from mdn_jax.models.networks import features
-from mdn_jax.models.posterior import Posterior
+from mdn_jax.models.posterior import Posterior, under_its_proposals
 from trainkeel.logs import Image
 
 log = logging.getLogger(__name__)
@@ -24,13 +24,17 @@ def run_diagnostics(
     posterior: Posterior, data: Simulations, origin: str, config: TrainConfig, task: Task | None, plots: bool
 ) -> tuple[dict[str, Any], dict[str, Image]]:
     """Return the results on `data`, which `origin` names, and with `plots` the three figures."""
-    seed = config.run.seed % 2**31
+    seed, from_rounds = config.run.seed % 2**31, "observation" in posterior.weights
+    posterior = under_its_proposals(posterior)
     if len(data) > config.eval.simulations:  # The rows are chosen at random, since a table may be sorted.
         data = data.take(np.sort(np.random.default_rng(seed).permutation(len(data))[: config.eval.simulations]))
     if posterior.spec.layout.rows is None:
         data = dataclasses.replace(data, x=unwrap_full_rows(data.x))
     assessment = assess(posterior, data.theta, data.x, draws=config.eval.draws, seed=seed)
     results = assessment.to_dict() | {"judged_on": origin}
+    if from_rounds:
+        results["verdict"] += ", in the regions that the rounds have simulated"
+        task = None  # Its prior and its exact posterior are not those of these rows.
     if task and task.log_prior:
         results["prior_log_density"] = float(np.mean(task.log_prior(data.theta)))
     if config.eval.c2st:

@@ -1,7 +1,5 @@
 """Marginals joined by a copula (Sklar, 1959): q(t) = c(F₁(t₁), ..., F_d(t_d)) · Π q_j(t_j)."""
 
-from typing import Protocol
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,18 +9,6 @@ from jax import Array
 from mdn_jax.distributions.gaussian_mixture import GaussianMixture
 from mdn_jax.distributions.marginals import Marginals
 from mdn_jax.distributions.special import normal_score, normal_tails
-
-
-class Density(Protocol):
-    """The distribution that a model gives for an observation."""
-
-    @property
-    def marginals(self) -> Marginals: ...
-
-    def log_prob(self, t: Array, /) -> Array: ...
-
-    def sample(self, key: Array, n: int) -> Array:
-        """Return draws [n, d] for one observation."""
 
 
 class Copula(struct.PyTreeNode):

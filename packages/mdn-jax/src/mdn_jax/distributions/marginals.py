@@ -137,3 +137,14 @@ class Marginals(struct.PyTreeNode):
             for name, columns in groups.items()
         ]
         return jnp.concatenate(parts, -1)[..., np.argsort(np.concatenate(list(groups.values())))]
+
+
+def estimate_marginals(draws: Array) -> Marginals:
+    """Put a Gaussian kernel on each of the draws [..., n, d]. Its width follows the draws, so modes stay apart."""
+    points = jnp.sort(draws.swapaxes(-1, -2), -1)
+    d, n = points.shape[-2:]
+    step = int(n**0.5)  # A kernel is as wide as the span of this many draws, on the side where that is less.
+    spans = points[..., step:] - points[..., :-step]
+    beyond = jnp.full((*spans.shape[:-1], step), jnp.inf)
+    widths = jnp.minimum(jnp.concatenate([spans, beyond], -1), jnp.concatenate([beyond, spans], -1))
+    return Marginals(("gaussian",) * d, jnp.full(points.shape, -np.log(n)), points, jnp.maximum(widths, 1e-6))

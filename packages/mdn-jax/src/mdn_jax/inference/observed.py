@@ -1,6 +1,7 @@
-"""Reads the file of observations that `infer` is given."""
+"""Reads the observations that `infer` is given, from a file or from memory."""
 
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ import numpy as np
 from mdn_jax.config import DataConfig
 from mdn_jax.data.cells import clean
 from mdn_jax.data.folders import observation_of
+from mdn_jax.data.rows import Rows, plain_rows, take
 from mdn_jax.data.sources import gather_rows, group_rows, other_columns
 from mdn_jax.data.tables import Table, read_table
-from mdn_jax.models.observations import Layout
+from mdn_jax.models.observations import ALLOW_MISSING, Layout
 from trainkeel.errors import UserError
 from trainkeel.io import read_npz
 
@@ -32,9 +34,11 @@ def read_observations(path: Path, layout: Layout, data: DataConfig, grouped: boo
     taken = {table.find(name, "data.group") for name in structure if grouped or table.has(name)}
     columns = _find_columns(table, layout.names, layout.shape[-1] if has_rows else layout.width, taken)
     x: Any = table.numbers(columns)
-    if not np.isfinite(x).all():
-        row, column = np.argwhere(~np.isfinite(x))[0]
-        raise UserError(f"{table.place(row, columns[column])}: an observation cannot have a missing or infinite value")
+    if (refused := np.isinf(x) if layout.missing else ~np.isfinite(x)).any():
+        row, column = np.argwhere(refused)[0]
+        advice = f"; {ALLOW_MISSING}" if np.isnan(x[row, column]) else ""
+        problem = "an infinite value" if layout.missing else "a missing or infinite value"
+        raise UserError(f"{table.place(row, columns[column])}: an observation cannot have {problem}{advice}")
     unused = [j for j in range(len(table.header)) if j not in (*columns, *taken)]
     labels: list[str] = []
     if has_rows:
@@ -64,3 +68,22 @@ def _find_columns(table: Table, names: Sequence[str], width: int, taken: set[int
     if width > 1:
         log.info("%s: there are no names to match, so its columns are taken in order", table.path)
     return columns
+
+
+def as_batch(x: Any, layout: Layout) -> Any:
+    """Return the observations in the model's shape, with exactly one leading axis."""
+    rows = plain_rows(x, "the observations")
+    values, keeps_rows = rows.values, isinstance(x, Rows) or rows.mask is not None
+    if layout.rows is None:
+        values = values.reshape(-1, 1) if layout.shape == (1,) and values.ndim < 2 else values
+        if values.ndim == 2 and values.shape[1] == math.prod(layout.shape):  # A table has flattened them.
+            values = values.reshape(-1, *layout.shape)
+        # A model of a fixed shape takes the values of `Rows` that hide nothing and have no times.
+        keeps_rows = isinstance(x, Rows) and not (np.all(x.mask) and x.times is None)
+    x = rows._replace(values=values) if keeps_rows else values
+    layout.check_shape(x)
+    if values.ndim == len(layout.shape):
+        return take(x, None)
+    if values.ndim > len(layout.shape) + 1:
+        raise UserError(f"the observations have shape {values.shape}; expected one leading axis at most")
+    return x

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +10,7 @@ from jax import Array
 
 from mdn_jax.data.supports import Support
 from mdn_jax.distributions.special import HALF_LOG_2PI, TINY, normal_score, normal_tails
+from mdn_jax.runtime.compiling import compiled
 
 EDGE = 2.0**-24  # The least distance from 1 in float32. Points on a bound are moved this far inside.
 
@@ -82,3 +84,9 @@ class Links:
     def _split(self, values: Array) -> list[tuple[Link, Array]]:
         starts = [j for j, link in enumerate(self.links) if j == 0 or link != self.links[j - 1]]
         return [(self.links[a], values[..., a:b]) for a, b in zip(starts, [*starts[1:], None], strict=True)]
+
+
+@partial(compiled, static=(0,))
+def linked_theta(links: Links, theta: Array) -> Array:
+    """Map θ [..., d] to the space of the mixtures, before any scaling."""
+    return links.forward(theta)[0]

@@ -18,6 +18,7 @@ from trainkeel.errors import UserError
 log = logging.getLogger(__name__)
 MARGIN = 0.25  # An observation gets a warning if it lies outside a column's scaled training range by this share of it.
 FAR = "%s lies far outside the training range, so the posterior there is not to be trusted"
+ALLOW_MISSING = "to allow missing cells, train with data.missing"
 LIMIT = 1e3  # Scaled values are cut here, so that even an absurd observation gives finite results.
 
 
@@ -49,6 +50,7 @@ class Layout:
     names: tuple[str, ...] = ()  # The names of the columns, if training knew them.
     rows: tuple[int, int] | None = None  # The fewest and the most rows in training, or None for a fixed shape.
     timed: bool = False  # Whether the rows came with times.
+    missing: bool = False  # Whether a cell may be NaN.
 
     @property
     def width(self) -> int:
@@ -115,9 +117,10 @@ class Layout:
     def _check_values(self, x: Any, stats: dict[str, Any]) -> None:
         """Refuse values that are not finite, and warn of those far outside the training range."""
         columns = self.columns(x)
-        if not np.isfinite(columns).all():
-            row, column = np.argwhere(~np.isfinite(columns))[0]
-            raise UserError(f"the observation holds {columns[row, column]} in column {self.name(column)}")
+        if (refused := np.isinf(columns) if self.missing else ~np.isfinite(columns)).any():
+            row, column = np.argwhere(refused)[0]
+            advice = f"; {ALLOW_MISSING}" if np.isnan(columns[row, column]) else ""
+            raise UserError(f"the observation holds {columns[row, column]} in column {self.name(column)}{advice}")
         if self.rows:
             counts, times = x.mask.sum(-1), x.times[x.mask]
             least, most = self.rows
@@ -141,8 +144,9 @@ class Layout:
         """Turn the result of `accept` into the networks' input [B, ...], with all batch axes merged into one."""
         values = values_of(x)
         flat = values.reshape(-1, values.shape[-2], self.width) if self.rows else values.reshape(-1, self.width)
-        z = Scaling(**stats["scaling"]).forward(flat)[0] * stats["used"]
-        z = jnp.clip(z, -stats["limit"], stats["limit"])
+        absent = jnp.isnan(flat) & self.missing  # These cells bypass the scaling, so that they spoil no gradient.
+        z = Scaling(**stats["scaling"]).forward(jnp.where(absent, 0, flat))[0] * stats["used"]
+        z = jnp.where(absent, jnp.nan, jnp.clip(z, -stats["limit"], stats["limit"]))
         if not self.rows:
             return z.reshape(-1, *self.shape)
         mask, times = x.mask.reshape(z.shape[:2]), x.times.reshape(z.shape[:2])
@@ -152,9 +156,11 @@ class Layout:
     def fit_statistics(self, x: Any) -> dict[str, Any]:
         """Compute the statistics that `accept` and `scale` need, from the training rows."""
         columns = self.columns(x).astype(np.float64)
-        origin = np.median(columns, axis=0).astype(np.float32)
-        columns = columns - origin
-        scaling, ends = fit_scaling(columns), np.stack([columns.min(0), columns.max(0)])
+        columns[:, np.isnan(columns).all(0)] = 0
+        least, most = np.nanmin(columns, 0), np.nanmax(columns, 0)
+        # A column that reaches towards zero from above keeps that origin, and so the precision of its small values.
+        origin = np.where((least >= 0) & (most > 2 * least), 0, np.nanmedian(columns, 0)).astype(np.float32)
+        scaling, ends = fit_scaling(columns - origin), np.stack([least, most]) - origin
         used = ends[0] < ends[1]
         if (tiny := np.flatnonzero(scaling.scale < np.finfo(np.float32).tiny)).size:
             problem = "varies by less than 1e-38, which float32 cannot hold"

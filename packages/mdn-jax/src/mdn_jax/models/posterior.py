@@ -1,9 +1,10 @@
 """The trained posterior q(θ | x), in the user's units."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,20 +14,24 @@ from jax import Array
 
 from mdn_jax.data.floats import as_floats
 from mdn_jax.data.supports import Support, default_names
-from mdn_jax.distributions.copula import Density
+from mdn_jax.distributions.density import Density
+from mdn_jax.distributions.marginals import Marginals, estimate_marginals
 from mdn_jax.distributions.special import normal_score
+from mdn_jax.distributions.tempering import Reweighted
+from mdn_jax.models.ensemble import Ensemble
 from mdn_jax.models.links import Link, Links
-from mdn_jax.models.networks import Networks
+from mdn_jax.models.networks import OFF, Networks
 from mdn_jax.models.observations import Accepted, Layout, by_name
 from mdn_jax.models.scaling import Scaling
 from mdn_jax.runtime.compiling import compiled, is_traced
 from trainkeel.checkpoints import write_export
 from trainkeel.config import to_dict
-from trainkeel.errors import UserError
+from trainkeel.errors import UserError, suggestion
 from trainkeel.io import PathLike
 
-PACKAGE, VERSION = "mdn-jax", 1
+PACKAGE, VERSION = "mdn-jax", 2
 CHUNK = 4096  # This many draws are made at once, which is few enough for their components to stay in the cache.
+ESTIMATE = 4000  # What a model cannot give in closed form is estimated from this many draws, with a fixed key.
 
 
 class Architecture(Protocol):
@@ -61,7 +66,9 @@ def describe(spec: Spec) -> dict[str, Any]:
     architecture = spec.architecture
     info = {"package": PACKAGE, "version": VERSION, "names": list(spec.names), "layout": to_dict(spec.layout)}
     info |= {"supports": [support.plain() for support in spec.supports], "families": list(architecture.families)}
-    if isinstance(architecture, Networks):
+    if isinstance(architecture, Ensemble):
+        info["likelihood"] = {"columns": list(architecture.columns), "whole": list(architecture.whole)}
+    if isinstance(architecture, Networks | Ensemble):
         return info | {"model": to_dict(architecture.config)}
     return info | {"original": to_dict(architecture)}
 
@@ -73,12 +80,24 @@ def in_parameter_order(theta: Any, names: tuple[str, ...]) -> Any:
     return by_name(theta, names, "theta")
 
 
+class Solved(NamedTuple):
+    """The posterior for some observations, in the space of the mixtures."""
+
+    density: Density
+    marginals: Marginals
+    draws: Any  # [..., n, d], if any were asked for.
+
+
 class Posterior(struct.PyTreeNode):
     """A trained posterior q(θ | x). It is a pytree whose methods are pure, so jit, vmap and grad all work on them.
 
     `x` is [..., p], or for a model of sets or sequences [..., n, p] or `Rows`. Its leading axes broadcast with those
     of θ or u, which are [..., d]. Data frames and mappings are matched by name. Outside a transformation x is checked:
-    a NaN raises a `ValueError`, and a value far from the training data gets a warning.
+    a NaN raises a `ValueError` unless training allowed missing cells, and a value far from the training data gets a
+    warning.
+
+    A mixture gives everything in closed form. For a flow or a learned likelihood, the marginals (`marginal_log_prob`,
+    `cdf` and `quantile`) are estimated from 4,000 draws, and so is the likelihood's normalising constant in `log_prob`.
     """
 
     spec: Spec = struct.field(pytree_node=False)
@@ -94,11 +113,11 @@ class Posterior(struct.PyTreeNode):
         """The support of each parameter."""
         return self.spec.supports
 
-    def sample(self, key: Array, x: Any, n: int) -> Array:
+    def sample(self, key: Array | int, x: Any, n: int) -> Array:
         """Draw parameters. A draw's gradient follows its component, and not the choice of that component.
 
         Args:
-            key: A JAX random key.
+            key: A JAX random key, or an integer seed.
             x: The observations, with any leading axes.
             n: The number of draws for each observation.
 
@@ -110,6 +129,7 @@ class Posterior(struct.PyTreeNode):
         """
         if n < 1:
             raise UserError(f"the number of draws must be at least 1, got {n}")
+        key = jax.random.key(key % 2**31) if isinstance(key, int | np.integer) else key
         return jnp.asarray((_sample_many if n > CHUNK else _sample_few)(self, key, self.accept(x).centred, n))
 
     def log_prob(self, theta: Any, x: Any) -> Array:
@@ -152,7 +172,7 @@ class Posterior(struct.PyTreeNode):
         return jnp.asarray(_cdf(self, self._points(theta), self.accept(x).centred))
 
     def quantile(self, u: Any, x: Any) -> Array:
-        """Compute each parameter's marginal quantiles, without sampling.
+        """Compute each parameter's marginal quantiles.
 
         Args:
             u: The probabilities, [..., d]. A number, or a last axis of 1, serves every parameter.
@@ -177,9 +197,47 @@ class Posterior(struct.PyTreeNode):
             A pytree that every method takes in place of x.
 
         Raises:
-            UserError: If x has another shape than the model takes, or a value that is not finite.
+            UserError: If x has another shape than the model takes, or a value that is not finite, or if the model
+                was trained in rounds for another observation.
         """
-        return x if isinstance(x, Accepted) else Accepted(self.spec.layout.accept(x, self.weights["x"]))
+        if isinstance(x, Accepted):
+            return x
+        centred = self.spec.layout.accept(x, self.weights["x"])
+        if "observation" in self.weights and not is_traced(centred, self.weights):
+            self._refuse_other_observations(centred)
+        return Accepted(centred)
+
+    def given(self, **categories: str | int) -> "Posterior":
+        """Condition on categorical parameters, as for the posterior within one of several models.
+
+        Args:
+            **categories: A label for each parameter that is to be fixed, such as `model="erlang"`.
+
+        Returns:
+            The conditional posterior, whose draws all have those categories.
+
+        Raises:
+            UserError: If a name is not that of a categorical parameter, or a label is unknown.
+        """
+        labels = {name: support.labels for name, support in zip(self.names, self.supports, strict=True)}
+        categorical = [name for name in self.names if labels[name]]
+        for name, label in categories.items():
+            if name not in categorical:
+                raise UserError(f"{name} is not a categorical parameter; declare its support as {{categories: [a, b]}}")
+            if str(label) not in labels[name]:
+                raise UserError(f"{name} has no category {label}; {suggestion(str(label), labels[name])}")
+
+        def conditional(networks: Any, weights: dict[str, Any]) -> dict[str, Any]:
+            offsets = weights["base"]["logit_offsets"]
+            for name, label in categories.items():
+                wanted = networks.component_classes[categorical.index(name)] == labels[name].index(str(label))
+                offsets = jnp.where(wanted, offsets, 2 * OFF)
+            return weights | {"base": weights["base"] | {"logit_offsets": offsets}}
+
+        if isinstance(ensemble := self.spec.architecture, Ensemble):
+            members = {name: conditional(ensemble.members[name], own) for name, own in self.weights["members"].items()}
+            return self.replace(weights=self.weights | {"members": members})
+        return self.replace(weights=conditional(self.spec.architecture, self.weights)) if categories else self
 
     def save(self, folder: PathLike) -> Path:
         """Write the posterior as safetensors and JSON, which `load_model` reads.
@@ -202,11 +260,37 @@ class Posterior(struct.PyTreeNode):
             raise UserError(f"expected a last axis of {len(self.names)} ({', '.join(self.names)}), got {points.shape}")
         return points
 
-    def _density(self, x: Any, flat: bool = False) -> Density:
-        """Return the density for x, with x's batch axes, or if `flat` with all of them merged into one."""
-        layout = self.spec.layout
-        density = self.spec.architecture.density(self.weights, layout.scale(x, self.weights["x"]))
-        return density if flat else jax.tree.map(lambda a: a.reshape(*layout.batch_shape(x), *a.shape[1:]), density)
+    def _refuse_other_observations(self, centred: Any) -> None:
+        own, given = np.asarray(self.weights["observation"]), self.spec.layout.columns(centred)
+        rounding = 1e-3 * np.asarray(self.weights["x"]["scaling"]["scale"]) + 1e-5 * np.abs(np.nan_to_num(own))
+        same_size = len(given) == len(own) * math.prod(self.spec.layout.batch_shape(centred))
+        if not (same_size and np.allclose(given.reshape(-1, *own.shape), own, 0, rounding, equal_nan=True)):
+            advice = "train without rounds.observation for a model that serves any"
+            raise UserError(f"this model was trained in rounds, and holds for its own observation only; {advice}")
+
+    def _density(self, x: Any) -> Density:
+        """Return the density for a centred x, with all of x's batch axes merged into one."""
+        architecture = self.spec.architecture
+        density = architecture.density(self.weights, self.spec.layout.scale(x, self.weights["x"]))
+        if isinstance(architecture, Ensemble) and "likelihood" in self.weights:
+            return architecture.reweight(self.weights, density, x)
+        return density
+
+    def _solve(self, x: Any, key: Array | None = None, n: int = ESTIMATE) -> Solved:
+        """Return what the methods need for a centred x, with x's batch axes. Given a `key`, that includes n draws."""
+        density = self._density(x)
+        marginals, draws = density.marginals, None
+        if marginals is None or key is not None:
+            key = jax.random.key(0) if key is None else key
+            if isinstance(density, Reweighted):
+                draws, log_normalisers = _for_each(density, key, lambda one, key: one.temper(key, n))
+                density = density.replace(log_normaliser=log_normalisers[:, 0])
+            else:
+                draws = _for_each(density, key, lambda one, key: one.sample(key, n), together=CHUNK // n)
+            draws = draws[:, 0]
+            marginals = estimate_marginals(draws) if marginals is None else marginals
+        shape = self.spec.layout.batch_shape(x)
+        return Solved(*jax.tree.map(lambda a: a.reshape((*shape, *a.shape[1:])), (density, marginals, draws)))
 
     def _forward(self, theta: Array) -> tuple[Array, Array, Array]:
         """Return θ in the space of the mixtures, the log Jacobian, and whether θ is in the support; each [..., d]."""
@@ -221,20 +305,30 @@ class Posterior(struct.PyTreeNode):
         return jnp.array([s.low for s in self.supports], float), jnp.array([s.high for s in self.supports], float)
 
 
-def _sample(posterior: Posterior, key: Array, x: Any, n: int) -> Array:
-    """Draw n points for each observation, as jobs of at most `CHUNK` draws."""
-    density, shape = posterior._density(x, flat=True), posterior.spec.layout.batch_shape(x)
-    chunks = math.ceil(n / CHUNK)
-    size, count = math.ceil(n / chunks), math.prod(shape) * chunks
+def _for_each(density: Any, key: Array, work: Callable[[Any, Array], Any], chunks: int = 1, together: int = 1) -> Any:
+    """Call `work` `chunks` times on the density of each of B observations, and stack its results to [B, chunks, ...].
 
-    def draw(job: tuple[Array, Array]) -> Array:
+    Up to `together` calls are vectorised.
+    """
+    count = len(jax.tree.leaves(density)[0]) * chunks
+
+    def run(job: tuple[Array, Array]) -> Any:
         number, job_key = job
-        one: Density = jax.tree.map(lambda a: a[number // chunks], density)
-        return posterior._inverse(one.sample(job_key, size))
+        return work(jax.tree.map(lambda a: a[number // chunks], density), job_key)
 
     # The batch size divides the jobs, since a remainder would be compiled a second time.
-    together = max((k for k in range(2, min(CHUNK // size, count) + 1) if count % k == 0), default=None)
-    draws = jax.lax.map(draw, (jnp.arange(count), jax.random.split(key, count)), batch_size=together)
+    size = max((k for k in range(2, min(together, count) + 1) if count % k == 0), default=None)
+    results = jax.lax.map(run, (jnp.arange(count), jax.random.split(key, count)), batch_size=size)
+    return jax.tree.map(lambda a: a.reshape(count // chunks, chunks, *a.shape[1:]), results)
+
+
+def _sample(posterior: Posterior, key: Array, x: Any, n: int) -> Array:
+    """Draw n points for each observation, as jobs of at most `CHUNK` draws."""
+    density, chunks = posterior._density(x), math.ceil(n / CHUNK)
+    size = math.ceil(n / chunks)
+    together = 1 if isinstance(density, Reweighted) else CHUNK // size  # Vectorised samplers all wait for the slowest.
+    draws = _for_each(density, key, lambda one, key: posterior._inverse(one.sample(key, size)), chunks, together)
+    shape = posterior.spec.layout.batch_shape(x)
     return jnp.asarray(draws.reshape(*shape, chunks * size, len(posterior.names))[..., :n, :])
 
 
@@ -245,25 +339,51 @@ _sample_few, _sample_many = compiled(_sample, static=(3,)), jax.jit(_sample, sta
 @compiled
 def _log_prob(posterior: Posterior, theta: Array, x: Any) -> Array:
     t, log_jacobian, inside = posterior._forward(theta)
-    return jnp.where(inside.all(-1), posterior._density(x).log_prob(t) + log_jacobian.sum(-1), -jnp.inf)
+    return jnp.where(inside.all(-1), posterior._solve(x).density.log_prob(t) + log_jacobian.sum(-1), -jnp.inf)
 
 
 @compiled
 def _marginal_log_prob(posterior: Posterior, theta: Array, x: Any) -> Array:
     t, log_jacobian, inside = posterior._forward(theta)
-    return jnp.where(inside, posterior._density(x).marginals.log_prob(t) + log_jacobian, -jnp.inf)
+    return jnp.where(inside, posterior._solve(x).marginals.log_prob(t) + log_jacobian, -jnp.inf)
 
 
 @compiled
 def _cdf(posterior: Posterior, theta: Array, x: Any) -> Array:
     low, high = posterior._bounds()
     counts = np.array([support.discrete for support in posterior.supports])
-    within = posterior._density(x).marginals.cdf(posterior._forward(theta)[0])
+    within = posterior._solve(x).marginals.cdf(posterior._forward(theta)[0])
     return jnp.where(jnp.where(counts, theta < low, theta <= low), 0, jnp.where(theta >= high, 1, within))
 
 
 @compiled
 def _quantile(posterior: Posterior, u: Array, rest: Array, x: Any) -> Array:
     low, high = posterior._bounds()
-    within = posterior._inverse(posterior._density(x).marginals.invert(normal_score(u, rest)))
+    within = posterior._inverse(posterior._solve(x).marginals.invert(normal_score(u, rest)))
     return jnp.where((u >= 0) & (rest >= 0), jnp.where(u == 0, low, jnp.where(rest == 0, high, within)), jnp.nan)
+
+
+def score_draws(posterior: Posterior, key: Array, x: Any, n: int, theta: Array) -> dict[str, Array]:
+    """Draw for B centred observations and score the draws, with one run of any sampler.
+
+    Returns:
+        The `samples` [B, n, d], the `marginal` log densities [B, m, d] of theta [m, B, d], and if the model has a joint
+        density the `log_prob` [B, 1 + n] of theta[0] and the draws.
+    """
+    solved = posterior._solve(x, key, n)
+    samples = posterior._inverse(solved.draws)
+    t, log_jacobian, inside = posterior._forward(theta)
+    marginal = jnp.where(inside, solved.marginals.log_prob(t) + log_jacobian, -jnp.inf)
+    found = {"samples": samples, "marginal": marginal.swapaxes(0, 1)}
+    if posterior.spec.architecture.has_log_prob:
+        t, log_jacobian, inside = posterior._forward(jnp.concatenate([theta[:1], samples.swapaxes(0, 1)]))
+        found["log_prob"] = jnp.where(inside.all(-1), solved.density.log_prob(t) + log_jacobian.sum(-1), -jnp.inf).T
+    return found
+
+
+def under_its_proposals(posterior: Posterior) -> Posterior:
+    """Return a model from rounds as the posterior of any x, whose prior is the rounds' θ. That can be tested."""
+    weights = dict(posterior.weights)
+    if weights.pop("observation", None) is not None:
+        weights["proposal"] = weights.pop("regions")
+    return posterior.replace(weights=weights)

@@ -43,6 +43,9 @@ class Scaling(NamedTuple):
 def fit_scaling(values: NDArray[Any]) -> Scaling:
     """Scale values [rows, columns] by mean and deviation, or by median and quartiles where the tails are heavy."""
     values = values.astype(np.float64)
+    if np.isnan(values).any():  # Each column then has rows of its own.
+        each = [fit_scaling(column[~np.isnan(column), None]) for column in values.T]
+        return Scaling(*map(np.concatenate, zip(*each, strict=True)))
     mean, std = (statistic[0] for statistic in moments(values, np))
     low, median, high = np.quantile(values, [0.25, 0.5, 0.75], axis=0)
     spread = (high - low) / 1.349  # For a normal column this equals the deviation.

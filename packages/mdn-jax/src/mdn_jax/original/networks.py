@@ -10,7 +10,8 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from mdn_jax.distributions.copula import Copula, Density
+from mdn_jax.distributions.copula import Copula
+from mdn_jax.distributions.density import Density
 from mdn_jax.distributions.gaussian_mixture import GaussianMixture
 from mdn_jax.distributions.marginals import Marginals
 

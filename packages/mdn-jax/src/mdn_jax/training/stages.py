@@ -77,14 +77,15 @@ class Timetable:
         stalled = 0 < optimizer.patience <= course.stale
         if stage == "copula":
             return "done" if stalled else stage
-        if stalled and stage == "main" and self.config.model.components != 1 and 2 * step <= self.first_end:
+        is_mixture = self.config.model.kind != "flow" and self.config.model.components != 1
+        if stalled and stage == "main" and is_mixture and 2 * step <= self.first_end:
             return "single"
         if self.has_copula and (stalled or step >= self.first_end):
             return "copula"
         return "done" if stalled else stage
 
     def rates(self, course: Course, step: int) -> dict[str, NDArray[Any]]:
-        """Return the learning rate `lr` and the EMA decay `ema` of each update in a step."""
+        """Return the learning rate `lr`, the weight `decay` and the EMA decay `ema` of each update in a step."""
         optimizer, copula = self.config.optimizer, course.stage == "copula"
         count = (step - 1 - course.began) * self.updates + np.arange(self.updates)
         lr = optimizer.copula_lr if copula and optimizer.copula_lr is not None else optimizer.lr
@@ -94,4 +95,5 @@ class Timetable:
             rate *= 0.01 + 0.99 * np.cos(np.pi / 2 * np.minimum(count / total, 1)) ** 2
         decay = 0.5 ** (1 / optimizer.ema_half_life) if optimizer.ema_half_life else 0.0
         ema = np.minimum(decay, (count + 1) / (count + 10))  # A young average forgets faster.
-        return {"lr": rate.astype(np.float32), "ema": ema.astype(np.float32)}
+        rates = {"lr": rate, "decay": np.full(self.updates, optimizer.weight_decay or 0), "ema": ema}
+        return {name: values.astype(np.float32) for name, values in rates.items()}

@@ -11,10 +11,10 @@ from jax import Array
 from jax.sharding import NamedSharding
 
 from mdn_jax.config import OptimizerConfig
-from mdn_jax.data.rows import Rows
 from mdn_jax.distributions.copula import energy_score, log_copula_density, uniform_scores
-from mdn_jax.models.networks import Weights
+from mdn_jax.models.networks import Network, Weights
 from mdn_jax.runtime.compiling import compiled
+from mdn_jax.training.hiding import hide_cells, shorten
 from mdn_jax.training.problem import Batch, Problem
 from trainkeel.errors import UserError
 
@@ -30,10 +30,7 @@ class Learner(NamedTuple):
 
 
 def build_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
-    """Build the optimizer without a learning rate. The step applies that, so the schedule needs no state."""
-
-    def kernels(params: Any) -> Any:
-        return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
+    """Build the optimizer without a learning rate or weight decay. The step applies those, so they need no state."""
 
     def axes(params: Any) -> Any:
         return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(), params)
@@ -51,22 +48,7 @@ def build_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
     return optax.chain(
         optax.clip_by_global_norm(config.clip) if config.clip else optax.identity(),
         optax.partition(parts, lambda params: jax.tree.map_with_path(label, params)),
-        optax.add_decayed_weights(config.weight_decay or 0, kernels),
     )
-
-
-def shorten(x: Rows, key: Array, least: int, ordered: bool) -> Rows:
-    """Keep a random number of each observation's rows: the earliest if they are ordered, else any."""
-    size_key, order_key = jax.random.split(key)
-    most = x.mask.sum(-1)
-    low = jnp.minimum(least, most)
-    choice, u = jax.random.uniform(size_key, (2, len(most)))
-    # Half of the sizes are log-uniform, since the posterior changes fastest at few rows.
-    n = jnp.where(choice < 0.5, low * ((most + 1) / low) ** u, low + (most + 1 - low) * u)
-    n = jnp.where(choice > 0.85, most, jnp.floor(n))  # Some keep all rows, which is the likeliest use.
-    priority = jnp.where(x.mask, x.times if ordered else jax.random.uniform(order_key, x.mask.shape), jnp.inf)
-    mask = x.mask & (priority.argsort(-1).argsort(-1) < n[:, None])
-    return Rows(jnp.where(mask[..., None], x.values, 0), mask, jnp.where(mask, x.times, 0))
 
 
 class Updater:
@@ -77,19 +59,21 @@ class Updater:
         self.optimizer = build_optimizer(config)
         self._init_optimizer = compiled(self.optimizer.init)
         self._init = compiled(problem.networks.network(part).init)
-        self.advance = compiled(self._advance)
+        self.advance, self.validate = compiled(self._advance), compiled(self._validation_losses)
 
     def start(self, params: Any) -> Learner:
         return Learner(params, params, jax.device_get(self._init_optimizer(params)))
 
-    def initial_params(self, seed: int, x: Any) -> Any:
+    def initial_params(self, seed: int) -> Any:
         """Return parameters whose mixture is close to its base: a standard normal with slightly spread components."""
-        x = jax.tree.map(lambda a: a[:1], x)
+        x = self.problem.networks.inputs(self.problem.example_input())
         variables = jax.device_get(self._init(jax.random.key(seed % 2**31, impl="rbg"), x))
         if others := set(variables) - {"params"}:
             raise UserError(f"the summary network has {min(others)} variables; only params are supported")
         params = variables["params"]
-        K = self.problem.networks.network(self.part).components
+        if not isinstance(network := self.problem.networks.network(self.part), Network):
+            return params
+        K = network.components
         means = np.random.default_rng(seed).normal(0, 0.5, (len(params["means"]["bias"]) // K, K))
         params["means"]["bias"] = (means - means.mean(1, keepdims=True)).astype(np.float32).ravel()
         return params
@@ -100,6 +84,8 @@ class Updater:
         rows_key, count_key, draw_key = jax.random.split(key, 3)
         if self.problem.shorten:
             x = shorten(x, rows_key, networks.config.min_rows or 1, networks.config.summary != "set")
+        if self.problem.hidden_share:
+            x = hide_cells(x, jax.random.fold_in(key, 3), self.problem.hidden_share)
         if self.part == "first":
             return jnp.asarray(-networks.first_log_prob(weights, x, batch.t) - batch.log_jacobian)
         marginals, g = networks.marginals(weights, x), networks.copula(weights, x)
@@ -111,7 +97,7 @@ class Updater:
     def _advance(
         self, learner: Learner, frozen: Weights, train: Batch, validation: Batch, plan: dict[str, Array]
     ) -> tuple[Learner, Array]:
-        """Run the updates in `plan`, which gives each one its `rows` [batch], `lr`, `ema` and `seed`.
+        """Run the updates in `plan`, which gives each one its `rows` [batch], `lr`, `decay`, `ema` and `seed`.
 
         Returns:
             The new learner, and an array of the training loss, the validation loss and the number of skipped updates.
@@ -130,21 +116,26 @@ class Updater:
             finite = jnp.isfinite(loss + optax.tree.norm(gradient))
             gradient = jax.tree.map(lambda leaf: jnp.where(finite, leaf, 0), gradient)
             direction, optimizer = self.optimizer.update(gradient, learner.optimizer, learner.params)
-            params = jax.tree.map(lambda p, d: p - entry["lr"] * d, learner.params, direction)
+
+            def move(path: Any, weight: Array, step: Array) -> Array:
+                decays = weight.ndim > 1 and not path[-1].key.endswith("bias")
+                return weight - entry["lr"] * (step + entry["decay"] * weight if decays else step)
+
+            params = jax.tree.map_with_path(move, learner.params, direction)
             average = optax.incremental_update(params, learner.average, 1 - entry["ema"])
             return Learner(params, average, optimizer), jnp.where(finite, loss, jnp.nan)
 
         learner, losses = jax.lax.scan(update, learner, plan)
-        held_out = self._validation_loss(frozen | {self.part: learner.average}, validation)
+        held_out = self._validation_losses(frozen | {self.part: learner.average}, validation).mean()
         return learner, jnp.stack([jnp.nanmean(losses), held_out, jnp.isnan(losses).sum()])
 
-    def _validation_loss(self, weights: Weights, validation: Batch) -> Array:
-        """Return the mean validation loss. It uses the same noise every time, so that steps can be compared."""
-        n = len(validation.t)
+    def _validation_losses(self, weights: Weights, validation: Batch) -> Array:
+        """Return each validation row's loss. It uses the same noise every time, so that steps can be compared."""
+        n = len(validation.log_jacobian)
         chunks = math.ceil(n / VALIDATION_BATCH)
 
         def chunk(rows: Array) -> Array:
             return self.losses(weights, jax.tree.map(lambda a: a[rows], validation), jax.random.key(rows[0]))
 
         rows = np.arange(chunks * math.ceil(n / chunks)).reshape(chunks, -1) % n
-        return jnp.asarray(jax.lax.map(chunk, rows).ravel()[:n].mean())
+        return jnp.asarray(jax.lax.map(chunk, rows).ravel()[:n])

@@ -1,0 +1,146 @@
+"""The rounds before the last fit of `train`, which spend its simulations on one observation.
+
+`RUN/rounds/N` is a folder of simulations with its proposals, and `RUN/rounds/N/run` is the ordinary run that is trained
+on rounds 1 to N. Both continue after a kill, and what is finished is not done again.
+"""
+
+import dataclasses
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import numpy as np
+
+from mdn_jax.commands.simulate import fill_folder
+from mdn_jax.config import MEMBERS, TrainConfig
+from mdn_jax.data import folders, proposals
+from mdn_jax.data.simulations import Simulations, concatenate
+from mdn_jax.data.sources import read_source
+from mdn_jax.data.tasks import Task
+from mdn_jax.inference.observed import as_batch, read_observations
+from mdn_jax.models.regions import Region
+from mdn_jax.stored import load_model
+from mdn_jax.training.ensemble import trainer_for
+from mdn_jax.training.planning import build_problem
+from mdn_jax.training.problem import Problem
+from mdn_jax.training.truncation import draw_within, find_region
+from trainkeel.checkpoints import run_checkpoints
+from trainkeel.errors import UserError
+from trainkeel.io import TEMPORARY
+from trainkeel.seeding import derive_seed
+from trainkeel.training import fit as run_training
+
+log = logging.getLogger(__name__)
+LEAST_ROWS = 20  # A round needs at least this many simulations.
+ADVICE = "to start again, choose another --out"
+
+
+class Stopped(Exception):
+    """A signal or `run.max_minutes` has stopped the fit of an earlier round, which has these results."""
+
+    def __init__(self, results: dict[str, Any]) -> None:
+        self.results = results
+
+
+class Rounds:
+    """Simulates all rounds and trains on all but the last. `data.source`, if it is set, is the first round."""
+
+    def __init__(self, out: Path, config: TrainConfig, task: Task, given_task: bool, summary: nn.Module | None) -> None:
+        self.out, self.config, self.task, self.given_task, self.summary = out, config, task, given_task, summary
+        self.began = time.monotonic()
+        self.parts: list[Simulations] = []
+        self.regions: list[Region] = []
+        if config.run.init_from:
+            raise UserError("run.init_from cannot be used with rounds; give its simulations as data.source instead")
+        if not Path(str(config.rounds.observation)).is_file():
+            raise UserError(f"rounds.observation={config.rounds.observation} is not a file")
+        if run_checkpoints(out).all() and not (out / "rounds").is_dir():
+            raise UserError(f"{out} holds a run without rounds; {ADVICE}")
+        if config.data.source:
+            self.parts.append(read_source(config.data.source, config.data))
+        given, left = sum(map(len, self.parts)), config.rounds.count - len(self.parts)
+        if config.data.simulations - given < LEAST_ROWS * left:
+            needs = f"{given + LEAST_ROWS * left:,}" + (f", with the {given:,} of data.source" if given else "")
+            raise UserError(f"data.simulations={config.data.simulations} is too few for the rounds, which need {needs}")
+        self.sizes = np.diff(np.linspace(given, config.data.simulations, left + 1).round().astype(int)).tolist()
+
+    def run(self) -> Problem:
+        """Return the problem of the last fit, on the rows of all rounds."""
+        for number, size in enumerate(self.sizes, len(self.parts) + 1):
+            folder, problem = self.out / "rounds" / str(number), self._problem(self._lighter()) if self.parts else None
+            if (proposed := proposals.read_proposals(folder)) is None:
+                if any(not path.name.startswith(TEMPORARY) for path in folder.glob("*")):
+                    raise UserError(f"{folder} is not empty and is not a round of this run; {ADVICE}")
+                proposed = self._propose(number, size, problem)
+                proposals.write_proposals(folder, proposed)
+            self._check(folder, proposed, number, size, problem)
+            # The first round's folder also shows whether the simulator has been edited.
+            if problem is None or sum(map(len, folders.finished_chunks(folder).values())) < size:
+                log.info("round %d of %d: simulating into %s", number, self.config.rounds.count, folder)
+                fill_folder(folder, self.config, self.task if self.given_task else None, self.config.rounds.workers)
+            self.parts.append(
+                read_source(str(folder), dataclasses.replace(self.config.data, support={}), in_rounds=True)
+            )
+            if problem is not None:
+                mixture = {key: proposed[key] for key in ("log_weights", "means", "whiteners")}
+                self.regions.append({"mixture": mixture, "threshold": proposed["threshold"], "mass": proposed["mass"]})
+        return self._problem(self.config)
+
+    def time_left(self) -> TrainConfig:
+        """Return the config with what remains of `run.max_minutes`."""
+        if (minutes := self.config.run.max_minutes) is None:
+            return self.config
+        left = max(minutes - (time.monotonic() - self.began) / 60, 0)
+        return dataclasses.replace(self.config, run=dataclasses.replace(self.config.run, max_minutes=left))
+
+    def _lighter(self) -> TrainConfig:
+        """Return the config of the earlier fits. They only find a region, so two networks of an ensemble will do."""
+        kinds = self.config.model.ensemble
+        posteriors = sorted({*kinds} - {"likelihood"}, key=MEMBERS.index)  # The first one can model any data.
+        kept = (*posteriors[:1], "likelihood") if "likelihood" in kinds else tuple(posteriors[:1])
+        return dataclasses.replace(self.config, model=dataclasses.replace(self.config.model, ensemble=kept))
+
+    def _problem(self, config: TrainConfig) -> Problem:
+        """Return the problem of training on the rounds so far."""
+        data = concatenate(self.parts)
+        problem = build_problem(data, config, self.summary)
+        layout, path = problem.spec.layout, Path(str(self.config.rounds.observation))
+        observation = as_batch(read_observations(path, layout, self.config.data, grouped=False)[0], layout)
+        if (count := layout.batch_shape(observation)[0]) != 1:
+            raise UserError(f"rounds.observation={path} holds {count} observations; rounds serve exactly one")
+        shares = [np.float32(len(part) / len(data)) for part in self.parts[1:]]
+        regions = tuple(region | {"share": share} for region, share in zip(self.regions, shares, strict=True))
+        return dataclasses.replace(problem, from_prior=self.parts[0], observation=observation, regions=regions)
+
+    def _propose(self, number: int, size: int, problem: Problem | None) -> dict[str, Any]:
+        """Return the arrays of a round's proposals: its θ, and after the first round the region that they lie in."""
+        rounds, seed = self.config.rounds, self._seed(number)
+        if problem is None:
+            return {"theta": proposals.draw_prior(self.task, size, seed), "seed": seed}
+        folder, config = self.out / "rounds" / str(number - 1) / "run", self.time_left()
+        config = dataclasses.replace(config, run=dataclasses.replace(config.run, wandb=None))
+        trainer = trainer_for(problem, config)
+        trainer.identity = {"data": problem.train.fingerprint()}
+        if (results := run_training(trainer, trainer.config, folder))["status"] != "finished":
+            raise Stopped(results | {"round": number - 1})
+        posterior = load_model(folder, checkpoint="last", allow_code=True, summary=problem.networks.module)
+        wanted = find_region(posterior, problem.observation, rounds.tail, seed)
+        theta, region = draw_within(self.task, problem.spec.links, wanted, size, rounds.candidates, seed)
+        widened = "; rounds.candidates allows no smaller one" if region["threshold"] < wanted["threshold"] else ""
+        log.info("round %d draws from a region with %.2g of the prior's mass%s", number, region["mass"], widened)
+        observation = problem.spec.layout.columns(problem.observation)
+        return {"theta": theta, "seed": seed, "observation": observation, **region.pop("mixture"), **region}
+
+    def _check(self, folder: Path, proposed: dict[str, Any], number: int, size: int, problem: Problem | None) -> None:
+        """Refuse proposals that were made for other keys or for another observation."""
+        if len(proposed["theta"]) != size or proposed["seed"] != self._seed(number):
+            raise UserError(f"{folder} was planned with another run.seed, data.simulations or rounds.count; {ADVICE}")
+        if problem is not None:
+            observation = problem.spec.layout.columns(problem.observation)
+            if not np.array_equal(proposed.get("observation", ()), observation, equal_nan=True):
+                raise UserError(f"{folder} was planned for another observation than rounds.observation; {ADVICE}")
+
+    def _seed(self, number: int) -> int:
+        return derive_seed(self.config.run.seed, "round", number) % 2**31
