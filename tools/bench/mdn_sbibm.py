@@ -71,7 +71,7 @@ def _peer(name: str, method: str, estimator: str) -> Row:
     data, began = mdn_jax.draw_simulations(mdn_jax.get_task(name), ROWS), time.process_time()
     posterior = train_sbi(data, estimator, 0, method)
     row = {"task": name, "model": f"sbi {VERSION} {method} {estimator}", "CPU s": time.process_time() - began}
-    options = {"num_chains": 100, "thin": 10} if method == "NLE" else {}  # These are the benchmark's own settings.
+    options = {"num_chains": 100, "thin": 2 * len(data.names)} if method == "NLE" else {}
     return row | {"C2ST": _mean_c2st(name, lambda x: sbi_sample(posterior, x, DRAWS, **options))}
 
 

@@ -52,7 +52,7 @@ def test_missing_entries_are_drawn_from_their_conditional_distribution():
         "means": np.array([[0, 0], [9, -9]]),
         "whiteners": np.stack([whitener] * 2),
     }
-    filled = _fill(mixture, np.tile([1.0, np.nan], (4000, 1)), rng)
+    filled = _fill(mixture, np.tile([1.0, np.nan], (4000, 1)), rng.random((4000, 3)))
     assert (filled[:, 0] == 1).all() and [filled[:, 1].mean(), filled[:, 1].std()] == pytest.approx(
         [0.8, 0.6], abs=0.03
     )

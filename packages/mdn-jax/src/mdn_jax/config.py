@@ -119,6 +119,8 @@ class ModelConfig:
         for kind in self.ensemble:
             require(kind in MEMBERS, "ensemble", f"expected joint, copula, flow or likelihood, got {kind!r}")
         require(set(self.ensemble) != {"likelihood"}, "ensemble", "a likelihood needs a posterior network beside it")
+        by_likelihood = self.copula.loss == "likelihood" or "copula" not in self.ensemble
+        require(by_likelihood, "ensemble", "its networks are compared by likelihood, so copula.loss cannot be energy")
         require(len(self.ensemble) <= MAX_MEMBERS, "ensemble", f"the limit is {MAX_MEMBERS} networks")
 
 
@@ -147,9 +149,10 @@ class RoundsConfig:
     """Sequential inference, which spends the simulations on one observation."""
 
     observation: str | None = None  # A CSV or NPZ file with that observation. With null there is one round.
-    count: int = within(4, 2, 100)  # The number of rounds, which share data.simulations equally.
+    count: int = within(3, 2, 100)  # The number of rounds, which share data.simulations equally.
     tail: float = within(1e-3, 1e-6, 0.1)  # The share of the posterior that the next round's region may leave out.
-    # The most draws from the prior in search of one round's θ. If too few fall in the region, it is widened.
+    # The most draws from the prior in search of one round's θ, or a twentieth as many if the prior gives one at a
+    # time. If too few fall in the region, it is widened.
     candidates: int = within(5_000_000, 1, 10**9)
     workers: int = within(0, 0, 1024)  # The processes that simulate. With 0, the training process does.
 

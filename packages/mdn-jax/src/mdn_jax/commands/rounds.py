@@ -16,8 +16,9 @@ import numpy as np
 from mdn_jax.commands.simulate import fill_folder
 from mdn_jax.config import MEMBERS, TrainConfig
 from mdn_jax.data import folders, proposals
-from mdn_jax.data.simulations import Simulations, concatenate
+from mdn_jax.data.simulations import Simulations, checked, concatenate
 from mdn_jax.data.sources import read_source
+from mdn_jax.data.supports import default_names
 from mdn_jax.data.tasks import Task
 from mdn_jax.inference.observed import as_batch, read_observations
 from mdn_jax.models.regions import Region
@@ -59,7 +60,10 @@ class Rounds:
         if run_checkpoints(out).all() and not (out / "rounds").is_dir():
             raise UserError(f"{out} holds a run without rounds; {ADVICE}")
         if config.data.source:
-            self.parts.append(read_source(config.data.source, config.data))
+            self.parts.append(self._first_round(read_source(config.data.source, config.data)))
+        # Each round's proposals record this, so that a command with other keys does not continue them.
+        keys = config.run.seed, config.data.simulations, config.rounds.count, config.rounds.tail
+        self.plan = str((*keys, *(part.fingerprint() for part in self.parts)))
         given, left = sum(map(len, self.parts)), config.rounds.count - len(self.parts)
         if config.data.simulations - given < LEAST_ROWS * left:
             needs = f"{given + LEAST_ROWS * left:,}" + (f", with the {given:,} of data.source" if given else "")
@@ -68,16 +72,17 @@ class Rounds:
 
     def run(self) -> Problem:
         """Return the problem of the last fit, on the rows of all rounds."""
-        for number, size in enumerate(self.sizes, len(self.parts) + 1):
+        first = len(self.parts) + 1
+        for number, size in enumerate(self.sizes, first):
             folder, problem = self.out / "rounds" / str(number), self._problem(self._lighter()) if self.parts else None
             if (proposed := proposals.read_proposals(folder)) is None:
                 if any(not path.name.startswith(TEMPORARY) for path in folder.glob("*")):
                     raise UserError(f"{folder} is not empty and is not a round of this run; {ADVICE}")
-                proposed = self._propose(number, size, problem)
+                proposed = self._propose(number, size, problem) | {"plan": self.plan}
                 proposals.write_proposals(folder, proposed)
-            self._check(folder, proposed, number, size, problem)
-            # The first round's folder also shows whether the simulator has been edited.
-            if problem is None or sum(map(len, folders.finished_chunks(folder).values())) < size:
+            self._check(folder, proposed, problem)
+            # The first folder also shows whether the simulator has been edited.
+            if number == first or sum(map(len, folders.finished_chunks(folder).values())) < size:
                 log.info("round %d of %d: simulating into %s", number, self.config.rounds.count, folder)
                 fill_folder(folder, self.config, self.task if self.given_task else None, self.config.rounds.workers)
             self.parts.append(
@@ -94,6 +99,19 @@ class Rounds:
             return self.config
         left = max(minutes - (time.monotonic() - self.began) / 60, 0)
         return dataclasses.replace(self.config, run=dataclasses.replace(self.config.run, max_minutes=left))
+
+    def _first_round(self, given: Simulations) -> Simulations:
+        """Check the rows of `data.source` against the task, and give them its names and supports."""
+        task, source = self.task, str(self.config.data.source)
+        names, columns = tuple(task.parameters), tuple(task.observations)
+        if names and given.names not in (names, default_names(len(names))):
+            raise UserError(f"{source} has the parameters {list(given.names)}, but the task has {list(names)}")
+        if columns and given.columns not in (columns, ()):
+            raise UserError(f"{source} has the columns {list(given.columns)}, but the task has {list(columns)}")
+        if (d := proposals.draw_prior(task, 1, 0).shape[1]) != len(given.names):
+            raise UserError(f"{source} has {len(given.names)} parameters, but the task has {d}")
+        missing = self.config.data.missing is not None
+        return checked(given.theta, given.x, names, task.support, columns, task.summary, source, missing=missing)
 
     def _lighter(self) -> TrainConfig:
         """Return the config of the earlier fits. They only find a region, so two networks of an ensemble will do."""
@@ -116,7 +134,7 @@ class Rounds:
 
     def _propose(self, number: int, size: int, problem: Problem | None) -> dict[str, Any]:
         """Return the arrays of a round's proposals: its θ, and after the first round the region that they lie in."""
-        rounds, seed = self.config.rounds, self._seed(number)
+        rounds, seed = self.config.rounds, derive_seed(self.config.run.seed, "round", number) % 2**31
         if problem is None:
             return {"theta": proposals.draw_prior(self.task, size, seed), "seed": seed}
         folder, config = self.out / "rounds" / str(number - 1) / "run", self.time_left()
@@ -133,14 +151,12 @@ class Rounds:
         observation = problem.spec.layout.columns(problem.observation)
         return {"theta": theta, "seed": seed, "observation": observation, **region.pop("mixture"), **region}
 
-    def _check(self, folder: Path, proposed: dict[str, Any], number: int, size: int, problem: Problem | None) -> None:
+    def _check(self, folder: Path, proposed: dict[str, Any], problem: Problem | None) -> None:
         """Refuse proposals that were made for other keys or for another observation."""
-        if len(proposed["theta"]) != size or proposed["seed"] != self._seed(number):
-            raise UserError(f"{folder} was planned with another run.seed, data.simulations or rounds.count; {ADVICE}")
+        if str(proposed["plan"]) != self.plan:
+            keys = "run.seed, data.simulations, data.source, rounds.count or rounds.tail"
+            raise UserError(f"{folder} was planned with another {keys}; {ADVICE}")
         if problem is not None:
             observation = problem.spec.layout.columns(problem.observation)
             if not np.array_equal(proposed.get("observation", ()), observation, equal_nan=True):
                 raise UserError(f"{folder} was planned for another observation than rounds.observation; {ADVICE}")
-
-    def _seed(self, number: int) -> int:
-        return derive_seed(self.config.run.seed, "round", number) % 2**31

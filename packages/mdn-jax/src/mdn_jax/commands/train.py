@@ -148,7 +148,7 @@ def build_trainer(
         task = get_task(settings.data.task, **settings.data.task_kwargs)
     last = next((found for found in reversed(run_checkpoints(out).all()) if not found.damage()), None)
     before = last.about.get("info", {}) if last else {}
-    if settings.model.kind == "auto" and before.get("version") == 1 and before["model"]["kind"] == "copula":
+    if settings.model.kind == "auto" and before.get("model", {}).get("kind") == "copula":
         # In version 1, auto meant the copula for any count. Such a run continues as it began.
         settings = dataclasses.replace(settings, model=dataclasses.replace(settings.model, kind="copula"))
     if settings.rounds.observation:

@@ -144,10 +144,10 @@ class Prior:
         named = declared if isinstance(declared, Mapping) else {f"entry {i}": entry for i, entry in enumerate(entries)}
         self.parts = [_part(entry, str(name)) for name, entry in named.items()]
         self.supports = [support for part in self.parts for support in part.supports]
-        self.names: list[str] = []
+        self.names: tuple[str, ...] = ()
         for name, part in zip(named, self.parts, strict=True) if isinstance(declared, Mapping) else ():
             width = len(part.supports)
-            self.names += [str(name)] if width == 1 else [f"{name}_{j}" for j in range(width)]
+            self.names += (str(name),) if width == 1 else tuple(f"{name}_{j}" for j in range(width))
 
     def __call__(self, rng: Any, n: int | None = None) -> Any:
         """Draw θ [d], or [n, d]. `rng` is a NumPy generator or a JAX key."""

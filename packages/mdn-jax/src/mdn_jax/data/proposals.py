@@ -41,6 +41,11 @@ def with_thetas(task: Task, thetas: NDArray[np.float64]) -> Proposed:
     return Proposed(**{entry.name: getattr(task, entry.name) for entry in fields(Task)}, thetas=thetas)
 
 
+def draws_one_by_one(task: Task) -> bool:
+    """Say whether each θ costs a call of the user's Python function."""
+    return not (task.batched or isinstance(task.prior, Prior) or task.backend == "jax")
+
+
 def draw_prior(task: Task, n: int, seed: int) -> NDArray[np.float64]:
     """Draw θ [n, d] from the prior as quickly as the task allows, which is without a generator for each row."""
     rng: Any = np.random.default_rng(seed)
@@ -65,7 +70,7 @@ def read_proposals(folder: Path) -> dict[str, Any] | None:
     """Return the arrays of a round's proposals, or None if the folder is not a round's."""
     if not (folder / FILE).is_file():
         return None
-    found = read_npz(folder / FILE, ("version", "theta", "seed"), OPTIONAL)
+    found = read_npz(folder / FILE, ("version", "theta", "seed", "plan"), OPTIONAL)
     if found["version"] > VERSION:
         raise UserError(f"{folder / FILE} has format version {found['version']}; this mdn-jax reads up to {VERSION}")
     return dict(found)

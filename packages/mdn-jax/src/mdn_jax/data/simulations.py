@@ -164,16 +164,9 @@ def _encode_categories(theta: Any, names: Sequence[str], support: Supports, orig
 
 
 def concatenate(parts: Sequence[Simulations]) -> Simulations:
-    """Join simulations of one task. The last part gives the names and the supports."""
-    last, xs = parts[-1], [part.x for part in parts]
-    for part in parts:
-        named = part.names != default_names(len(part.names)) != last.names
-        if len(part.names) != len(last.names) or (named and part.names != last.names):
-            raise UserError(f"data.source has the parameters {list(part.names)}, but the task has {list(last.names)}")
-        if part.columns and last.columns and part.columns != last.columns:
-            raise UserError(f"data.source has the columns {list(part.columns)}, but the task has {list(last.columns)}")
-    theta = np.concatenate([part.theta for part in parts])
-    return dataclasses.replace(last, theta=theta, x=concatenate_observations(xs, "the rounds' x has"))
+    """Join simulations of one task."""
+    x = concatenate_observations([part.x for part in parts], "the rounds' x has")
+    return dataclasses.replace(parts[-1], theta=np.concatenate([part.theta for part in parts]), x=x)
 
 
 def _checked_names(names: Sequence[str], count: int, what: str) -> tuple[str, ...]:

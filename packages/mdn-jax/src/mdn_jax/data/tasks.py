@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from mdn_jax.data.floats import as_floats, masked_floats
 from mdn_jax.data.priors import Prior, is_declared
 from mdn_jax.data.rows import Rows, as_rows, concatenate_rows, plain_rows, stack_rows, take, values_of
-from mdn_jax.data.supports import Supports
+from mdn_jax.data.supports import Supports, default_names
 from trainkeel.errors import UserError
 from trainkeel.seeding import derive_seed, seeded
 
@@ -74,11 +74,18 @@ class Task:
     def __post_init__(self) -> None:
         if self.backend not in ("numpy", "jax"):
             raise UserError(f"a task's backend is numpy or jax, not {self.backend!r}")
+        own = vars(self)  # The class is frozen for its users only.
+        earlier = getattr(self.log_prior, "__self__", None)
+        if isinstance(earlier, Prior) and earlier is not self.prior:  # `dataclasses.replace` has changed the prior.
+            own["log_prior"], own["support"] = None, None if self.support is earlier.supports else self.support
+            own["parameters"] = () if self.parameters is earlier.names else self.parameters
         if is_declared(self.prior):
             prior = Prior(self.prior)
-            derived = {"prior": prior, "parameters": self.parameters or tuple(prior.names)}
-            derived |= {"support": self.support or prior.supports, "log_prior": self.log_prior or prior.log_prob}
-            vars(self).update(derived)  # The class is frozen for its users only.
+            names, support = self.parameters or prior.names, self.support or prior.supports
+            if isinstance(support, Mapping):  # It may name only some of the parameters.
+                derived = zip(names or default_names(len(prior.supports)), prior.supports, strict=False)
+                support = dict(derived) | dict(support)
+            own.update(prior=prior, parameters=names, support=support, log_prior=self.log_prior or prior.log_prob)
 
     def __getstate__(self) -> Mapping[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compiled"}

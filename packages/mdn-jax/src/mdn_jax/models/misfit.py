@@ -5,6 +5,7 @@ conformal: it is the share of held-out simulations whose density under that mixt
 it is uniform for data from the simulator even where the mixture fits badly, which costs only power.
 """
 
+import zlib
 from typing import Any
 
 import numpy as np
@@ -36,13 +37,14 @@ def fit_misfit(x: Any, ordered: bool, rng: np.random.Generator) -> Stats:
     # Ties are spread over their range of scores, or else components would collapse onto them.
     z = _scores(stats["knots"], fitted, rng.random(fitted.shape))
     if z.shape[1] > MAX_WIDTH:
-        axes = np.linalg.svd(np.nan_to_num(z), full_matrices=False)[2][: min(MAX_WIDTH - 1, len(z) // 2)]
+        axes = np.linalg.svd(np.nan_to_num(z), full_matrices=False)[2][: min(MAX_WIDTH - 2, len(z) // 2)]
         stats["axes"] = np.ascontiguousarray(axes, np.float32)
     z = _reduce(stats, z)
     size = int(np.clip(len(z) // (20 * z.shape[1]), 1, MAX_COMPONENTS))
     filled = np.where(np.isnan(z), rng.normal(size=z.shape), z)
     for components in (1, 1, size) if np.isnan(z).any() else ():  # This is stochastic EM for the missing cells.
-        filled = _fill(fit_mixture(filled, (components,), floor=3e-3, iterations=10), z, rng)
+        mixture = fit_mixture(filled, (components,), floor=3e-3, iterations=10)
+        filled = _fill(mixture, z, rng.random((len(z), z.shape[1] + 1)))
     stats["mixture"] = fit_mixture(filled, (size,), floor=3e-3, iterations=20)
     stats["held_out"] = np.sort(_surprise(stats, table[:held])).astype(np.float32)
     return stats
@@ -92,15 +94,18 @@ def _scores(knots: NDArray[Any], table: NDArray[Any], within_ties: Any = 0.5) ->
 def _reduce(stats: Stats, z: NDArray[Any]) -> NDArray[Any]:
     if "axes" not in stats:
         return z
-    z = np.nan_to_num(z)
+    present, z = np.isfinite(z), np.nan_to_num(z)
     kept = z @ stats["axes"].T
-    return np.column_stack([kept, np.linalg.norm(z - kept @ stats["axes"], axis=1)])
+    return np.column_stack([kept, np.linalg.norm(present * (z - kept @ stats["axes"]), axis=1), present.mean(1)])
 
 
 def _surprise(stats: Stats, table: NDArray[Any]) -> NDArray[np.float64]:
     """Return −log density of each observation's scores, up to a constant, [B]."""
-    z, mixture, rng = _reduce(stats, _scores(stats["knots"], table)), stats["mixture"], np.random.default_rng(0)
-    z = _fill(mixture, z, rng)
+    z, mixture = _reduce(stats, _scores(stats["knots"], table)), stats["mixture"]
+    uniforms = np.zeros((len(z), z.shape[1] + 1))
+    for i in np.flatnonzero(np.isnan(z).any(1)):  # A row seeds its own draw, so that its neighbours do not matter.
+        uniforms[i] = np.random.default_rng(zlib.crc32(np.nan_to_num(table[i]).tobytes())).random(z.shape[1] + 1)
+    z = _fill(mixture, z, uniforms)
     blocks = np.split(z, range(BLOCK, len(z), BLOCK))
     return -np.concatenate([special.logsumexp(_log_components(mixture, block), 0) for block in blocks])
 
@@ -113,8 +118,11 @@ def _log_components(mixture: Mixture, z: NDArray[Any]) -> NDArray[np.float64]:
     return np.asarray(offsets[:, None] - 0.5 * np.square(whitened).sum(-1))
 
 
-def _fill(mixture: Mixture, z: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
-    """Draw the missing entries of z [B, p] given the others, so that one reference serves every pattern of gaps."""
+def _fill(mixture: Mixture, z: NDArray[Any], uniforms: NDArray[Any]) -> NDArray[Any]:
+    """Draw the missing entries of z [B, p] given the others, so that one reference serves every pattern of gaps.
+
+    The draws are made from `uniforms`, [B, p + 1].
+    """
     z, whiteners, means = z.copy(), mixture["whiteners"].astype(np.float64), mixture["means"][:, None]
     precisions = whiteners.swapaxes(1, 2) @ whiteners  # [K, p, p]
     gaps = np.isnan(z).sum(1)
@@ -128,8 +136,8 @@ def _fill(mixture: Mixture, z: NDArray[Any], rng: np.random.Generator) -> NDArra
             np.put_along_axis(offsets, missing[None], -np.linalg.solve(inner, pull[..., None])[..., 0], 2)
             logits = _log_components(mixture, means + offsets) - 0.5 * np.linalg.slogdet(inner)[1]
             edges = special.softmax(logits, 0).cumsum(0)[:-1]
-            chosen = (edges < rng.random(len(rows))).sum(0), np.arange(len(rows))
-            noise = rng.normal(size=(len(rows), count, 1))
+            chosen = (edges < uniforms[rows, -1]).sum(0), np.arange(len(rows))
+            noise = special.ndtri(uniforms[rows, :count, None])
             noise = np.linalg.solve(np.linalg.cholesky(inner[chosen]).swapaxes(1, 2), noise)[..., 0]
             z[rows[:, None], missing] = np.take_along_axis((means + offsets)[chosen], missing, 1) + noise
     return z

@@ -28,7 +28,6 @@ from mdn_jax.models.summaries import SequenceSummary, SetSummary, dense, masked_
 Weights = dict[str, Any]
 MAX_LOG_SCALE = 12.0
 PINNED_LOG_PRECISION = 7.0  # The latent of a category is so narrow that it never leaves its bin.
-OFF = -1e4  # The logit of a component that is switched off.
 
 
 class Trunk(nn.Module):
@@ -157,7 +156,7 @@ class Networks:
             return Copula(self.marginals(weights, x), self.copula(weights, x) if "copula" in weights else None)
         base = weights["base"]
         g = self._residual_mixture(weights, x).affine(linear_prediction(base, x), base["factor"], base["whitener"])
-        return MixedMixture(self.families, g) if self.classes else g
+        return MixedMixture(self.families, self.classes, g) if self.classes else g
 
     def first_log_prob(self, weights: Weights, x: Any, t: Any) -> Array:
         """Return the log density that the first stage maximises, [B]."""

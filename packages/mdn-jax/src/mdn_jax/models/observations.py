@@ -145,7 +145,10 @@ class Layout:
         values = values_of(x)
         flat = values.reshape(-1, values.shape[-2], self.width) if self.rows else values.reshape(-1, self.width)
         absent = jnp.isnan(flat) & self.missing  # These cells bypass the scaling, so that they spoil no gradient.
-        z = Scaling(**stats["scaling"]).forward(jnp.where(absent, 0, flat))[0] * stats["used"]
+        flat = jnp.where(absent, 0, flat)
+        if "knee" in stats:
+            flat = _bend(flat, stats["knee"], jnp)
+        z = Scaling(**stats["scaling"]).forward(flat)[0] * stats["used"]
         z = jnp.where(absent, jnp.nan, jnp.clip(z, -stats["limit"], stats["limit"]))
         if not self.rows:
             return z.reshape(-1, *self.shape)
@@ -160,7 +163,9 @@ class Layout:
         least, most = np.nanmin(columns, 0), np.nanmax(columns, 0)
         # A column that reaches towards zero from above keeps that origin, and so the precision of its small values.
         origin = np.where((least >= 0) & (most > 2 * least), 0, np.nanmedian(columns, 0)).astype(np.float32)
-        scaling, ends = fit_scaling(columns - origin), np.stack([least, most]) - origin
+        knee = _fit_knees(columns)
+        scaling = fit_scaling(_bend(columns - origin, knee, np))
+        ends = _bend(np.stack([least, most]) - origin, knee, np)
         used = ends[0] < ends[1]
         if (tiny := np.flatnonzero(scaling.scale < np.finfo(np.float32).tiny)).size:
             problem = "varies by less than 1e-38, which float32 cannot hold"
@@ -173,13 +178,31 @@ class Layout:
         z = np.where(scaling.heavy, np.arcsinh(z), z)
         z += MARGIN * (z[1] - z[0]) * np.array([[-1], [1]])
         ends = scaling.shift + scaling.scale * np.where(scaling.heavy, np.sinh(z.clip(-60, 60)), z)
+        ends = np.where(knee > 0, knee * np.sinh(ends.clip(-80, 80)), ends).clip(-1e38, 1e38)
         slack = 1e-6 * np.abs(origin) * ~used  # A constant may come back rounded to float32.
         stats = {"origin": origin, "used": used, "low": ends[0] - slack, "high": ends[1] + slack, "limit": LIMIT}
+        stats |= {"knee": knee} if knee.any() else {}
         if self.rows:
             times = np.arange(self.shape[0]) if x.times is None else np.asarray(x.times, np.float64)[x.mask]
             start = np.float32(times.min())
             stats |= {"time_origin": start, "time_shift": times.min() - start, "time_span": np.ptp(times) or 1}
         return {key: np.asarray(value, np.float32) for key, value in stats.items()} | {"scaling": scaling._asdict()}
+
+
+def _fit_knees(columns: NDArray[Any]) -> NDArray[np.float32]:
+    """Find the positive, skewed columns that span decades. Return a low quantile for each, and 0 for the others.
+
+    Counts are left alone, since their small values are mostly noise.
+    """
+    least, low, median, high = np.nanquantile(columns, [0, 0.02, 0.5, 0.98], axis=0)
+    fractional = (columns % 1 > 0).any(0)
+    chosen = fractional & (least > 1e-30) & (high > 30 * low) & (np.nanmean(columns, 0) > 1.25 * median)
+    return np.where(chosen, low, 0).astype(np.float32)
+
+
+def _bend(values: Any, knee: Any, xp: Any) -> Any:
+    """Make each column that has a knee logarithmic above it. Below it stays linear, so that any value is finite."""
+    return xp.where(knee > 0, xp.arcsinh(xp.clip(values / xp.where(knee > 0, knee, 1), -1e30, 1e30)), values)
 
 
 def given_statistics(mean: NDArray[Any], std: NDArray[Any]) -> dict[str, Any]:

@@ -16,11 +16,12 @@ from mdn_jax.data.floats import as_floats
 from mdn_jax.data.supports import Support, default_names
 from mdn_jax.distributions.density import Density
 from mdn_jax.distributions.marginals import Marginals, estimate_marginals
+from mdn_jax.distributions.mixed_mixture import restrict
 from mdn_jax.distributions.special import normal_score
 from mdn_jax.distributions.tempering import Reweighted
 from mdn_jax.models.ensemble import Ensemble
 from mdn_jax.models.links import Link, Links
-from mdn_jax.models.networks import OFF, Networks
+from mdn_jax.models.networks import Networks
 from mdn_jax.models.observations import Accepted, Layout, by_name
 from mdn_jax.models.scaling import Scaling
 from mdn_jax.runtime.compiling import compiled, is_traced
@@ -217,7 +218,7 @@ class Posterior(struct.PyTreeNode):
             The conditional posterior, whose draws all have those categories.
 
         Raises:
-            UserError: If a name is not that of a categorical parameter, or a label is unknown.
+            UserError: If a name is not that of a categorical parameter, or a label is unknown or was ruled out before.
         """
         labels = {name: support.labels for name, support in zip(self.names, self.supports, strict=True)}
         categorical = [name for name in self.names if labels[name]]
@@ -226,18 +227,16 @@ class Posterior(struct.PyTreeNode):
                 raise UserError(f"{name} is not a categorical parameter; declare its support as {{categories: [a, b]}}")
             if str(label) not in labels[name]:
                 raise UserError(f"{name} has no category {label}; {suggestion(str(label), labels[name])}")
-
-        def conditional(networks: Any, weights: dict[str, Any]) -> dict[str, Any]:
-            offsets = weights["base"]["logit_offsets"]
-            for name, label in categories.items():
-                wanted = networks.component_classes[categorical.index(name)] == labels[name].index(str(label))
-                offsets = jnp.where(wanted, offsets, 2 * OFF)
-            return weights | {"base": weights["base"] | {"logit_offsets": offsets}}
-
-        if isinstance(ensemble := self.spec.architecture, Ensemble):
-            members = {name: conditional(ensemble.members[name], own) for name, own in self.weights["members"].items()}
-            return self.replace(weights=self.weights | {"members": members})
-        return self.replace(weights=conditional(self.spec.architecture, self.weights)) if categories else self
+        if not categories:
+            return self
+        networks: Any = self.spec.architecture
+        networks = next(iter(networks.members.values())) if isinstance(networks, Ensemble) else networks
+        kept = np.asarray(self.weights.get("given", True))  # It says which components stand for the categories.
+        for name, label in categories.items():
+            kept = kept & (networks.component_classes[categorical.index(name)] == labels[name].index(str(label)))
+        if not kept.any():
+            raise UserError(f"this posterior is already within another category of {', '.join(categories)}")
+        return self.replace(weights=self.weights | {"given": kept})
 
     def save(self, folder: PathLike) -> Path:
         """Write the posterior as safetensors and JSON, which `load_model` reads.
@@ -262,7 +261,9 @@ class Posterior(struct.PyTreeNode):
 
     def _refuse_other_observations(self, centred: Any) -> None:
         own, given = np.asarray(self.weights["observation"]), self.spec.layout.columns(centred)
-        rounding = 1e-3 * np.asarray(self.weights["x"]["scaling"]["scale"]) + 1e-5 * np.abs(np.nan_to_num(own))
+        stats = jax.device_get(self.weights["x"])
+        units = np.where(stats.get("knee", 0) > 0, np.abs(own), stats["scaling"]["scale"])
+        rounding = np.nan_to_num(1e-3 * units + 1e-5 * np.abs(own))
         same_size = len(given) == len(own) * math.prod(self.spec.layout.batch_shape(centred))
         if not (same_size and np.allclose(given.reshape(-1, *own.shape), own, 0, rounding, equal_nan=True)):
             advice = "train without rounds.observation for a model that serves any"
@@ -272,6 +273,8 @@ class Posterior(struct.PyTreeNode):
         """Return the density for a centred x, with all of x's batch axes merged into one."""
         architecture = self.spec.architecture
         density = architecture.density(self.weights, self.spec.layout.scale(x, self.weights["x"]))
+        if "given" in self.weights:
+            return restrict(density, self.weights["given"])[0]
         if isinstance(architecture, Ensemble) and "likelihood" in self.weights:
             return architecture.reweight(self.weights, density, x)
         return density

@@ -2,4 +2,4 @@ about: Mixtures, a spline flow and learned likelihoods, among which validation c
 train:
   data: {task: two_moons}
   model: {ensemble: [joint, joint, flow, likelihood, likelihood, likelihood], screen: true}
-  eval: {simulations: 300, draws: 200}
+  eval: {simulations: 200, draws: 250}

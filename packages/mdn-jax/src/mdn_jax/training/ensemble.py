@@ -140,7 +140,7 @@ class EnsembleTrainer(PosteriorTrainer):
             self.choice |= {"likelihood_power": power, "likelihood_gain": gain}
             if power:
                 weights["likelihood"] = likelihood | {"power": np.float32(power)}
-                words += f", corrected by the likelihood at power {power:g}, which gains {gain:.2f} nats or more"
+                words += f", corrected by the likelihood at power {power:g}, which gains about {gain:.2f} nats"
             else:
                 words += "; the likelihood gains nothing clear"
         self.model["weights"] = weights

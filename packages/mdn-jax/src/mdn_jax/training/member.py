@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from mdn_jax.config import TrainConfig
 from mdn_jax.models.flow import FlowNetworks
 from mdn_jax.models.likelihood import LikelihoodNetworks
-from mdn_jax.models.networks import OFF, Weights
+from mdn_jax.models.networks import Weights
 from mdn_jax.training.problem import Batch, Problem
 from mdn_jax.training.stages import Course, Name, Timetable
 from mdn_jax.training.updates import Learner, Updater
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 # The lead, in nats, that the plain trial needs. Short trials are noisy, and where they are close the residual model
 # ends better, because its units are finer.
 CLEAR_LEAD = 0.15
+OFF = -1e4  # The logit of a component that is switched off.
 
 
 class Losses(NamedTuple):

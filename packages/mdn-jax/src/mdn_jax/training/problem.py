@@ -13,7 +13,7 @@ from mdn_jax.data.rows import Rows, take
 from mdn_jax.data.simulations import Simulations
 from mdn_jax.distributions.mixed_mixture import allowed_couplings, continuous_first
 from mdn_jax.models.links import linked_theta
-from mdn_jax.models.misfit import MAX_FITTED, MAX_HELD_OUT, fit_misfit
+from mdn_jax.models.misfit import MAX_FITTED, MAX_HELD_OUT, MAX_WIDTH, fit_misfit
 from mdn_jax.models.networks import Networks, Weights, features
 from mdn_jax.models.posterior import Spec
 from mdn_jax.models.regions import Region
@@ -52,7 +52,7 @@ class Problem:
     @property
     def weight_decay(self) -> float:
         """The default weight decay. Sharp posteriors in few dimensions need little, and many dimensions need much."""
-        d = len(self.spec.names)
+        d = max(sum(not support.labels for support in self.spec.supports), 1)  # A category has no mean to learn.
         size = math.prod(self.spec.layout.shape) if self.informative is None else int(self.informative.sum())
         return round(min(0.5, 0.012 * d * max(d, size / 2) * (9000 / len(self.train)) ** 0.5), 4)
 
@@ -72,8 +72,10 @@ class Problem:
         layout, data, rng = self.spec.layout, self.from_prior or self.train, np.random.default_rng(0)
         rows = rng.permutation(len(data))[: MAX_FITTED + MAX_HELD_OUT]
         x = layout.accept(take(data.x, rows), weights["x"], check=False)
-        if self.shorten:  # The test's reference must have as few rows and cells as the observations may have.
+        if self.shorten:  # The test's reference must have as few rows as the observations may have.
             x = compiled(shorten, (2, 3))(x, jax.random.key(0), self.model.min_rows or 1, self.model.summary != "set")
+        if self.hidden_share and (layout.rows or layout.width > MAX_WIDTH):  # The test cannot fill the gaps of these.
+            x = compiled(hide_cells, (2,))(x, jax.random.key(0), self.hidden_share)
         checks: Weights = {"misfit": fit_misfit(jax.device_get(x), self.model.summary != "set", rng)}
         if self.observation is not None:
             observation = layout.columns(layout.accept(self.observation, weights["x"], check=False))

@@ -33,8 +33,8 @@ def stacking_shares(log_probs: dict[str, NDArray[Any]]) -> dict[str, float]:
 def likelihood_power(posterior: Posterior, t: NDArray[Any], x: NDArray[Any]) -> tuple[float, float]:
     """Return the best power of a posterior's likelihood, and its gain in log density over power 0.
 
-    The gain on a row is a lower bound, for which the true θ joins the draws that estimate the normalising constant.
-    Without it, a likelihood that is sharp in the wrong place would seem to gain.
+    The gain is estimated as in InfoNCE: the true θ joins the networks' draws in estimating the normalising constant.
+    That caps it at log(DRAWS + 1), and it cannot see what the likelihood does where the networks never draw.
 
     Args:
         posterior: It must hold the likelihood at a power of 1.
