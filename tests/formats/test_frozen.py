@@ -14,7 +14,7 @@ import tokenizer_train
 from tests.formats.samples import EXPORTED, PACKAGES, PICTURES, outputs, pictures
 from trainkeel import inspect_run, open_checkpoint, read_metrics
 
-ARCHIVES = sorted((Path(__file__).parents[1] / "data" / "formats").glob("*.zip"))
+ARCHIVES = sorted((Path(__file__).parents[1] / "data" / "formats").glob("v*.zip"))
 
 
 @pytest.fixture(scope="module", params=ARCHIVES, ids=lambda path: path.stem)
@@ -45,6 +45,11 @@ def test_a_run_continues_with_all_its_state(stored, name, tmp_path, caplog):
     results = package.train_prior(None, out, **options) if second_stage else package.train(out, **options)
     assert results["step"] == 3 and "is at step 2" in caplog.text
     assert read_metrics(out)[:-1] == before and set(open_checkpoint(out, "last").about["parts"]) >= set(parts)
+
+
+def test_a_posterior_without_a_misfit_test_says_so(stored, caplog):
+    assert np.isnan(mdn_jax.infer(stored / "posterior-export", [0.1, 0.2], draws=5).misfit_p_value).all()
+    assert "saved without a misfit test" in caplog.text
 
 
 def test_a_token_file_trains_a_prior(stored, tmp_path):

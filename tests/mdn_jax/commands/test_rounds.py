@@ -123,3 +123,10 @@ def test_kills_within_and_between_the_rounds_of_an_ensemble_change_nothing(tmp_p
     kill_during_saves(command(killed), killed, 1)
     (rows, files), (expected_rows, expected_files) = outcome(killed), outcome(straight)
     assert rows == expected_rows and files["model.safetensors"] == expected_files["model.safetensors"]
+
+
+def test_a_first_round_from_a_file_must_fit_the_task(tmp_path):
+    np.savez(tmp_path / "first.npz", theta=np.linspace([0, 0], [0.5, 1.5], 30), x=np.zeros((30, 2)))
+    keys = KEYS | {"rounds.observation": observation(tmp_path), "data.source": tmp_path / "first.npz"}
+    with pytest.raises(UserError, match=r"row 20, column b: 1\.03\d* is outside the support"):
+        mdn_jax.train(tmp_path / "run", overrides=keys)

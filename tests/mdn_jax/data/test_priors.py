@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import pickle
 
 import jax
@@ -85,3 +86,11 @@ def test_the_predator_and_prey_follow_an_independent_solver():
     exact = integrate.solve_ivp(derivative, (0, 19), [30, 1], t_eval=2.1 * np.arange(10), rtol=1e-9).y.ravel()
     logs = np.log(mdn_jax.get_task("lotka_volterra").simulator(rng, np.tile(theta, (2000, 1))))
     np.testing.assert_allclose(logs.mean(0), np.log(exact), atol=0.01)
+
+
+def test_a_support_may_correct_one_parameter_and_a_replaced_prior_brings_its_own():
+    task = mdn_jax.Task({"p": stats.uniform(0, 1), "n": stats.binom(10, 0.5)}, echo, support={"n": "count"})
+    assert [support.plain() for support in mdn_jax.draw_simulations(task, 2).supports] == [[0, 1], "count"]
+    other = dataclasses.replace(mdn_jax.Task({"p": stats.uniform(0, 1)}, echo), prior={"q": stats.uniform(2, 2)})
+    assert (other.parameters, other.support[0].plain()) == (("q",), [2, 4])
+    assert other.log_prior(np.array([[3.0]])) == pytest.approx(np.log(0.5))

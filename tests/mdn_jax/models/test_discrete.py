@@ -75,3 +75,14 @@ def test_several_counts_have_a_joint_mass_that_sums_to_one_and_keeps_their_depen
     draws = np.asarray(posterior.sample(0, [0.0], 20_000))
     np.testing.assert_allclose(np.cov(draws.T), np.cov(grid.T, aweights=mass), rtol=0.06)
     assert posterior.cdf([3, 0, 3], [0.0])[2] == pytest.approx(mass[grid[:, 2] <= 3].sum(), abs=0.005)
+
+
+def test_within_a_category_an_ensemble_is_its_joint_density_over_that_probability(table):
+    keys = {"model.components": 3, "model.ensemble": ["joint", "joint"], "run.steps": 1}
+    posterior = small_fit(table[["level", "model"]], table[["x"]], keys, support={"model": {"categories": LABELS}})
+    theta, within = np.array([[0.0, 2], [1.0, 2]]), posterior.given(model="middle")
+    expected = posterior.log_prob(theta, [0.8]) - posterior.marginal_log_prob(theta, [0.8])[:, 1]
+    assert len(posterior.weights["members"]) == 2
+    np.testing.assert_allclose(within.log_prob(theta, [0.8]), expected, atol=1e-4)
+    with pytest.raises(UserError, match="already within another category"):
+        within.given(model="low")

@@ -40,3 +40,14 @@ def test_rows_may_lack_cells_too():
 def test_a_model_without_the_key_names_it(awkward):
     with pytest.raises(UserError, match=r"holds nan in column seen; .* train with data\.missing"):
         mdn_jax.infer(awkward[0], [np.nan, 50, 0.1, 2e9])
+
+
+def test_gaps_raise_no_false_alarms_in_wide_data_and_a_row_does_not_depend_on_its_neighbours():
+    rng = np.random.default_rng(0)
+    for width in (6, 60):
+        theta = rng.normal(size=(3500, 1))
+        x = rng.normal(theta, 0.3, (3500, width))
+        posterior = small_fit(theta[:3000], x[:3000], {"run.steps": 1}, missing=0.3)
+        gappy = np.where(rng.random((500, width)) < 0.3, np.nan, x[3000:])
+        p_values = mdn_jax.infer(posterior, np.concatenate([gappy, gappy[::-1]]), draws=1).misfit_p_value
+        assert np.mean(p_values < 0.05) < 0.08 and p_values == pytest.approx(p_values[::-1], abs=0.002)

@@ -138,3 +138,12 @@ def test_an_own_summary_network_with_data_on_a_bound_and_missing_rows(tmp_path, 
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         mdn_jax.fit(**{"theta": np.arange(50.0), "x": np.arange(50.0)} | options)
+
+
+def test_a_column_that_spans_decades_is_resolved_at_its_low_end(caplog):
+    rng = np.random.default_rng(0)
+    theta = rng.normal(size=(3000, 1))
+    posterior = small_fit(theta, rng.lognormal(4 * theta, 0.4))
+    low, median, high = np.asarray(posterior.quantile([[0.16], [0.5], [0.84]], [np.exp(-6)]))[:, 0]
+    assert [median, (high - low) / 2] == pytest.approx([-1.485, 0.1], abs=0.04) and "far outside" not in caplog.text
+    assert np.isfinite(posterior.sample(0, [-99], 10)).all() and "far outside" in caplog.text

@@ -85,7 +85,10 @@ def plot_corner(
                 axis.set_ticks(range(len(categories)), categories, parse_math=False)
             axis.set_label_text(labels.get(names[k], names[k]) if outer else "", parse_math=names[k] in labels)
         axes.set_xlim(bins[j][0], bins[j][-1])
-        axes.set(**{"yticks": []} if row == column else {"ylim": (bins[i][0], bins[i][-1])})
+        if row == column:
+            axes.set_yticks([])
+        else:
+            axes.set_ylim(bins[i][0], bins[i][-1])
         axes.tick_params(labelbottom=row == d - 1, labelleft=column == 0)
         tidy(axes)
     if isinstance(draws, Mapping):
@@ -129,7 +132,7 @@ def _bins(columns: list[Any], marks: list[float]) -> Any:
 
 def _draw_pair(axes: Any, pair: Any, bins: tuple[Any, Any], colour: str, shares: Sequence[float], alone: bool) -> None:
     """Draw the density of a pair of parameters, [n, 2]. Only draws that are `alone` are shaded."""
-    counts = np.histogram2d(*pair.T, bins)[0].T
+    counts = np.histogram2d(pair[:, 0], pair[:, 1], list(bins))[0].T
     discrete = (pair == np.floor(pair)).all(0)
     if alone:  # It is rasterised, or else a PDF would hold every cell as a shape.
         axes.pcolormesh(*bins, np.ma.masked_equal(counts, 0), cmap="Blues", vmin=-2, rasterized=True)

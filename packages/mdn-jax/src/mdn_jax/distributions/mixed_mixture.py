@@ -29,7 +29,8 @@ def continuous_first(families: tuple[str, ...]) -> NDArray[np.int64]:
 def allowed_couplings(families: tuple[str, ...]) -> NDArray[np.bool_]:
     """Return which entries of the latent mixture's whitener may be other than zero, [d, d]."""
     d = len(families)
-    return np.eye(d, dtype=bool) | (np.tri(d, dtype=bool) & (np.arange(d) < families.count("gaussian")))
+    on_continuous = np.tri(d, dtype=bool) & (np.arange(d) < families.count("gaussian"))
+    return np.asarray(on_continuous | np.eye(d, dtype=bool))
 
 
 class MixedMixture(struct.PyTreeNode):

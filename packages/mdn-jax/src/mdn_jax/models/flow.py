@@ -63,7 +63,7 @@ def _couple(layers: Weights, context: Array, y: Array, inverse: bool) -> tuple[A
     n, d = y.shape
     kept, orders = d // 2, _orders(len(layers["inner"]), d)
 
-    def layer(y: Array, entry: tuple[Weights, Array, Array]) -> tuple[Array, Array]:
+    def layer(y: Array, entry: tuple[Weights, Any, Any]) -> tuple[Array, Array]:
         w, order, back = entry
         given, moved = y[order[:kept]], y[order[kept:]]  # The points are the last axis, over which XLA vectorises.
         h = matmul(context, w["from_context"]) + matmul(given.T, w["from_kept"][:kept]) + w["first_bias"]

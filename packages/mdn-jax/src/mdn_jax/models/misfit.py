@@ -71,7 +71,7 @@ def _describe(x: Any, ordered: bool) -> NDArray[np.float32]:
     present = np.ma.masked_invalid(values)
     parts = [present.min(1), present.max(1), present.mean(1), present.std(1)]
     if ordered:
-        parts.append(np.ma.abs(np.ma.diff(present, axis=1, prepend=present[:, :1])).mean(1))
+        parts.append(np.ma.masked_invalid(np.abs(np.diff(values, axis=1, prepend=values[:, :1]))).mean(1))
     return np.column_stack([profile, counts, *(np.ma.filled(part, np.nan) for part in parts)]).astype(np.float32)
 
 

@@ -53,7 +53,8 @@ class EnsembleTrainer(PosteriorTrainer):
             if isinstance(networks, LikelihoodNetworks):
                 optimizer = dataclasses.replace(config.optimizer, weight_decay=next(decays))
                 config = dataclasses.replace(config, optimizer=optimizer)
-                problem = LikelihoodProblem(**vars(problem) | {"networks": networks, "informative": None})
+                fields: dict[str, Any] = vars(problem) | {"networks": networks, "informative": None}
+                problem = LikelihoodProblem(**fields)
             else:
                 # One network reads all columns, so that validation can tell if the screening has dropped too many.
                 unscreened = name == self.posteriors[0] and len(self.posteriors) > 1

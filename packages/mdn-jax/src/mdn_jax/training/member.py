@@ -92,7 +92,8 @@ class Member:
         self.model: dict[str, Any] = {"weights": {}}
         self.raw: dict[str, Any] = {"weights": {}}
         # The course is restored first, because the learners' structure depends on the stage.
-        self.state = {"course": self.course, "model": self.model, "raw": self.raw, "learners": self.learners}
+        self.state: dict[str, Any] = {"course": self.course, "model": self.model, "raw": self.raw}
+        self.state["learners"] = self.learners
         self.data: tuple[Batch, Batch] | None = None  # The scaled training and validation rows, on the devices.
 
     @property

@@ -32,7 +32,7 @@ def informative_columns(theta: NDArray[Any], x: NDArray[Any]) -> NDArray[np.bool
         if (grown == kept).all():
             return np.asarray(kept)
         kept = grown
-    return ~kept
+    return np.ones(len(kept), bool)
 
 
 def _normal_scores(table: NDArray[Any]) -> Any:
