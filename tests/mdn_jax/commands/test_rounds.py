@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import shutil
 import signal
@@ -52,7 +53,7 @@ def test_the_model_and_its_folder_serve_no_other_observation(finished, tmp_path)
         mdn_jax.load_model(mdn_jax.export(out, tmp_path / "model")).sample(0, [0.3, 0.61], 5)
     with pytest.raises(UserError, match="planned for another observation"):
         mdn_jax.train(out, overrides=keys | {"rounds.observation": observation(tmp_path, "0.1,0.2")})
-    with pytest.raises(UserError, match=r"planned with another .* rounds\.count"):
+    with pytest.raises(UserError, match=r"planned with another rounds\.count \(3\)"):
         mdn_jax.train(out, overrides=keys | {"rounds.count": 4})
     with pytest.raises(UserError, match="not from the prior"):
         mdn_jax.train(tmp_path / "other", overrides={"data.source": out / "rounds" / "2"})
@@ -130,3 +131,18 @@ def test_a_first_round_from_a_file_must_fit_the_task(tmp_path):
     keys = KEYS | {"rounds.observation": observation(tmp_path), "data.source": tmp_path / "first.npz"}
     with pytest.raises(UserError, match=r"row 20, column b: 1\.03\d* is outside the support"):
         mdn_jax.train(tmp_path / "run", overrides=keys)
+
+
+def test_an_observation_that_the_simulator_cannot_make_spoils_the_verdict(tmp_path):
+    keys = {"data.task": TASK, "rounds.observation": observation(tmp_path, "300,600"), "rounds.count": 2}
+    results = mdn_jax.train(
+        tmp_path / "run", preset="tiny", overrides=keys | {"run.steps": 1, "rounds.candidates": 999}
+    )
+    assert "; but the simulator hardly makes anything like" in results["verdict"]
+
+
+def test_a_task_that_names_its_columns_has_the_observation_checked_first(tmp_path):
+    task = dataclasses.replace(triangle(), observations=["u", "v"])
+    with pytest.raises(UserError, match="has no column u"):
+        mdn_jax.train(tmp_path / "run", task=task, overrides={"rounds.observation": observation(tmp_path)})
+    assert not (tmp_path / "run").exists()

@@ -94,3 +94,14 @@ def test_observations_beyond_one_block_each_get_their_own_draws(posterior, monke
     monkeypatch.setattr("mdn_jax.commands.infer.BLOCK", 4000)
     x = np.linspace([-1, 1], [1, -1], 5)
     np.testing.assert_allclose(mdn_jax.infer(posterior, x, draws=1000).values.mean(1), 0.96 * x, atol=0.08)
+
+
+def test_a_smaller_set_is_compared_with_simulated_sets_of_its_size():
+    task = mdn_jax.Task(lambda rng: rng.random(), lambda rng, theta: rng.random((9, 1)), summary="set")
+    shares = diagnostics.predict(task, [[0.5**0.5], [1 - 0.5**0.5]]).shares_below()  # The medians of the two ranks.
+    assert shares[0, :2, 0] == pytest.approx([0.5, 0.5], abs=0.07)
+
+
+def test_a_column_of_names_labels_a_frame_that_has_no_index(posterior):
+    frame = pd.DataFrame({"patient": ["Ann", "Bob"], "u": [0.0, 1.0], "v": [0.0, 1.0]})
+    assert mdn_jax.infer(posterior, frame, draws=1000).labels == ("Ann", "Bob")

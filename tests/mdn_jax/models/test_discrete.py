@@ -10,6 +10,7 @@ from scipy import special, stats
 
 import mdn_jax
 from mdn_jax.__main__ import main
+from mdn_jax.data.simulations import checked
 from tests.mdn_jax.conftest import small_fit
 from trainkeel import UserError
 
@@ -86,3 +87,23 @@ def test_within_a_category_an_ensemble_is_its_joint_density_over_that_probabilit
     np.testing.assert_allclose(within.log_prob(theta, [0.8]), expected, atol=1e-4)
     with pytest.raises(UserError, match="already within another category"):
         within.given(model="low")
+
+
+def test_labels_are_taken_back_wherever_parameters_are(posterior, table):
+    frame = mdn_jax.infer(posterior, [0.8], draws=50).to_pandas()
+    numbered = np.column_stack([frame["level"], frame["model"].cat.codes])
+    np.testing.assert_allclose(posterior.log_prob(frame, [0.8]), posterior.log_prob(numbered, [0.8]))
+    assert posterior.log_prob({"model": "middle", "level": 0}, [0.8]) == posterior.log_prob([0, 2], [0.8])
+    assert mdn_jax.diagnostics.assess(posterior, table[:300], table[:300], draws=50).log_density.mean() > -2
+    figure = mdn_jax.diagnostics.plot_corner(frame, truth={"model": "middle"}, labels=["$a$", "$m$"])
+    assert [tick.get_text() for tick in figure.axes[-1].get_xticklabels()] == LABELS
+    assert figure.axes[-1].lines[0].get_xdata()[0] == 2
+    assert mdn_jax.infer(posterior, [0.8], draws=50).to_arviz().posterior["model"].attrs["categories"] == LABELS
+
+
+def test_undeclared_labels_are_named_and_a_blank_one_drops_its_row(table, caplog):
+    with pytest.raises(UserError, match=r"column model holds text; .* 'data\.support\.model\.categories=\["):
+        mdn_jax.fit(table[["level", "model"]], table[["x"]])
+    gappy = pd.DataFrame({"model": ["low ", None, "middle"]})
+    assert checked(gappy, [1, 2, 3], ["model"], [{"categories": LABELS}]).theta.tolist() == [[0], [2]]
+    assert "dropped 1 of 3" in caplog.text

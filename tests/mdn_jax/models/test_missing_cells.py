@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -51,3 +52,14 @@ def test_gaps_raise_no_false_alarms_in_wide_data_and_a_row_does_not_depend_on_it
         gappy = np.where(rng.random((500, width)) < 0.3, np.nan, x[3000:])
         p_values = mdn_jax.infer(posterior, np.concatenate([gappy, gappy[::-1]]), draws=1).misfit_p_value
         assert np.mean(p_values < 0.05) < 0.08 and p_values == pytest.approx(p_values[::-1], abs=0.002)
+
+
+def test_a_gap_that_training_never_saw_and_an_empty_observation_are_warned_of(caplog):
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"censored": rng.normal(size=200), "whole": rng.normal(size=200)}).convert_dtypes()
+    x.loc[::3, "censored"] = pd.NA
+    posterior = small_fit(rng.normal(size=200), x, {"run.steps": 1}, missing=0)
+    posterior.accept([np.nan, 0])
+    assert "missing" not in caplog.text
+    posterior.accept([[0, 0], [np.nan, np.nan]])
+    assert "whole is missing, as it never was in training" in caplog.text and "number 2 has no value" in caplog.text

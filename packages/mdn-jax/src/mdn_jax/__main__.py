@@ -1,9 +1,11 @@
 """The `mdn-jax` command. Each verb is one Python call."""
 
+import argparse
 import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import mdn_jax
 from trainkeel.commands import TRAINING, CommandLine, add_allow_code, add_import_paths, add_seed, calling
@@ -11,8 +13,14 @@ from trainkeel.commands import TRAINING, CommandLine, add_allow_code, add_import
 _call = partial(calling, mdn_jax)
 
 
-def _labels(text: str) -> dict[str, str]:
-    return {name.strip(): label.strip() for name, _, label in (entry.partition("=") for entry in text.split(","))}
+class _Labels(argparse.Action):
+    """Collects each NAME=LABEL into one mapping."""
+
+    def __call__(self, parser: argparse.ArgumentParser, options: Any, text: Any, flag: str | None = None) -> None:
+        (name, _, label), given = text.partition("="), options.given or {}
+        if not label or name in given:
+            raise argparse.ArgumentError(self, f"expected NAME=LABEL, once for each name; got {text}")
+        options.given = given | {name: label}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,8 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--plot", metavar="FILE", help="a corner plot of the first observation: .png, .pdf or .svg")
     explanation = "run the simulator for predictive checks, as a figure or as ArviZ's .nc"
     parser.add_argument("--predictive", metavar="FILE", help=explanation)
-    explanation = "condition on categorical parameters, as for the posterior within one model"
-    parser.add_argument("--given", metavar="NAME=LABEL,...", type=_labels, help=explanation)
+    explanation = "condition on a categorical parameter, as for the posterior within one model; repeatable"
+    parser.add_argument("--given", metavar="NAME=LABEL", action=_Labels, help=explanation)
     add_allow_code(parser)
 
     summary = "test calibration (SBC, coverage, TARP, C2ST, log density), as JSON with a verdict"

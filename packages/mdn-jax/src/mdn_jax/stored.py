@@ -36,6 +36,8 @@ class Stored(StoredWeights):
     def refuse_foreign(self) -> None:
         if (self.path / "post_mdn").is_dir():
             raise UserError(f"{self.path} looks like a run of the original; convert it with `{PACKAGE} import`")
+        if (self.path / "rounds").is_dir() and not (self.path / "checkpoints").is_dir():
+            raise UserError(f"{self.path} has not finished its rounds; repeat its train command")
 
     @property
     def inputs(self) -> list[object]:

@@ -89,7 +89,7 @@ def infer(
     config = reading_config({"data": kept} if kept else {}, overrides, (*KEYS, "data.task") if predictive else KEYS)
     if predictive and task is None:
         if config.data.task is None:
-            raise UserError("a predictive check runs the simulator; name it as data.task")
+            raise UserError("a predictive check runs the simulator; name it as data.task, or pass task=")
         task = stored_task(config.data, str(path), allowed=allow_code or "data.task" in named)
     with jax.default_device(find_devices(config.run.device)[0]):
         posterior = read_posterior(stored, summary) if stored else path
@@ -107,13 +107,16 @@ def infer(
     if out:
         log.info("wrote %s", result.save(out))
     if summary_out:
-        result.save_summary(summary_out)
+        log.info("wrote %s", result.save_summary(summary_out))
     if plot:
         from mdn_jax.diagnostics import plot_corner  # Matplotlib is slow to import.
 
-        _save_figure(plot_corner(result, title=f"Observation {result.labels[0]}"), plot)
+        conditions = "".join(f", given {name} = {label}" for name, label in (given or {}).items())
+        _save_figure(plot_corner(result, title=f"Observation {result.labels[0]}{conditions}"), plot)
+        log.info("wrote %s", plot)
     if predictive and task:
         _write_predictions(task, result, seed, Path(predictive))
+        log.info("wrote %s", predictive)
     return result
 
 
@@ -124,13 +127,22 @@ def _observations(x: Any, layout: Layout, data: DataConfig, grouped: bool) -> tu
     if isinstance(x, str | os.PathLike):
         x, labels = read_observations(Path(refuse_url(x)), layout, data, grouped)
     elif hasattr(x, "iloc") and x.ndim == 2:
-        labels = index = x.index
+        labels = index = _row_labels(x, layout)
     elif hasattr(x, "iloc") and x.name is not None:  # It is one row of a data frame.
         labels = [x.name]
     x = as_batch(layout.in_order(x), layout)
     if len(labels) != (count := len(values_of(x))):  # The frame's rows may be those of one set or sequence.
         labels, index = range(count), None
     return x, tuple(map(str, labels)), index
+
+
+def _row_labels(frame: Any, layout: Layout) -> Any:
+    """Return a data frame's index. If that only counts the rows, a column of distinct texts is taken, as in a CSV."""
+    if layout.names and frame.index.name is None and list(frame.index) == list(range(len(frame))):
+        for name, column in frame.items():
+            if str(name) not in layout.names and column.is_unique and all(isinstance(cell, str) for cell in column):
+                return frame.set_index(name).index
+    return frame.index
 
 
 def _draw(posterior: Posterior, x: Accepted, n: int, seed: int) -> NDArray[Any]:
@@ -154,7 +166,8 @@ def _probabilities(posterior: Posterior, x: Accepted) -> dict[str, dict[str, NDA
     if not (most := max(len(support.labels) for support in posterior.supports)):
         return {}
     numbers = np.arange(most)[:, None, None] * np.ones(len(posterior.names))  # [labels, 1, d]
-    masses = np.exp(np.asarray(posterior.marginal_log_prob(numbers, x), np.float64)).clip(0, 1)
+    masses = np.exp(np.asarray(posterior.marginal_log_prob(numbers, x), np.float64))
+    masses /= np.maximum(masses.sum(0), 1e-300)  # This removes the rounding of float32.
     named = enumerate(zip(posterior.names, posterior.supports, strict=True))
     return {name: dict(zip(own.labels, masses[..., j], strict=False)) for j, (name, own) in named if own.labels}
 

@@ -5,6 +5,7 @@ on rounds 1 to N. Both continue after a kill, and what is finished is not done a
 """
 
 import dataclasses
+import json
 import logging
 import time
 from pathlib import Path
@@ -20,7 +21,9 @@ from mdn_jax.data.simulations import Simulations, checked, concatenate
 from mdn_jax.data.sources import read_source
 from mdn_jax.data.supports import default_names
 from mdn_jax.data.tasks import Task
+from mdn_jax.inference.misfit_warning import check_fit
 from mdn_jax.inference.observed import as_batch, read_observations
+from mdn_jax.models.observations import Layout
 from mdn_jax.models.regions import Region
 from mdn_jax.stored import load_model
 from mdn_jax.training.ensemble import trainer_for
@@ -56,14 +59,21 @@ class Rounds:
         if config.run.init_from:
             raise UserError("run.init_from cannot be used with rounds; give its simulations as data.source instead")
         if not Path(str(config.rounds.observation)).is_file():
-            raise UserError(f"rounds.observation={config.rounds.observation} is not a file")
+            raise UserError(
+                f"rounds.observation={config.rounds.observation!r:.200} is not a file; save it as CSV or NPZ"
+            )
         if run_checkpoints(out).all() and not (out / "rounds").is_dir():
             raise UserError(f"{out} holds a run without rounds; {ADVICE}")
         if config.data.source:
             self.parts.append(self._first_round(read_source(config.data.source, config.data)))
         # Each round's proposals record this, so that a command with other keys does not continue them.
-        keys = config.run.seed, config.data.simulations, config.rounds.count, config.rounds.tail
-        self.plan = str((*keys, *(part.fingerprint() for part in self.parts)))
+        self.plan: dict[str, Any] = {"run.seed": config.run.seed, "data.simulations": config.data.simulations}
+        self.plan |= {"rounds.count": config.rounds.count, "rounds.tail": config.rounds.tail}
+        self.plan["data.source"] = self.parts[0].fingerprint() if self.parts else None
+        if task.observations and not (task.summary or config.model.summary or summary):
+            # The task names its columns, so the observation can be checked before anything is simulated.
+            names = tuple(task.observations)
+            self._observation(Layout((len(names),), names, missing=config.data.missing is not None))
         given, left = sum(map(len, self.parts)), config.rounds.count - len(self.parts)
         if config.data.simulations - given < LEAST_ROWS * left:
             needs = f"{given + LEAST_ROWS * left:,}" + (f", with the {given:,} of data.source" if given else "")
@@ -78,12 +88,14 @@ class Rounds:
             if (proposed := proposals.read_proposals(folder)) is None:
                 if any(not path.name.startswith(TEMPORARY) for path in folder.glob("*")):
                     raise UserError(f"{folder} is not empty and is not a round of this run; {ADVICE}")
-                proposed = self._propose(number, size, problem) | {"plan": self.plan}
+                proposed = self._propose(number, size, problem) | {"plan": json.dumps(self.plan)}
                 proposals.write_proposals(folder, proposed)
             self._check(folder, proposed, problem)
             # The first folder also shows whether the simulator has been edited.
             if number == first or sum(map(len, folders.finished_chunks(folder).values())) < size:
-                log.info("round %d of %d: simulating into %s", number, self.config.rounds.count, folder)
+                log.info(
+                    "round %d of %d is in %s; the same command continues it", number, self.config.rounds.count, folder
+                )
                 fill_folder(folder, self.config, self.task if self.given_task else None, self.config.rounds.workers)
             self.parts.append(
                 read_source(str(folder), dataclasses.replace(self.config.data, support={}), in_rounds=True)
@@ -124,13 +136,17 @@ class Rounds:
         """Return the problem of training on the rounds so far."""
         data = concatenate(self.parts)
         problem = build_problem(data, config, self.summary)
-        layout, path = problem.spec.layout, Path(str(self.config.rounds.observation))
-        observation = as_batch(read_observations(path, layout, self.config.data, grouped=False)[0], layout)
-        if (count := layout.batch_shape(observation)[0]) != 1:
-            raise UserError(f"rounds.observation={path} holds {count} observations; rounds serve exactly one")
+        observation = self._observation(problem.spec.layout)
         shares = [np.float32(len(part) / len(data)) for part in self.parts[1:]]
         regions = tuple(region | {"share": share} for region, share in zip(self.regions, shares, strict=True))
         return dataclasses.replace(problem, from_prior=self.parts[0], observation=observation, regions=regions)
+
+    def _observation(self, layout: Layout) -> Any:
+        path = Path(str(self.config.rounds.observation))
+        observation = as_batch(read_observations(path, layout, self.config.data, grouped=False)[0], layout)
+        if (count := layout.batch_shape(observation)[0]) != 1:
+            raise UserError(f"rounds.observation={path} holds {count} observations; rounds serve exactly one")
+        return observation
 
     def _propose(self, number: int, size: int, problem: Problem | None) -> dict[str, Any]:
         """Return the arrays of a round's proposals: its θ, and after the first round the region that they lie in."""
@@ -144,6 +160,8 @@ class Rounds:
         if (results := run_training(trainer, trainer.config, folder))["status"] != "finished":
             raise Stopped(results | {"round": number - 1})
         posterior = load_model(folder, checkpoint="last", allow_code=True, summary=problem.networks.module)
+        if number == 2:  # The user can then stop before the rest of the budget is spent.
+            check_fit(posterior, posterior.accept(problem.observation).centred, [Path(str(rounds.observation)).name])
         wanted = find_region(posterior, problem.observation, rounds.tail, seed)
         theta, region = draw_within(self.task, problem.spec.links, wanted, size, rounds.candidates, seed)
         widened = "; rounds.candidates allows no smaller one" if region["threshold"] < wanted["threshold"] else ""
@@ -153,9 +171,9 @@ class Rounds:
 
     def _check(self, folder: Path, proposed: dict[str, Any], problem: Problem | None) -> None:
         """Refuse proposals that were made for other keys or for another observation."""
-        if str(proposed["plan"]) != self.plan:
-            keys = "run.seed, data.simulations, data.source, rounds.count or rounds.tail"
-            raise UserError(f"{folder} was planned with another {keys}; {ADVICE}")
+        for key, before in json.loads(str(proposed["plan"])).items():
+            if before != self.plan[key]:
+                raise UserError(f"{folder} was planned with another {key} ({before}); {ADVICE}")
         if problem is not None:
             observation = problem.spec.layout.columns(problem.observation)
             if not np.array_equal(proposed.get("observation", ()), observation, equal_nan=True):

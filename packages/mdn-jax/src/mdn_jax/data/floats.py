@@ -28,6 +28,8 @@ def masked_floats(value: Any, name: str) -> NDArray[np.float64]:
     """Return a float64 copy of `value` that keeps its mask. Anything but real numbers is refused under `name`."""
     try:
         found = as_array(value)
+        if found.dtype.kind == "O" and hasattr(value, "iloc"):  # A nullable column of pandas has its own missing value.
+            found = value.to_numpy(object, na_value=np.nan)
         if found.dtype.kind in "cmM":  # These are complex numbers, durations and dates.
             raise TypeError(f"it holds {found.dtype}")
         for item in np.ma.compressed(found) if found.dtype.kind in "OSU" else ():
@@ -35,7 +37,8 @@ def masked_floats(value: Any, name: str) -> NDArray[np.float64]:
                 raise TypeError(f"it holds {item!s}")
         return found.astype(np.float64)
     except (TypeError, ValueError, OverflowError) as error:
-        raise UserError(f"{name} must be a rectangular array of real numbers ({error!s:.80})") from error
+        cause = "for different lengths, use stack_rows" if "inhomogeneous" in str(error) else f"{error!s:.80}"
+        raise UserError(f"{name} must be a rectangular array of real numbers ({cause})") from error
 
 
 def as_floats(value: Any, name: str) -> NDArray[np.float64]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from mdn_jax.data.supports import Categories, Support, parse_supports
 from trainkeel.errors import UserError
 
-MAX_OUTCOMES = 16  # A discrete distribution on 0...C − 1 is categorical up to this C, and beyond it a count.
+MAX_OUTCOMES = 16  # A discrete distribution within 0...C − 1 is categorical up to this C, and beyond it a count.
 
 
 class _Part(Protocol):
@@ -31,7 +31,7 @@ def _support(low: float, high: float, discrete: bool, name: str) -> Support:
         return Support(float(low), float(high))
     if low < 0:
         raise UserError(f"the prior of {name} has negative whole numbers; shift it, since a count starts at 0")
-    if low == 0 and high < MAX_OUTCOMES:
+    if 0 < high < MAX_OUTCOMES:
         return Categories([str(value) for value in range(int(high) + 1)])
     return Support(0, discrete=True)
 

@@ -10,9 +10,18 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from mdn_jax.data.cells import is_number
 from mdn_jax.data.floats import as_floats
 from mdn_jax.data.rows import Rows, as_rows, plain_rows, take, values_of
-from mdn_jax.data.supports import MAX_COUNT, Support, Supports, default_names, encode_labels, parse_supports
+from mdn_jax.data.supports import (
+    MAX_COUNT,
+    Support,
+    Supports,
+    default_names,
+    encode_labels,
+    parse_supports,
+    undeclared_labels,
+)
 from mdn_jax.data.tasks import concatenate_observations
 from trainkeel.errors import UserError
 from trainkeel.seeding import derive_seed
@@ -160,6 +169,8 @@ def _encode_categories(theta: Any, names: Sequence[str], support: Supports, orig
     for j, (name, own) in enumerate(zip(map(str, names), parse_supports(support, list(map(str, names))), strict=True)):
         if own.labels:
             columns[j] = encode_labels(list(columns[j]), own, f"{origin}, column {name}", range(len(theta)))
+        elif isinstance(first := next(iter(columns[j]), 0), str) and not is_number(first):
+            raise undeclared_labels(f"{origin}, column {name}", name, list(columns[j]))
     return np.column_stack([as_floats(column, "theta") for column in columns])
 
 

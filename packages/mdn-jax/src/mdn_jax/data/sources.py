@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from mdn_jax.config import DataConfig
 from mdn_jax.data import folders, proposals
-from mdn_jax.data.cells import clean
+from mdn_jax.data.cells import clean, is_missing
 from mdn_jax.data.rows import Rows, stack_rows
 from mdn_jax.data.simulations import Simulations, checked
-from mdn_jax.data.supports import Support, encode_labels, parse_supports
+from mdn_jax.data.supports import Support, encode_labels, parse_supports, undeclared_labels
 from mdn_jax.data.tables import Table, read_table
 from trainkeel.errors import UserError
 from trainkeel.io import read_npz, refuse_url, warn_of_lookalikes
@@ -110,10 +110,12 @@ def _from_table(path: Path, data: DataConfig) -> Simulations:
 
 def _parameter_column(table: Table, j: int, support: Support) -> Any:
     """Return a parameter's values, which for a categorical one the table may give as labels."""
-    if not support.labels:
-        return table.numbers([j])[:, 0]
-    cells = [clean(cell) for cell in table.columns[j]]
-    return encode_labels(cells, support, f"{table.path}, column {table.title(j)}", table.lines)
+    place = f"{table.path}, column {table.title(j)}"
+    if support.labels:
+        return encode_labels([clean(cell) for cell in table.columns[j]], support, place, table.lines)
+    if table.is_text(j) and not all(map(is_missing, table.columns[j])):
+        raise undeclared_labels(place, table.title(j), table.columns[j])
+    return table.numbers([j])[:, 0]
 
 
 def _observed_columns(table: Table, data: DataConfig, taken: set[int]) -> list[int]:

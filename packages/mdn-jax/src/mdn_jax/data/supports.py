@@ -4,6 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
+from mdn_jax.data.cells import is_missing
 from trainkeel.errors import UserError, suggestion
 
 MAX_COUNT = 2**24  # Beyond it, float32 skips integers.
@@ -121,10 +124,33 @@ def encode_labels(cells: Sequence[Any], support: Support, place: str, rows: Sequ
     if set(support.labels) & set(numbers):  # With labels such as 1 and 2, a number could mean two things.
         numbers = {}
     numbers |= {form: float(i) for i, label in enumerate(support.labels) for form in (f"{label}.0", label)}
-    for row, cell in zip(rows, map(str, cells), strict=True):
-        if cell not in numbers:
-            raise UserError(f"{place}, row {row}: {cell!r} is not a category; {suggestion(cell, support.labels)}")
-    return [numbers[str(cell)] for cell in cells]
+    texts = [str(cell).strip() for cell in cells]
+    for row, text in zip(rows, texts, strict=True):
+        if text not in numbers and not is_missing(text):
+            quote = '; in a key, write "yes" and "no" in quotes' if {"True", "False"} & set(support.labels) else ""
+            advice = suggestion(text, support.labels) + quote
+            raise UserError(f"{place}, row {row}: {text!r} is not a category; {advice}")
+    return [numbers.get(text, math.nan) for text in texts]
+
+
+def encode_table(table: Any, supports: Mapping[str, Support]) -> Any:
+    """Return a data frame or a mapping of θ with numbers in place of its labels. Anything else stays as it is."""
+    if not hasattr(table, "keys"):
+        return table
+    encoded = {}
+    for key in table.keys():  # noqa: SIM118
+        support = supports.get(str(key))
+        if support and support.labels and getattr(getattr(table[key], "dtype", None), "kind", "O") in "OUb":
+            cells = np.asarray(table[key], object)
+            numbers = encode_labels(list(cells.ravel()), support, f"theta, column {key}", range(cells.size))
+            encoded[key] = np.reshape(numbers, cells.shape)
+    return {**table, **encoded} if encoded else table
+
+
+def undeclared_labels(place: str, name: str, cells: Sequence[Any]) -> UserError:
+    """Return the error for a parameter that holds text, but has not been declared categorical."""
+    labels = ",".join(list(dict.fromkeys(str(cell).strip() for cell in cells))[:8])
+    return UserError(f"{place} holds text; if it is categorical, set 'data.support.{name}.categories=[{labels}]'")
 
 
 def _bound(value: Any, missing: float) -> float:

@@ -153,7 +153,7 @@ def assess(posterior: Posterior, theta: Any, x: Any, *, draws: int = 500, seed: 
         UserError: If the shapes do not fit the model, or the draws would be more than 2 × 10⁸ values.
     """
     x = posterior.spec.layout.in_order(x)
-    theta, count = as_floats(in_parameter_order(theta, posterior.names), "theta"), len(values_of(x))
+    theta, count = as_floats(in_parameter_order(theta, posterior.spec), "theta"), len(values_of(x))
     if theta.shape != (count, len(posterior.names)) or count < 2:
         raise UserError(f"expected theta [{count}, {len(posterior.names)}] with at least 2 rows, got {theta.shape}")
     if count * draws * theta.shape[1] > 2 * 10**8:

@@ -10,7 +10,7 @@ from matplotlib.mathtext import MathTextParser
 from scipy import ndimage
 
 from mdn_jax.data.floats import as_floats
-from mdn_jax.data.supports import default_names
+from mdn_jax.data.supports import Categories, default_names, encode_table
 from mdn_jax.diagnostics.figures import BLUE, GREEN, ORANGE, tidy, titled_figure
 from mdn_jax.inference.draws import Draws, find_position
 from trainkeel.errors import UserError, suggestion
@@ -27,20 +27,20 @@ def plot_corner(
     *,
     observation: int | str = 0,
     parameters: Sequence[str] = (),
-    labels: Mapping[str, str] | None = None,
+    labels: Mapping[str, str] | Sequence[str] = (),
     contours: Sequence[float] = (0.68, 0.95),
 ) -> Figure:
     """Plot histograms of the parameters, and of each pair of them. `savefig` writes the figure as PNG, PDF or SVG.
 
     Args:
-        draws: `Draws`, or the draws for one observation, [n, d]. A mapping from legend entries to up to six of either
-            overlays them.
+        draws: `Draws`, or the draws for one observation as an array [n, d] or a data frame. A mapping from legend
+            entries to up to six of these overlays them.
         names: The name of each parameter. `Draws` have their own.
-        truth: The true parameters to mark, [d].
+        truth: The true parameters to mark: all d, those that are shown, or a mapping by name.
         title: The figure's title.
         observation: Which observation of `Draws` to show, by its position or its label.
         parameters: The names of the parameters to show. The default is the first six.
-        labels: Axis labels by the parameters' names, in which `$...$` is TeX.
+        labels: Axis labels, by name or for the parameters that are shown, in which `$...$` is TeX.
         contours: The share of the draws that each contour encloses.
 
     Returns:
@@ -52,18 +52,23 @@ def plot_corner(
     layers = draws if isinstance(draws, Mapping) else {"": draws}
     if not 0 < len(layers) <= len(COLOURS) or not all(0 < share < 1 for share in contours):
         raise UserError(f"a corner plot takes 1 to {len(COLOURS)} sets of draws, and contours between 0 and 1")
+    layers = {key: _from_frame(layer) if hasattr(layer, "iloc") else layer for key, layer in layers.items()}
     described = next((layer for layer in layers.values() if isinstance(layer, Draws)), None)
     samples = [_sample_of(layer, observation, described) for layer in layers.values()]
-    names = list(names if len(names) else described.names if described else default_names(samples[0].shape[-1]))
+    own_names = described.names if described else default_names(samples[0].shape[-1])
+    names = list(names if len(names) else own_names)
     if any(sample.shape[1:] != (len(names),) for sample in samples):
         raise UserError(f"expected draws [n, {len(names)}], got {', '.join(str(sample.shape) for sample in samples)}")
-    labels = dict(labels or {})
-    _check_names([*parameters, *labels], names, labels)
+    labels = _by_name(labels, names, parameters, "labels")
+    marked = _by_name(() if truth is None else truth, names, parameters, "truth")
+    _check_names([*parameters, *labels, *marked], names, labels)
+    categories = {name: list(own) for name, own in described.probabilities.items()} if described else {}
+    marked = encode_table(marked, {name: Categories(own) for name, own in categories.items()})
+    truth = as_floats([marked.get(name, np.nan) for name in names], "truth") if marked else None
     shown = [names.index(name) for name in parameters][:MOST] or list(range(min(len(names), SHOWN)))
     d, size = len(shown), max(5.5, 1.5 * len(shown))
     title += f" ({d} of {len(names)} parameters)" if d < len(parameters or names) else ""
     figure = titled_figure(size, size if d > 1 else 3.5, title)
-    truth = None if truth is None else as_floats(truth, "truth")
     bins = {j: _bins([sample[:, j] for sample in samples], [] if truth is None else [truth[j]]) for j in shown}
     for (row, column), axes in np.ndenumerate(figure.subplots(d, d, squeeze=False)):
         i, j = shown[row], shown[column]
@@ -72,8 +77,9 @@ def plot_corner(
             continue
         for sample, colour in zip(samples, COLOURS, strict=False):
             if row == column:
-                fill = "stepfilled" if len(samples) == 1 else "step"
-                axes.hist(sample[:, j], bins[j], density=True, color=colour, histtype=fill)
+                style: Any = {"rwidth": 0.8} if names[j] in categories else {"histtype": "stepfilled"}
+                style = style if len(samples) == 1 else {"histtype": "step"}
+                axes.hist(sample[:, j], bins[j], density=True, color=colour, **style)
             else:
                 _draw_pair(axes, sample[:, [j, i]], (bins[j], bins[i]), colour, contours, alone=len(samples) == 1)
         if truth is not None and row == column:
@@ -81,8 +87,8 @@ def plot_corner(
         elif truth is not None:
             axes.plot(truth[j], truth[i], "+", color=ORANGE, markersize=11, markeredgewidth=2)
         for axis, k, outer in ((axes.xaxis, j, row == d - 1), (axes.yaxis, i, column == 0 < row)):
-            if described and (categories := list(described.probabilities.get(names[k], ()))):
-                axis.set_ticks(range(len(categories)), categories, parse_math=False)
+            if own := categories.get(names[k]):
+                axis.set_ticks(range(len(own)), own, parse_math=False)
             axis.set_label_text(labels.get(names[k], names[k]) if outer else "", parse_math=names[k] in labels)
         axes.set_xlim(bins[j][0], bins[j][-1])
         if row == column:
@@ -97,6 +103,30 @@ def plot_corner(
         for text in legend.get_texts():
             text.set_parse_math(False)
     return figure
+
+
+def _from_frame(frame: Any) -> Draws:
+    """Return a data frame of one observation's draws as `Draws`, with its categorical columns numbered."""
+    if frame.ndim != 2 or ("observation" in frame.index.names and len(frame.index.unique("observation")) > 1):
+        raise UserError("a corner plot takes a data frame of one observation's draws; choose one with .loc")
+    columns = {str(name): column for name, column in frame.items()}
+    shares = {
+        name: own.value_counts(normalize=True, sort=False) for name, own in columns.items() if hasattr(own, "cat")
+    }
+    values = np.column_stack(
+        [as_floats(own.cat.codes if name in shares else own, name) for name, own in columns.items()]
+    )
+    probabilities = {name: {str(label): np.array([p]) for label, p in own.items()} for name, own in shares.items()}
+    return Draws(values[None], tuple(columns), ("0",), None, probabilities=probabilities)
+
+
+def _by_name(values: Any, names: Sequence[str], shown: Sequence[str], what: str) -> dict[str, Any]:
+    """Name values that are given for all parameters, for those that are `shown`, or already by name."""
+    if hasattr(values, "keys"):
+        return dict(values)
+    if len(values) not in (0, len(names), len(shown)):
+        raise UserError(f"{what} needs one entry for each of {', '.join(shown or names)}; got {len(values)}")
+    return dict(zip(shown if len(values) == len(shown) else names, values, strict=False))
 
 
 def _sample_of(layer: Any, observation: int | str, described: Draws | None) -> Any:
@@ -123,7 +153,7 @@ def _check_names(used: Sequence[str], names: Sequence[str], labels: Mapping[str,
 def _bins(columns: list[Any], marks: list[float]) -> Any:
     """Return histogram edges that span the columns and the marks. A small count gets one bin for each number."""
     ends = [*(end for column in columns for end in np.quantile(column, [0.002, 0.998])), *marks]
-    low, high = min(ends), max(ends)
+    low, high = np.nanmin(ends), np.nanmax(ends)
     if all((column == np.floor(column)).all() for column in columns) and high - low < 80:
         return np.arange(np.floor(low) - 0.5, high + 1)
     pad = 0.04 * (high - low) or 0.5

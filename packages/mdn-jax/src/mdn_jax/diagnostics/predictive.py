@@ -40,6 +40,7 @@ class Predictions:
         names: The name of each parameter.
         labels: The label of each observation.
         columns: The names of the columns of x, if they are known.
+        exchangeable: Whether x is a set, whose rows are then compared in the order of their sizes.
     """
 
     observed: NDArray[Any]
@@ -50,6 +51,7 @@ class Predictions:
     names: tuple[str, ...]
     labels: tuple[str, ...]
     columns: tuple[str, ...]
+    exchangeable: bool = False
 
     def shares_below(self) -> NDArray[np.float64]:
         """Place each observed cell among its predictions: the posterior's if there are draws, or else the prior's.
@@ -58,7 +60,9 @@ class Predictions:
             The share of predictions below it, with ties counted as half, [observations, ...]. A value near 0 or 1 marks
             a cell that the model does not reproduce.
         """
-        predicted, observed = self.prior[None] if self.posterior is None else self.posterior, self.observed[:, None]
+        predictions = [self.prior] * len(self.observed) if self.posterior is None else self.posterior
+        pairs = [_aligned(*pair, self.exchangeable) for pair in zip(self.observed, predictions, strict=True)]
+        observed, predicted = np.stack([own[None] for own, _ in pairs]), np.stack([own for _, own in pairs])
         with np.errstate(invalid="ignore"):
             below = (predicted < observed).sum(1) + 0.5 * (predicted == observed).sum(1)
             return np.asarray(below / np.isfinite(predicted + observed).sum(1))
@@ -80,7 +84,7 @@ class Predictions:
         for stage, (theta, x) in stages.items():
             groups[stage] = arviz_groups.parameter_group(theta, self.names)
             groups[f"{stage}_predictive"] = {"x": x.swapaxes(0, 1)[None]}
-        return arviz_groups.to_arviz(groups, self.labels, self.columns)
+        return arviz_groups.to_arviz(groups, self.labels, self.columns, self.draws.probabilities if self.draws else {})
 
 
 def predict(task: Task, observed: Any, *, simulations: int = 500, seed: int = 0) -> Predictions:
@@ -98,6 +102,8 @@ def predict(task: Task, observed: Any, *, simulations: int = 500, seed: int = 0)
     Raises:
         UserError: If the task's parameters or x are not those of the observations, or all simulations fail.
     """
+    if not isinstance(task, Task):
+        raise UserError(f"predict takes an mdn_jax.Task, not a {type(task).__name__}")
     draws = observed if isinstance(observed, Draws) else None
     if not 0 < simulations * (1 + len(draws.labels) if draws else 1) <= MAX_SIMULATIONS:
         raise UserError(f"a predictive check runs 1 to {MAX_SIMULATIONS:,} simulations; ask for fewer")
@@ -109,14 +115,15 @@ def predict(task: Task, observed: Any, *, simulations: int = 500, seed: int = 0)
     arrays = [_simulate(task, prior_theta, derive_seed(seed, "prior"))]
     x = draws.x if draws else by_name(observed, columns, "the observation") if columns else observed
     x = plain_rows(x, "the observation") if arrays[0].ndim == 3 else Rows(plain_rows(x, "the observation").values)
-    x = _as_array(x if x.values.ndim >= arrays[0].ndim else take(x, None), task.summary)
+    x = _as_array(x if x.values.ndim >= arrays[0].ndim else take(x, None))
     if x.ndim != arrays[0].ndim or x.shape[-1] != arrays[0].shape[-1]:
         raise UserError(f"the simulator returns x of shape {arrays[0].shape[1:]}, but the observed is {x.shape[1:]}")
     for i, theta in enumerate(draws.values[:, :simulations] if draws else ()):
         arrays.append(_simulate(task, theta.astype(np.float64), derive_seed(seed, "posterior", i)))
     x, prior, *posterior = _padded([x, *arrays])
     labels = draws.labels if draws else tuple(map(str, range(len(x))))
-    return Predictions(x, prior_theta, prior, np.stack(posterior) if draws else None, draws, names, labels, columns)
+    stacked = np.stack(posterior) if draws else None
+    return Predictions(x, prior_theta, prior, stacked, draws, names, labels, columns, task.summary == "set")
 
 
 def _simulate(task: Task, thetas: NDArray[np.float64], seed: int) -> NDArray[np.float64]:
@@ -124,19 +131,28 @@ def _simulate(task: Task, thetas: NDArray[np.float64], seed: int) -> NDArray[np.
     size = DataConfig.chunk
     chunks = run_chunks(with_thetas(task, thetas), seed, size, split_into_chunks(len(thetas), size))
     _, x, rows = folders.join([folders.pack(*chunk, task.summary) for chunk in chunks], "the predictive check")
-    x = _as_array(as_rows(x), task.summary)
+    x = _as_array(as_rows(x))
     everyone = np.full((len(thetas), *x.shape[1:]), np.nan)
     everyone[rows] = x
     return everyone
 
 
-def _as_array(x: Rows, summary: str | None) -> NDArray[np.float64]:
-    """Put NaN into hidden rows. A sequence is ordered by time, and a set by size so that its rows can be compared."""
+def _as_array(x: Rows) -> NDArray[np.float64]:
+    """Put NaN into hidden rows, and order a sequence by time."""
     values = np.where(True if x.mask is None else np.asarray(x.mask)[..., None], x.values, np.nan)
     if x.times is not None:
         times = np.where(np.isnan(values).all(-1), np.inf, x.times)
         values = np.take_along_axis(values, times.argsort(-1)[..., None], -2)
-    return np.sort(values, -2) if summary == "set" else values
+    return values
+
+
+def _aligned(observed: NDArray[Any], predicted: NDArray[Any], exchangeable: bool) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Make a set [n, p] comparable with predictions [simulations, n, p]: cut them to as many values, and sort both."""
+    if not exchangeable:
+        return observed, predicted
+    present, wanted = np.isfinite(predicted), np.isfinite(observed).sum(0)
+    kept = present & (present.cumsum(1) <= wanted) & (present.sum(1, keepdims=True) >= wanted)
+    return np.sort(observed, 0), np.sort(np.where(kept, predicted, np.nan), 1)
 
 
 def _padded(arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
@@ -171,8 +187,8 @@ def plot_predictions(predictions: Predictions, observation: int | str = 0) -> Fi
     for (j, k), axes in np.ndenumerate(figure.subplots(panels, len(stages), squeeze=False)):
         stage, predicted = list(stages.items())[k]
         if observed.ndim == 2:
-            _draw_bands(axes, observed[:, j], predicted[..., j])
-            axes.set_xlabel("row")
+            _draw_bands(axes, *(part[..., j] for part in _aligned(observed, predicted, predictions.exchangeable)))
+            axes.set_xlabel("rank" if predictions.exchangeable else "row")
             axes.set_ylabel(columns[j], parse_math=False)
         else:
             _draw_columns(axes, observed.ravel(), predicted.reshape(len(predicted), -1), columns)
@@ -195,7 +211,7 @@ def _draw_columns(axes: Any, observed: Any, predicted: Any, columns: Any) -> Non
 
 def _draw_bands(axes: Any, observed: Any, predicted: Any) -> None:
     places = np.flatnonzero(np.isfinite(predicted).any(0))
-    bands = np.nanquantile(predicted[:, places], [0.025, 0.25, 0.75, 0.975], 0)
+    bands = np.nanquantile(predicted[:, places], [0.025, 0.25, 0.75, 0.975], 0).reshape(4, len(places))
     for low, high, alpha in ((bands[0], bands[3], 0.2), (bands[1], bands[2], 0.45)):
         axes.bar(places, high - low, width=0.9, bottom=low, color=BLUE, alpha=alpha, linewidth=0)
     axes.plot(observed, "o", color=ORANGE, markersize=4)

@@ -12,6 +12,7 @@ from mdn_jax.data.rows import take, unwrap_full_rows
 from mdn_jax.data.simulations import Simulations
 from mdn_jax.data.tasks import Task
 from mdn_jax.diagnostics import assess, c2st, plot_corner, plot_coverage, plot_ranks
+from mdn_jax.inference.misfit_warning import describe_misfit
 from mdn_jax.models.networks import features
 from mdn_jax.models.posterior import Posterior, under_its_proposals
 from trainkeel.logs import Image
@@ -34,6 +35,9 @@ def run_diagnostics(
     results = assessment.to_dict() | {"judged_on": origin}
     if from_rounds:
         results["verdict"] += ", in the regions that the rounds have simulated"
+        stats = jax.device_get(posterior.weights["misfit"])
+        if misfit := describe_misfit(stats, stats["observation_p_value"], ["in rounds.observation"]):
+            results["verdict"] += f"; but {misfit}"
         task = None  # Its prior and its exact posterior are not those of these rows.
     if task and task.log_prior:
         results["prior_log_density"] = float(np.mean(task.log_prior(data.theta)))

@@ -27,7 +27,7 @@ def parameter_group(values: Any, names: Sequence[str]) -> dict[str, Any]:
     return {name: values[..., j] if len(values) == 1 else values[..., j].T[None] for j, name in enumerate(names)}
 
 
-def to_arviz(groups: Groups, labels: Sequence[str], columns: Sequence[str]) -> Any:
+def to_arviz(groups: Groups, labels: Sequence[str], columns: Sequence[str], categories: Mapping[str, Any]) -> Any:
     """Label the axes of the groups, in which the observed `x` is [observations, ..., columns]."""
     arviz = import_extra("arviz", "mdn-jax", "arviz")
     shape = np.shape(groups["observed_data"]["x"])
@@ -44,6 +44,8 @@ def to_arviz(groups: Groups, labels: Sequence[str], columns: Sequence[str]) -> A
         return arviz.from_dict({name: variables}, **options)[name].to_dataset()
 
     datasets = {name: convert(name, variables) for name, variables in groups.items()}
+    for name, own in categories.items():
+        datasets["posterior"][name].attrs["categories"] = list(own)
     if arviz.__version__.startswith("0."):
         return arviz.InferenceData(**datasets)
     return import_extra("xarray", "mdn-jax", "arviz").DataTree.from_dict(datasets)

@@ -66,7 +66,9 @@ class Draws:
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         """Return the draws of one parameter, [observations, draws]."""
-        return self.values[..., {name: j for j, name in enumerate(self.names)}[name]]
+        if name not in self.names:
+            raise KeyError(f"there is no parameter {name}; {suggestion(str(name), self.names)}")
+        return self.values[..., self.names.index(name)]
 
     def summary(self, limit: int | None = None) -> list[dict[str, Any]]:
         """Summarise each parameter for each observation.
@@ -200,7 +202,8 @@ class Draws:
     def to_arviz(self) -> Any:
         """Convert the draws to one ArviZ chain. Several observations get a further dimension, `observation`.
 
-        `observed_data` has x by `observation` and `column`, and the `misfit_p_value`.
+        `observed_data` has x by `observation` and `column`, and the `misfit_p_value`. A categorical parameter has
+        its labels in the attribute `categories`.
 
         Returns:
             A `DataTree` under ArviZ 1, and an `InferenceData` before it.
@@ -212,7 +215,7 @@ class Draws:
         extras = {"mask": mask, "times": times, "misfit_p_value": self.misfit_p_value}
         observed = {"x": np.asarray(values)} | {key: np.asarray(a, float) for key, a in extras.items() if a is not None}
         groups = {"posterior": arviz_groups.parameter_group(self.values, self.names), "observed_data": observed}
-        return arviz_groups.to_arviz(groups, self.labels, self.columns)
+        return arviz_groups.to_arviz(groups, self.labels, self.columns, self.probabilities)
 
 
 def _shown(key: str, value: Any, sd: float) -> str:

@@ -43,6 +43,8 @@ def read_observations(path: Path, layout: Layout, data: DataConfig, grouped: boo
     labels: list[str] = []
     if has_rows:
         groups = group_rows(table, data.group) if data.group and table.has(data.group) else {}
+        if data.time and (blank := ~np.isfinite(table.numbers([j := table.find(data.time, "data.time")]))).any():
+            raise UserError(f"{table.place(int(blank.argmax()), j)}: a time cannot be missing or infinite")
         x = gather_rows(table, x, list(groups.values()) or [list(range(len(x)))], data.time)
         labels = list(groups)
     elif candidates := [j for j in unused if table.is_index(j) or table.is_text(j)]:
@@ -61,7 +63,7 @@ def _find_columns(table: Table, names: Sequence[str], width: int, taken: set[int
     if not names and all(map(table.has, defaults)):
         names = defaults
     if names and any(table.header):
-        return [table.find(name, "the model was trained on it") for name in names]
+        return [table.find(name, "the model reads it") for name in names]
     columns = [j for j in other_columns(table, taken) if not table.is_text(j) or len(table.header) <= width]
     if len(columns) != width:
         raise UserError(f"{table.path} has {len(columns)} columns of numbers, but the model takes {width}")

@@ -106,7 +106,9 @@ class Layout:
         if values.ndim < 2 or values.shape[-1] != self.width or values.shape[-2] == 0:
             raise UserError(f"the model takes observations of shape (rows, {self.width}), got shape {values.shape}")
         if (x.times is not None) != self.timed:
-            raise UserError(f"the model was trained {'with' if self.timed else 'without'} times; give the same here")
+            advice = ", as Rows(values, times=times) or in a CSV" if self.timed else ""
+            trained = "with" if self.timed else "without"
+            raise UserError(f"the model was trained {trained} times; give the same here{advice}")
         mask = xp.asarray(True if x.mask is None else x.mask, bool)
         times = xp.asarray(xp.arange(values.shape[-2]) if x.times is None else x.times, dtype)
         try:
@@ -121,6 +123,8 @@ class Layout:
             row, column = np.argwhere(refused)[0]
             advice = f"; {ALLOW_MISSING}" if np.isnan(columns[row, column]) else ""
             raise UserError(f"the observation holds {columns[row, column]} in column {self.name(column)}{advice}")
+        if self.missing:
+            self._check_gaps(x, columns, stats)
         if self.rows:
             counts, times = x.mask.sum(-1), x.times[x.mask]
             least, most = self.rows
@@ -139,6 +143,15 @@ class Layout:
         if far.any():
             row, column = np.argwhere(far)[0]
             log.warning(FAR, f"{self.name(column)} = {columns[row, column]:g}")
+
+    def _check_gaps(self, x: Any, columns: NDArray[Any], stats: dict[str, Any]) -> None:
+        """Warn of missing cells of a kind that training has not seen."""
+        if (new := np.flatnonzero(np.isnan(columns).any(0) & (np.asarray(stats["gaps"]) == 0))).size:
+            problem = "is missing, as it never was in training, so the posterior there is not to be trusted"
+            log.warning("%s %s; set data.missing above 0", self.name(int(new[0])), problem)
+        present = np.isfinite(values_of(x)) & (x.mask[..., None] if self.rows else True)
+        if (empty := np.flatnonzero(~present.reshape(math.prod(self.batch_shape(x)), -1).any(1))).size:
+            log.warning("observation number %d has no value, so its posterior is at best the prior", empty[0] + 1)
 
     def scale(self, x: Any, stats: dict[str, Any]) -> Any:
         """Turn the result of `accept` into the networks' input [B, ...], with all batch axes merged into one."""

@@ -13,7 +13,7 @@ from flax import struct
 from jax import Array
 
 from mdn_jax.data.floats import as_floats
-from mdn_jax.data.supports import Support, default_names
+from mdn_jax.data.supports import Support, default_names, encode_table
 from mdn_jax.distributions.density import Density
 from mdn_jax.distributions.marginals import Marginals, estimate_marginals
 from mdn_jax.distributions.mixed_mixture import restrict
@@ -74,11 +74,12 @@ def describe(spec: Spec) -> dict[str, Any]:
     return info | {"original": to_dict(architecture)}
 
 
-def in_parameter_order(theta: Any, names: tuple[str, ...]) -> Any:
-    """Match θ's columns by name. A data frame keeps its order if the model's parameters were never named."""
+def in_parameter_order(theta: Any, spec: Spec) -> Any:
+    """Match θ's columns by name, and number its labels. A data frame keeps its order if the model has no names."""
+    names = spec.names
     if names == default_names(len(names)) and hasattr(theta, "iloc") and not set(names) <= set(theta.keys()):
         return theta
-    return by_name(theta, names, "theta")
+    return by_name(encode_table(theta, dict(zip(names, spec.supports, strict=True))), names, "theta")
 
 
 class Solved(NamedTuple):
@@ -130,6 +131,8 @@ class Posterior(struct.PyTreeNode):
         """
         if n < 1:
             raise UserError(f"the number of draws must be at least 1, got {n}")
+        if not isinstance(key, int | np.ndarray | np.integer | Array):
+            raise UserError(f"sample takes a seed or a JAX key, x, and the number of draws; got {key!r:.40} first")
         key = jax.random.key(key % 2**31) if isinstance(key, int | np.integer) else key
         return jnp.asarray((_sample_many if n > CHUNK else _sample_few)(self, key, self.accept(x).centred, n))
 
@@ -182,7 +185,7 @@ class Posterior(struct.PyTreeNode):
         Returns:
             The least θ_j whose `cdf` reaches u_j, [..., d].
         """
-        u = in_parameter_order(u, self.names)
+        u = in_parameter_order(u, self.spec)
         if np.shape(u)[-1:] in ((), (1,)):
             u = (jnp.asarray(u) if is_traced(u) else as_floats(u, "u")) * np.ones(len(self.names))
         u = self._points(u, "u")
@@ -223,6 +226,8 @@ class Posterior(struct.PyTreeNode):
         labels = {name: support.labels for name, support in zip(self.names, self.supports, strict=True)}
         categorical = [name for name in self.names if labels[name]]
         for name, label in categories.items():
+            if name not in labels:
+                raise UserError(f"there is no parameter {name} to condition on; {suggestion(name, self.names)}")
             if name not in categorical:
                 raise UserError(f"{name} is not a categorical parameter; declare its support as {{categories: [a, b]}}")
             if str(label) not in labels[name]:
@@ -253,7 +258,7 @@ class Posterior(struct.PyTreeNode):
         return f"Posterior({', '.join(self.names)} | x of shape {self.spec.layout.shape})"
 
     def _points(self, points: Any, name: str = "theta") -> Any:
-        points = in_parameter_order(points, self.names)
+        points = in_parameter_order(points, self.spec)
         points = jnp.asarray(points, float) if is_traced(points) else as_floats(points, name)
         if points.shape[-1:] != (len(self.names),):
             raise UserError(f"expected a last axis of {len(self.names)} ({', '.join(self.names)}), got {points.shape}")

@@ -13,7 +13,7 @@ from mdn_jax.data.rows import Rows, take
 from mdn_jax.data.simulations import Simulations
 from mdn_jax.distributions.mixed_mixture import allowed_couplings, continuous_first
 from mdn_jax.models.links import linked_theta
-from mdn_jax.models.misfit import MAX_FITTED, MAX_HELD_OUT, MAX_WIDTH, fit_misfit
+from mdn_jax.models.misfit import MAX_FITTED, MAX_HELD_OUT, MAX_WIDTH, fit_misfit, misfit_p_values
 from mdn_jax.models.networks import Networks, Weights, features
 from mdn_jax.models.posterior import Spec
 from mdn_jax.models.regions import Region
@@ -65,7 +65,11 @@ class Problem:
         gaussian = np.array(self.networks.families) == "gaussian"
         fields = zip(Scaling._fields, fit_scaling(self.linked(self.train)), (0, 1, 0), strict=True)
         theta = {name: np.where(gaussian, field, neutral).astype(np.float32) for name, field, neutral in fields}
-        return {"x": self.spec.layout.fit_statistics(self.train.x), "theta": theta}
+        layout = self.spec.layout
+        x = layout.fit_statistics(self.train.x)
+        if layout.missing:  # These are the columns in which training sees missing cells.
+            x["gaps"] = (np.isnan(layout.columns(self.train.x)).any(0) | bool(self.hidden_share)).astype(np.float32)
+        return {"x": x, "theta": theta}
 
     def fit_checks(self, weights: Weights) -> Weights:
         """Return what checks a user's observations: the misfit test, and after rounds their observation and regions."""
@@ -78,8 +82,9 @@ class Problem:
             x = compiled(hide_cells, (2,))(x, jax.random.key(0), self.hidden_share)
         checks: Weights = {"misfit": fit_misfit(jax.device_get(x), self.model.summary != "set", rng)}
         if self.observation is not None:
-            observation = layout.columns(layout.accept(self.observation, weights["x"], check=False))
-            checks |= {"observation": observation.astype(np.float32), "regions": list(self.regions)}
+            centred = layout.accept(self.observation, weights["x"], check=False)
+            checks["misfit"]["observation_p_value"] = misfit_p_values(checks["misfit"], centred).astype(np.float32)
+            checks |= {"observation": layout.columns(centred).astype(np.float32), "regions": list(self.regions)}
         return checks
 
     def scaled(self, weights: Weights) -> tuple[Batch, Batch]:
