@@ -17,7 +17,8 @@ from mdn_jax.data.supports import parse_supports
 from mdn_jax.data.tasks import Task
 from mdn_jax.models.ensemble import build_networks
 from mdn_jax.models.observations import Layout
-from mdn_jax.models.posterior import PACKAGE, VERSION, Architecture, Posterior, Spec, describe
+from mdn_jax.models.posterior import Posterior
+from mdn_jax.models.spec import PACKAGE, VERSION, Architecture, Spec, describe
 from mdn_jax.original.networks import OriginalNetworks
 from trainkeel.commands import PYTHON_OBJECT, StoredWeights, Weights, call_factory, untrusted_code
 from trainkeel.config import Overrides, flatten, load_config, named_keys

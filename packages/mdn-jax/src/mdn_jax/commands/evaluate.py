@@ -18,7 +18,8 @@ from mdn_jax.data.sources import read_source, warn_if_trained_on
 from mdn_jax.data.supports import default_names
 from mdn_jax.data.tasks import Task
 from mdn_jax.diagnostics.suite import run_diagnostics
-from mdn_jax.models.posterior import Posterior, Spec
+from mdn_jax.models.posterior import Posterior
+from mdn_jax.models.spec import Spec
 from mdn_jax.runtime.devices import find_devices
 from mdn_jax.stored import DIAGNOSTICS, Stored, data_inputs, read_posterior, reading_config, stored_task
 from mdn_jax.training.truncation import draw_within

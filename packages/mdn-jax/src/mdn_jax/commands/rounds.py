@@ -7,6 +7,7 @@ on rounds 1 to N. Both continue after a kill, and what is finished is not done a
 import dataclasses
 import json
 import logging
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -56,35 +57,25 @@ class Rounds:
         self.began = time.monotonic()
         self.parts: list[Simulations] = []
         self.regions: list[Region] = []
-        if config.run.init_from:
-            raise UserError("run.init_from cannot be used with rounds; give its simulations as data.source instead")
-        if not Path(str(config.rounds.observation)).is_file():
-            raise UserError(
-                f"rounds.observation={config.rounds.observation!r:.200} is not a file; save it as CSV or NPZ"
-            )
-        if run_checkpoints(out).all() and not (out / "rounds").is_dir():
-            raise UserError(f"{out} holds a run without rounds; {ADVICE}")
+        self._check_start()
         if config.data.source:
             self.parts.append(self._first_round(read_source(config.data.source, config.data)))
+        self.sizes = self._share_budget()
         # Each round's proposals record this, so that a command with other keys does not continue them.
-        self.plan: dict[str, Any] = {"run.seed": config.run.seed, "data.simulations": config.data.simulations}
-        self.plan |= {"rounds.count": config.rounds.count, "rounds.tail": config.rounds.tail}
-        self.plan["data.source"] = self.parts[0].fingerprint() if self.parts else None
-        if task.observations and not (task.summary or config.model.summary or summary):
-            # The task names its columns, so the observation can be checked before anything is simulated.
-            names = tuple(task.observations)
-            self._observation(Layout((len(names),), names, missing=config.data.missing is not None))
-        given, left = sum(map(len, self.parts)), config.rounds.count - len(self.parts)
-        if config.data.simulations - given < LEAST_ROWS * left:
-            needs = f"{given + LEAST_ROWS * left:,}" + (f", with the {given:,} of data.source" if given else "")
-            raise UserError(f"data.simulations={config.data.simulations} is too few for the rounds, which need {needs}")
-        self.sizes = np.diff(np.linspace(given, config.data.simulations, left + 1).round().astype(int)).tolist()
+        self.plan = {
+            "run.seed": config.run.seed,
+            "data.simulations": config.data.simulations,
+            "data.source": self.parts[0].fingerprint() if self.parts else None,
+            "rounds.count": config.rounds.count,
+            "rounds.tail": config.rounds.tail,
+        }
 
     def run(self) -> Problem:
         """Return the problem of the last fit, on the rows of all rounds."""
         first = len(self.parts) + 1
         for number, size in enumerate(self.sizes, first):
-            folder, problem = self.out / "rounds" / str(number), self._problem(self._lighter()) if self.parts else None
+            folder = self.out / "rounds" / str(number)
+            problem = self._problem(self._lighter()) if self.parts else None
             if (proposed := proposals.read_proposals(folder)) is None:
                 if any(not path.name.startswith(TEMPORARY) for path in folder.glob("*")):
                     raise UserError(f"{folder} is not empty and is not a round of this run; {ADVICE}")
@@ -93,13 +84,10 @@ class Rounds:
             self._check(folder, proposed, problem)
             # The first folder also shows whether the simulator has been edited.
             if number == first or sum(map(len, folders.finished_chunks(folder).values())) < size:
-                log.info(
-                    "round %d of %d is in %s; the same command continues it", number, self.config.rounds.count, folder
-                )
+                log.info("round %d is in %s; after a stop, the same command continues it", number, folder)
                 fill_folder(folder, self.config, self.task if self.given_task else None, self.config.rounds.workers)
-            self.parts.append(
-                read_source(str(folder), dataclasses.replace(self.config.data, support={}), in_rounds=True)
-            )
+            data = dataclasses.replace(self.config.data, support={})  # The task's supports hold for every round.
+            self.parts.append(read_source(str(folder), data, in_rounds=True))
             if problem is not None:
                 mixture = {key: proposed[key] for key in ("log_weights", "means", "whiteners")}
                 self.regions.append({"mixture": mixture, "threshold": proposed["threshold"], "mass": proposed["mass"]})
@@ -111,6 +99,28 @@ class Rounds:
             return self.config
         left = max(minutes - (time.monotonic() - self.began) / 60, 0)
         return dataclasses.replace(self.config, run=dataclasses.replace(self.config.run, max_minutes=left))
+
+    def _check_start(self) -> None:
+        """Refuse what can be refused before anything is simulated."""
+        config, observation = self.config, str(self.config.rounds.observation)
+        if config.run.init_from:
+            raise UserError("run.init_from cannot be used with rounds; give its simulations as data.source instead")
+        if not os.path.isfile(observation):  # noqa: PTH113 - Path raises on a text that is too long for a name.
+            raise UserError(f"rounds.observation={observation!r:.200} is not a file; save it as CSV or NPZ")
+        if run_checkpoints(self.out).all() and not (self.out / "rounds").is_dir():
+            raise UserError(f"{self.out} holds a run without rounds; {ADVICE}")
+        names = tuple(self.task.observations)
+        if names and not (self.task.summary or config.model.summary or self.summary):
+            self._observation(Layout((len(names),), names, missing=config.data.missing is not None))
+
+    def _share_budget(self) -> list[int]:
+        """Return the number of simulations in each round that `data.source` does not give."""
+        budget, given = self.config.data.simulations, sum(map(len, self.parts))
+        left = self.config.rounds.count - len(self.parts)
+        if budget - given < LEAST_ROWS * left:
+            needs = f"{given + LEAST_ROWS * left:,}" + (f", with the {given:,} of data.source" if given else "")
+            raise UserError(f"data.simulations={budget} is too few for the rounds, which need {needs}")
+        return [int(size) for size in np.diff(np.linspace(given, budget, left + 1).round())]
 
     def _first_round(self, given: Simulations) -> Simulations:
         """Check the rows of `data.source` against the task, and give them its names and supports."""

@@ -16,7 +16,8 @@ from mdn_jax.data.simulations import Simulations, checked, concatenate
 from mdn_jax.data.sources import read_source, refuse_unread_keys
 from mdn_jax.data.supports import Supports
 from mdn_jax.data.tasks import Task
-from mdn_jax.models.posterior import PACKAGE, Posterior
+from mdn_jax.models.posterior import Posterior
+from mdn_jax.models.spec import PACKAGE
 from mdn_jax.training.ensemble import trainer_for
 from mdn_jax.training.planning import build_problem
 from mdn_jax.training.trainer import PosteriorTrainer

@@ -14,7 +14,8 @@ from mdn_jax.data.floats import as_floats
 from mdn_jax.data.rows import values_of
 from mdn_jax.diagnostics.dependence import dependence_scores
 from mdn_jax.diagnostics.statistics import central_coverage, sbc_ranks, spread_ranks, tarp
-from mdn_jax.models.posterior import Posterior, in_parameter_order, score_draws
+from mdn_jax.models.posterior import Posterior, score_draws
+from mdn_jax.models.spec import in_parameter_order
 from mdn_jax.runtime.compiling import compiled
 from trainkeel.errors import UserError
 

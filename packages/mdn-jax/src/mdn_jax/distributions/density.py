@@ -1,6 +1,7 @@
-"""What every model's distribution offers, and the weighted mixture of several of them."""
+"""What every model's distribution offers, the weighted mixture of several, and a loop over observations."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -46,3 +47,20 @@ class Stack(struct.PyTreeNode):
         pick, *keys = jax.random.split(key, len(self.members) + 1)
         draws = jnp.stack([member.sample(own, n) for member, own in zip(self.members, keys, strict=True)])
         return draws[jax.random.categorical(pick, self.log_weights, shape=(n,)), jnp.arange(n)]
+
+
+def for_each(density: Any, key: Array, work: Callable[[Any, Array], Any], chunks: int = 1, together: int = 1) -> Any:
+    """Call `work` `chunks` times on the density of each of B observations, and stack its results to [B, chunks, ...].
+
+    Up to `together` calls are vectorised.
+    """
+    count = len(jax.tree.leaves(density)[0]) * chunks
+
+    def run(job: tuple[Array, Array]) -> Any:
+        number, job_key = job
+        return work(jax.tree.map(lambda a: a[number // chunks], density), job_key)
+
+    # The batch size divides the jobs, since a remainder would be compiled a second time.
+    size = max((k for k in range(2, min(together, count) + 1) if count % k == 0), default=None)
+    results = jax.lax.map(run, (jnp.arange(count), jax.random.split(key, count)), batch_size=size)
+    return jax.tree.map(lambda a: a.reshape(count // chunks, chunks, *a.shape[1:]), results)

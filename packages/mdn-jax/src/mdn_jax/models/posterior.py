@@ -1,10 +1,8 @@
 """The trained posterior q(θ | x), in the user's units."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,73 +11,23 @@ from flax import struct
 from jax import Array
 
 from mdn_jax.data.floats import as_floats
-from mdn_jax.data.supports import Support, default_names, encode_table
-from mdn_jax.distributions.density import Density
+from mdn_jax.data.supports import Support
+from mdn_jax.distributions.density import Density, for_each
 from mdn_jax.distributions.marginals import Marginals, estimate_marginals
 from mdn_jax.distributions.mixed_mixture import restrict
 from mdn_jax.distributions.special import normal_score
 from mdn_jax.distributions.tempering import Reweighted
 from mdn_jax.models.ensemble import Ensemble
-from mdn_jax.models.links import Link, Links
-from mdn_jax.models.networks import Networks
-from mdn_jax.models.observations import Accepted, Layout, by_name
+from mdn_jax.models.observations import Accepted
 from mdn_jax.models.scaling import Scaling
+from mdn_jax.models.spec import Spec, describe, in_parameter_order
 from mdn_jax.runtime.compiling import compiled, is_traced
 from trainkeel.checkpoints import write_export
-from trainkeel.config import to_dict
 from trainkeel.errors import UserError, suggestion
 from trainkeel.io import PathLike
 
-PACKAGE, VERSION = "mdn-jax", 2
 CHUNK = 4096  # This many draws are made at once, which is few enough for their components to stay in the cache.
 ESTIMATE = 4000  # What a model cannot give in closed form is estimated from this many draws, with a fixed key.
-
-
-class Architecture(Protocol):
-    """What a posterior needs of its networks, which are this package's or the original project's."""
-
-    @property
-    def families(self) -> tuple[str, ...]: ...
-
-    @property
-    def has_log_prob(self) -> bool: ...
-
-    def density(self, weights: dict[str, Any], x: Any) -> Density:
-        """Return the density for scaled observations [B, ...]. Every array in it has that leading axis."""
-
-
-@dataclass(frozen=True)
-class Spec:
-    """Everything about a posterior except its arrays. Posteriors with equal specs share their compiled code."""
-
-    names: tuple[str, ...]
-    supports: tuple[Support, ...]
-    layout: Layout
-    architecture: Architecture
-
-    @property
-    def links(self) -> Links:
-        return Links(tuple(map(Link, self.supports, self.architecture.families)))
-
-
-def describe(spec: Spec) -> dict[str, Any]:
-    """Return the metadata that a checkpoint needs, besides the weights, to build the posterior again."""
-    architecture = spec.architecture
-    info = {"package": PACKAGE, "version": VERSION, "names": list(spec.names), "layout": to_dict(spec.layout)}
-    info |= {"supports": [support.plain() for support in spec.supports], "families": list(architecture.families)}
-    if isinstance(architecture, Ensemble):
-        info["likelihood"] = {"columns": list(architecture.columns), "whole": list(architecture.whole)}
-    if isinstance(architecture, Networks | Ensemble):
-        return info | {"model": to_dict(architecture.config)}
-    return info | {"original": to_dict(architecture)}
-
-
-def in_parameter_order(theta: Any, spec: Spec) -> Any:
-    """Match θ's columns by name, and number its labels. A data frame keeps its order if the model has no names."""
-    names = spec.names
-    if names == default_names(len(names)) and hasattr(theta, "iloc") and not set(names) <= set(theta.keys()):
-        return theta
-    return by_name(encode_table(theta, dict(zip(names, spec.supports, strict=True))), names, "theta")
 
 
 class Solved(NamedTuple):
@@ -291,10 +239,10 @@ class Posterior(struct.PyTreeNode):
         if marginals is None or key is not None:
             key = jax.random.key(0) if key is None else key
             if isinstance(density, Reweighted):
-                draws, log_normalisers = _for_each(density, key, lambda one, key: one.temper(key, n))
+                draws, log_normalisers = for_each(density, key, lambda one, key: one.temper(key, n))
                 density = density.replace(log_normaliser=log_normalisers[:, 0])
             else:
-                draws = _for_each(density, key, lambda one, key: one.sample(key, n), together=CHUNK // n)
+                draws = for_each(density, key, lambda one, key: one.sample(key, n), together=CHUNK // n)
             draws = draws[:, 0]
             marginals = estimate_marginals(draws) if marginals is None else marginals
         shape = self.spec.layout.batch_shape(x)
@@ -313,29 +261,12 @@ class Posterior(struct.PyTreeNode):
         return jnp.array([s.low for s in self.supports], float), jnp.array([s.high for s in self.supports], float)
 
 
-def _for_each(density: Any, key: Array, work: Callable[[Any, Array], Any], chunks: int = 1, together: int = 1) -> Any:
-    """Call `work` `chunks` times on the density of each of B observations, and stack its results to [B, chunks, ...].
-
-    Up to `together` calls are vectorised.
-    """
-    count = len(jax.tree.leaves(density)[0]) * chunks
-
-    def run(job: tuple[Array, Array]) -> Any:
-        number, job_key = job
-        return work(jax.tree.map(lambda a: a[number // chunks], density), job_key)
-
-    # The batch size divides the jobs, since a remainder would be compiled a second time.
-    size = max((k for k in range(2, min(together, count) + 1) if count % k == 0), default=None)
-    results = jax.lax.map(run, (jnp.arange(count), jax.random.split(key, count)), batch_size=size)
-    return jax.tree.map(lambda a: a.reshape(count // chunks, chunks, *a.shape[1:]), results)
-
-
 def _sample(posterior: Posterior, key: Array, x: Any, n: int) -> Array:
     """Draw n points for each observation, as jobs of at most `CHUNK` draws."""
     density, chunks = posterior._density(x), math.ceil(n / CHUNK)
     size = math.ceil(n / chunks)
     together = 1 if isinstance(density, Reweighted) else CHUNK // size  # Vectorised samplers all wait for the slowest.
-    draws = _for_each(density, key, lambda one, key: posterior._inverse(one.sample(key, size)), chunks, together)
+    draws = for_each(density, key, lambda one, key: posterior._inverse(one.sample(key, size)), chunks, together)
     shape = posterior.spec.layout.batch_shape(x)
     return jnp.asarray(draws.reshape(*shape, chunks * size, len(posterior.names))[..., :n, :])
 

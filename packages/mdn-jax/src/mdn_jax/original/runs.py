@@ -13,8 +13,9 @@ import numpy as np
 from mdn_jax.data.floats import as_floats
 from mdn_jax.data.supports import NAMED, default_names
 from mdn_jax.models.observations import Layout, given_statistics
-from mdn_jax.models.posterior import Posterior, Spec
+from mdn_jax.models.posterior import Posterior
 from mdn_jax.models.scaling import Scaling
+from mdn_jax.models.spec import Spec
 from mdn_jax.original.checkpoints import GENERATOR, SHARED, read_params
 from mdn_jax.original.networks import OriginalNetworks, Tree
 from trainkeel.errors import UserError

@@ -15,7 +15,7 @@ from mdn_jax.data.simulations import Simulations
 from mdn_jax.data.supports import MAX_CATEGORIES
 from mdn_jax.models.ensemble import build_networks, single_networks
 from mdn_jax.models.observations import Layout
-from mdn_jax.models.posterior import Spec
+from mdn_jax.models.spec import Spec
 from mdn_jax.stored import Stored, build_summary
 from mdn_jax.training.problem import Problem
 from trainkeel.commands import PYTHON_OBJECT

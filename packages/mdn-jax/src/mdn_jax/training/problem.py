@@ -15,9 +15,9 @@ from mdn_jax.distributions.mixed_mixture import allowed_couplings, continuous_fi
 from mdn_jax.models.links import linked_theta
 from mdn_jax.models.misfit import MAX_FITTED, MAX_HELD_OUT, MAX_WIDTH, fit_misfit, misfit_p_values
 from mdn_jax.models.networks import Networks, Weights, features
-from mdn_jax.models.posterior import Spec
 from mdn_jax.models.regions import Region
 from mdn_jax.models.scaling import Scaling, fit_scaling
+from mdn_jax.models.spec import Spec
 from mdn_jax.runtime.compiling import compiled
 from mdn_jax.training.hiding import hide_cells, shorten
 

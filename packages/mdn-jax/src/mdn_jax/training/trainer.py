@@ -11,8 +11,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mdn_jax.config import TrainConfig
-from mdn_jax.models.posterior import Posterior, describe
+from mdn_jax.models.posterior import Posterior
 from mdn_jax.models.scaling import fit_scaling
+from mdn_jax.models.spec import describe
 from mdn_jax.runtime.devices import find_devices
 from mdn_jax.stored import DIAGNOSTICS, load_model, same_model
 from mdn_jax.training.member import Member
