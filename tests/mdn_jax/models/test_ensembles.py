@@ -96,6 +96,14 @@ def test_screening_keeps_every_kind_of_trace_and_drops_noise():
     assert informative_columns(theta, x[:, 6:]).all()
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_screening_is_not_misled_by_a_column_whose_spread_follows_a_parameter(seed):
+    rng = np.random.default_rng(seed)
+    theta = rng.uniform(-3, 3, (4000, 2))
+    x = np.column_stack([theta**4 * rng.normal(size=theta.shape), rng.normal(size=(4000, 60)).cumsum(1)])
+    assert informative_columns(theta, x).sum() == 2
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

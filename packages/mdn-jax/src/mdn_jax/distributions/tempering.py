@@ -14,7 +14,7 @@ from jax import Array
 
 from mdn_jax.distributions.density import Density
 
-MIN_PARTICLES = 256
+MIN_PARTICLES = 768  # With a third as many, the shares of the modes are so noisy that intervals cover too little.
 KEPT_SHARE = 0.4  # Each stage raises the temperature until the effective sample size falls to this share.
 MAX_STAGES, MAX_MOVES = 30, 40
 # A stage moves its particles until each has had this many accepted moves on average. The last one must also separate

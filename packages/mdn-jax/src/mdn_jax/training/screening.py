@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special, stats
 
-FALSE_ALARMS = 0.01  # The chance that one family of tests keeps any column that is mere noise.
+# The chance that one family of tests keeps any column that is mere noise. One such column brings in all its relatives.
+FALSE_ALARMS = 0.001
 MAX_ROWS = 20_000
 BINS = 8  # Each parameter is also cut into this many bins, which shows dependence that is not monotonic.
 MAX_PAIRED_PARAMETERS, MAX_PAIRED_COLUMNS = 20, 500  # Beyond these, products of pairs are not tested.
@@ -60,7 +61,9 @@ def _correlated(effects: NDArray[Any], causes: NDArray[Any]) -> Any:
 
 def _pairs_that_depend(z: NDArray[Any], causes: NDArray[Any]) -> Any:
     """Say which columns of z have a product with another column that is correlated with any of `causes`."""
-    z = _standardised(z).astype(np.float32)
-    sums = np.stack([(z * cause[:, None]).T @ z for cause in _standardised(causes).T.astype(np.float32)], -1)
-    squares = np.square(z).T @ np.square(z)
-    return _significant(sums / np.sqrt(squares + 1e-6)[..., None])
+    z, scores = _standardised(z).astype(np.float32), []
+    for cause in _standardised(causes).T.astype(np.float32):
+        # The variance is summed term by term, since a column's own spread may depend on the cause.
+        weighted = z * cause[:, None]
+        scores.append(weighted.T @ z / np.sqrt(np.square(weighted).T @ np.square(z) + 1e-6))
+    return _significant(np.stack(scores, -1))
