@@ -19,7 +19,7 @@ from mdn_jax.models.spec import in_parameter_order
 from mdn_jax.runtime.compiling import compiled
 from trainkeel.errors import UserError
 
-ALPHA = 0.01  # The chance, at most, that an exact posterior is called miscalibrated.
+ALPHA = 0.01  # The chance, at most, that an exact posterior fails the tests of ranks, and that it fails on dependence.
 LEVELS = (0.5, 0.8, 0.9, 0.95)
 POINTS = 2**15  # The number of draws in one call, which bounds the memory.
 SEARCHED = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99])  # The levels at which a fault is sought.
@@ -58,7 +58,7 @@ class Assessment:
     @property
     def findings(self) -> list[str]:
         """The faults that were found, such as "overconfident in beta". It is empty if every test passes."""
-        level = ALPHA / (3 * len(self.names) + 3)  # There are three tests for each parameter, and three joint ones.
+        level = ALPHA / (3 * len(self.names) + 2)  # There are three tests for each parameter, and two joint ones.
         limit = stats.norm.isf(level / 2)
         found = []
         for name, u in zip(self.names, self.marginal.T, strict=True):
@@ -69,7 +69,7 @@ class Assessment:
             elif abs(spread) > limit or _uniformity(u) < level:
                 width = width_finding(np.abs(2 * u - 1), f"in {name}", "intervals")
                 found.append(width or f"miscalibrated in {name} (its ranks are not uniform)")
-        if self.dependence is not None and _dependence_p_value(self.dependence) < level:
+        if self.dependence is not None and _dependence_p_value(self.dependence) < ALPHA:
             _, i, j = np.unravel_index(np.abs(self.dependence).argmax(), self.dependence.shape)
             found.append(f"wrong in how {self.names[j]} depends on {self.names[i]}")
         if not found and self.joint is not None and _uniformity(self.joint) < level:
