@@ -125,3 +125,54 @@ class Bandit(gym.Env):
 
     def step(self, action):
         return self.side, 1 - abs(np.sum(action) - self.side), True, False, {}
+
+
+class Doors(gym.Env):
+    """Two of four doors are open, and which ones is observed. A closed door pays most, but trying one is an error."""
+
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, where="info", strict=True):
+        self.where, self.strict = where, strict
+        seen = spaces.Box(0, 1, (4,))
+        masked = spaces.Dict({"doors": seen, "action_mask": spaces.MultiBinary(4)})
+        self.observation_space = masked if where == "observation" else seen
+        self.resets = self.violations = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.resets = 0, self.resets + 1
+        return self._observe()
+
+    def step(self, action):
+        assert self.open[action] or not self.strict, "a closed door was tried"
+        self.violations += not self.open[action]
+        reward = action if self.open[action] else 9
+        self.t += 1
+        obs, info = self._observe()
+        return obs, reward, self.t == 8, False, info
+
+    def _observe(self):
+        self.open = np.int8([1, 0, 1, 0] if self.t % 2 else [0, 1, 0, 1])
+        mask = self.open * (self.t < 8)  # As in many games, nothing is allowed at the end.
+        if self.where == "observation":
+            return {"doors": np.float32(self.open), "action_mask": mask}, {}
+        return np.float32(self.open), {"action_mask": mask}
+
+
+class Slider(gym.Env):
+    """A point that each action moves along a line, in units of `unit`. The reward is its nearness to 0."""
+
+    action_space = spaces.Box(-2, 2, (1,))
+
+    def __init__(self, unit=1.0):
+        self.unit, self.observation_space = unit, spaces.Box(-np.inf, np.inf, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.t = self.np_random.uniform(-3, 3), 0
+        return np.float32([self.x * self.unit]), {}
+
+    def step(self, action):
+        self.x, self.t = self.x + 0.5 * action[0], self.t + 1
+        return np.float32([self.x * self.unit]), -abs(self.x) * self.unit, False, self.t == 10, {}

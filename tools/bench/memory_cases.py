@@ -32,8 +32,7 @@ from lsgm_utils.training import stage as lsgm_stage
 from lsgm_utils.training import vae_stage
 from lsgm_utils.training.origin import Origin
 from rl_tools.suites._base import image_space, vector_space
-from rl_tools.training.collector import replay_columns
-from rl_tools.training.replay import Replay
+from rl_tools.training.replay import Replay, replay_columns
 from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.training import prior_stage, tokenizer_stage
 from tokenizer_train.training.perceptual import PerceptualLoss

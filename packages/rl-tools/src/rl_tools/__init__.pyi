@@ -1,4 +1,6 @@
+from .commands.collect import collect as collect
 from .commands.evaluate import evaluate as evaluate
+from .commands.export import export as export
 from .commands.import_original import import_original as import_original
 from .commands.play import play as play
 from .commands.play import record as record
@@ -6,6 +8,7 @@ from .commands.train import train as train
 from .config import TrainConfig as TrainConfig
 from .config import train_config as train_config
 from .models.agent import Agent as Agent
+from .models.base import Prediction as Prediction
 from .models.config import AgentConfig as AgentConfig
 from .models.initialisation import weight_init_ as weight_init_
 from .models.noise import Noise as Noise
@@ -34,7 +37,6 @@ from .original.helpers.tensors import convert as convert
 from .original.helpers.tensors import rpad as rpad
 from .original.helpers.tensors import tensorstats as tensorstats
 from .original.helpers.tensors import to_np as to_np
-from .stored import export as export
 from .stored import load_model as load_model
 from .training.counters import Every as Every
 from .training.counters import Once as Once

@@ -19,17 +19,35 @@ from trainkeel.config import (
     load_config,
     named_keys,
     read_yaml,
+    refuse_idle,
     require,
     to_dict,
     within,
 )
 
 PRESETS = Presets(Path(__file__).with_name("presets"))
+# The keys that only one kind of agent reads, and those that only matter while a run collects.
+CONTROL_KEYS = ("loss.imagined_share", "loss.target_entropy", "loss.target_entropy_share")
+DREAMER_KEYS = (
+    *(f"model.{key}" for key in ("rep_loss", "deter", "hidden", "stoch", "discrete", "depth", "blocks", "unimix")),
+    *(f"model.{key}" for key in ("dyn_layers", "obs_layers", "img_layers", "decoder", "reward", "cont")),
+    *(f"model.{key}" for key in ("encoder.layers", "encoder.units", "actor.min_std", "actor.max_std")),
+    *(f"model.{key}" for key in ("critic.bins", "critic.limit", "prototypes", "prototype_dim")),
+    *(f"loss.{key}" for key in ("kl_free", "lamb", "entropy", "barlow_lambda", "pro")),
+    *(f"loss.scales.{key}" for key in ("rep", "recon", "barlow", "infonce", "swav", "temp", "norm", "repval")),
+    "cuda_graph",
+)
+COLLECTION_KEYS = (
+    "env.steps",
+    "data.share",
+    *(f"replay.{key}" for key in ("train_ratio", "prefill", "capacity", "on_disk")),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class EnvConfig:
-    id: str = fixed("CartPole-v1")  # A Gymnasium id, module:Id-v0 or module:factory.
+    # A Gymnasium id, module:Id-v0 or module:factory. An offline run has none, unless you set one for its evaluation.
+    id: str | None = fixed("CartPole-v1")
     # Keyword arguments for gymnasium.make, or for the factory.
     kwargs: dict[str, Any] = field(default_factory=dict, metadata={"fixed": True})
     # Each is module:Wrapper, or {module:Wrapper: {its keyword arguments}}. The first is the innermost.
@@ -49,6 +67,7 @@ class EnvConfig:
     log_info: dict[str, Literal["last", "sum", "mean", "max", "min"]] = field(default_factory=dict)
     # Whether a seed and the actions reproduce an episode; null asks the environment's metadata.
     replayable: bool | None = None
+    action_masks: bool = fixed(True)  # Whether a new agent obeys an `action_mask` in the observation or in `info`.
 
     def __post_init__(self) -> None:
         require(not (self.single and self.replayable), "replayable", "cannot be true with env.single")
@@ -77,11 +96,20 @@ class ReplayConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    # Logged episodes: an .npz file, a folder or a pattern of them, a Minari data set, or a run with its replay.
+    source: str | None = None
+    offline: bool = fixed(False)  # Learn from the logged episodes alone, instead of taking them as demonstrations.
+    share: float = within(0.25, 0, 1)  # The share of each batch that comes from the demonstrations.
+
+
+@dataclass(frozen=True, kw_only=True)
 class EvalConfig:
     episodes: int = within(10, 1, 100_000)  # The number of episodes in each evaluation.
     count: int | None = at_least(None, 1)  # Environments that play in parallel; null means env.count, but at least 10.
     seed: int = 0  # The seed from which the episodes' seeds are derived.
-    greedy: bool = True  # Whether the actor takes its mode. The latent state is always sampled.
+    greedy: bool = True  # Whether the actor takes its mode. The latent state is still sampled.
+    deterministic: bool = False  # Whether the actor and the latent state both take their modes, as an ONNX export does.
     max_actions: int = at_least(10_000, 1)  # Ends an episode of an environment that has no time limit, with a warning.
     open_loop: int = at_least(32, 0)  # The length of the report's open-loop prediction; 0 turns it off.
 
@@ -97,6 +125,7 @@ class TrainConfig(AgentConfig):
     batch_size: int = at_least(16, 1)  # B: windows over all processes. They are sampled uniformly, across episodes.
     env: EnvConfig = EnvConfig()
     replay: ReplayConfig = ReplayConfig()
+    data: DataConfig = DataConfig()
     eval: EvalConfig = EvalConfig()
 
     def __post_init__(self) -> None:
@@ -147,7 +176,11 @@ def train_config(preset: str | None = None, config: Sources = (), overrides: Ove
     """
     layers: list[Any] = [*PRESETS.layers(preset, "train"), *as_list(config)]
     merged = load_config(TrainConfig, *layers, overrides=overrides)
-    mappings = [read_yaml(layer) if isinstance(layer, str | os.PathLike) else to_dict(layer) for layer in layers]
+    mappings = [_as_mapping(layer) for layer in layers]
+    named = user_keys(config, overrides)
+    _refuse_idle_keys(merged, named_keys(overrides))
+    if merged.data.offline and not any(f"{key}.".startswith(("env.id.", "env.kwargs.")) for key in named):
+        merged = load_config(TrainConfig, merged, {"env.id": None, "env.kwargs": {}})
     length_keys = [named_keys(source) & {"run.steps", "env.steps"} for source in [*mappings, overrides]]
     set_last = next(filter(None, reversed(length_keys)), None)
     if set_last == {"run.steps"}:
@@ -155,3 +188,21 @@ def train_config(preset: str | None = None, config: Sources = (), overrides: Ove
     if set_last == {"env.steps"} and merged.env.steps:
         return load_config(TrainConfig, merged, {"run.steps": merged.most_updates})
     return merged
+
+
+def user_keys(config: Sources, overrides: Overrides) -> set[str]:
+    """Return the keys that the user's own configs and overrides set, as opposed to a preset."""
+    return {key for source in [*map(_as_mapping, as_list(config)), overrides] for key in named_keys(source)}
+
+
+def _as_mapping(layer: Any) -> Any:
+    return read_yaml(layer) if isinstance(layer, str | os.PathLike) else to_dict(layer)
+
+
+def _refuse_idle_keys(config: TrainConfig, named: set[str]) -> None:
+    if config.model.kind == "control":
+        refuse_idle(named, DREAMER_KEYS, "with model.kind=control")
+    else:
+        refuse_idle(named, CONTROL_KEYS, "with model.kind=dreamer")
+    if config.data.offline:
+        refuse_idle(named, COLLECTION_KEYS, "with data.offline, which collects nothing; its length is run.steps")

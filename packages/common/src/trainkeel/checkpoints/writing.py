@@ -7,19 +7,25 @@ from typing import Any
 
 from trainkeel.checkpoints.atomic_folder import MANIFEST, AtomicFolder, read_manifest
 from trainkeel.checkpoints.checkpoint import ABOUT
-from trainkeel.checkpoints.serialization import FolderState, Snapshot, State
+from trainkeel.checkpoints.serialization import FolderState, Part, Snapshot
 from trainkeel.errors import UserError
 from trainkeel.io.atomic import PathLike, check_output, temporary_beside, to_json
 from trainkeel.io.ownership import EXPORT
 from trainkeel.ranks import Ranks
 
 Buffers = dict[str, dict[str, Any]]  # Copies of tensors, by part and key.
+Contents = Mapping[str, Part | bytes]
 
 
 def begin_write(
-    target: Path, kind: str, state: State, about: Mapping[str, Any], ranks: Ranks, buffers: Buffers | None = None
+    target: Path, kind: str, contents: Contents, about: Mapping[str, Any], ranks: Ranks, buffers: Buffers | None = None
 ) -> Callable[[], None]:
     """Copy the state on all ranks, and return a function with which rank 0 finishes writing the checkpoint."""
+    files = {name: part for name, part in contents.items() if isinstance(part, bytes)}
+    state = {name: part for name, part in contents.items() if not isinstance(part, bytes)}
+    for name in files:
+        if not re.fullmatch(r"[\w-]+\.\w+", name) or name.endswith((".json", ".safetensors")):
+            raise ValueError(f"{name!r} cannot name a file: use a plain name with a suffix other than those of parts")
     for name in state:
         if not re.fullmatch(r"[\w-]+", name) or f"{name}.json" in (ABOUT, MANIFEST):
             raise ValueError(f"{name!r} cannot name a part: use letters, digits, _ and -, and not config or manifest")
@@ -42,6 +48,8 @@ def begin_write(
     def rest(folder: Path) -> None:
         for snapshot in snapshots:
             snapshot.write(folder)
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
         (folder / ABOUT).write_text(description)
 
     draft = AtomicFolder(target, ranks)
@@ -51,12 +59,12 @@ def begin_write(
     return lambda: draft.seal(kind, rest)
 
 
-def write_export(folder: PathLike, state: State, **about: Any) -> Path:
+def write_export(folder: PathLike, state: Contents, **about: Any) -> Path:
     """Write weights and their metadata for sharing. An earlier export is replaced, but nothing else is.
 
     Args:
         folder: The export's folder.
-        state: The objects to save, by the names of their parts.
+        state: The objects to save, by the names of their parts. Bytes are written as they are, to a file of that name.
         about: Plain values for the metadata, such as `step`, `config` and `info`.
 
     Returns:
@@ -84,7 +92,7 @@ def write_export(folder: PathLike, state: State, **about: Any) -> Path:
     return folder
 
 
-def _export_in_place(folder: Path, state: State, about: Mapping[str, Any]) -> None:
+def _export_in_place(folder: Path, state: Contents, about: Mapping[str, Any]) -> None:
     """Export without renaming the folder, which would leave the shell in a deleted one, and which a mount refuses."""
     earlier, staged = list(folder.iterdir()), temporary_beside(folder / MANIFEST)
     begin_write(staged, EXPORT, state, about, Ranks())()

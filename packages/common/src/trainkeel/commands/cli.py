@@ -153,14 +153,18 @@ class CommandLine:
         """
         return add_overrides(self._add_model(name, handler, summary), "changes to the model's config")
 
-    def add_export(self, handler: Handler) -> None:
+    def add_export(self, handler: Handler) -> argparse.ArgumentParser:
         """Add the verb `export`, with a model's folder, `--checkpoint`, `--weights` and `--out`.
 
         Args:
             handler: Takes the parsed arguments and writes the export.
+
+        Returns:
+            The verb's parser.
         """
         parser = self._add_model("export", handler, "write weights and config for sharing")
         parser.add_argument("--out", metavar="FOLDER", required=True)
+        return parser
 
     def _add_model(self, name: str, handler: Handler, summary: str) -> argparse.ArgumentParser:
         parser = self.add(name, handler, summary)

@@ -95,14 +95,16 @@ class StoredWeights:
         """Return the config as plain values. It is empty for a model that was saved without a run."""
         return dict(self.checkpoint.about.get("config", {}))
 
-    def export(self, out: PathLike, parts: Iterable[str], **info: Any) -> Path:
-        """Write these networks and the config to the folder `out`, without optimizers or history."""
+    def export(
+        self, out: PathLike, parts: Iterable[str], files: Mapping[str, bytes] | None = None, **info: Any
+    ) -> Path:
+        """Write these networks, the config and any `files` to the folder `out`, without optimizers or history."""
         check_output(out, folder=True, inputs=self.inputs)
         metadata = {key: self.checkpoint.about.get(key, {}) for key in ("step", "metrics", "identity")}
         if config := self.config_values():
             metadata["config"] = config | {"run": config["run"] | PRIVATE}
         metadata["info"] = self.info | {"weights": self.weights_used} | info
-        return write_export(out, {part: self.read(part) for part in parts}, **metadata)
+        return write_export(out, {**{part: self.read(part) for part in parts}, **(files or {})}, **metadata)
 
 
 class StoredModel(StoredWeights, Generic[C]):

@@ -1,18 +1,20 @@
-"""The `eval` command, and what it shares with `play`."""
+"""The `eval` command, and what it shares with `play` and `collect`."""
 
+import dataclasses
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
+from rl_tools.config import EvalConfig, TrainConfig
 from rl_tools.envs.making import EnvSource, with_source
 from rl_tools.envs.pool import Pool
 from rl_tools.evaluation.episodes import Summary, episode_seeds, play_episodes, score_episodes
 from rl_tools.models.agent import Agent
 from rl_tools.models.observations import Observations
 from rl_tools.spaces.actions import Actions
-from rl_tools.stored import CHANGEABLE, Stored
+from rl_tools.stored import Model, open_model
 from trainkeel.commands import Weights
-from trainkeel.config import Overrides
+from trainkeel.config import Overrides, refuse_idle
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 from trainkeel.seeding import derive_seed, seeded
@@ -20,7 +22,7 @@ from trainkeel.torch import Runtime
 
 
 def evaluate(
-    path: PathLike,
+    path: PathLike | Agent,
     *,
     checkpoint: str | int = "best",
     weights: Weights = "auto",
@@ -31,7 +33,7 @@ def evaluate(
     """Score a trained agent on `eval.episodes` episodes, with other seeds than those that chose the best checkpoint.
 
     Args:
-        path: A run folder, a checkpoint or an export.
+        path: A run folder, a checkpoint, an export or an `Agent`.
         checkpoint: `best`, `last` or a step. If the run ranks no checkpoints, `best` is the last one.
         weights: `auto` or `raw`, which are the same here, because an agent has no EMA weights.
         overrides: Changes to the `eval.` and `env.` keys or to `run.device`, such as `["eval.seed=1"]`.
@@ -46,14 +48,14 @@ def evaluate(
         UserError: If the environment does not fit the agent, or the run names code and `allow_code` is false.
         RunError: If an environment fails.
     """
-    stored = Stored(path, checkpoint, weights, overrides, CHANGEABLE, allow_code)
+    stored = open_model(path, checkpoint, weights, overrides, allow_code)
     config = stored.config
     with open_agent(stored, config.eval_instances, env) as (agent, pool):
         return results(stored, play_episodes(agent, pool, episode_seeds(config.eval, "test"), config.eval))
 
 
 @contextmanager
-def open_agent(stored: Stored, count: int, source: EnvSource, render: bool = False) -> Iterator[tuple[Agent, Pool]]:
+def open_agent(stored: Model, count: int, source: EnvSource, render: bool = False) -> Iterator[tuple[Agent, Pool]]:
     """Yield the stored agent and `count` environments, after checking that their spaces fit it."""
     stored.refuse_unnamed_code(["env.wrappers", "env.id"] if source is None else ["env.wrappers"])
     config = with_source(stored.config.env, source)
@@ -67,11 +69,21 @@ def open_agent(stored: Stored, count: int, source: EnvSource, render: bool = Fal
             raise UserError(f"the agent {agent.observations}, but in env.id={config.id} an agent {observations}")
         if (actions.continuous, actions.classes) != (agent.actions.continuous, agent.actions.classes):
             raise UserError(f"the agent acts in {agent.actions.space}, but env.id={config.id} takes {actions.space}")
+        actions.masked = agent.actions.masked
         pool.connect(observations, actions)
         yield agent, pool
 
 
-def results(stored: Stored, summaries: list[Summary]) -> dict[str, Any]:
+def results(stored: Model, summaries: list[Summary]) -> dict[str, Any]:
     """Return the scores of the episodes, and which checkpoint played them."""
-    metadata = {"episodes": len(summaries), "step": stored.checkpoint.step, "env_steps": stored.env_steps}
+    metadata = {"episodes": len(summaries), "step": stored.step, "env_steps": stored.env_steps}
     return score_episodes(summaries) | metadata | {"returns": [summary["score"] for summary in summaries]}
+
+
+def episode_config(config: TrainConfig, named: set[str], episodes: int) -> EvalConfig:
+    """Return the `eval` keys of a command that plays `episodes` episodes one by one, given the overridden keys."""
+    if episodes < 1:
+        raise UserError(f"--episodes (episodes=) must be at least 1, got {episodes}")
+    unused = "eval.episodes", "eval.count", "env.count"
+    refuse_idle(named, unused, "on episodes that are played one by one; set --episodes (episodes=)")
+    return dataclasses.replace(config.eval, episodes=episodes)

@@ -1,20 +1,19 @@
 """The `play` command, and `record`, which returns the frames instead of writing them."""
 
-import dataclasses
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
-from rl_tools.commands.evaluate import open_agent, results
-from rl_tools.config import EvalConfig
+from rl_tools.commands.evaluate import episode_config, open_agent, results
 from rl_tools.envs.making import EnvSource
 from rl_tools.envs.task import Row
 from rl_tools.evaluation.episodes import episode_seeds, play_episodes
 from rl_tools.evaluation.video import Camera, check_video, enlarged, frame_pixels, video_writer
-from rl_tools.stored import CHANGEABLE, Stored
+from rl_tools.models.agent import Agent
+from rl_tools.stored import open_model
 from trainkeel.commands import Weights
-from trainkeel.config import Overrides, refuse_idle
+from trainkeel.config import Overrides
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 
@@ -22,7 +21,7 @@ MAX_RECORDED_BYTES = 2**31
 
 
 def play(
-    path: PathLike,
+    path: PathLike | Agent,
     video: PathLike | None = None,
     *,
     episodes: int = 1,
@@ -35,7 +34,7 @@ def play(
     """Play episodes one after another, and optionally write a video of them.
 
     Args:
-        path: A run folder, a checkpoint or an export.
+        path: A run folder, a checkpoint, an export or an `Agent`.
         video: The .gif or .mp4 file to write. An .mp4 needs the extra `video`.
         episodes: The number of episodes to play.
         checkpoint: `best`, `last` or a step. If the run ranks no checkpoints, `best` is the last one.
@@ -51,9 +50,9 @@ def play(
         UserError: As for `evaluate`, or if the environment neither renders nor has a camera to film.
         RunError: If an environment fails.
     """
-    stored = Stored(path, checkpoint, weights, overrides, CHANGEABLE, allow_code)
+    stored = open_model(path, checkpoint, weights, overrides, allow_code)
     video = None if video is None else check_video(video, stored.inputs)
-    config = _eval_config(stored, episodes)
+    config = episode_config(stored.config, stored.named, episodes)
     with (
         open_agent(stored, 1, env, render=video is not None) as (agent, pool),
         video_writer(video, pool.info.fps) if video else nullcontext() as write,
@@ -65,7 +64,7 @@ def play(
 
 
 def record(
-    path: PathLike,
+    path: PathLike | Agent,
     *,
     episodes: int = 1,
     image_size: int | tuple[int, int] | None = None,
@@ -78,7 +77,7 @@ def record(
     """Play episodes one after another, and return their frames.
 
     Args:
-        path: A run folder, a checkpoint or an export.
+        path: A run folder, a checkpoint, an export or an `Agent`.
         episodes: The number of episodes to play.
         image_size: The side, or the height and width, to which the frames are resized.
         checkpoint: `best`, `last` or a step. If the run ranks no checkpoints, `best` is the last one.
@@ -98,8 +97,8 @@ def record(
     size = (image_size, image_size) if isinstance(image_size, int) else image_size
     if size is not None and (len(size) != 2 or min(size) < 1):
         raise UserError(f"image_size must be one or two sides of at least 1, got {image_size}")
-    stored = Stored(path, checkpoint, weights, overrides, CHANGEABLE, allow_code)
-    config = _eval_config(stored, episodes)
+    stored = open_model(path, checkpoint, weights, overrides, allow_code)
+    config = episode_config(stored.config, stored.named, episodes)
     images, starts = [], []
 
     def keep(row: Row) -> None:
@@ -112,11 +111,3 @@ def record(
         camera = Camera(agent, pool)
         summaries = play_episodes(agent, pool, episode_seeds(config, "test"), config, keep)
     return results(stored, summaries) | {"images": np.stack(images), "episode": np.cumsum(starts) - 1}
-
-
-def _eval_config(stored: Stored, episodes: int) -> EvalConfig:
-    if episodes < 1:
-        raise UserError(f"--episodes (episodes=) must be at least 1, got {episodes}")
-    unused = "eval.episodes", "eval.count", "env.count"
-    refuse_idle(stored.named, unused, "on episodes that are played one by one; set --episodes (episodes=)")
-    return dataclasses.replace(stored.config.eval, episodes=episodes)

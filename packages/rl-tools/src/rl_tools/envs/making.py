@@ -31,31 +31,35 @@ def make_env(config: EnvConfig, source: EnvSource = None, render: bool = False) 
     kwargs, repeats = dict(config.kwargs), False
     if source is None and config.id == PYTHON_OBJECT:
         raise UserError("this agent's environment was a Python object; pass it as env=, or name one with env.id=")
+    if source is None and config.id is None:
+        raise UserError("this agent was trained without an environment; name one with env.id=, or pass it as env=")
+    name = config.id or PYTHON_OBJECT
     if isinstance(source, gym.Env):
         env: Any = source
-    elif factory := source or _find_factory(config.id):
+    elif factory := source or _find_factory(name):
         takes = inspect.signature(factory).parameters
         repeats = "action_repeat" in takes and "action_repeat" not in kwargs
         if repeats:
             kwargs["action_repeat"] = config.action_repeat
         if render and "render_mode" in takes:
             kwargs["render_mode"] = "rgb_array"
-        env = source(**kwargs) if source else call_factory(config.id, kwargs, "env.id")
+        env = source(**kwargs) if source else call_factory(name, kwargs, "env.id")
     else:
-        env = _make_registered(config, kwargs, render)
+        env = _make_registered(name, config, kwargs, render)
     _require_env(env, f"env.id={config.id}")
-    for name, arguments in config.named_wrappers:
-        env = call_factory(name, arguments, "env.wrappers", env)
-        _require_env(env, f"env.wrappers={name}")
+    for wrapper, arguments in config.named_wrappers:
+        env = call_factory(wrapper, arguments, "env.wrappers", env)
+        _require_env(env, f"env.wrappers={wrapper}")
     _refuse_running_statistics(env)
     return env, repeats
 
 
 def foreign_code(config: EnvConfig) -> dict[str, list[str]]:
     """Return, for each key, the code that it names and that is neither ours nor one of Gymnasium's wrappers."""
-    ours = re.fullmatch(r"rl_tools\.(catch:Catch|suites\.\w+:make)", config.id)
+    env_id = config.id or ""
+    ours = re.fullmatch(r"rl_tools\.(catch:Catch|suites\.\w+:make)", env_id)
     wrappers = [name for name, _ in config.named_wrappers if not _is_plain_wrapper(name)]
-    return {"env.id": [config.id] if ":" in config.id and not ours else [], "env.wrappers": wrappers}
+    return {"env.id": [env_id] if ":" in env_id and not ours else [], "env.wrappers": wrappers}
 
 
 def _is_plain_wrapper(name: str) -> bool:
@@ -75,7 +79,7 @@ def _find_factory(name: str) -> Callable[..., Any] | None:
         raise
 
 
-def _make_registered(config: EnvConfig, kwargs: Mapping[str, Any], render: bool) -> Env:
+def _make_registered(name: str, config: EnvConfig, kwargs: Mapping[str, Any], render: bool) -> Env:
     search_current_folder()
     # Gymnasium's checker is off because `Task` checks every step, and names the observation that is wrong.
     options: dict[str, Any] = {"disable_env_checker": True, **kwargs}
@@ -84,11 +88,11 @@ def _make_registered(config: EnvConfig, kwargs: Mapping[str, Any], render: bool)
     try:
         if render:
             with suppress(TypeError, gym.error.Error):  # It cannot render. Any other fault is raised again below.
-                return gym.make(config.id, **dict[str, Any](options, render_mode="rgb_array"))
-        return gym.make(config.id, **options)
+                return gym.make(name, **dict[str, Any](options, render_mode="rgb_array"))
+        return gym.make(name, **options)
     except (gym.error.Error, ModuleNotFoundError) as error:
-        hint = "; Atari games are in the preset atari100k" if config.id.startswith("ALE/") else ""
-        raise UserError(f"env.id={config.id}: {error}{hint}") from error
+        hint = "; Atari games are in the preset atari100k" if name.startswith("ALE/") else ""
+        raise UserError(f"env.id={name}: {error}{hint}") from error
     except TypeError as error:
         if "keyword argument" not in str(error) and "required" not in str(error):
             raise

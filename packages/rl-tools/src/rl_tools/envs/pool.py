@@ -46,7 +46,7 @@ class Pool:
             self.close()
             raise
 
-    def connect(self, observations: Observations, actions: Actions) -> None:
+    def connect(self, observations: Observations | None, actions: Actions) -> None:
         """Make all environments, and tell them how to convert observations and actions."""
         self.call(dict.fromkeys(range(self.count), ("connect", observations, actions)))
 

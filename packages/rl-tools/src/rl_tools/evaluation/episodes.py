@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from rl_tools.config import EvalConfig
 from rl_tools.envs.pool import Pool
 from rl_tools.envs.task import Row
-from rl_tools.models.agent import Agent
-from rl_tools.models.noise import TorchNoise
+from rl_tools.models.base import BaseAgent
+from rl_tools.models.noise import NoNoise, TorchNoise
 from trainkeel.errors import RunError
 from trainkeel.seeding import derive_seed
 from trainkeel.training import wants_interruption
@@ -48,7 +48,7 @@ def checked_actions(actions: torch.Tensor) -> NDArray[Any]:
 
 
 def play_episodes(
-    agent: Agent, pool: Pool, seeds: Sequence[int], config: EvalConfig, watch: Callable[[Row], None] | None = None
+    agent: BaseAgent, pool: Pool, seeds: Sequence[int], config: EvalConfig, watch: Callable[[Row], None] | None = None
 ) -> list[Summary]:
     """Play one episode for each seed, and return their summaries.
 
@@ -59,7 +59,9 @@ def play_episodes(
     for first in range(0, len(seeds), pool.count):
         wave = seeds[first : first + pool.count]
         latent, taken = None, 0
-        noise = TorchNoise(derive_seed(wave[0], "noise"), agent.device)
+        noise = (
+            NoNoise(agent.device) if config.deterministic else TorchNoise(derive_seed(wave[0], "noise"), agent.device)
+        )
         rows = pool.call({i: ("reset", seed) for i, seed in enumerate(wave)})
         actions = np.zeros((len(wave), agent.actions.width), np.float32)
         while True:
@@ -72,8 +74,9 @@ def play_episodes(
                 break
             # Episodes that have ended stay in the batch, so that no episode's noise depends on another's length.
             with torch.inference_mode():
-                latent = agent.follow(stack_rows(rows) | {"action": actions}, latent, noise)
-                actions = checked_actions(agent.policy(latent, None if config.greedy else noise))
+                arrays = stack_rows(rows) | {"action": actions}
+                latent = agent.follow(arrays, latent, noise)
+                actions = checked_actions(agent.policy(latent, None if config.greedy else noise, agent.mask_in(arrays)))
             rows |= pool.call({i: ("step", actions[i]) for i in running})
             taken += 1
         if running:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from rl_tools.models.agent import Agent
+from rl_tools.models.base import BaseAgent
 from rl_tools.models.layers import symlog
-from rl_tools.models.noise import Noise
+from rl_tools.models.noise import Noise, NoNoise
 from rl_tools.models.observations import Input
 from rl_tools.models.rssm import Latent
 from trainkeel.logs import Image, Video
@@ -42,14 +43,39 @@ def predict_open_loop(
     return agent.predict((stoch, deter)), torch.stack(seen, 1)
 
 
-def open_loop_media(agent: Agent, batch: Mapping[str, Tensor], start: Latent, noise: Noise) -> dict[str, Image | Video]:
+@torch.no_grad()
+def _predict_from_observations(
+    agent: BaseAgent, batch: Mapping[str, Tensor], noise: Noise
+) -> tuple[dict[str, Tensor], Tensor]:
+    """Do as `predict_open_loop` for an agent without memory, which needs to see only the first row of an episode."""
+    observed = agent.observe(batch)
+    seen = batch["is_first"].clone()
+    seen[:, 0] = True
+    latent, steps = Latent(observed.stoch[:, 0], observed.deter[:, 0]), []
+    for t, is_seen in enumerate(seen.T):
+        latent, outcome = agent.imagine_step(latent, batch["action"][:, t], noise)
+        latent = Latent(latent.stoch, torch.where(is_seen[:, None], observed.deter[:, t], latent.deter))
+        reward = torch.where(is_seen, batch["reward"][:, t], outcome["reward"])
+        steps.append(agent.predict(latent) | {"reward": reward})
+    return {name: torch.stack([step[name] for step in steps], 1) for name in steps[0]}, seen
+
+
+def open_loop_media(
+    agent: Agent, batch: Mapping[str, Tensor], start: Latent | None, noise: Noise
+) -> dict[str, Image | Video]:
     """Return a plot of the first window's reward and decoded vectors, and a video of each decoded image."""
-    predicted, seen = predict_open_loop(agent, batch, noise, start)
+    if agent.is_recurrent:
+        (predicted, seen), decoded = predict_open_loop(agent, batch, noise, start), agent.observations.decoded
+    else:
+        (predicted, seen), decoded = (
+            _predict_from_observations(agent, batch, NoNoise(agent.device)),
+            agent.observations.encoded,
+        )
     curves = {"reward": (batch["reward"][0], predicted["reward"][0])}
-    for x in agent.decoder.vectors:
+    for x in (x for x in decoded if not x.is_image):
         shown = range(min(x.shape[0], MAX_PANELS))
         curves |= {f"{x.name}[{i}]": (batch[x.name][0, :, i], predicted[x.name][0, :, i]) for i in shown}
-    videos = {f"open_loop/{x.name}": _video(x, batch[x.name], predicted[x.name]) for x in agent.decoder.images}
+    videos = {f"open_loop/{x.name}": _video(x, batch[x.name], predicted[x.name]) for x in decoded if x.is_image}
     return {"open_loop": _plot(dict(list(curves.items())[:MAX_PANELS]), seen[0]), **videos}
 
 

@@ -1,61 +1,48 @@
-"""The agent: a world model with an actor and a critic."""
+"""The Dreamer agent: a recurrent world model with an actor and a critic."""
 
 import dataclasses
-from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from gymnasium import Space
-from torch import Tensor, nn
+from torch import Tensor
 
-from rl_tools.models.behaviour import Behaviour
+from rl_tools.models.base import IS_LOGGED, Average, BaseAgent, Batch, Forward, move_towards
+from rl_tools.models.behaviour import Behaviour, Rollout
 from rl_tools.models.coders import Decoder, Encoder
 from rl_tools.models.config import AgentConfig
+from rl_tools.models.control.agent import ControlAgent
+from rl_tools.models.ensemble import Ensemble, exploration_bonus
 from rl_tools.models.fast import posterior
 from rl_tools.models.heads import TwoHotHead
 from rl_tools.models.layers import Head, linear
+from rl_tools.models.masking import likely_mask, mask_loss
 from rl_tools.models.noise import Noise, TorchNoise
-from rl_tools.models.observations import Observations
 from rl_tools.models.representation import Prototypes, barlow, infonce
 from rl_tools.models.rssm import RSSM, Latent, Start, features, kl_losses
-from rl_tools.spaces.actions import Actions
+from rl_tools.spaces.masks import MASK
 from trainkeel.errors import UserError
-from trainkeel.torch import to_device
-
-Batch = Mapping[str, Tensor]
 
 
-class ActState(NamedTuple):
-    """What `Agent.act` carries from one step to the next: the latent state and the action that was chosen."""
-
-    latent: Latent
-    action: Tensor
-
-
-class Forward(NamedTuple):
-    """The result of `Agent.forward`."""
-
-    losses: dict[str, Tensor]
-    statistics: dict[str, Tensor]
-    latent: Latent
-    return_range: Tensor
-
-
-class Agent(nn.Module):
+class Agent(BaseAgent):
     """DreamerV3, or one of its decoder-free variants, for a pair of Gymnasium spaces.
+
+    If the config has `model.kind=control`, this gives the control agent instead, which has the same methods.
 
     A batch maps names to tensors [B, T, ...]. Row t holds each observation in `observations.inputs`, the `reward`,
     `is_first`, `is_last` and `is_terminal` that came with it, and the `action` that led to it. An action is a vector of
-    the continuous entries in ±1, followed by the one-hot choices.
+    the continuous entries in ±1, followed by the one-hot choices. An agent that learns masks also needs each row's
+    `action_mask`. If a batch has `is_logged`, the actor imitates the actions that follow the rows where it is true.
 
     Args:
         config: The sizes of the networks, and the settings of the losses and the optimizer.
         observation_space: The environment's observation space.
         action_space: The environment's action space.
         image_size: The height and width to which all images are resized. None keeps their own.
+        action_masks: True to obey the environment's action masks and to learn them, so that they hold in imagination.
+            False to ignore them. With None, `act` obeys a mask in the observation, but Dreamer does not learn it.
 
     Raises:
         UserError: If the networks cannot take the spaces.
@@ -69,18 +56,24 @@ class Agent(nn.Module):
         True
     """
 
+    def __new__(cls, config: AgentConfig | None = None, *args: Any, **kwargs: Any) -> Any:
+        if cls is Agent and config is not None and config.model.kind == "control":
+            return ControlAgent(config, *args, **kwargs)
+        return super().__new__(cls)
+
     def __init__(
         self,
         config: AgentConfig,
         observation_space: Space[Any],
         action_space: Space[Any],
         image_size: tuple[int, int] | None = None,
+        *,
+        action_masks: bool | None = None,
     ) -> None:
-        super().__init__()
-        self.config = config
+        super().__init__(config, observation_space, action_space, image_size, action_masks)
         model = config.model
-        self.observations = Observations(observation_space, model, image_size)
-        self.actions = Actions(action_space)
+        if model.kind != "dreamer":
+            raise UserError(f"{type(self).__name__} is a subclass of the Dreamer agent, so model.kind must be dreamer")
         self.encoder = Encoder(model, self.observations.encoded)
         self.rssm = RSSM(model, self.encoder.width, self.actions.width)
         self.reward = TwoHotHead(model, model.reward)
@@ -93,11 +86,14 @@ class Agent(nn.Module):
             if not self.encoder.images:
                 raise UserError("model.rep_loss=dreamerpro shifts images, but no observation in use is an image")
             self.pro = Prototypes(model, self.encoder)
-
-    @property
-    def device(self) -> torch.device:
-        """The device that holds the weights."""
-        return self.behaviour.return_range.device
+        self.predicts_masks, self.latent_classes = bool(action_masks), model.K
+        if self.predicts_masks:
+            self.allowed = Head(
+                model.features, model.units_of(model.cont), model.cont.layers, sum(self.actions.classes)
+            )
+        if config.loss.exploration:
+            inputs, units = model.features + self.actions.width, model.units_of(model.ensemble)
+            self.ensemble = Ensemble(model.ensemble, inputs, units, model.stoch * model.K)
 
     def compile_parts(self) -> None:
         """Compile the encoder, decoder, actor, behaviour losses and RSSM steps. Whole loops would take too long."""
@@ -107,51 +103,21 @@ class Agent(nn.Module):
         for module, name in [*parts, (self.behaviour, "score"), *steps]:
             setattr(module, name, torch.compile(getattr(module, name), dynamic=False))
 
-    @torch.no_grad()
-    def act(
-        self, obs: Any, state: ActState | None = None, *, greedy: bool = False, noise: Noise | None = None
-    ) -> tuple[Any, ActState]:
-        """Choose the next action.
-
-        Args:
-            obs: An observation as the environment returned it, or the stacked observations of several. A mapping may
-                also hold `is_first`, to reset some of them. If the space is not a `Dict`, the observation then goes
-                under the key `observation`.
-            state: The state that the previous call returned, or None at the start of an episode.
-            greedy: Whether to take the actor's mode instead of a sample. The latent state is always sampled.
-            noise: The source of randomness. The default is torch's global generator.
-
-        Returns:
-            The action for `env.step`, and the state to pass with the next observation.
-
-        Raises:
-            UserError: If the observation does not fit its space, or the state has another number of environments.
-        """
-        noise = noise or TorchNoise(device=self.device)
-        rows, batched = self.observations.read(obs)
-        count = len(next(iter(rows.values())))
-        if state is not None and len(state.action) != count:
-            raise UserError(f"the state is for {len(state.action)} environments, but the observation is for {count}")
-        first = obs.get("is_first", False) if isinstance(obs, Mapping) else False
-        rows["is_first"] = np.zeros(count, bool) | np.array(torch.as_tensor(first).tolist(), bool).reshape(-1)
-        rows["action"] = np.zeros((count, self.actions.width), np.float32) if state is None else state.action
-        latent = self.follow(rows, state.latent if state else None, noise)
-        action = self.policy(latent, None if greedy else noise)
-        chosen = action.cpu().numpy()
-        return self.actions.for_env(chosen if batched else chosen[0]), ActState(latent, action)
-
-    def follow(self, rows: Mapping[str, Any], latent: Latent | None, noise: Noise) -> Latent:
-        """Return the state after one more row of each of N environments, given as arrays [N, ...]."""
-        names = ["is_first", "action", *(x.name for x in self.observations.encoded)]
-        batch = {name: to_device(rows[name], self.device)[:, None] for name in names}
-        stoch, deter = self.observe(batch, latent, noise=noise)
-        return Latent(stoch[:, 0], deter[:, 0])
-
-    def policy(self, latent: Latent, noise: Noise | None) -> Tensor:
-        """Sample actions [N, A] from the actor. Without noise, return its mode."""
+    def policy(self, latent: Latent, noise: Noise | None, mask: Tensor | None = None) -> Tensor:
         actor = self.behaviour.actor
         action_noise = [] if noise is None else actor.draw_noise(noise, len(latent.deter))
-        return actor.action_from(actor(features(latent)), action_noise)
+        return actor.action_from(actor(features(latent)), action_noise, mask)
+
+    def imagine_step(self, latent: Latent, action: Tensor, noise: Noise) -> tuple[Latent, dict[str, Tensor]]:
+        rssm = self.rssm
+        gumbel = noise.gumbel((rssm.K, len(action) * rssm.S))
+        z, h = rssm.imagine_step(
+            latent.stoch.flatten(1), latent.deter.contiguous(), action, gumbel, rssm.block_weights()
+        )
+        latent = Latent(z.view(-1, rssm.S, rssm.K), h)
+        predicted = self.predict((latent.stoch[:, None], h[:, None]))
+        outcome = {name: x[:, 0] for name, x in predicted.items() if name != "value"}
+        return latent, outcome | ({MASK: self.allowed(features(latent)).sigmoid()} if self.predicts_masks else {})
 
     def observe(self, batch: Batch, start: Start = None, *, noise: Noise | None = None) -> Latent:
         """Infer the latent states of a batch of sequences.
@@ -181,19 +147,6 @@ class Agent(nn.Module):
         value = self.behaviour.critic.predict(states)
         return {"reward": reward, "continue": cont, "value": value, **self.decoder.predict(latent)}
 
-    def losses(self, batch: Batch, start: Start = None, *, noise: Noise | None = None) -> dict[str, Tensor]:
-        """Compute the training losses, without changing the agent.
-
-        Args:
-            batch: Tensors [B, T, ...] by name, as the class describes them.
-            start: The state [B, ...] before the first row. None means zeros.
-            noise: The source of randomness. The default is torch's global generator.
-
-        Returns:
-            Each loss as an unscaled scalar, and their scaled sum under `total`.
-        """
-        return self.forward(batch, start, noise).losses
-
     def forward(self, batch: Batch, start: Start = None, noise: Noise | None = None) -> Forward:
         """Compute the losses, and everything else that an update needs.
 
@@ -209,8 +162,8 @@ class Agent(nn.Module):
         embedding, latent, logits = self._observe(batch, start, noise)
         states = features(latent)
         dyn, rep = kl_losses(logits, self.rssm.prior(latent.deter).view_as(logits), config.kl_free)
-        imagined, actions = self.behaviour.imagine(self.rssm, states.detach().flatten(0, 1), config.imag_horizon, noise)
-        losses, statistics, percentiles = self.behaviour.score(imagined, actions, states, batch, self._outcomes, config)
+        rollout = self._rollout(states.detach().flatten(0, 1), noise)
+        losses, statistics, percentiles = self.behaviour.score(rollout, states, batch, self._outcomes, config)
         losses = {
             "dyn": dyn.mean(),
             "rep": rep.mean(),
@@ -218,11 +171,68 @@ class Agent(nn.Module):
             "con": F.binary_cross_entropy_with_logits(self.cont(states)[..., 0], 1 - batch["is_terminal"].float()),
             **self._representation_losses(batch, start, embedding, latent, noise),
             **losses,
+            **self._optional_losses(batch, states, logits),
         }
         scales = dataclasses.asdict(config.scales)
+        scales |= {"behaviour_cloning": config.cloning, "mask_prediction": 1.0, "ensemble_prediction": 1.0}
         # A loss without a scale of its own is that of a decoded observation.
         total = torch.stack([scales.get(name, config.scales.recon) * loss for name, loss in losses.items()]).sum()
         return Forward({"total": total, **losses}, statistics, latent, percentiles)
+
+    def before_update(self, batch: Batch, count: int, average: Average) -> None:
+        config = self.config.loss
+        if count % config.slow_every == 0:
+            move_towards(self.behaviour.slow_critic, self.behaviour.critic, config.slow_rate)
+        if self.config.model.rep_loss == "dreamerpro":
+            self.pro.prototypes.copy_(F.normalize(self.pro.prototypes, dim=-1))
+            if count % config.pro.slow_every == 0:
+                rate = config.pro.slow_rate if count else 1.0
+                move_towards(self.pro.slow_encoder, self.encoder, rate)
+                move_towards(self.pro.slow_obs_proj, self.pro.obs_proj, rate)
+
+    def after_backward(self, result: Forward, count: int, average: Average) -> None:
+        if self.config.model.rep_loss == "dreamerpro" and count + 1 < self.config.loss.pro.freeze:
+            self.pro.prototypes.grad = torch.zeros_like(self.pro.prototypes)
+        # Each rank saw its own returns; the mean of their percentiles keeps the replicas equal.
+        self.behaviour.return_range.copy_(average(result.return_range))
+
+    @torch.no_grad()
+    def _rollout(self, start: Tensor, noise: Noise) -> Rollout:
+        """Let the actor act in the world model, from the states `start` [N, F]."""
+        config = self.config.loss
+        masks: list[Tensor] = []
+
+        def predict_masks(states: Tensor) -> Tensor:
+            masks.append(likely_mask(self.allowed(states), self.actions.classes))
+            return masks[-1]
+
+        predict = predict_masks if self.predicts_masks else None
+        states, actions = self.behaviour.imagine(self.rssm, start, config.imag_horizon, noise, predict)
+        bonus = None
+        if config.exploration:
+            predictions = self.ensemble(torch.cat([states[:-1], actions.clamp(-1, 1)], -1).flatten(0, 1))
+            bonus = config.exploration * exploration_bonus(predictions).view(actions.shape[:2])
+        return Rollout(states, actions, torch.stack(masks) if masks else None, bonus)
+
+    def _optional_losses(self, batch: Batch, states: Tensor, logits: Tensor) -> dict[str, Tensor]:
+        """Return the losses for masks, exploration and logged data, from the posterior's states and logits."""
+        losses = {}
+        if self.predicts_masks:
+            masks = self.mask_in(batch)
+            assert masks is not None
+            losses["mask_prediction"] = mask_loss(self.allowed(states), masks).mean()
+        if not (self.config.loss.exploration or IS_LOGGED in batch):
+            return losses
+        # The action that was taken in the state of row t is in row t + 1, unless an episode starts there.
+        action, is_step = batch["action"][:, 1:].float(), 1 - batch["is_first"][:, 1:].float()
+        if self.config.loss.exploration:
+            predictions = self.ensemble(torch.cat([states[:, :-1].detach(), action.clamp(-1, 1)], -1).flatten(0, 1))
+            errors = (predictions - logits[:, 1:].detach().softmax(-1).flatten(0, 1).flatten(1)).square().sum(-1)
+            losses["ensemble_prediction"] = (errors * is_step.flatten()).mean()
+        if IS_LOGGED in batch:
+            weight = is_step * batch[IS_LOGGED][:, :-1]
+            losses["behaviour_cloning"] = self.behaviour.cloning_loss(states[:, :-1], action, weight)
+        return losses
 
     def _observe(self, batch: Batch, start: Start, noise: Noise) -> tuple[Tensor, Latent, Tensor]:
         """Return the embeddings [B, T, E], the posterior states and their logits [B, T, S, K]."""
@@ -253,3 +263,6 @@ class Agent(nn.Module):
         x = self.projector(features(latent)).flatten(0, 1).float()
         y = embedding.detach().flatten(0, 1).float()
         return {"barlow": barlow(x, y, config.barlow_lambda)} if kind == "r2dreamer" else {"infonce": infonce(x, y)}
+
+
+Agent.register(ControlAgent)  # What `Agent(...)` returns passes `isinstance(agent, Agent)`.

@@ -6,6 +6,7 @@ Time is the first axis here: tensors are [steps, N, ...]. A state is its feature
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,16 @@ from rl_tools.models.rssm import RSSM
 from rl_tools.spaces.actions import Actions
 
 RANGE_RATE = 0.01  # How far the running percentiles move in one update.
+Masks = Callable[[Tensor], Tensor] | None  # Predicts the action masks of states, if the task has masks.
+
+
+class Rollout(NamedTuple):
+    """Imagined steps from each of the B·T replayed states."""
+
+    states: Tensor  # [steps + 1, B·T, F]
+    actions: Tensor  # [steps, B·T, A]
+    masks: Tensor | None  # [steps, B·T, discrete values]: the predicted masks under which the actions were chosen.
+    bonus: Tensor | None  # [steps, B·T]: the exploration bonus, which adds to each step's reward.
 
 
 def lambda_return(reward: Tensor, discount: Tensor, lamb: Tensor | float, bootstrap: Tensor) -> Tensor:
@@ -43,7 +54,9 @@ def update_return_range(running: Tensor, returns: Tensor) -> Tensor:
     return running.lerp(torch.stack(found), RANGE_RATE)
 
 
-def plain_rollout(rssm: RSSM, actor: Actor, start: Tensor, gumbels: Tensor, *action_noises: Tensor) -> Sequence[Tensor]:
+def plain_rollout(
+    rssm: RSSM, actor: Actor, start: Tensor, gumbels: Tensor, *action_noises: Tensor, masks: Masks = None
+) -> Sequence[Tensor]:
     """Let the actor act in the prior, and return the states [steps + 1, N, F] and the actions [steps, N, A].
 
     Args:
@@ -52,12 +65,13 @@ def plain_rollout(rssm: RSSM, actor: Actor, start: Tensor, gumbels: Tensor, *act
         start: The first states, [N, F].
         gumbels: The noise of the latents, [steps, K, N·S].
         *action_noises: The results of `Actor.draw_noise`, stacked over the steps.
+        masks: Predicts which actions the actor may choose in a state.
     """
     weights = rssm.block_weights()
     z, h = (x.contiguous() for x in start.split([rssm.S * rssm.K, rssm.D], -1))
     states, actions = [start], []
     for gumbel, *action_noise in zip(gumbels, *action_noises, strict=True):
-        actions.append(actor.action_from(actor(states[-1]), action_noise))
+        actions.append(actor.action_from(actor(states[-1]), action_noise, masks(states[-1]) if masks else None))
         z, h = rssm.imagine_step(z, h, actions[-1], gumbel, weights)
         states.append(torch.cat([z, h], -1))
     return torch.stack(states), torch.stack(actions)
@@ -76,12 +90,14 @@ class Behaviour(nn.Module):
         self.register_buffer("return_range", torch.zeros(2))
 
     @torch.no_grad()
-    def imagine(self, rssm: RSSM, start: Tensor, steps: int, noise: Noise) -> Sequence[Tensor]:
+    def imagine(self, rssm: RSSM, start: Tensor, steps: int, noise: Noise, masks: Masks = None) -> Sequence[Tensor]:
         """Roll out from the states `start` [N, F]. Return the states [steps + 1, N, F] and actions [steps, N, A]."""
         # All noise is drawn first, because a CUDA graph cannot draw any.
         gumbels = noise.gumbel((steps, rssm.K, len(start) * rssm.S))
         by_step = [self.actor.draw_noise(noise, len(start)) for _ in range(steps)]
         args = start, gumbels, *(torch.stack(x) for x in zip(*by_step, strict=True))
+        if masks:
+            return plain_rollout(rssm, self.actor, *args, masks=masks)
         is_fast = not is_autocast(start) and can_replace(rssm, self.actor)
         rollout = partial(fast_rollout if is_fast else plain_rollout, rssm, self.actor)
         if rssm.graphs:
@@ -90,8 +106,7 @@ class Behaviour(nn.Module):
 
     def score(
         self,
-        states: Tensor,
-        actions: Tensor,
+        rollout: Rollout,
         replayed: Tensor,
         batch: Mapping[str, Tensor],
         outcomes: Callable[[Tensor], tuple[Tensor, Tensor]],
@@ -100,8 +115,7 @@ class Behaviour(nn.Module):
         """Compute the losses from a rollout.
 
         Args:
-            states: The imagined states, [steps + 1, B·T, F].
-            actions: The actions between them, [steps, B·T, A].
+            rollout: The imagined steps.
             replayed: The posterior states from which the rollout started, [B, T, F].
             batch: The batch of those states.
             outcomes: A function from states to their predicted rewards and continuation probabilities.
@@ -110,19 +124,20 @@ class Behaviour(nn.Module):
         Returns:
             The losses, statistics for the log, and the running percentiles as updated with this batch.
         """
-        gamma = 1 - 1 / config.horizon
+        gamma, states = 1 - 1 / config.horizon, rollout.states
         logits = self.critic(states[:-1])
         with torch.no_grad():
             reward, cont = outcomes(states)
             p = logits.softmax(-1)
             value = torch.cat([self.critic.mean(p), self.critic.predict(states[-1:])])
             slow = self.slow_critic.predict(states[:-1])
-            returns = lambda_return(reward[1:], gamma * cont[1:], config.lamb, value[1:])
+            reward = reward[1:] if rollout.bonus is None else reward[1:] + rollout.bonus
+            returns = lambda_return(reward, gamma * cont[1:], config.lamb, value[1:])
             weight = (gamma * cont[:-1]).cumprod(0)
             return_range = update_return_range(self.return_range, returns)
             low, high = return_range
             advantage = (returns - value[:-1]) / (high - low).clamp(min=1)
-        log_prob, entropy = self.actor.log_prob_and_entropy(self.actor(states[:-1]), actions)
+        log_prob, entropy = self.actor.log_prob_and_entropy(self.actor(states[:-1]), rollout.actions, rollout.masks)
         losses = {
             "policy": -(weight * (log_prob * advantage + config.entropy * entropy)).mean(),
             "value": (weight * self.critic.loss(logits, returns, slow, p=p)).mean(),
@@ -130,6 +145,14 @@ class Behaviour(nn.Module):
         }
         statistics = {"return": returns.mean(), "return_range": high - low, "entropy": entropy.detach().mean()}
         return losses, statistics, return_range
+
+    def cloning_loss(self, states: Tensor, action: Tensor, weight: Tensor) -> Tensor:
+        """Return the actor's negative log-likelihood of the actions [B, T, A] that were taken in states [B, T, F].
+
+        It is the mean over the rows whose `weight` [B, T] is 1.
+        """
+        log_prob, _ = self.actor.log_prob_and_entropy(self.actor(states.detach()), action.clamp(-1, 1))
+        return -(weight * log_prob).sum() / weight.sum().clamp(min=1)
 
     def _replay_loss(
         self, states: Tensor, batch: Mapping[str, Tensor], imagined: Tensor, slow: Tensor, config: LossConfig

@@ -77,7 +77,16 @@ class ActorConfig(HeadConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class EnsembleConfig:
+    members: int = within(3, 2, 64)  # The number of networks.
+    layers: int = at_least(2, 1)  # The number of hidden layers in each.
+    units: int | None = at_least(None, 1)  # Their width; null means model.units.
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    # dreamer learns a recurrent latent state from any observations. control takes the observation vector as the state.
+    kind: Literal["dreamer", "control"] = "dreamer"
     # The representation loss, which shapes the latent state together with the reward and dynamics losses.
     rep_loss: Literal["dreamer", "r2dreamer", "infonce", "dreamerpro"] = "dreamer"
     size: Size = "12M"  # Sets deter, hidden, units, discrete and depth, wherever they are null.
@@ -102,6 +111,8 @@ class ModelConfig:
     cont: HeadConfig = HeadConfig()  # Predicts whether the episode goes on.
     actor: ActorConfig = ActorConfig()
     critic: TwoHotConfig = TwoHotConfig(layers=3)
+    # The world model of control. For dreamer, the networks whose disagreement gives loss.exploration.
+    ensemble: EnsembleConfig = EnsembleConfig()
 
     def __post_init__(self) -> None:
         require(self.D % self.blocks == 0, "blocks", f"{self.blocks} does not divide deter={self.D}")
@@ -124,7 +135,7 @@ class ModelConfig:
         """The width of a state's features: z, flattened, followed by h."""
         return self.stoch * self.K + self.D
 
-    def units_of(self, part: CoderConfig | HeadConfig) -> int:
+    def units_of(self, part: CoderConfig | HeadConfig | EnsembleConfig) -> int:
         return part.units or self.units or SIZES[self.size][1]
 
     def channels_of(self, part: CoderConfig) -> list[int]:
@@ -172,6 +183,14 @@ class LossConfig:
     slow_rate: float = within(0.02, 0, 1)  # How far the slow critic moves towards the critic.
     slow_every: int = at_least(1, 1)  # The number of updates between those moves.
     pro: PrototypeConfig = PrototypeConfig()  # The settings of dreamerpro's losses.
+    # The weight of a bonus for steps whose outcome the world model is unsure of. A negative weight avoids them.
+    exploration: float = fixed(0.0)
+    cloning: float = at_least(1.0, 0)  # The weight with which the actor imitates the actions in data.source.
+    # For control: the share of a batch in which the critic learns from imagined steps instead of real ones.
+    imagined_share: float = within(0.5, 0, 1)
+    target_entropy: float = within(-0.5, -4, 0.6)  # For control: the actor's entropy in each continuous entry, in nats.
+    # For control: the actor's entropy in each discrete choice, as a share of the uniform distribution's.
+    target_entropy_share: float = within(0.3, 0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)

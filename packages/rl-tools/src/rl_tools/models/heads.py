@@ -9,7 +9,8 @@ from torch import Tensor
 
 from rl_tools.models.config import ActorConfig, ModelConfig, TwoHotConfig
 from rl_tools.models.layers import Head, symexp
-from rl_tools.models.noise import Noise, log_unimix, one_hot_max
+from rl_tools.models.masking import choice_log_probs
+from rl_tools.models.noise import Noise, one_hot_max
 from trainkeel.torch.kernels import use_fast_path
 
 
@@ -93,27 +94,26 @@ class Actor(Head):
         std = self.config.min_std + (self.config.max_std - self.config.min_std) * (raw_std + 2).sigmoid()
         return raw_mean.tanh(), std
 
-    def _choices(self, output: Tensor) -> list[Tensor]:
+    def _choices(self, output: Tensor, mask: Tensor | None) -> list[Tensor]:
         """Return the log-probabilities [classes, ...] of each discrete choice."""
-        groups = output[..., 2 * self.continuous :].movedim(-1, 0).split(self.classes) if self.classes else []
-        return [log_unimix(logits, self.config.unimix, 0) for logits in groups]
+        return choice_log_probs(output[..., 2 * self.continuous :], self.classes, self.config.unimix, mask)
 
     def draw_noise(self, noise: Noise, count: int) -> list[Tensor]:
         """Draw the noise that `action_from` needs to sample `count` actions."""
         normal = [noise.normal((count, self.continuous))] if self.continuous else []
         return normal + [noise.gumbel((classes, count)) for classes in self.classes]
 
-    def action_from(self, output: Tensor, noise: Sequence[Tensor]) -> Tensor:
+    def action_from(self, output: Tensor, noise: Sequence[Tensor], mask: Tensor | None = None) -> Tensor:
         """Sample actions [N, A] from the head's `output` with the given noise. An empty `noise` gives the mode."""
         parts: list[Tensor] = []
         if self.continuous:
             mean, std = self._normal(output)
             parts.append(mean + std * noise[0] if noise else mean)
-        for log_p in self._choices(output):
+        for log_p in self._choices(output, mask):
             parts.append(one_hot_max(log_p + noise[len(parts)] if noise else log_p))
         return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
-    def log_prob_and_entropy(self, output: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+    def log_prob_and_entropy(self, output: Tensor, action: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the log-probability of the actions [..., A] and the policy's entropy, each [...]."""
         log_prob = entropy = output.new_zeros(())
         if self.continuous:
@@ -122,7 +122,7 @@ class Actor(Head):
             log_prob = -(0.5 * ((action[..., : self.continuous] - mean) / std).square() + log_scale).sum(-1)
             entropy = (log_scale + 0.5).sum(-1)
         if self.classes:
-            log_p = torch.cat(self._choices(output))
+            log_p = torch.cat(self._choices(output, mask))
             log_prob = log_prob + (log_p * action[..., self.continuous :].movedim(-1, 0)).sum(0)
             entropy = entropy - (log_p * log_p.exp()).sum(0)
         return log_prob, entropy

@@ -93,6 +93,22 @@ class TorchNoise:
         return torch.randint(high, shape, generator=self.generator, device=self.device)
 
 
+class NoNoise:
+    """`Noise` that is always zero, so that every distribution gives its mode."""
+
+    def __init__(self, device: torch.device | str) -> None:
+        self.device = device
+
+    def gumbel(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.zeros(shape, device=self.device)
+
+    def normal(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.zeros(shape, device=self.device)
+
+    def integers(self, high: int, shape: tuple[int, ...]) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int64, device=self.device)
+
+
 def log_unimix(logits: Tensor, unimix: float, dim: int = -1) -> Tensor:
     """Return the log-probabilities of softmax(logits), mixed with a share `unimix` of the uniform distribution."""
     if unimix == 0:

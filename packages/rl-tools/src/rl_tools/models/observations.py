@@ -14,7 +14,7 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from rl_tools.models.config import ModelConfig, Scales
-from rl_tools.spaces.trees import SUPPORTED, Route, choices, leaves
+from rl_tools.spaces.trees import SUPPORTED, Route, choices, leaves, pick
 from trainkeel.errors import UserError
 
 MIN_SIDE = 16  # A grid with a shorter side is treated as a vector.
@@ -48,6 +48,11 @@ class Input:
     @property
     def is_pixels(self) -> bool:
         return self.is_image and self.dtype == "uint8"
+
+    @property
+    def is_measurement(self) -> bool:
+        """Whether the entries are quantities in some unit, and not flags or one-hot classes."""
+        return isinstance(self.space, spaces.Box) and self.space.dtype != np.bool_
 
     def convert(self, x: NDArray[Any]) -> NDArray[Any]:
         """Convert values of the space [N, ...] to a new array [N, *shape]."""
@@ -107,7 +112,8 @@ class Observations:
         found = [_describe(route, leaf, image_size, model.flatten_keys) for route, leaf in leaves(space)]
         found = [x for x in found if not (x.key in (*FLAGS, "reward") or x.key.startswith("log_"))]
         self.encoded = _select(found, model, "encoder")
-        self.decoded = _select(found, model, "decoder") if model.rep_loss == "dreamer" else []
+        decodes = model.kind == "dreamer" and model.rep_loss == "dreamer"
+        self.decoded = _select(found, model, "decoder") if decodes else []
         self.inputs = [x for x in found if x in self.encoded or x in self.decoded]
         self.unused = [x.key for x in found if x not in self.inputs]
         names = [x.name for x in self.inputs]
@@ -119,7 +125,7 @@ class Observations:
     def read(self, obs: Any) -> tuple[dict[str, Any], bool]:
         """Return the encoder's inputs [N, ...] from one observation or a stack of them, and whether it was a stack."""
         if isinstance(obs, Mapping) and not isinstance(self.space, spaces.Dict):
-            obs = _pick(obs, ("observation",), "observation")
+            obs = pick(obs, ("observation",), "the observation")
         first = self.encoded[0]
         batched = _pick_array(obs, first).ndim > len(first.space.shape or ())
         return self.convert(obs, self.encoded, batched), batched
@@ -146,17 +152,8 @@ class Observations:
         return text + (f"; ignores {', '.join(self.unused)}" if self.unused else "")
 
 
-def _pick(obs: Any, route: Route, name: str) -> Any:
-    try:
-        for key in route:
-            obs = obs[key]
-    except (KeyError, IndexError, TypeError):
-        raise UserError(f"the observation lacks {name}") from None
-    return obs
-
-
 def _pick_array(obs: Any, x: Input) -> NDArray[Any]:
-    value = _pick(obs, x.route, x.key)
+    value = pick(obs, x.route, "the observation")
     array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     if array.dtype.kind not in "biuf":
         raise UserError(f"the observation {x.key} is {str(value)[:40]!r}, not numbers")

@@ -1,13 +1,16 @@
-"""Converting the networks' action vectors to values of any action space."""
+"""Converting between the networks' action vectors and the values of any action space."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
-from rl_tools.spaces.trees import SUPPORTED, assemble, choices, leaves
+from rl_tools.spaces.trees import SUPPORTED, assemble, choices, leaves, pick
 from trainkeel.errors import UserError
+
+BOUND_TOLERANCE = 1e-4  # An action this far beyond ±1 is put down to rounding.
 
 
 class Actions:
@@ -18,7 +21,10 @@ class Actions:
         classes: The number of classes of each choice in the other leaves.
         width: The length A of the vector.
         unbounded: Whether a continuous entry lacks a bound.
+        masked: Whether the environment's action masks are read and obeyed.
     """
+
+    masked = False
 
     def __init__(self, space: Space[Any]) -> None:
         self.space, self._leaves = space, [leaf for _, leaf in leaves(space)]
@@ -50,16 +56,69 @@ class Actions:
             values.append(value.item() if isinstance(leaf, spaces.Discrete) and not lead else value)
         return assemble(self.space, iter(values))
 
+    def from_env(self, value: Any) -> NDArray[np.float32]:
+        """Convert N values of the space, stacked leaf by leaf, to actions [N, A]. This undoes `for_env`.
+
+        A continuous entry beyond its bounds comes out beyond ±1.
+
+        Raises:
+            UserError: If a leaf has another shape, is not finite, or is not one of its discrete values.
+        """
+        continuous, chosen = [], []
+        for route, leaf in leaves(self.space):
+            x, shape = np.asarray(pick(value, route, "the action")), leaf.shape or ()
+            name = "/".join(["the action", *map(str, route)])
+            is_one_number = x.size == len(x) and np.prod(shape) == 1
+            if x.shape[1:] != shape and not is_one_number:
+                raise UserError(f"{name} has the shape {x.shape[1:]}, but its space says {shape}")
+            if x.dtype.kind not in "biuf" or not np.isfinite(x).all():
+                raise UserError(f"{name} holds a value that is not a finite number")
+            x = x.reshape(len(x), -1).astype(np.float64)
+            if isinstance(leaf, spaces.Box):
+                low, high = (end.ravel() for end in box_range(leaf))
+                continuous.append((2 * x - low - high) / np.where(high > low, high - low, 1))
+                continue
+            for column, n, first in zip(x.T, *choices(leaf), strict=True):
+                chosen.append(column[:, None] == first + np.arange(n))
+                if not (found := chosen[-1].any(1)).all():
+                    raise UserError(f"{name} holds {column[~found][0]:g}, which is outside its space, {leaf}")
+        if len({len(part) for part in continuous + chosen}) > 1:
+            raise UserError("the parts of the action differ in length")
+        return np.concatenate(continuous + chosen, 1, dtype=np.float32)
+
+    def from_one(self, value: Any) -> NDArray[np.float32]:
+        """Convert one value of the space to an action [A], as `from_env` does."""
+        arrays = (np.asarray(pick(value, route, "the action"))[None] for route, _ in leaves(self.space))
+        return self.from_env(assemble(self.space, arrays))[0]  # type: ignore[no-any-return]
+
+    def read_plan(self, steps: Any) -> tuple[NDArray[np.float32], bool]:
+        """Convert a sequence of actions, or of stacks of N, to [steps, N, A]. Also say whether they were stacks."""
+        if isinstance(steps, Mapping) or not hasattr(steps, "__len__") or not len(steps):
+            raise UserError("actions must be a sequence with one action for each step")
+        arrays = [[np.asarray(pick(step, route, "the action")) for route, _ in leaves(self.space)] for step in steps]
+        stacked = arrays[0][0].ndim > len(self._leaves[0].shape or ())
+        plan = [self.from_env(assemble(self.space, (x if stacked else x[None] for x in step))) for step in arrays]
+        if len({len(step) for step in plan}) > 1:
+            raise UserError("the steps of actions hold different numbers of actions")
+        if outside := [t for t, step in enumerate(plan) if np.abs(step).max() > 1 + BOUND_TOLERANCE]:
+            raise UserError(f"actions[{outside[0]}] is outside the range in which this agent acts, {self.space}")
+        return np.stack(plan), stacked
+
 
 def _bounded(box: spaces.Box) -> NDArray[np.bool_]:
     """Say which entries have both bounds. Some environments write float32's largest number to mean no bound."""
     return (np.abs(box.low.astype(np.float64)) < 1e30) & (np.abs(box.high.astype(np.float64)) < 1e30)
 
 
-def _scale(x: NDArray[Any], box: spaces.Box) -> NDArray[Any]:
-    """Map x from ±1 to the bounds. An entry with one bound spans 2 from it, and an entry with none stays in ±1."""
+def box_range(box: spaces.Box) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Return the values for which −1 and 1 stand. An entry with one bound spans 2 from it, and one with none is ±1."""
     low, high = box.low.astype(np.float64), box.high.astype(np.float64)
     low = np.where(low > -1e30, low, np.where(high < 1e30, high - 2, -1))
-    high = np.where(high < 1e30, high, low + 2)
+    return low, np.where(high < 1e30, high, low + 2)
+
+
+def _scale(x: NDArray[Any], box: spaces.Box) -> NDArray[Any]:
+    """Map x from ±1 to the range of the box."""
+    low, high = box_range(box)
     x = low + (x.clip(-1, 1) + 1) / 2 * (high - low)
     return np.asarray((x if box.low.dtype.kind == "f" else x.round()).clip(low, high), box.dtype)

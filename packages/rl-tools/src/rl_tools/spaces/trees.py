@@ -21,6 +21,16 @@ def leaves(space: Space[Any], route: Route = ()) -> Iterator[tuple[Route, Space[
         yield route, space
 
 
+def pick(value: Any, route: Route, what: str) -> Any:
+    """Return one leaf of a nested value. `what` names the value in the error for a missing leaf."""
+    try:
+        for key in route:
+            value = value[key]
+    except (KeyError, IndexError, TypeError):
+        raise UserError(f"{what} lacks {'/'.join(map(str, route))}") from None
+    return value
+
+
 def assemble(space: Space[Any], values: Iterator[Any]) -> Any:
     """Build a value of the space from the values of its leaves, in the order of `leaves`."""
     if isinstance(space, spaces.Dict):

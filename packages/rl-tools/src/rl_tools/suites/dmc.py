@@ -16,7 +16,7 @@ VIDEO_SIZE = 240
 
 
 def make(
-    task: str,
+    task: str = "cartpole_swingup",
     pixels: bool = False,
     action_repeat: int = 1,
     size: int = 64,

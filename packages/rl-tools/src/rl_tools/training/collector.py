@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from rl_tools.envs.pool import Pool
 from rl_tools.envs.task import Row
 from rl_tools.evaluation.episodes import checked_actions, stack_rows
-from rl_tools.models.agent import Agent
+from rl_tools.models.base import BaseAgent
 from rl_tools.models.noise import TorchNoise
 from rl_tools.models.rssm import Latent
-from rl_tools.training.replay import LATENTS, Arrays, Columns, Replay
+from rl_tools.training.replay import LATENTS, Arrays, Replay
 from rl_tools.training.write_back import WriteBack
 from trainkeel.checkpoints import read_tree, write_tree
 from trainkeel.errors import UserError
@@ -26,16 +26,9 @@ from trainkeel.seeding import derive_seed
 log = logging.getLogger(__name__)
 
 
-def replay_columns(agent: Agent) -> Columns:
-    """Return the shape and dtype of each entry of a replay row."""
-    return {
-        **{x.name: (x.shape, x.dtype) for x in agent.observations.inputs},
-        **dict.fromkeys(("is_first", "is_last", "is_terminal"), ((), "bool")),
-        "reward": ((), "float32"),
-        "action": ((agent.actions.width,), "float32"),
-        "stoch": ((agent.rssm.S,), "uint8"),
-        "deter": ((agent.rssm.D,), "float16"),
-    }
+def episode_seed(seed: int, environment: int, number: int) -> int:
+    """Return the seed of one training episode of one environment."""
+    return derive_seed(seed, "episode", environment, number) % 2**31
 
 
 class _Episode:
@@ -61,11 +54,12 @@ class Collector:
         ranks: The group of training processes.
     """
 
-    def __init__(self, agent: Agent, pool: Pool, replay: Replay, seed: int, ranks: Ranks) -> None:
+    def __init__(self, agent: BaseAgent, pool: Pool, replay: Replay, seed: int, ranks: Ranks) -> None:
         self.agent, self.pool, self.replay = agent, pool, replay
         self.seed, self.ranks = seed, ranks
-        self.write_back = WriteBack(replay, agent.rssm.K, agent.device)
+        self.write_back = WriteBack(replay, agent.latent_classes, agent.device)
         self.latent: Latent | None = None
+        self.mask: torch.Tensor | None = None  # The actions that each environment allows next.
         self.running = np.zeros(pool.count, bool)
         self._episodes = [_Episode(-1) for _ in range(pool.count)]
         self._restored = True
@@ -77,7 +71,8 @@ class Collector:
         self._noise = TorchNoise(derive_seed(self.seed, "act", self.replay.end), self.agent.device)
         actions = np.zeros((self.pool.count, self.agent.actions.width), np.float32)
         if self.latent is not None:
-            actions[self.running] = checked_actions(self.agent.policy(self.latent, self._noise))[self.running]
+            chosen = checked_actions(self.agent.policy(self.latent, self._noise, self.mask))
+            actions[self.running] = chosen[self.running]
         self.write_back.flush()  # This is free here, because reading the actions has just waited for the device.
         return actions
 
@@ -98,7 +93,7 @@ class Collector:
         arrays: Arrays = stack_rows(rows) | {"action": actions}
         with torch.inference_mode():  # The step above stays outside, since an environment may train its own network.
             self.latent = self.agent.follow(arrays, self.latent, self._noise)
-        self.running = ~arrays["is_last"]
+        self.running, self.mask = ~arrays["is_last"], self.agent.mask_in(arrays)
         place = np.full(self.pool.count, self.replay.end % self.replay.size), np.arange(self.pool.count)
         self.replay.add(arrays | dict.fromkeys(LATENTS, 0))
         self.write_back.add(place, self.latent)
@@ -107,7 +102,7 @@ class Collector:
         return list(ended.values())
 
     def _reset(self, i: int, episode: _Episode) -> tuple[str, int]:
-        return "reset", derive_seed(self.seed, "episode", i, episode.number) % 2**31
+        return "reset", episode_seed(self.seed, i, episode.number)
 
     def _warn_of_missing_info(self, ended: Mapping[int, Mapping[str, float]]) -> None:
         for i, summary in ended.items():
@@ -139,6 +134,7 @@ class Collector:
         state = read_tree(folder, "collector")
         self.latent = Latent(*(x.to(self.agent.device) for x in state["latent"]))
         self.running = state["running"]
+        self.mask = self.agent.mask_in(self.replay.last_rows())
         for episode, saved in zip(self._episodes, state["episodes"], strict=True):
             episode.number, episode.digest, episode.actions = saved["number"], saved["digest"], list(saved["actions"])
         self._restored = False

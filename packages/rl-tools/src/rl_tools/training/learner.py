@@ -1,19 +1,22 @@
 """One update of an agent."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from rl_tools.models.agent import Agent, Batch
+from rl_tools.models.agent import Agent
+from rl_tools.models.base import BaseAgent, Batch
 from rl_tools.models.noise import Noise
 from rl_tools.models.rssm import Latent, Start
 from rl_tools.training.laprop import LaProp, clip_adaptively
 from trainkeel.config import RunConfig
 from trainkeel.torch import Runtime, average_gradients
 from trainkeel.torch.kernels import Graphs, use_fast_path
+
+log = logging.getLogger(__name__)
 
 
 class Learner:
@@ -39,13 +42,15 @@ class Learner:
 
     latent: Latent
 
-    def __init__(self, agent: Agent, runtime: Runtime | None = None) -> None:
+    def __init__(self, agent: BaseAgent, runtime: Runtime | None = None) -> None:
         self.agent = agent
         self.runtime = runtime or Runtime(RunConfig(device=str(agent.device), precision="fp32"))
         self.optimizer = LaProp([p for p in agent.parameters() if p.requires_grad], agent.config.optimizer)
         self.statistics: dict[str, Tensor] = {}
-        if agent.config.cuda_graph and agent.device.type == "cuda":
+        if agent.config.cuda_graph and agent.device.type == "cuda" and isinstance(agent, Agent) and agent.is_recurrent:
             agent.rssm.graphs = Graphs()
+        if agent.actions.masked and not agent.predicts_masks:
+            log.warning("action masks do not hold in imagination, since the agent was made without action_masks=True")
         if agent.device.type == "cpu" and use_fast_path():
             # Once it has freed a block this large, glibc keeps smaller ones for reuse, instead of mapping and zeroing
             # an update's tensors again each time. That saves about 3%, which the speed target against sheeprl needs.
@@ -62,38 +67,27 @@ class Learner:
         Returns:
             The losses from before the step, as `Agent.losses` names them, detached.
         """
-        agent, weights, config = self.agent, self.optimizer.weights, self.agent.config
-        self._update_moving_averages()
+        agent, weights, config = self.agent, self.optimizer.weights, self.agent.config.optimizer
+        with torch.no_grad():
+            agent.before_update(batch, self.optimizer.count, self._average)
         # The rollout casts weights without gradients. If autocast cached those casts, the losses would reuse them.
         with self.runtime.autocast(cache=False):
             result = agent(batch, start, noise)
         for weight in weights:
             weight.grad = None
         result.losses["total"].backward()
-        if config.model.rep_loss == "dreamerpro" and self.optimizer.count + 1 < config.loss.pro.freeze:
-            agent.pro.prototypes.grad = torch.zeros_like(agent.pro.prototypes)
-        average_gradients(weights)
         with torch.no_grad():
+            agent.after_backward(result, self.optimizer.count, self._average)
+            average_gradients(weights)
             grads = [cast(Tensor, weight.grad) for weight in weights]
-            norm = clip_adaptively(weights, grads, config.optimizer.agc, config.optimizer.agc_floor)
+            norm = clip_adaptively(weights, grads, config.agc, config.agc_floor)
             self.optimizer.step(grads)
-            # Each rank saw its own returns; the mean of their percentiles keeps the replicas equal.
-            agent.behaviour.return_range.copy_(self.runtime.sum(result.return_range.clone()) / self.runtime.size)
         self.latent = Latent(result.latent.stoch.detach(), result.latent.deter.detach())
         self.statistics = {"gradient_norm": norm, **result.statistics}
         return {name: loss.detach() for name, loss in result.losses.items()}
 
-    @torch.no_grad()
-    def _update_moving_averages(self) -> None:
-        agent, config, count = self.agent, self.agent.config.loss, self.optimizer.count
-        if count % config.slow_every == 0:
-            _move_towards(agent.behaviour.slow_critic, agent.behaviour.critic, config.slow_rate)
-        if agent.config.model.rep_loss == "dreamerpro":
-            agent.pro.prototypes.copy_(F.normalize(agent.pro.prototypes, dim=-1))
-            if count % config.pro.slow_every == 0:
-                rate = config.pro.slow_rate if count else 1.0
-                _move_towards(agent.pro.slow_encoder, agent.encoder, rate)
-                _move_towards(agent.pro.slow_obs_proj, agent.pro.obs_proj, rate)
+    def _average(self, x: Tensor) -> Tensor:
+        return x if self.runtime.size == 1 else self.runtime.sum(x.clone()) / self.runtime.size
 
     def state_dict(self) -> dict[str, Any]:
         """Get the optimizer's state. The weights are in the agent's own `state_dict`.
@@ -110,7 +104,3 @@ class Learner:
             state: A result of `state_dict`.
         """
         self.optimizer.load_state_dict(state)
-
-
-def _move_towards(slow: nn.Module, model: nn.Module, rate: float) -> None:
-    torch._foreach_lerp_(list(slow.parameters()), list(model.parameters()), rate)

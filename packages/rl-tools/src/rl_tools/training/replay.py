@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rl_tools.models.base import BaseAgent
+from rl_tools.spaces.masks import MASK
 from trainkeel.checkpoints import read_tree, share_earlier, write_tree
 from trainkeel.errors import UserError
 
@@ -20,6 +22,20 @@ Place = tuple[NDArray[np.int64], NDArray[np.int64]]  # Indices into the ring's r
 LATENTS = ("stoch", "deter")  # The only columns that change once they are written.
 CHUNK_BYTES = 2**26
 VERSION = 1
+
+
+def replay_columns(agent: BaseAgent) -> Columns:
+    """Return the shape and dtype of each entry of a replay row. An agent that is not recurrent has empty latents."""
+    model = agent.config.model
+    return {
+        **({MASK: ((sum(agent.actions.classes),), "bool")} if agent.predicts_masks else {}),
+        **{x.name: (x.shape, x.dtype) for x in agent.observations.inputs},
+        **dict.fromkeys(("is_first", "is_last", "is_terminal"), ((), "bool")),
+        "reward": ((), "float32"),
+        "action": ((agent.actions.width,), "float32"),
+        "stoch": ((model.stoch if agent.is_recurrent else 0,), "uint8"),
+        "deter": ((model.D if agent.is_recurrent else 0,), "float16"),
+    }
 
 
 class Replay:
@@ -82,7 +98,7 @@ class Replay:
 
     def _allocate(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
         shape = (self.size, self.environments, *shape)
-        if self.folder is None:
+        if self.folder is None or not math.prod(shape):  # An empty file cannot be mapped.
             return np.zeros(shape, dtype)
         self.folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=self.folder) as file:
@@ -93,6 +109,10 @@ class Replay:
         for name, array in self.arrays.items():
             array[self.end % self.size] = rows[name]
         self.end += 1
+
+    def last_rows(self) -> Arrays:
+        """Return the newest row of each environment."""
+        return {name: array[(self.end - 1) % self.size] for name, array in self.arrays.items()}
 
     def sample(self, count: int, length: int, rng: np.random.Generator) -> tuple[Arrays, Arrays, Place]:
         """Return the `windows` at `count` uniformly sampled places."""

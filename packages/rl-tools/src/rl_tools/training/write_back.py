@@ -16,6 +16,7 @@ class WriteBack:
     """Holds new latents on the device, until `flush` is called at a moment when the device is idle anyway.
 
     `starts` returns what the replay would hold if they had been written at once, so the delay changes no result.
+    With 0 `classes`, the agent is not recurrent, and nothing is kept.
     """
 
     def __init__(self, replay: Replay, classes: int, device: torch.device) -> None:
@@ -24,6 +25,8 @@ class WriteBack:
 
     def add(self, place: Place, latent: Latent) -> None:
         """Hold latents for a place in the replay. z is kept as class indices, and h, which lies in ±1, as float16."""
+        if not self.classes:
+            return
         if len(self._held) >= MAX_HELD:
             self.flush()
         self._held.append((place, {"stoch": latent.stoch.argmax(-1).byte(), "deter": latent.deter.half()}))

@@ -1,0 +1,1 @@
+"""The control agent, for tasks whose observation vector is the whole state."""
