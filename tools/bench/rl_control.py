@@ -100,6 +100,7 @@ def push(obs: Any) -> int:
 
 
 def rl_control_classic() -> list[Row]:
+    (RUNS / "demos.npz").unlink(missing_ok=True)
     demos = rl_tools.collect(out=RUNS / "demos.npz", policy=push, episodes=5, overrides=["env.id=MountainCar-v0"])
     car = ["env.id=MountainCar-v0", "env.steps=20000", f"data.source={demos['path']}"]
     pendulums = [Job("Pendulum-v1", seed, ["env.id=Pendulum-v1", "env.steps=6000"]) for seed in SEEDS[:3]]

@@ -74,8 +74,8 @@ DOMAINS = [
 PACKAGES = [CORE, *DOMAINS]
 # Members that a package shares between its own modules only. So are all methods of a config.
 INTERNAL = {
-    "Agent": "after_backward before_update compile_parts follow imagine_step is_recurrent latent_classes mask_in "
-    "policy predicts_masks",
+    "Agent": "after_backward before_update check_batch compile_parts follow imagine_step is_recurrent latent_classes "
+    "mask_in policy predicts_masks",
     "ImageSet": "__init__",
     "LayeredFlux": "__init__",
     "PosterSplitter": "__init__",

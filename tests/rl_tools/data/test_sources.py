@@ -51,7 +51,10 @@ LAYOUTS = {
     "no time limits marked": {"obs": BEFORE, "next_obs": AFTER, **STEPS, "terminated": ENDS["terminations"]},
     "columns and doubles": {key: np.float64(x).reshape(len(x), 1) for key, x in CLEAN.items()},
     "capitals": {key.title(): x for key, x in CLEAN.items()},
-    "other arrays beside them": CLEAN | {"infos": np.array([{}], object), "dones": np.ones(5)},
+    "other arrays beside them": CLEAN | {"infos": np.array([{}], object), "qpos": np.ones(5)},
+    "dones and time limits": {"obs": OBSERVED, **STEPS, "dones": [0, 1, 0, 0, 1], "truncateds": ENDS["truncations"]},
+    "dones and terminals": {"obs": OBSERVED, **STEPS, "dones": [0, 1, 0, 0, 1], "terminal": ENDS["terminations"]},
+    "two precisions": CLEAN | {"observations": BEFORE, "next_observations": np.float64(AFTER) + 1e-9},
 }
 
 
@@ -71,14 +74,17 @@ def test_a_folder_or_a_pattern_with_one_episode_in_each_file(tmp_path):
 def test_a_missing_final_observation_costs_only_a_truncated_episodes_last_step(caplog):
     rows = rows_of(CLEAN | {"observations": BEFORE})
     assert (rows["observation"], rows["reward"]) == ([0, 1, 1, 10, 11, 12], [0, 1, 2, 0, 3, 4])
-    assert "lacks the final observation of 1 episodes" in caplog.text
+    assert "1 terminal steps are taken to change nothing, and the last steps of 1 other" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"rewards": None}, "has no array named rewards; it holds observations, actions"),
-        ({"terminations": None, "dones": np.ones(5)}, "dones does not say how the episodes ended"),
+        ({"terminations": None, "truncations": None, "dones": np.ones(5)}, "dones does not say how the episodes ended"),
+        ({"terminations": None, "truncations": None, "episode_starts": np.ones(5)}, "episode_starts does not say"),
+        ({"rewards": np.ones((5, 3))}, "the steps of all episodes follow each other"),
+        ({"observations/arm": OBSERVED}, "has both observations and arrays within it"),
         ({"observations": OBSERVED[:6]}, "has 6 observations for 5 steps; expected 7"),
         ({"actions": STEPS["actions"][:4]}, "has 4 actions but 5 rewards"),
         ({"rewards": [1, 2, 3, np.nan, 5]}, "episode 1: the reward of step 1 is not finite"),
@@ -122,6 +128,15 @@ def test_a_replay_gives_its_rows_environment_by_environment(train):
     observed, first = np.array(rows["observation"]), np.array(rows["is_first"])
     assert len(first) > 40 and (observed[first, 1] == 0).all() and (np.diff(observed[:, 1])[~first[1:]] == 1).all()
     np.testing.assert_array_equal(np.argmax(rows["action"], 1)[~first] - 2, observed[~first, 0])
+
+
+def test_repeated_episodes_and_forbidden_actions_are_counted(caplog):
+    data = CLEAN | {"actions": np.array([0, 1, 1, 0, 1]), "action_mask": np.tile([1, 0], (7, 1))}
+    source = open_source([data, data])
+    actions = Actions(source.spaces()[1])
+    actions.masked = True
+    list(source.rows(Observations(source.spaces()[0], ModelConfig()), actions))
+    assert "6 of 10 actions are forbidden" in caplog.text and "2 episodes repeat another" in caplog.text
 
 
 def test_an_export_has_no_replay(cartpole, tmp_path):

@@ -78,6 +78,11 @@ def test_it_learns_a_task_and_its_dynamics_in_any_units(train, unit):
     assert 0 < spread[0] < spread[-1] < 0.5
 
 
+def test_it_learns_from_imagined_steps_alone(train):
+    run = train(*SMALL, "loss.imagined_share=1", "run.steps=300", "run.save_every=0", env=Slider)
+    assert rl_tools.evaluate(run, env=Slider, overrides=["eval.episodes=10"])["mean_return"] > -3.5
+
+
 def test_it_learns_discrete_choices(train):
     run = train(*SMALL, "run.steps=120", "run.save_every=0", env=Bandit)
     assert rl_tools.evaluate(run, env=Bandit, overrides=["eval.episodes=20"])["mean_return"] == 1
@@ -108,6 +113,28 @@ def test_agent_makes_it_and_it_can_be_copied():
 def test_a_key_of_the_other_kind_is_refused(preset, key):
     with pytest.raises(UserError, match=f"{key.partition('=')[0]} has no effect with model.kind"):
         rl_tools.train_config(preset, overrides=[key])
+
+
+def test_a_temperature_that_cannot_reach_its_target_stays_finite():
+    agent = control_agent(Slider(), "loss.scales.policy=0")
+    agent.log_temperature.detach().fill_(-50)
+    learner = rl_tools.Learner(agent)
+    assert learner.update(windows([0.0, 1, 2, 4]))["total"].isfinite()
+    assert learner.statistics["temperature"].item() == pytest.approx(1e-5)
+
+
+@pytest.mark.parametrize("kind", ["dreamer", "control"])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"is_last": None}, "needs is_last"),
+        ({"reward": np.zeros((1, 4))}, "torch tensor"),
+        ({"action": torch.zeros(1, 4)}, "one-hot"),
+    ],
+)
+def test_a_bad_batch_is_named(kind, change, message):
+    with pytest.raises(UserError, match=message):
+        rl_tools.Learner(control_agent(Slider(), f"model.kind={kind}")).update(windows([0.0, 1, 2, 4]) | change)
 
 
 def test_the_bonus_is_the_relative_disagreement():

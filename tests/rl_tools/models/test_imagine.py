@@ -31,6 +31,14 @@ def test_alternatives_for_one_state_are_the_plans_one_by_one(kind):
         assert (error < 0.15 * alone.std["observation"]).all()
 
 
+@pytest.mark.parametrize("kind", ["dreamer", "control"])
+def test_equal_plans_get_equal_predictions(kind):
+    env = gym.make("Pendulum-v1")
+    agent = new_agent(env, f"model.kind={kind}")
+    found = agent.imagine(agent.act(env.reset(seed=0)[0])[1], np.ones((2, 5, 1))).mean["observation"]
+    np.testing.assert_allclose(found, found[:, [0] * 5], atol=1e-4)
+
+
 def test_nested_actions_and_images():
     env = Robot()
     agent = new_agent(env, image_size=(16, 16))
@@ -53,6 +61,7 @@ def test_actions_convert_there_and_back():
     [
         ([], "one action for each step"),
         ([[0.0], [2.5]], r"actions\[1\] is outside the range"),
+        ([[[0.0], [0.0, 1.0]]], "not numbers"),
         ([[np.nan]], "not a finite number"),
         ([[0.0, 1.0]], r"has the shape \(2,\)"),
     ],

@@ -28,12 +28,18 @@ def test_no_masked_action_is_taken_in_training_resuming_or_evaluation(train, kin
 @pytest.mark.parametrize("kind", ["dreamer", "control"])
 def test_masks_are_learned_and_hold_in_imagination(train, kind):
     keys = "model.units=32", "run.steps=150", "run.save_every=0", "optimizer.lr=1e-2"
+    keys += ("loss.imagined_share=0.5",) * (kind == "control")
     agent = rl_tools.load_model(train(f"model.kind={kind}", *keys, env=Doors))
     obs, info = Doors().reset()
     _, state = agent.act(obs, deterministic=True, action_mask=info["action_mask"])
     future = agent.imagine(state, [3, 2, 3], noise=rl_tools.TorchNoise(0))
     np.testing.assert_array_equal(future.mean["action_mask"].round(), [[1, 0, 1, 0], [0, 1, 0, 1], [1, 0, 1, 0]])
-    if kind == "dreamer":
+    if kind == "control":
+        doors = torch.tensor(obs).expand(200, -1)
+        returns = agent._imagined_returns(doors, doors > 0, rl_tools.TorchNoise(0))
+        assert returns.action[:, [0, 2]].sum() == 0
+        assert returns.last_mask.float().mean(0).round().tolist() == [1, 0, 1, 0]
+    else:
         rollout = agent._rollout(features(state.latent).expand(200, -1), rl_tools.TorchNoise(0))
         assert (rollout.actions <= rollout.masks).all()
         assert rollout.actions[0, :, [1, 3]].sum(-1).mean() > 0.95
@@ -47,8 +53,19 @@ def test_looking_for_masks_costs_no_reset(train):
     assert with_masks.violations == 0 < without.violations
 
 
-def test_act_asks_for_the_mask_that_training_had(train):
-    agent = rl_tools.load_model(train("run.steps=2", env=Doors))
+def test_a_mask_may_also_be_observed_in_another_shape(train):
+    class OneHot(Doors):
+        def __init__(self):
+            super().__init__("observation")
+            self.observation_space["action_mask"] = spaces.MultiDiscrete([2] * 4)
+
+    assert rl_tools.evaluate(train("run.steps=2", env=OneHot), env=OneHot)["mean_length"] == 8
+
+
+def test_act_asks_for_the_mask_that_training_had(train, caplog):
+    dreamer = rl_tools.load_model(train("run.steps=2", env=Doors, name="dreamer"))
+    assert dreamer.act(Doors().reset()[0])[0] in range(4) and "obeys the masks that its world model" in caplog.text
+    agent = rl_tools.load_model(train("run.steps=2", "model.kind=control", env=Doors))
     with pytest.raises(UserError, match="pass action_mask="):
         agent.act(Doors().reset()[0])
     masks = np.tile(np.eye(4, dtype=bool), (25, 1))

@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -7,7 +9,7 @@ import torch
 
 import rl_tools
 from rl_tools.data.sources import open_source
-from tests.rl_tools.worlds import Bandit, Doors, Robot, Slider
+from tests.rl_tools.worlds import Bandit, Doors, Fixed, Robot, Slider
 from trainkeel import open_checkpoint
 from trainkeel.errors import UserError
 
@@ -38,6 +40,51 @@ def test_collect_writes_what_the_environment_did(main, capsys, tmp_path):
         env.state = np.float64(observed[0])
         assert actions.tolist() == list(map(lean, observed[:-1]))
         np.testing.assert_allclose([env.step(action)[0] for action in actions], observed[1:], atol=1e-5)
+
+
+def test_collect_keeps_complete_episodes_and_replaces_no_file(tmp_path):
+    steps = iter(range(25))
+    arguments = {
+        "out": tmp_path / "x.npz",
+        "env": Slider,
+        "policy": lambda obs: 0.0 if next(steps, None) is not None else (obs, {}),
+    }
+    with pytest.raises(UserError, match="the policy must return one action"):
+        rl_tools.collect(**arguments)
+    assert np.load(tmp_path / "x.npz")["actions"].shape == (20, 1)
+    with pytest.raises(UserError, match="never replaced"):
+        rl_tools.collect(**arguments)
+
+
+def test_keys_with_slashes_and_digits_survive_the_file(train, tmp_path):
+    box = gym.spaces.Box(-1, 1, (2,))
+    space = gym.spaces.Dict({"arm/position": box, "legs": gym.spaces.Dict({"0": box, "1": box})})
+    rl_tools.collect(out=tmp_path / "x.npz", policy="random", env=lambda: Fixed(space))
+    assert (
+        rl_tools.load_model(train("data.offline=true", "run.steps=1", data=tmp_path / "x.npz")).observations.space
+        == space
+    )
+
+
+def test_a_guessed_range_of_actions_keeps_its_units(train):
+    data = {"observations": np.float32([[0]] * 7), "actions": np.float32([0.2, 0.6] * 3), "rewards": np.ones(6)}
+    run = train("model.kind=control", "data.offline=true", "run.steps=1", data=data)
+
+    class Watched(Slider):
+        def step(self, action):
+            assert 0.2 <= action[0] <= 0.6
+            return super().step(action)
+
+    assert rl_tools.evaluate(run, env=Watched)["mean_length"] == 10
+    with pytest.raises(UserError, match=r"acted in Box.*train it offline with this env.id"):
+        train("model.kind=control", f"run.init_from={run}", env=Slider, name="online")
+
+
+def test_a_loaded_agent_does_not_import_code_unasked(train):
+    agent = rl_tools.load_model(train("env.id=tests.rl_tools.worlds:Slider", "run.steps=1"))
+    with pytest.raises(UserError, match="allow_code=True"):
+        rl_tools.evaluate(agent)
+    assert rl_tools.evaluate(agent, allow_code=True)["mean_length"] == 10
 
 
 def test_nested_spaces_and_masks_survive_the_file(train, tmp_path):
@@ -86,6 +133,7 @@ def test_offline_learning_improves_on_random_data_without_an_environment(train, 
 @pytest.mark.parametrize("offline", [False, True])
 def test_a_continued_run_equals_a_straight_one(train, demos, kind, offline):
     keys = f"model.kind={kind}", f"data.source={demos}", f"data.offline={offline}", "loss.exploration=0.1"
+    keys += ("loss.imagined_share=0.5",) * (kind == "control")
     train(*keys, "run.steps=7")
     resumed, straight = train(*keys, "run.steps=14"), train(*keys, "run.steps=14", name="straight")
     torch.testing.assert_close(
@@ -103,7 +151,7 @@ def test_a_run_continues_only_on_its_own_data(train, demos, cartpole):
 
 def test_the_action_repeat_follows_the_data_unless_it_was_asked_for(demos, tmp_path):
     keys = ["env.id=CartPole-v1", f"data.source={demos}", "run.steps=1", "eval.episodes=1", "eval.open_loop=0"]
-    with pytest.raises(UserError, match=r"env.action_repeat=2, but .*demos.npz holds each action for 1 frames"):
+    with pytest.raises(UserError, match=r"env.action_repeat=2, but .*demos.npz was logged with an action repeat of 1"):
         rl_tools.train(tmp_path / "run", preset="cpu-control", overrides=[*keys, "env.action_repeat=2"])
     rl_tools.train(tmp_path / "run", preset="cpu-control", overrides=keys)
     assert rl_tools.load_model(tmp_path / "run").config.env.action_repeat == 1
@@ -147,3 +195,11 @@ def test_an_agent_with_other_modules_is_not_exported_as_a_plain_one(cartpole, tm
     agent.rssm.__class__ = type("Mine", (type(agent.rssm),), {})
     with pytest.raises(UserError, match="modules of your own"):
         rl_tools.export(agent, tmp_path / "export")
+
+
+def test_the_manuals_loop_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[3] / "docs/rl-tools/using.md").read_text()
+    (loop,) = [code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "Learner" in code]
+    exec(loop, {"gym": gym, "rl_tools": rl_tools})
+    assert rl_tools.load_model("mine").scales.batches == 1

@@ -67,7 +67,7 @@ class EnvConfig:
     log_info: dict[str, Literal["last", "sum", "mean", "max", "min"]] = field(default_factory=dict)
     # Whether a seed and the actions reproduce an episode; null asks the environment's metadata.
     replayable: bool | None = None
-    action_masks: bool = fixed(True)  # Whether a new agent obeys an `action_mask` in the observation or in `info`.
+    action_masks: bool = True  # Whether a new agent obeys an `action_mask` in the observation or in `info`.
 
     def __post_init__(self) -> None:
         require(not (self.single and self.replayable), "replayable", "cannot be true with env.single")

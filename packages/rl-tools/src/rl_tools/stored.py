@@ -13,7 +13,7 @@ from rl_tools.envs.making import foreign_code
 from rl_tools.models.agent import Agent
 from rl_tools.spaces.trees import build_space, describe_space
 from trainkeel.checkpoints import write_export
-from trainkeel.commands import StoredModel, Weights
+from trainkeel.commands import StoredModel, Weights, untrusted_code
 from trainkeel.config import Overrides, flatten, load_config, named_keys, to_dict
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
@@ -21,7 +21,7 @@ from trainkeel.io import PathLike
 PACKAGE = "rl-tools"
 # The keys that `eval` and `play` may override. Any other key would do nothing, or change what the agent sees.
 ENV_KEYS = ("id", "kwargs", "wrappers", "action_repeat", "time_limit", "log_info")
-POOL_KEYS = ("count", "single", "workers", "max_seconds")
+POOL_KEYS = ("count", "single", "workers", "max_seconds", "action_masks")
 EVAL_KEYS = ("episodes", "count", "seed", "greedy", "deterministic", "max_actions")
 CHANGEABLE = (*(f"eval.{key}" for key in EVAL_KEYS), "run.device", *(f"env.{key}" for key in ENV_KEYS + POOL_KEYS))
 
@@ -29,8 +29,7 @@ CHANGEABLE = (*(f"eval.{key}" for key in EVAL_KEYS), "run.device", *(f"env.{key}
 def describe(agent: Agent) -> dict[str, Any]:
     """Return the metadata that a checkpoint needs, besides its config and weights, to rebuild its agent."""
     pair = {"observation": describe_space(agent.observations.space), "action": describe_space(agent.actions.space)}
-    masks = {} if agent.action_masks is None else {"action_masks": agent.action_masks}
-    return {"package": PACKAGE, "version": Stored.version, "spaces": pair, **masks}
+    return {"package": PACKAGE, "version": Stored.version, "spaces": pair, "action_masks": agent.action_masks}
 
 
 class Stored(StoredModel[TrainConfig]):
@@ -69,6 +68,7 @@ class Stored(StoredModel[TrainConfig]):
     def agent(self) -> Agent:
         agent = _build(self.config, self.info)
         agent.load_state_dict(self.read("agent"))
+        agent.is_loaded = True
         return agent.eval()
 
 
@@ -77,17 +77,21 @@ class InMemory:
 
     step = env_steps = None
 
-    def __init__(self, agent: Agent, overrides: Overrides) -> None:
+    def __init__(self, agent: Agent, overrides: Overrides, allow_code: bool) -> None:
         self._agent, self.named = agent, named_keys(overrides)
+        self.allow_code = allow_code or not agent.is_loaded
         self.inputs: list[object] = []
         if idle := sorted(key for key in self.named if not key.startswith(CHANGEABLE)):
             raise UserError(f"{idle[0]} cannot change in this command; only {', '.join(CHANGEABLE)} can")
         # A plain AgentConfig names no environment.
         known = {"env": {"id": None}}, to_dict(agent.config), {"env.image_size": agent.observations.image_size}
-        self.config = load_config(TrainConfig, *known, {"run.device": str(agent.device)}, overrides=overrides)
+        self.trained = load_config(TrainConfig, *known)
+        self.config = load_config(TrainConfig, self.trained, {"run.device": str(agent.device)}, overrides=overrides)
 
     def refuse_unnamed_code(self, keys: Iterable[str]) -> None:
-        """Allow all code, since the caller made this agent's config."""
+        for key in keys:
+            if not self.allow_code and key not in self.named and (code := foreign_code(self.config.env)[key]):
+                raise untrusted_code("this loaded agent", f"{key}={code[0]}")
 
     def agent(self) -> Agent:
         """Return a copy, so that moving it to another device leaves the caller's agent alone."""
@@ -100,11 +104,18 @@ class InMemory:
             raise UserError(
                 "this agent has modules of your own, which load_model could not rebuild; save its state_dict"
             )
+        if broken := [name for name, x in agent.state_dict().items() if not x.isfinite().all()]:
+            raise UserError(f"this agent's {broken[0]} is not finite; a batch held such a value, or training diverged")
         config["run"] |= {"init_from": None, "wandb": None}
         return write_export(out, {"agent": agent, **files}, step=0, metrics={}, identity={}, config=config, info=info)
 
 
 Model = Stored | InMemory
+
+
+def learned_without_environment(model: Model) -> bool:
+    """Say whether an agent's spaces come from its logged data, so that its range of actions may be a guess."""
+    return model.trained.data.offline and model.trained.env.id is None
 
 
 def open_model(
@@ -115,14 +126,14 @@ def open_model(
         return Stored(path, checkpoint, weights, overrides, CHANGEABLE, allow_code)
     if checkpoint not in ("best", "last") or weights == "ema":
         raise UserError("an Agent has only its present weights; leave out checkpoint= and weights=")
-    return InMemory(path, overrides)
+    return InMemory(path, overrides, allow_code)
 
 
 def _build(config: TrainConfig, info: Mapping[str, Any]) -> Agent:
     """Return a new agent for a config and the result of `describe`."""
     observations, actions = (build_space(info["spaces"][name]) for name in ("observation", "action"))
     with torch.random.fork_rng(devices=[]):  # Loading must not advance the caller's generator.
-        return Agent(config, observations, actions, config.env.image_size, action_masks=info.get("action_masks"))
+        return Agent(config, observations, actions, config.env.image_size, action_masks=info.get("action_masks", False))
 
 
 def _structure(agent: Agent) -> list[object]:

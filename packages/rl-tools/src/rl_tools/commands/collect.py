@@ -1,10 +1,9 @@
 """The `collect` command."""
 
-import copy
 import inspect
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -14,15 +13,16 @@ from gymnasium import Space
 from rl_tools.commands.evaluate import episode_config, open_agent
 from rl_tools.config import TrainConfig, train_config
 from rl_tools.data.arrays import write_episodes
-from rl_tools.data.episodes import Episode, map_leaves
+from rl_tools.data.episodes import Episode
+from rl_tools.data.recording import Policy, play_and_record
 from rl_tools.envs.making import EnvSource, with_source
 from rl_tools.envs.pool import Pool
 from rl_tools.evaluation.episodes import Summary, episode_seeds, score_episodes
 from rl_tools.models.agent import Agent
 from rl_tools.models.noise import TorchNoise
 from rl_tools.spaces.actions import Actions
-from rl_tools.spaces.masks import MASK, find_mask, read_mask
-from rl_tools.spaces.trees import SUPPORTED, assemble, leaves, pick
+from rl_tools.spaces.masks import MASK, read_mask
+from rl_tools.spaces.trees import SUPPORTED, leaves
 from rl_tools.stored import CHANGEABLE, Model, open_model
 from trainkeel.commands import Weights, find_factory, is_factory
 from trainkeel.config import Overrides, Sources, as_list, named_keys
@@ -31,7 +31,6 @@ from trainkeel.io import PathLike, check_output
 from trainkeel.seeding import derive_seed, seeded
 
 log = logging.getLogger(__name__)
-Policy = Callable[[Any, Any], Any]  # From an observation and its action mask, or None, to an action.
 PolicyMaker = Callable[[int], Policy]  # From an episode's seed to the policy for that episode.
 
 
@@ -53,7 +52,7 @@ def collect(
 
     Args:
         path: A run folder, a checkpoint, an export or an `Agent`. Leave it out to use `policy`.
-        out: The .npz file to write.
+        out: The .npz file to write. It must not exist.
         policy: A function from an observation to an action, its name as `module:function`, or `random`. A class is
             instantiated anew for each episode. A parameter named `action_mask` receives the environment's mask.
         episodes: The number of episodes to play.
@@ -87,13 +86,23 @@ def collect(
         settings, inputs = stored.config, stored.inputs
         playing = _open_trained(stored, env)
     out = check_output(out, ".npz", inputs=inputs)
+    if out.is_file():
+        raise UserError(f"{out} exists, and recorded episodes are never replaced; choose another --out")
     seeds = episode_seeds(episode_config(settings, named_keys(overrides), episodes), "collect")
+    played: list[tuple[Episode, Summary]] = []
     with playing as (pool, make_policy):
-        _refuse_other_spaces(pool.info.observation_space)
-        limit = math.inf if pool.info.has_time_limit else settings.eval.max_actions
-        played = [_play(pool, make_policy(seed), seed, limit) for seed in seeds]
         spaces = pool.info.observation_space, pool.info.action_space
-    write_episodes(out, [episode for episode, _ in played], spaces, settings.env.action_repeat)
+        _refuse_other_spaces(spaces[0])
+        limit = math.inf if pool.info.has_time_limit else settings.eval.max_actions
+        try:
+            for seed in seeds:
+                played.append(play_and_record(pool, make_policy(seed), seed, limit))
+        finally:
+            # Episodes on a robot are costly, so an error or Ctrl-C keeps those that are complete.
+            if played:
+                write_episodes(out, [episode for episode, _ in played], spaces, settings.env.action_repeat)
+            if 0 < len(played) < episodes:
+                log.warning("the first %d of %d episodes are complete, and are in %s", len(played), episodes, out)
     summaries = [summary for _, summary in played]
     returns = [summary["score"] for summary in summaries]
     return score_episodes(summaries) | {"episodes": episodes, "returns": returns, "path": out}
@@ -101,7 +110,7 @@ def collect(
 
 def _policy_config(preset: str | None, config: Sources, overrides: Overrides, env: EnvSource) -> TrainConfig:
     named = named_keys(overrides)
-    if idle := sorted(key for key in named if not key.startswith((*CHANGEABLE, "env.action_masks"))):
+    if idle := sorted(key for key in named if not key.startswith(CHANGEABLE)):
         raise UserError(f"{idle[0]} has no effect on collect; only the env. and eval. keys do")
     if not (preset or as_list(config) or env or "env.id" in named):
         raise UserError("name the policy's environment, such as env.id=MountainCar-v0")
@@ -152,8 +161,11 @@ def _open_policy(
             if isinstance(policy, str):
                 return _random_policy(actions, seed)
             function: Any = policy() if inspect.isclass(policy) else policy
-            if "action_mask" in inspect.signature(function).parameters:
+            takes_mask = inspect.signature(function).parameters.get(MASK)
+            if takes_mask and actions.masked:
                 return lambda obs, mask: function(obs, action_mask=mask)
+            if takes_mask and takes_mask.default is takes_mask.empty:
+                raise UserError(f"the policy takes {MASK}, but the environment's first reset gives none")
             return lambda obs, _: function(obs)
 
         yield pool, make_policy
@@ -177,46 +189,3 @@ def _refuse_other_spaces(space: Space[Any]) -> None:
         if not isinstance(leaf, SUPPORTED):
             name = "/".join(map(str, route)) or "itself"
             raise UserError(f"the observation {name} is a {type(leaf).__name__}, not numbers; drop it in a wrapper")
-
-
-def _play(pool: Pool, policy: Policy, seed: int, limit: float) -> tuple[Episode, Summary]:
-    """Play one episode in environment 0, of at most `limit` actions."""
-
-    def call(*arguments: Any) -> Any:
-        return pool.call({0: arguments})[0]
-
-    row, layout = call("reset", seed), Actions(pool.info.action_space)
-    observations, rewards, masks = [], [], []
-    actions: list[Any] = []
-    while True:
-        obs, info_mask = call("observed")
-        observations.append(_as_arrays(obs, pool.info.observation_space, "the observation"))
-        if MASK in row and find_mask(obs) is None:
-            masks.append(row[MASK])
-        if row["is_last"] or len(actions) >= limit:
-            break
-        action = policy(copy.deepcopy(obs), find_mask(obs, {MASK: info_mask}))
-        try:
-            layout.from_one(action)
-        except UserError as error:
-            raise UserError(f"the policy returned {str(action)[:40]}: {error}") from None
-        actions.append(_as_arrays(action, layout.space, "the action"))
-        row = call("apply", action)
-        rewards.append(row["reward"])
-    if not row["is_last"]:
-        log.warning("an episode was cut at eval.max_actions=%d; consider env.time_limit", len(actions))
-    stacked_masks = np.stack(masks) if masks else None
-    episode = Episode(
-        "", _stacked(observations), _stacked(actions), np.array(rewards), bool(row["is_terminal"]), stacked_masks
-    )
-    return episode, call("summary")
-
-
-def _as_arrays(value: Any, space: Space[Any], what: str) -> Any:
-    """Copy a value of a space, with an array for each leaf. An environment may reuse its own arrays."""
-    arrays = (np.array(pick(value, route, what)).reshape(leaf.shape or ()) for route, leaf in leaves(space))
-    return assemble(space, arrays)
-
-
-def _stacked(values: Sequence[Any]) -> Any:
-    return map_leaves(lambda *parts: np.stack(parts), *values)

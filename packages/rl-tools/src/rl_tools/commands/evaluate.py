@@ -12,7 +12,7 @@ from rl_tools.evaluation.episodes import Summary, episode_seeds, play_episodes, 
 from rl_tools.models.agent import Agent
 from rl_tools.models.observations import Observations
 from rl_tools.spaces.actions import Actions
-from rl_tools.stored import Model, open_model
+from rl_tools.stored import Model, learned_without_environment, open_model
 from trainkeel.commands import Weights
 from trainkeel.config import Overrides, refuse_idle
 from trainkeel.errors import UserError
@@ -69,7 +69,15 @@ def open_agent(stored: Model, count: int, source: EnvSource, render: bool = Fals
             raise UserError(f"the agent {agent.observations}, but in env.id={config.id} an agent {observations}")
         if (actions.continuous, actions.classes) != (agent.actions.continuous, agent.actions.classes):
             raise UserError(f"the agent acts in {agent.actions.space}, but env.id={config.id} takes {actions.space}")
-        actions.masked = agent.actions.masked
+        if learned_without_environment(stored):
+            # Its actions keep the units of its data, instead of being stretched to the bounds of this environment.
+            if not agent.actions.lies_within(actions):
+                advice = "train it with this env.id, whose spaces it then takes"
+                raise UserError(
+                    f"the agent acts in {agent.actions.space}, but env.id={config.id} takes {actions.space}; {advice}"
+                )
+            actions = agent.actions
+        actions.masked = agent.actions.masked = agent.actions.masked and config.action_masks
         pool.connect(observations, actions)
         yield agent, pool
 

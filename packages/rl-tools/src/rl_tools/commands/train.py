@@ -106,7 +106,7 @@ def _with_action_repeat(logged: Source, preset: str | None, config: Sources, ove
     if settings.env.action_repeat == repeat:
         return settings
     if "env.action_repeat" in user_keys(config, overrides):
-        frames = f"{logged.name} holds each action for {repeat} frames"
+        frames = f"{logged.name} was logged with an action repeat of {repeat}"
         raise UserError(f"env.action_repeat={settings.env.action_repeat}, but {frames}; the two must agree")
     log.info("env.action_repeat is %d, as in %s", repeat, logged.name)
     return train_config(preset, [*as_list(config), {"env": {"action_repeat": repeat}}], overrides)

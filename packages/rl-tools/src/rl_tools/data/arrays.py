@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -17,20 +18,23 @@ from trainkeel.io import open_npz, parse_json, to_json, write_npz
 
 log = logging.getLogger(__name__)
 VERSION = 1
+FLAT = "the steps of all episodes follow each other on the first axis"
 # Our name for each array, and the names that other tools give it.
 NAMES = {
     "observations": ("obs",),
     "next_observations": ("next_obs",),
     "actions": ("acts",),
     "rewards": ("rews",),
-    "terminations": ("terminals", "terminated"),
-    "truncations": ("timeouts", "truncated"),
+    "terminations": ("terminals", "terminal", "terminated", "terminateds"),
+    "truncations": ("timeouts", "timeout", "truncated", "truncateds"),
+    "dones": ("done",),
     MASK: ("action_masks",),
     "action_repeat": (),
     "about": (),
 }
 OUR_NAME = {other: ours for ours, others in NAMES.items() for other in (ours, *others)}
-AMBIGUOUS = ("done", "dones")
+# These mark where episodes end, but not whether they end in a terminal state.
+AMBIGUOUS = ("dones", "done", "episode_starts", "episode_ends", "is_first", "is_last")
 
 
 def write_episodes(path: Path, episodes: Sequence[Episode], spaces: Spaces, action_repeat: int) -> None:
@@ -55,7 +59,7 @@ def write_episodes(path: Path, episodes: Sequence[Episode], spaces: Spaces, acti
 def read_episodes(path: Path) -> Episodes:
     """Read the episodes of an .npz file. Arrays with other names than those in `NAMES` are not read."""
     with open_npz(path) as npz:
-        wanted = [key for key in npz.members if key.lower().partition("/")[0] in (*OUR_NAME, *AMBIGUOUS)]
+        wanted = [key for key in npz.members if key.lower().partition("/")[0] in OUR_NAME]
         npz.check_size(sum(npz.header(key).nbytes for key in wanted), "its episodes", "; split it into several files")
         arrays = dict.fromkeys(npz.members) | {key: npz.read(key) for key in wanted}
     return episodes_from(arrays, str(path))
@@ -66,21 +70,27 @@ def episodes_from(given: Mapping[str, Any], name: str) -> Episodes:
     arrays = _by_our_names(given, name)
     rewards = _column(arrays, "rewards", name, None)
     steps = len(rewards)
-    terminal, truncated = (_flags(arrays, key, name, steps) for key in ("terminations", "truncations"))
     if (count := _length(arrays["actions"], "actions", name)) != steps:
         raise UserError(f"{name} has {count} actions but {steps} rewards")
-    is_end = terminal | truncated | (np.arange(steps) == steps - 1)
+    terminal, truncated, done = (_flags(arrays, key, name, steps) for key in ("terminations", "truncations", "dones"))
+    if "terminations" not in arrays:
+        terminal = done & ~truncated
+    is_end = terminal | truncated | done | (np.arange(steps) == steps - 1)
     observed = {"observations": arrays["observations"]} | ({MASK: arrays[MASK]} if MASK in arrays else {})
     count = _length(observed, f"observations and {MASK}" if MASK in arrays else "observations", name)
     following = arrays.get("next_observations")
     if count == steps and following is not None:
-        is_end |= _is_break(arrays["observations"], following, name)
+        breaks = _is_break(arrays["observations"], following, name) & ~is_end
+        if breaks.any():
+            why = "the next row does not continue from next_observations"
+            log.warning("%s: episodes are also ended after %d of %d steps, where %s", name, breaks.sum(), steps, why)
+        is_end |= breaks
     if count not in (steps, steps + is_end.sum()):
         expected = (
             f"{steps + is_end.sum()}, one more for each episode that terminations or truncations ends, or {steps}"
         )
         raise UserError(f"{name} has {count} observations for {steps} steps; expected {expected}")
-    episodes, lost = [], 0
+    episodes = []
     for number, (first, end) in enumerate(pairwise([0, *(np.flatnonzero(is_end) + 1)])):
         terminated = bool(terminal[end - 1])
         if count > steps:
@@ -92,13 +102,15 @@ def episodes_from(given: Mapping[str, Any], name: str) -> Episodes:
                 map_leaves(_set_last, seen["observations"], _take(following, end - 1))
         else:
             seen = _take(observed, slice(first, end))
-            end, lost = end - 1, lost + 1
+            end -= 1
         if end > first:
             taken = _take(arrays["actions"], slice(first, end))
             label = f"{name}, episode {number}"
             episodes.append(Episode(label, seen["observations"], taken, rewards[first:end], terminated, seen.get(MASK)))
-    if lost:
-        log.warning("%s lacks the final observation of %d episodes, so their last steps are left out", name, lost)
+    if count == steps and following is None:
+        kept = f"{terminal.sum()} terminal steps are taken to change nothing"
+        lost = f"the last steps of {(is_end & ~terminal).sum()} other episodes are left out"
+        log.warning("%s lacks each episode's final observation, so %s, and %s", name, kept, lost)
     return Episodes(name, episodes, _spaces(arrays, name), _action_repeat(arrays, name))
 
 
@@ -110,17 +122,31 @@ def _by_our_names(given: Mapping[str, Any], name: str) -> dict[str, Any]:
         if ours := OUR_NAME.get(first.lower()):
             if spellings.setdefault(ours, first) != first:
                 raise UserError(f"{name} has both {spellings[ours]} and {first}; keep one of them")
+            if any(other.startswith(f"{key}/") for other in given):
+                raise UserError(f"{name} has both {key} and arrays within it; keep one or the other")
+            *parents, last = ours, *route
             branch = arrays
-            for parent in [ours, *route][:-1]:
+            for parent in parents:
                 branch = branch.setdefault(parent, {})
-            branch[[ours, *route][-1]] = map_leaves(np.asarray, value)
+            try:
+                branch[last] = map_leaves(np.asarray, value)
+            except ValueError:
+                raise UserError(f"{name}: the rows of {key} differ in shape; {FLAT}") from None
     if missing := [key for key in ("observations", "actions", "rewards") if key not in arrays]:
         raise UserError(f"{name} has no array named {missing[0]}; it holds {', '.join(list(given)[:10]) or 'nothing'}")
     done = [key for key in given if key.lower() in AMBIGUOUS]
-    if done and "terminations" not in arrays:
-        advice = "rename it to terminations if these are terminal states, or to truncations if they are time limits"
+    if done and not {"terminations", "truncations"} & arrays.keys():
+        advice = "mark the steps into terminal states as terminations, and those that reach a time limit as truncations"
         raise UserError(f"{name}: {done[0]} does not say how the episodes ended; {advice}")
+    if unread := [key for key in given if key.lower().partition("/")[0] not in OUR_NAME]:
+        _report_unread(", ".join(unread))
     return {key: _with_tuples(value) for key, value in arrays.items()}
+
+
+@cache
+def _report_unread(names: str) -> None:
+    """Name the arrays that are not read, once for all the files of a folder."""
+    log.warning("data.source: these arrays are not read: %s", names)
 
 
 def _with_tuples(tree: Any) -> Any:
@@ -144,7 +170,9 @@ def _column(arrays: Mapping[str, Any], key: str, name: str, steps: int | None) -
     x = np.asarray(arrays[key])
     if x.dtype.kind not in "biuf" or not x.ndim or x.size != len(x) or steps not in (None, len(x)):
         expected = "each step" if steps is None else f"each of {steps} steps"
-        raise UserError(f"{name}: {key} is {x.dtype} of the shape {x.shape}; expected one number for {expected}")
+        raise UserError(
+            f"{name}: {key} is {x.dtype} of the shape {x.shape}; expected one number for {expected}; {FLAT}"
+        )
     return x.reshape(-1)
 
 
@@ -160,9 +188,9 @@ def _is_break(observations: Any, following: Any, name: str) -> NDArray[np.bool_]
     now, then = (dict(named_leaves(tree, "")) for tree in (observations, following))
     if {key: x.shape for key, x in now.items()} != {key: x.shape for key, x in then.items()}:
         raise UserError(f"{name}: observations and next_observations differ in their names or shapes")
-    differs = [
-        (now[key][1:] != then[key][:-1].astype(now[key].dtype)).any(tuple(range(1, now[key].ndim))) for key in now
-    ]
+    # The two arrays may have been saved at different precisions.
+    same = [np.isclose(now[key][1:], then[key][:-1], rtol=1e-3, atol=1e-6) for key in now]
+    differs = [~x.all(tuple(range(1, x.ndim))) for x in same]
     return np.append(np.any(differs, 0), True)
 
 

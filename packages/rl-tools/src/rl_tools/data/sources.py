@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ def open_source(data: Any) -> Source:
 
 
 def _open_path(path: Path) -> Source:
+    if path.suffix in (".hdf5", ".h5", ".arrow"):
+        raise UserError(f"data.source={path} is no .npz file; for a Minari data set, name its folder")
     if path.is_file():
         return read_episodes(path)
     if (path / "checkpoints").is_dir() or (path / MANIFEST).is_file():
@@ -42,7 +45,9 @@ def _open_path(path: Path) -> Source:
         if not files:
             raise UserError(f"data.source={path} holds no .npz file, and is neither a run nor a Minari data set")
     elif not (files := [Path(name) for name in glob.glob(str(path))]):  # noqa: PTH207
-        raise UserError(f"data.source={path} does not exist; if it is a Minari id, get it with `minari download`")
+        is_id = re.search(r"-v\d+$", path.name)
+        advice = "get it with `minari download`" if is_id else "name one file, a folder, or a pattern such as 'a*.npz'"
+        raise UserError(f"data.source={path} does not exist; {advice}")
     return _joined(str(path), [read_episodes(file) for file in sorted(files)])
 
 

@@ -21,7 +21,7 @@ from rl_tools.config import EnvConfig
 from rl_tools.envs.making import EnvSource, make_env
 from rl_tools.models.observations import Observations
 from rl_tools.spaces.actions import Actions
-from rl_tools.spaces.masks import MASK, find_mask, read_mask
+from rl_tools.spaces.masks import FLAT_MASK, MASK, find_mask, read_mask
 from trainkeel.errors import UserError, suggestion
 from trainkeel.training import WorkerLost
 
@@ -158,7 +158,7 @@ class Task:
         self._last_obs = obs
         arrays = self._observations.convert(obs, self._observations.inputs) if self._observations else {}
         if self._actions.masked:
-            arrays[MASK] = self._mask(obs, last).astype(arrays[MASK].dtype if MASK in arrays else bool)
+            arrays[FLAT_MASK] = self._mask(obs, last)
         elif self._may_warn_of_masks and self._actions.classes and find_mask(obs, self._last_info) is not None:
             self._may_warn_of_masks = False
             _warn_of_ignored_masks()

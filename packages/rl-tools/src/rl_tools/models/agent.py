@@ -1,7 +1,8 @@
 """The Dreamer agent: a recurrent world model with an actor and a critic."""
 
 import dataclasses
-from functools import partial
+import logging
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from gymnasium import Space
 from torch import Tensor
 
-from rl_tools.models.base import IS_LOGGED, Average, BaseAgent, Batch, Forward, move_towards
+from rl_tools.models.base import ASK_FOR_MASK, IS_LOGGED, Average, BaseAgent, Batch, Forward, move_towards
 from rl_tools.models.behaviour import Behaviour, Rollout
 from rl_tools.models.coders import Decoder, Encoder
 from rl_tools.models.config import AgentConfig
@@ -24,6 +25,13 @@ from rl_tools.models.representation import Prototypes, barlow, infonce
 from rl_tools.models.rssm import RSSM, Latent, Start, features, kl_losses
 from rl_tools.spaces.masks import MASK
 from trainkeel.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+@cache
+def _warn_of_missing_mask() -> None:
+    log.warning("%s; until then it obeys the masks that its world model predicts, which may be wrong", ASK_FOR_MASK)
 
 
 class Agent(BaseAgent):
@@ -108,6 +116,12 @@ class Agent(BaseAgent):
         action_noise = [] if noise is None else actor.draw_noise(noise, len(latent.deter))
         return actor.action_from(actor(features(latent)), action_noise, mask)
 
+    def _mask_if_none_is_given(self, latent: Latent) -> Tensor:
+        if not self.predicts_masks:
+            return super()._mask_if_none_is_given(latent)
+        _warn_of_missing_mask()
+        return likely_mask(self.allowed(features(latent)), self.actions.classes)
+
     def imagine_step(self, latent: Latent, action: Tensor, noise: Noise) -> tuple[Latent, dict[str, Tensor]]:
         rssm = self.rssm
         gumbel = noise.gumbel((rssm.K, len(action) * rssm.S))
@@ -158,6 +172,7 @@ class Agent(BaseAgent):
         Returns:
             The losses, statistics for the log, the posterior states, and the updated percentiles of the returns.
         """
+        self.check_batch(batch)
         noise, config = noise or TorchNoise(device=self.device), self.config.loss
         embedding, latent, logits = self._observe(batch, start, noise)
         states = features(latent)

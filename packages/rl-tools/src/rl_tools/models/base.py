@@ -11,17 +11,18 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rl_tools.models.config import AgentConfig
-from rl_tools.models.noise import Noise, NoNoise, TorchNoise
-from rl_tools.models.observations import Observations
+from rl_tools.models.noise import Noise, NoNoise, SharedNoise, TorchNoise
+from rl_tools.models.observations import FLAGS, Observations
 from rl_tools.models.rssm import Latent, Start
 from rl_tools.spaces.actions import Actions
-from rl_tools.spaces.masks import MASK, find_mask, observes_mask, read_mask
-from trainkeel.errors import UserError
+from rl_tools.spaces.masks import FLAT_MASK, MASK, find_mask, observes_mask, read_mask
+from trainkeel.errors import RunError, UserError
 from trainkeel.torch import to_device
 
 Batch = Mapping[str, Tensor]
 Average = Callable[[Tensor], Tensor]  # Returns a tensor's mean over the training processes.
 IS_LOGGED = "is_logged"  # The optional entry of a batch that marks the rows whose actions the actor should imitate.
+ASK_FOR_MASK = f'this agent was trained with action masks; pass {MASK}=info["{MASK}"] to act'
 
 
 class ActState(NamedTuple):
@@ -62,10 +63,14 @@ class BaseAgent(nn.Module, ABC):
         action_masks: The argument of that name.
         predicts_masks: Whether the world model learns the action masks, which a batch must then hold.
         latent_classes: The number K of classes of each stochastic latent, or 0 if the agent is not recurrent.
+        future_groups: The number of models among which `imagine_step` divides its rows.
+        is_loaded: Whether the config comes from a stored model, and so may name anyone's code.
     """
 
     predicts_masks: bool
     latent_classes: int
+    future_groups = 1
+    is_loaded = False
 
     def __init__(
         self,
@@ -120,37 +125,56 @@ class BaseAgent(nn.Module, ABC):
             The action for `env.step`, and the state to pass with the next observation.
 
         Raises:
-            UserError: If the observation does not fit its space, the state has another number of environments, or an
-                agent that was trained with action masks gets none.
+            UserError: If the observation does not fit its space, the state has another number of environments, or a
+                control agent that was trained with action masks gets none.
+            RunError: If the action is not finite.
         """
         noise = NoNoise(self.device) if deterministic else noise or TorchNoise(device=self.device)
         rows, batched = self.observations.read(obs)
         count = len(next(iter(rows.values())))
         if state is not None and len(state.action) != count:
             raise UserError(f"the state is for {len(state.action)} environments, but the observation is for {count}")
-        mask = self._mask_to_obey(obs, action_mask, count)
         first = obs.get("is_first", False) if isinstance(obs, Mapping) else False
         rows["is_first"] = np.zeros(count, bool) | np.array(torch.as_tensor(first).tolist(), bool).reshape(-1)
         rows["action"] = np.zeros((count, self.actions.width), np.float32) if state is None else state.action
         latent = self.follow(rows, state.latent if state else None, noise)
+        mask = self._mask_to_obey(obs, action_mask, latent)
         action = self.policy(latent, None if greedy or deterministic else noise, mask)
         chosen = action.cpu().numpy()
+        if not np.isfinite(chosen).all():
+            raise RunError("the agent's action is not finite; its training has diverged")
         return self.actions.for_env(chosen if batched else chosen[0]), ActState(latent, action)
 
-    def _mask_to_obey(self, obs: Any, given: Any, count: int) -> Tensor | None:
+    def _mask_to_obey(self, obs: Any, given: Any, latent: Latent) -> Tensor | None:
         if given is None and self.actions.masked:
             given = find_mask(obs)
             if given is None:
-                raise UserError(f'this agent was trained with action masks; pass {MASK}=info["{MASK}"] to act')
-        return None if given is None else to_device(read_mask(given, self.actions, count), self.device)
+                return self._mask_if_none_is_given(latent)
+        return None if given is None else to_device(read_mask(given, self.actions, len(latent.deter)), self.device)
+
+    def _mask_if_none_is_given(self, latent: Latent) -> Tensor:
+        raise UserError(ASK_FOR_MASK)
+
+    def check_batch(self, batch: Batch) -> None:
+        """Refuse a batch whose names or shapes an update cannot use. This reads no value, so it waits for no device."""
+        names = [*FLAGS, "reward", "action", *(x.name for x in self.observations.inputs)]
+        if missing := [name for name in names if not isinstance(batch.get(name), Tensor)]:
+            raise UserError(f"a batch needs {missing[0]} as a torch tensor [B, T, ...]")
+        shape = (*batch["reward"].shape, self.actions.width)
+        if len(shape) != 3 or shape[1] < 2:
+            raise UserError(f"a batch needs reward as [B, T] with T of at least 2, got {shape[:-1]}")
+        if batch["action"].shape != shape:
+            layout = "its continuous entries in ±1, followed by its one-hot choices"
+            raise UserError(f"a batch needs action as {shape}, with {layout}; got {tuple(batch['action'].shape)}")
 
     def mask_in(self, rows: Mapping[str, Any]) -> Tensor | None:
         """Return the boolean action masks of replay rows or of a batch, or None if this agent obeys none."""
         if not self.actions.masked:
             return None
-        if MASK not in rows:
+        mask = rows.get(FLAT_MASK, rows.get(MASK))
+        if mask is None:
             raise UserError(f"this agent learns action masks, so a batch needs {MASK}, [B, T, discrete values]")
-        return to_device(rows[MASK], self.device) != 0
+        return to_device(mask, self.device) != 0
 
     @torch.no_grad()
     def imagine(
@@ -168,7 +192,8 @@ class BaseAgent(nn.Module, ABC):
                 that `act` chose is not taken, unless it is the first of `actions`.
             actions: One action for each step, as `env.step` takes it. Each may also be a stack of N actions: one for
                 each of N states, or N alternatives for a single state.
-            samples: The number of futures from which the mean and the spread are computed.
+            samples: The number of futures from which the mean and the spread are computed. It is rounded up to a
+                multiple of an ensemble's members. Stacked actions share their noise, which makes them comparable.
             noise: The source of randomness. The default is torch's global generator.
 
         Returns:
@@ -193,6 +218,7 @@ class BaseAgent(nn.Module, ABC):
         start = state.latent if isinstance(state, ActState) else state
         plan, stacked = self.actions.read_plan(actions)  # [steps, N, A]
         count = plan.shape[1]
+        samples += -samples % self.future_groups
         if len(start.deter) not in (1, count):
             raise UserError(f"the state is for {len(start.deter)} environments, but each action is for {count}")
 
@@ -200,7 +226,7 @@ class BaseAgent(nn.Module, ABC):
             """Repeat [N or 1, ...] to [samples·N, ...]."""
             return x.expand(samples, count, *x.shape[1:]).flatten(0, 1)
 
-        noise = noise or TorchNoise(device=self.device)
+        noise = SharedNoise(noise or TorchNoise(device=self.device), samples, count)
         latent = Latent(for_each_sample(start.stoch), for_each_sample(start.deter))
         means, stds = [], []
         for action in to_device(plan, self.device):

@@ -187,7 +187,7 @@ class LossConfig:
     exploration: float = fixed(0.0)
     cloning: float = at_least(1.0, 0)  # The weight with which the actor imitates the actions in data.source.
     # For control: the share of a batch in which the critic learns from imagined steps instead of real ones.
-    imagined_share: float = within(0.5, 0, 1)
+    imagined_share: float = within(0.0, 0, 1)
     target_entropy: float = within(-0.5, -4, 0.6)  # For control: the actor's entropy in each continuous entry, in nats.
     # For control: the actor's entropy in each discrete choice, as a share of the uniform distribution's.
     target_entropy_share: float = within(0.3, 0, 1)

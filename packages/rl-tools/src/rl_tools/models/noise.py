@@ -109,6 +109,26 @@ class NoNoise:
         return torch.zeros(shape, dtype=torch.int64, device=self.device)
 
 
+class SharedNoise:
+    """`Noise` for rows that are ordered as [samples, copies], in which all copies of a sample get the same numbers.
+
+    The rows are the first axis of a normal draw, and the start of the last axis of a Gumbel draw.
+    """
+
+    def __init__(self, source: Noise, samples: int, copies: int) -> None:
+        self.source, self.samples, self.copies = source, samples, copies
+
+    def gumbel(self, shape: tuple[int, ...]) -> Tensor:
+        drawn = self.source.gumbel((shape[0], self.samples, 1, shape[1] // (self.samples * self.copies)))
+        return drawn.expand(-1, -1, self.copies, -1).reshape(shape)
+
+    def normal(self, shape: tuple[int, ...]) -> Tensor:
+        return self.source.normal((self.samples, *shape[1:])).repeat_interleave(self.copies, 0)
+
+    def integers(self, high: int, shape: tuple[int, ...]) -> Tensor:
+        return self.source.integers(high, shape)
+
+
 def log_unimix(logits: Tensor, unimix: float, dim: int = -1) -> Tensor:
     """Return the log-probabilities of softmax(logits), mixed with a share `unimix` of the uniform distribution."""
     if unimix == 0:

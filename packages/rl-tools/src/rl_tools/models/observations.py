@@ -14,7 +14,7 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from rl_tools.models.config import ModelConfig, Scales
-from rl_tools.spaces.trees import SUPPORTED, Route, choices, leaves, pick
+from rl_tools.spaces.trees import SUPPORTED, Route, choices, leaves, pick, pick_numbers
 from trainkeel.errors import UserError
 
 MIN_SIDE = 16  # A grid with a shorter side is treated as a vector.
@@ -154,9 +154,7 @@ class Observations:
 
 def _pick_array(obs: Any, x: Input) -> NDArray[Any]:
     value = pick(obs, x.route, "the observation")
-    array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-    if array.dtype.kind not in "biuf":
-        raise UserError(f"the observation {x.key} is {str(value)[:40]!r}, not numbers")
+    array = pick_numbers(obs, x.route, "the observation")
     # The value under a mask is a filler, not a reading, so it counts as NaN.
     return np.where(value.mask, np.nan, array) if np.ma.is_masked(value) else array
 

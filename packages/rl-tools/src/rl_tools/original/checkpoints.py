@@ -98,15 +98,24 @@ def _names(agent: Agent) -> dict[str, str]:
 def original_state_dict(agent: Agent) -> dict[str, Tensor]:
     """Get an agent's tensors with the names and shapes of the original R2-Dreamer code.
 
+    The networks for action masks and for the exploration bonus are left out.
+
     Args:
-        agent: Any agent.
+        agent: A Dreamer agent.
 
     Returns:
         Views of the agent's tensors, so writing to one changes the agent.
+
+    Raises:
+        UserError: If it is the control agent.
     """
+    if not agent.is_recurrent:
+        raise UserError("the original has no agent like model.kind=control")
     names, tensors = _names(agent), {}
     single = {"behaviour.return_range": "return_ema.ema_vals", "pro.prototypes": "_prototypes"}
     for name, x in agent.state_dict().items():
+        if name.startswith(("allowed.", "ensemble.")):  # They only aid training, and the original has neither.
+            continue
         module, _, leaf = name.rpartition(".")
         is_blocks = leaf == "weight" and isinstance(agent.get_submodule(module), BlockLinear)
         if isinstance(agent.get_submodule(module), Layer):  # The original has a module for each of its parts.

@@ -11,5 +11,5 @@ train:
     units: 128
     actor: {layers: 2}
     critic: {layers: 2}
-  loss: {horizon: 50, imag_horizon: 3}
+  loss: {horizon: 50, imag_horizon: 3}  # The second counts only with loss.imagined_share.
   optimizer: {lr: 1e-3, warmup: 20}

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
-from rl_tools.spaces.trees import SUPPORTED, assemble, choices, leaves, pick
+from rl_tools.spaces.trees import SUPPORTED, assemble, choices, leaves, pick_numbers
 from trainkeel.errors import UserError
 
 BOUND_TOLERANCE = 1e-4  # An action this far beyond ±1 is put down to rounding.
@@ -39,6 +39,16 @@ class Actions:
         if not self.width:
             raise UserError("the action space is empty")
 
+    def lies_within(self, other: "Actions") -> bool:
+        """Say whether every value of this space is a value of the other one."""
+
+        def fits(ours: Space[Any], theirs: Space[Any]) -> bool:
+            if not (isinstance(ours, spaces.Box) and isinstance(theirs, spaces.Box)):
+                return ours == theirs
+            return ours.shape == theirs.shape and bool(((ours.low >= theirs.low) & (ours.high <= theirs.high)).all())
+
+        return len(self._leaves) == len(other._leaves) and all(map(fits, self._leaves, other._leaves))
+
     def for_env(self, action: NDArray[Any]) -> Any:
         """Convert an action [A] to a value of the space, or actions [N, A] to N values stacked leaf by leaf."""
         values, lead = [], action.shape[:-1]
@@ -66,12 +76,12 @@ class Actions:
         """
         continuous, chosen = [], []
         for route, leaf in leaves(self.space):
-            x, shape = np.asarray(pick(value, route, "the action")), leaf.shape or ()
+            x, shape = pick_numbers(value, route, "the action"), leaf.shape or ()
             name = "/".join(["the action", *map(str, route)])
             is_one_number = x.size == len(x) and np.prod(shape) == 1
             if x.shape[1:] != shape and not is_one_number:
                 raise UserError(f"{name} has the shape {x.shape[1:]}, but its space says {shape}")
-            if x.dtype.kind not in "biuf" or not np.isfinite(x).all():
+            if not np.isfinite(x).all():
                 raise UserError(f"{name} holds a value that is not a finite number")
             x = x.reshape(len(x), -1).astype(np.float64)
             if isinstance(leaf, spaces.Box):
@@ -88,14 +98,14 @@ class Actions:
 
     def from_one(self, value: Any) -> NDArray[np.float32]:
         """Convert one value of the space to an action [A], as `from_env` does."""
-        arrays = (np.asarray(pick(value, route, "the action"))[None] for route, _ in leaves(self.space))
+        arrays = (pick_numbers(value, route, "the action")[None] for route, _ in leaves(self.space))
         return self.from_env(assemble(self.space, arrays))[0]  # type: ignore[no-any-return]
 
     def read_plan(self, steps: Any) -> tuple[NDArray[np.float32], bool]:
         """Convert a sequence of actions, or of stacks of N, to [steps, N, A]. Also say whether they were stacks."""
         if isinstance(steps, Mapping) or not hasattr(steps, "__len__") or not len(steps):
             raise UserError("actions must be a sequence with one action for each step")
-        arrays = [[np.asarray(pick(step, route, "the action")) for route, _ in leaves(self.space)] for step in steps]
+        arrays = [[pick_numbers(step, route, "the action") for route, _ in leaves(self.space)] for step in steps]
         stacked = arrays[0][0].ndim > len(self._leaves[0].shape or ())
         plan = [self.from_env(assemble(self.space, (x if stacked else x[None] for x in step))) for step in arrays]
         if len({len(step) for step in plan}) > 1:

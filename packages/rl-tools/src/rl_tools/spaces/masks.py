@@ -14,7 +14,9 @@ from rl_tools.spaces.actions import Actions
 from rl_tools.spaces.trees import leaves
 from trainkeel.errors import UserError
 
-MASK = "action_mask"  # The key in an observation, in `info`, in a replay row and in a batch.
+MASK = "action_mask"  # The key in an observation, in `info` and in a user's batch.
+# The key in a replay row. It differs because the agent may also observe the mask, in another shape.
+FLAT_MASK = "flat_action_mask"
 
 
 def find_mask(*places: Any) -> Any:
@@ -52,7 +54,7 @@ def read_mask(value: Any, actions: Actions, count: int = 1, ended: Any = False) 
     mask = flat.astype(bool)
     is_stuck = ~np.logical_or.reduceat(mask, np.cumsum([0, *actions.classes[:-1]]), 1).all(1)
     if (is_stuck & ~np.asarray(ended)).any():
-        raise UserError(f"{MASK} allows no action, although the episode goes on")
+        raise UserError(f"{MASK} allows no action, although the episode goes on; env.action_masks=false ignores masks")
     mask[is_stuck] = True
     return mask
 

@@ -1,10 +1,12 @@
 """Walking nested Gymnasium spaces, and describing them in JSON."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
+from numpy.typing import NDArray
 
 from trainkeel.errors import UserError
 
@@ -29,6 +31,16 @@ def pick(value: Any, route: Route, what: str) -> Any:
     except (KeyError, IndexError, TypeError):
         raise UserError(f"{what} lacks {'/'.join(map(str, route))}") from None
     return value
+
+
+def pick_numbers(value: Any, route: Route, what: str) -> NDArray[Any]:
+    """Return one leaf of a nested value as an array of numbers."""
+    leaf = pick(value, route, what)
+    with suppress(ValueError):  # NumPy refuses parts of unequal shapes, such as a pair of an array and a dict.
+        array = np.asarray(leaf.detach().cpu() if hasattr(leaf, "detach") else leaf)
+        if array.dtype.kind in "biuf":
+            return array
+    raise UserError(f"{' '.join([what, '/'.join(map(str, route))]).strip()} is {str(leaf)[:40]!r}, not numbers")
 
 
 def assemble(space: Space[Any], values: Iterator[Any]) -> Any:

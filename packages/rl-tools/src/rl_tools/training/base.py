@@ -20,11 +20,13 @@ from rl_tools.models.agent import Agent
 from rl_tools.models.base import IS_LOGGED
 from rl_tools.models.noise import TorchNoise
 from rl_tools.models.rssm import Latent
-from rl_tools.stored import Stored, describe
+from rl_tools.spaces.trees import build_space
+from rl_tools.stored import Stored, describe, learned_without_environment
 from rl_tools.training.learner import Learner
 from rl_tools.training.logged import LoggedReplay
 from rl_tools.training.replay import Arrays
 from rl_tools.training.write_back import WriteBack
+from trainkeel.errors import UserError
 from trainkeel.io import to_json
 from trainkeel.seeding import derive_seed, seeded
 from trainkeel.torch import Runtime, start_from, to_device
@@ -80,15 +82,33 @@ class BaseTrainer(Trainer):
         self.info = describe(agent)
         self.identity = {"env.spaces": to_json(self.info["spaces"])}
         self.metric_modes = {"eval/mean_return": "max"}
-        self.logged = self._data and LoggedReplay(self._data, agent, config.replay.length, runtime)
+        try:
+            self.logged = self._data and LoggedReplay(self._data, agent, config.replay.length, runtime)
+        except UserError as error:
+            # The environment may be a preset's, which the user has never named.
+            hint = "" if config.env.id is None else f" (the data are read for env.id={config.env.id})"
+            raise UserError(f"{error}{hint}") from None
         self._data = None  # The rows have replaced it.
         if self.logged:
             self.state = {**self.state, "logged": self.logged}
             self.identity = {**self.identity, "data.source": self.logged.checksum}
 
     def initialise(self) -> None:
-        if (origin := self.config.run.init_from) is not None:
-            start_from(self.agent, Stored(origin).read("agent"), "agent", origin)
+        if (origin := self.config.run.init_from) is None:
+            return
+        stored, kind = Stored(origin), self.config.model.kind
+        if stored.config.model.kind != kind:
+            raise UserError(
+                f"run.init_from={origin} has model.kind={stored.config.model.kind}, but this run has {kind}"
+            )
+        if stored.info["spaces"]["action"] != self.info["spaces"]["action"]:
+            # The actor's output is relative to the bounds, so the same weights would give other actions.
+            was = build_space(stored.info["spaces"]["action"])
+            change = f"run.init_from={origin} acted in {was}, but this run acts in {self.agent.actions.space}"
+            if learned_without_environment(stored):
+                raise UserError(f"{change}; train it offline with this env.id, whose spaces it then takes")
+            log.warning("%s, so its actions change their meaning", change)
+        start_from(self.agent, stored.read("agent"), "agent", origin)
 
     def prepare(self, folder: Path | None) -> None:
         if self.logged:

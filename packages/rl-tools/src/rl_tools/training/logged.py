@@ -32,7 +32,7 @@ class LoggedReplay(Replay):
         digest = hashlib.sha256()
         for name, array in self.arrays.items():
             if name not in LATENTS:
-                np.concatenate([run.pop(name) for run in runs], out=array[:, 0], casting="unsafe")
+                np.concatenate([run.pop(name) for run in runs], out=array[:, 0], casting="same_kind")
                 digest.update(array.data)
         self.checksum = digest.hexdigest()[:32]
         self.write_back = WriteBack(self, agent.latent_classes, agent.device)

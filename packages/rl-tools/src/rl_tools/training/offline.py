@@ -40,7 +40,7 @@ class OfflineTrainer(BaseTrainer):
             pool = None if config.env.id is None else self._open_eval_pool(source)
             spaces = (pool.info.observation_space, pool.info.action_space) if pool else data.spaces()
             has_masks = data.has_masks and config.env.action_masks and bool(Actions(spaces[1]).classes)
-            self._build(spaces, has_masks if earlier is None else earlier.get("action_masks"))
+            self._build(spaces, has_masks if earlier is None else earlier.get("action_masks", False))
             if pool:
                 pool.connect(self.agent.observations, self.agent.actions)
             on_error.pop_all()

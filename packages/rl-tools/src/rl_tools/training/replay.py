@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_tools.models.base import BaseAgent
-from rl_tools.spaces.masks import MASK
+from rl_tools.spaces.masks import FLAT_MASK
 from trainkeel.checkpoints import read_tree, share_earlier, write_tree
 from trainkeel.errors import UserError
 
@@ -28,7 +28,7 @@ def replay_columns(agent: BaseAgent) -> Columns:
     """Return the shape and dtype of each entry of a replay row. An agent that is not recurrent has empty latents."""
     model = agent.config.model
     return {
-        **({MASK: ((sum(agent.actions.classes),), "bool")} if agent.predicts_masks else {}),
+        **({FLAT_MASK: ((sum(agent.actions.classes),), "bool")} if agent.predicts_masks else {}),
         **{x.name: (x.shape, x.dtype) for x in agent.observations.inputs},
         **dict.fromkeys(("is_first", "is_last", "is_terminal"), ((), "bool")),
         "reward": ((), "float32"),

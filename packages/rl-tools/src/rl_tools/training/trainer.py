@@ -51,7 +51,7 @@ class AgentTrainer(BaseTrainer):
             on_error.callback(self.close)
             self.pool = self._stack.enter_context(closing(Pool(config.env, config.env.instances, source)))
             spaces = self.pool.info.observation_space, self.pool.info.action_space
-            self._build(spaces, self._offers_masks() if earlier is None else earlier.get("action_masks"))
+            self._build(spaces, self._offers_masks() if earlier is None else earlier.get("action_masks", False))
             self._build_collection(out)
             # These are made now, to find out at once if the environment cannot be copied.
             if self._eval_seeds and not config.env.single:

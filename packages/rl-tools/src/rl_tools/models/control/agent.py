@@ -1,8 +1,8 @@
-"""The control agent: an off-policy actor-critic on real and imagined steps, with a world model of the observations.
+"""The control agent: an off-policy actor-critic, with a world model of the observations.
 
-The critic learns n-step returns as in D4PG (Barth-Maron et al., 2018), partly on short rollouts of the world model as
-in MBPO (Janner et al., 2019). The actor follows the critic's gradient, and holds its entropy at a target as in SAC
-(Haarnoja et al., 2018).
+The critic learns n-step returns as in D4PG (Barth-Maron et al., 2018), and optionally from short rollouts of the world
+model as in MBPO (Janner et al., 2019). The actor follows the critic's gradient, and holds its entropy at a target as in
+SAC (Haarnoja et al., 2018).
 
 Sizes: B windows, T rows, O the width of the observation vector, A the width of an action, M members.
 """
@@ -28,6 +28,7 @@ from rl_tools.spaces.masks import MASK
 from trainkeel.errors import UserError
 
 INITIAL_TEMPERATURE = 0.3
+TEMPERATURE_RANGE = (1e-5, 1e3)  # It would drift without end if the entropy could not reach its target.
 TEMPERATURE_RATE = 3.0  # The logarithm of the temperature moves this many times faster than a weight.
 
 
@@ -74,6 +75,7 @@ class ControlAgent(BaseAgent):
         width = len(is_measurement)
         self.scales = Scales(is_measurement)
         self.dynamics = Dynamics(model, width, self.actions.width, sum(self.actions.classes) * self.predicts_masks)
+        self.future_groups = model.ensemble.members
         self.actor = Actor(model, width, self.actions)
         self.critic = Critic(model, width, self.actions)
         self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
@@ -101,12 +103,15 @@ class ControlAgent(BaseAgent):
         return _latent(step.observation), outcome | ({MASK: step.allowed.sigmoid()} if self.predicts_masks else {})
 
     def before_update(self, batch: Batch, count: int, average: Average) -> None:
+        self.check_batch(batch)
         windows, config = self._windows(batch), self.config.loss
         self.scales.update(windows.x, windows.reward * windows.is_step, windows.is_step, average)
+        self.log_temperature.clamp_(*(math.log(end) / TEMPERATURE_RATE for end in TEMPERATURE_RANGE))
         if count % config.slow_every == 0:
             move_towards(self.slow_critic, self.critic, config.slow_rate)
 
     def forward(self, batch: Batch, start: Start = None, noise: Noise | None = None) -> Forward:
+        self.check_batch(batch)
         noise, config = noise or TorchNoise(device=self.device), self.config.loss
         windows = self._windows(batch)
         # The actor and the critic learn in the first state of each window. No step follows an episode's last state.
@@ -122,12 +127,10 @@ class ControlAgent(BaseAgent):
         weights = vars(config.scales) | {"behaviour_cloning": config.cloning, "spread": 0.01}
         total = torch.stack([weights.get(name, 1) * loss for name, loss in losses.items()]).sum()
         returns = target * self.scales.reward
-        statistics = {"return": returns.mean(), "entropy": entropy, "temperature": self._temperature().detach()}
+        statistics = {"return": returns.mean(), "entropy": entropy, "temperature": self._temperature()}
         return Forward({"total": total, **losses}, statistics, _latent(windows.x), torch.stack(returns.aminmax()))
 
     def _windows(self, batch: Batch) -> Windows:
-        if batch["reward"].shape[1] < 2:
-            raise UserError("model.kind=control learns from steps between rows, so a batch needs T of at least 2")
         is_step = ~(batch["is_last"][:, :-1].bool() | batch["is_first"][:, 1:].bool())
         action, reward = batch["action"][:, 1:].float().clamp(-1, 1), batch["reward"][:, 1:].float()
         goes_on = 1 - batch["is_terminal"][:, 1:].float()
@@ -202,12 +205,11 @@ class ControlAgent(BaseAgent):
         mask = None if windows.mask is None else windows.mask[:, 0]
         policy = self.actor(x, mask)
         action, entropy = policy.relaxed(noise)
-        temperature = self._temperature()
         excess = (entropy - self._target_entropy(mask)).mean().detach()
         gain = (self._value_slope(x, action) * action).sum(-1)
         losses = {
-            "policy": -(gain + temperature.detach() * entropy).mean(),
-            "temperature": temperature.log() * excess,
+            "policy": -(gain + self._temperature() * entropy).mean(),
+            "temperature": TEMPERATURE_RATE * self.log_temperature * excess,
         }
         if logged is not None:
             cloning = policy.cloning_loss(windows.action[:, 0])
@@ -229,7 +231,7 @@ class ControlAgent(BaseAgent):
         return slope / slope.abs().mean().clamp(min=1e-12)
 
     def _temperature(self) -> Tensor:
-        return (TEMPERATURE_RATE * self.log_temperature).exp()
+        return (TEMPERATURE_RATE * self.log_temperature.detach()).exp()
 
     def _target_entropy(self, mask: Tensor | None) -> Tensor | float:
         config, classes = self.config.loss, self.actions.classes
