@@ -20,6 +20,7 @@ LORA = {
 }
 NCSNPP = {"backbone": "ncsnpp", "num_channels": 8, "channel_mult": [1]}
 PIXELS = {"env.id": "rl_tools.catch:Catch"}
+DOORS = {"env.id": "tests.rl_tools.worlds:Doors", "env.kwargs.strict": False, "loss.exploration": 0.1}
 
 CASES = {
     "tokenizer": ("tokenizer", PROLOGUE),
@@ -30,4 +31,7 @@ CASES = {
     "lora flux": ("flux", LORA),
     "agent": ("agent", {"env.id": "Pendulum-v1"}),
     "pixel agent": ("agent", PIXELS | {"model.rep_loss": "dreamerpro"}),
+    "masked agent": ("agent", DOORS),
+    "control agent": ("agent", DOORS | {"model.kind": "control", "loss.imagined_share": 0.5}),
+    "continuous control agent": ("agent", {"model.kind": "control", "env.id": "Pendulum-v1"}),
 }

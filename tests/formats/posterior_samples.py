@@ -4,15 +4,13 @@
 """
 
 import json
-import os
 import shutil
-import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
 
 import mdn_jax
+from tests.formats.freezing import freeze
 
 SMALL = {"model.flow": {"layers": 2, "width": 8}, "model.likelihood": {"hidden": [16, 16], "components": [1]}}
 # For each model, an observation and some θ.
@@ -55,9 +53,4 @@ def outputs(name, path):
 
 
 if __name__ == "__main__":
-    target = Path(sys.argv[1]).absolute()
-    assert not target.exists(), "a frozen sample stays as it is"
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        write()
-        shutil.make_archive(str(target.with_suffix("")), "zip")
+    freeze(write)

@@ -4,10 +4,7 @@
 """
 
 import json
-import os
 import shutil
-import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +15,7 @@ import lsgm_utils
 import mdn_jax
 import rl_tools
 import tokenizer_train
+from tests.formats.freezing import freeze
 from tests.processes import python, run
 
 SHORT = {"run.steps": 2, "run.keep": 1}
@@ -92,9 +90,4 @@ def outputs(name, path):
 
 
 if __name__ == "__main__":
-    target = Path(sys.argv[1]).absolute()
-    assert not target.exists(), "a frozen sample stays as it is"
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        write()
-        shutil.make_archive(str(target.with_suffix("")), "zip")
+    freeze(write)

@@ -102,10 +102,12 @@ def test_sizes_have_about_the_weights_of_their_names(size):
 def test_presets_build(preset):
     space = spaces.Dict({"image": PIXELS, "position": spaces.Box(-1, 1, (3,))})
     config = rl_tools.train_config(preset)
+    if config.model.kind == "control":
+        space = space["position"]
     with torch.device("meta"):
         agent = rl_tools.Agent(config, space, spaces.Discrete(3), config.env.image_size)
     assert (
-        agent.encoder.width
+        agent.observations.encoded
         and config.run.steps >= (config.env.steps or 0) / config.env.action_repeat / config.actions_per_update
     )
 

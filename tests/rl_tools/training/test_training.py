@@ -273,3 +273,11 @@ def test_ranks_keep_their_own_experience_and_equal_weights(tmp_path, train):
     assert json.loads(results) == {"replicas": 1, "env_steps": sum((~x["is_first"]).sum() for x in rows)}
     with pytest.raises(UserError, match="replay of 2 processes"):
         train("run.steps=30")
+
+
+@pytest.mark.slow
+def test_ranks_keep_a_control_agents_statistics_equal_with_demonstrations(tmp_path, cartpole):
+    out, keys = tmp_path / "run", ["model.kind=control", f"data.source={cartpole}"]
+    results = run(python("-m", "tests.rl_tools.training.two_ranks", out, *keys, ranks=2)).stdout
+    assert outcome(out) == outcome(tmp_path / "run-straight")
+    assert json.loads(results)["replicas"] == 1

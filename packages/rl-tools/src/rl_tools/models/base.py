@@ -174,7 +174,7 @@ class BaseAgent(nn.Module, ABC):
         mask = rows.get(FLAT_MASK, rows.get(MASK))
         if mask is None:
             raise UserError(f"this agent learns action masks, so a batch needs {MASK}, [B, T, discrete values]")
-        return to_device(mask, self.device) != 0
+        return (mask if isinstance(mask, Tensor) else to_device(mask, self.device)) != 0
 
     @torch.no_grad()
     def imagine(
