@@ -12,11 +12,36 @@ def add_sample_flags(parser: ArgumentParser) -> ArgumentParser:
     return add_seed(parser)
 
 
+def add_class_flag(parser: ArgumentParser) -> ArgumentParser:
+    """Add `--class` to a `sample` command."""
+    parser.add_argument("--class", dest="classes", metavar="C", action="append", help="a name or a number; repeatable")
+    return parser
+
+
 def add_reconstruct_flags(parser: ArgumentParser) -> ArgumentParser:
     """Add `--out`, `--n`, `--source`, `--split` and `--allow-code` to a `reconstruct` command."""
     parser.add_argument("--out", metavar="FILE", required=True, help="a .png of pairs, or an .npz")
     parser.add_argument("--n", type=int, help="the most images to use (default: 32 for a .png, else all)")
     return add_image_source(parser, "test")
+
+
+def add_full_size(parser: ArgumentParser) -> ArgumentParser:
+    """Add `--full-size` to a `reconstruct` command."""
+    parser.add_argument("--full-size", action="store_true", help="keep each picture's size; --out is then a folder")
+    return parser
+
+
+def add_encode_flags(parser: ArgumentParser) -> ArgumentParser:
+    """Add `--out`, `--source`, `--split` and `--allow-code` to an `encode` command."""
+    parser.add_argument("--out", metavar="FOLDER", required=True, help="a new folder, for one .npz for each picture")
+    return add_image_source(parser, "test")
+
+
+def add_decode_flags(parser: ArgumentParser) -> ArgumentParser:
+    """Add `--source`, `--out` and `--allow-code` to a `decode` command."""
+    parser.add_argument("--source", metavar="CODES", required=True, help="a file of codes, or a folder of them")
+    parser.add_argument("--out", metavar="FOLDER", required=True, help="a new folder for the pictures")
+    return add_allow_code(parser)
 
 
 def add_image_source(parser: ArgumentParser, default_split: str) -> ArgumentParser:

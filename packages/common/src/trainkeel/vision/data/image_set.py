@@ -44,7 +44,7 @@ class ImageSet:
         self.labels = None if labels is None else labels.ids[rows]
         self.classes = () if labels is None else labels.classes
         self.intensity_range = preprocessing.intensity_range
-        self._store, self._rows = store, rows
+        self._store, self._rows, self._survey = store, rows, survey
         self._preprocessing, self._crop, self._flip = preprocessing, crop, flip
         self._cached_final: np.ndarray | None = None  # Every image at its final size, [n, H, W, C].
         self._cached_halved: list[np.ndarray] | None = None  # Every image at the size that random crops start from.
@@ -108,8 +108,9 @@ class ImageSet:
         if seeds is not None and len(seeds) != len(indices):
             raise ValueError(f"expected one seed per image, got {len(seeds)} for {len(indices)}")
         # Each image gets four random numbers: the first for its flip, and the others for its crop.
-        draws = uniform(seeds, 4) if seeds is not None and (self._flip or self._crop == "random") else None
-        crop_draws = draws[:, 1:] if draws is not None and self._crop == "random" else None
+        is_random = self._crop in ("random", "native")
+        draws = uniform(seeds, 4) if seeds is not None and (self._flip or is_random) else None
+        crop_draws = draws[:, 1:] if draws is not None and is_random else None
         if self._cached_final is not None:
             images = self._to_model_input(self._cached_final[indices])
         elif self._fits_as_stored and crop_draws is None:
@@ -140,8 +141,28 @@ class ImageSet:
         """
         images = np.empty((len(indices), 10, *self.shape), np.float32)
         for place, index in enumerate(indices):
-            images[place] = self._to_model_input(crops.ten_crops(self._prepared(index), self._preprocessing.size))
+            image = self._prepared(index)
+            if self._crop == "native":  # The ten crops then keep the picture's scale too.
+                image = crops.native_crop(image, (self.shape[1] * 11 // 10, self.shape[2] * 11 // 10), None)
+            images[place] = self._to_model_input(crops.ten_crops(image, self._preprocessing.size))
         return images
+
+    def whole(self, index: int) -> np.ndarray:
+        """Return one image at its own size, float32 [C, H, W] in [-1, 1]."""
+        row = int(self._rows[index])
+        return self._to_model_input(self._preprocessing.prepare(self._store.read(row), self._store.where(row)))
+
+    def change_of_size(self) -> str | None:
+        """Return a sentence on the source's images that are resized or cropped, or None if there are none."""
+        size = self._preprocessing.size
+        others = {header: group for header, group in self._survey.items() if (header.height, header.width) != size}
+        if not others:
+            return None
+        header, group = next(iter(others.items()))
+        count = f"{sum(group.count for group in others.values())} of {len(self._store)} images"
+        how = {"native": "cropped", "none": "resized"}.get(self._crop, "resized and cropped")
+        example = f"{self._store.item_name(group.first)} is {header.height}×{header.width}"
+        return f"{self._store.name}: {count} are {how} to {size[0]}×{size[1]}; {example}"
 
     def _stored(self, indices: np.ndarray) -> np.ndarray:
         """Slice images [B, H, W, C] out of a source that is an array."""
@@ -155,12 +176,15 @@ class ImageSet:
         if self._cached_halved is not None:
             return self._cached_halved[index]
         row = int(self._rows[index])
-        return self._preprocessing.prepare(self._store.read(row, max(self._preprocessing.size)), self._store.where(row))
+        needed = None if self._crop == "native" else max(self._preprocessing.size)
+        return self._preprocessing.prepare(self._store.read(row, needed), self._store.where(row))
 
     def _cropped(self, index: int, draws: np.ndarray | None = None) -> np.ndarray:
         """Return one image at its final size. The crop is random if there are `draws` for it."""
         image = self._prepared(index)
         size = self._preprocessing.size
+        if self._crop == "native":
+            return crops.native_crop(image, size, draws)
         if draws is not None:
             return crops.random_crop(image, size, draws)
         return crops.resize_whole(image, size) if self._crop == "none" else crops.center_crop(image, size)
@@ -168,13 +192,15 @@ class ImageSet:
     def _to_model_input(self, images: np.ndarray) -> np.ndarray:
         """Turn prepared images [..., H, W, C] into a new float32 array [..., C, H, W] in [-1, 1]."""
         images = np.moveaxis(images, -1, -3)
-        images = np.broadcast_to(images, (*images.shape[:-3], *self.shape))
+        images = np.broadcast_to(images, (*images.shape[:-3], self.shape[0], *images.shape[-2:]))
         if images.dtype == np.uint8:
             return self._preprocessing.normalise(images)
         return np.ascontiguousarray(images.clip(-1, 1))  # Bicubic resizing overshoots.
 
     def _cached_pixels(self, survey: Survey) -> float:
         """Return the mean number of pixels that an image takes in the cache."""
+        if self._crop == "native":
+            return float(np.average([h.height * h.width for h in survey], weights=[g.count for g in survey.values()]))
         if self._crop != "random":
             return math.prod(self._preprocessing.size)
         zoom = crops.largest_zoom(self._preprocessing.size)
@@ -185,6 +211,9 @@ class ImageSet:
     def _fill_cache(self, deep: bool) -> None:
         """Decode every image once, and keep it as small as the kind of crop allows."""
         indices = range(len(self))
+        if self._crop == "native":
+            self._cached_halved = list(self._store.map(self._prepared, indices))
+            return
         if self._crop == "random":
             zoom = crops.largest_zoom(self._preprocessing.size)
             self._cached_halved = list(self._store.map(lambda index: crops.halve(self._prepared(index), zoom), indices))
@@ -195,6 +224,11 @@ class ImageSet:
         for index, image in enumerate(self._store.map(self._cropped, indices)):
             cached[index] = self._preprocessing.normalise(image) if deep and image.dtype == np.uint8 else image
         self._cached_final = cached
+
+
+def source_rows(images: ImageSet) -> tuple[np.ndarray, int]:
+    """Return the images' indices in their source, [n], and the number of images in that source."""
+    return images._rows, len(images._store)
 
 
 def content_fingerprint(images: ImageSet) -> str:
