@@ -56,4 +56,4 @@ def _is_local(source: str) -> bool:
     """Return whether `source` is a path, perhaps into a zip or with a pattern, and not a data set or a factory."""
     if source.partition(":")[0] in ("sample", "fashion-mnist"):
         return False
-    return Path(source).exists() or "/" in source or source.endswith(".tar")
+    return Path(source).exists() or "/" in source or source.endswith((".tar", ".parquet"))

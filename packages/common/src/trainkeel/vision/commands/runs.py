@@ -35,7 +35,7 @@ def check_run_folder(out: PathLike, config: object, path_keys: Mapping[str, Sequ
     source = _folder_around(folder, paths) if folder.is_dir() else None
     if source:
         for name in walk(folder):
-            if suffix(name) in READABLE | {"tar"}:
+            if suffix(name) in READABLE | {"tar", "parquet"}:
                 raise UserError(f"{out} holds images of {source}, such as {name}; give the run a folder of its own")
 
 

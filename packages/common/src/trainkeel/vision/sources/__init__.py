@@ -6,7 +6,8 @@ To add a kind of source:
    and `folders.FileStore` anything that holds one encoded file per image. `idx.py` is a short example.
 2. Let `dispatch.py` choose it: in `_open_file` by extension, in `_open_folder` by content, or in `BUILT_IN` by name.
 
-Splits, crops, batches and resuming then work for it. `listing`, `labels` and `label_tables` are helpers of the sources.
+Splits, crops, batches and resuming then work for it. `listing`, `labels` and `label_tables` are helpers of the sources,
+and the modules `parquet_*` are those of `parquet`.
 """
 
 import lazy_loader

@@ -18,8 +18,10 @@ from trainkeel.vision.sources import idx
 from trainkeel.vision.sources.arrays import ArrayStore, map_npy, open_npz_images
 from trainkeel.vision.sources.fashion import open_fashion_mnist, open_sample
 from trainkeel.vision.sources.folders import FolderStore, SingleFile, ZipStore
-from trainkeel.vision.sources.listing import READABLE, UNREADABLE, is_ignored, is_image, suffix, walk
+from trainkeel.vision.sources.listing import READABLE, UNREADABLE, is_ignored, is_image, log_skipped, suffix, walk
 from trainkeel.vision.sources.objects import open_object
+from trainkeel.vision.sources.parquet import ParquetStore
+from trainkeel.vision.sources.parquet_splits import NUMBERED, choose_splits, parquet_files, warn_of_mixed_splits
 from trainkeel.vision.sources.shards import ShardStore
 from trainkeel.vision.sources.store import Store
 from trainkeel.vision.sources.tiff_stacks import open_tiff_source
@@ -62,7 +64,7 @@ def without_built_in(sources: Iterable[object]) -> list[object]:
 
 
 def _open_path(path: Path, key: str, channels: int | None) -> Store:
-    """Open a folder, a file, a folder inside a zip archive, or a pattern of tar shards."""
+    """Open a folder, a file, a folder inside a zip archive, or a pattern of shards."""
     try:
         if path.is_dir():
             return _open_folder(path, channels)
@@ -72,7 +74,7 @@ def _open_path(path: Path, key: str, channels: int | None) -> Store:
             if suffix(parent.name) == "zip" and parent.is_file():
                 return ZipStore(parent, path.relative_to(parent).as_posix(), channels)
         if re.search(r"[*?\[{]", str(path)):
-            return ShardStore(str(path), _matching_shards(str(path), key), channels)
+            return _open_pattern(str(path), key, channels)
         raise UserError(f"{key}={path}: no such file or folder{_near_name(path)}")
     except OSError as error:
         raise UserError(f"{key}={path}: {error.strerror}") from error
@@ -84,10 +86,22 @@ def _open_folder(folder: Path, channels: int | None) -> Store:
         return idx.open_idx_folder(folder, channels)
     sizes = walk(folder)
     shards = sorted(name for name in sizes if suffix(name) == "tar")
-    if shards and not any(suffix(name) in READABLE | UNREADABLE for name in sizes):
+    has_images = any(suffix(name) in READABLE | UNREADABLE for name in sizes)
+    if shards and not has_images:
         return ShardStore(str(folder), [folder / name for name in shards], channels)
     if shards:
         logger.warning("%s holds images and tar files; the images are used (for the shards, add /*.tar)", folder)
+    tables = parquet_files(sizes)
+    if tables and not has_images:
+        train, test = choose_splits(folder, tables)
+        log_skipped(sorted(sizes.keys() - set(tables)), str(folder))
+        return ParquetStore(str(folder), train, channels, test)
+    if numbered := [name for name in tables if NUMBERED.fullmatch(name)]:
+        logger.warning(
+            "%s holds images and Parquet shards such as %s; the images are used (for the shards, name their own folder"
+            " or a pattern)",
+            *(folder, numbered[0]),
+        )
     return FolderStore(folder, sizes, channels)
 
 
@@ -98,6 +112,8 @@ def _open_file(path: Path, channels: int | None) -> Store:
         return ZipStore(path, "", channels)
     if kind == "tar":
         return ShardStore(str(path), [path], channels)
+    if kind == "parquet":
+        return ParquetStore(str(path), [path], channels)
     if kind == "tgz" or ".tar." in path.name.lower():
         raise UserError(f"{path}: a compressed tar archive cannot be read at random; decompress it to a .tar first")
     if kind == "npz":
@@ -111,20 +127,33 @@ def _open_file(path: Path, channels: int | None) -> Store:
     if kind in ("tif", "tiff"):
         return open_tiff_source(path, channels)
     if not is_image(path.name, path.parent):
-        raise UserError(f"{path} is not an image, a .zip, .tar, .npz or .npy file, or an IDX images file")
+        raise UserError(f"{path} is not an image, a .zip, .tar, .parquet, .npz or .npy file, or an IDX images file")
     return SingleFile(path, channels)
 
 
+def _open_pattern(pattern: str, key: str, channels: int | None) -> Store:
+    """Open the shards that match a pattern, which must all be tar files or all be Parquet files."""
+    paths = _matching_shards(pattern, key)
+    kind = "parquet" if paths and suffix(paths[0].name) == "parquet" else "tar"
+    if other := [path for path in paths if suffix(path.name) != kind]:
+        raise UserError(
+            f"{key}={pattern}: a pattern names .tar shards or .parquet shards, not {other[0]};"
+            " for images, name their folder"
+        )
+    if kind == "tar":
+        return ShardStore(pattern, paths, channels)
+    warn_of_mixed_splits(pattern, paths)
+    return ParquetStore(pattern, paths, channels)
+
+
 def _matching_shards(pattern: str, key: str) -> list[Path]:
-    """Return the tar files that match a pattern with braces or wildcards, each once."""
+    """Return the files that match a pattern with braces or wildcards, each once."""
     paths = []
     for part in _expand_braces(pattern, key):
         found = sorted(glob.glob(part, recursive=True))  # noqa: PTH207 (the pattern may be absolute)
         if not found:
             raise UserError(f"{key}={pattern}: no file matches {part}")
         paths += [Path(name) for name in found if not is_ignored(Path(name).name)]
-    if other := [path for path in paths if suffix(path.name) != "tar"]:
-        raise UserError(f"{key}={pattern}: a pattern names .tar shards, not {other[0]}; for images, name their folder")
     return list(dict.fromkeys(paths))
 
 
