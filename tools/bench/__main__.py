@@ -25,6 +25,7 @@ SPEED = {
     "prefix-entropy": "tokenizer_speed",
     "quantizer": "tokenizer_speed",
     "guided-sampling": "tokenizer_speed",
+    "scalar-quantizers": "tokenizer_photos",
     "mdn-vs-sbi": "mdn_speed",
     "rl-vs-sheeprl": "rl_speed",
     "lsgm-probes": "lsgm_speed",
@@ -38,6 +39,8 @@ SPEED = {
 QUALITY = {
     "tokenizer-cpu": "tokenizer_quality",
     "prologue-vs-2d": "tokenizer_quality",
+    "tokenizer-photos": "tokenizer_photos",
+    "quantizer-table": "tokenizer_photos",
     "mdn-tasks": "mdn_quality",
     "mdn-sbibm": "mdn_sbibm",
     "mdn-sbibm-rounds": "mdn_sbibm",

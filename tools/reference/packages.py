@@ -76,7 +76,7 @@ PACKAGES = [CORE, *DOMAINS]
 INTERNAL = {
     "Agent": "after_backward before_update check_batch compile_parts follow imagine_step is_recurrent latent_classes "
     "mask_in policy predicts_masks",
-    "ImageSet": "__init__",
+    "ImageSet": "__init__ change_of_size whole",
     "LayeredFlux": "__init__",
     "PosterSplitter": "__init__",
     "Posterior": "__init__",

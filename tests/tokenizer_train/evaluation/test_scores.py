@@ -6,8 +6,7 @@ import pytest
 import tokenizer_train as tt
 from tokenizer_train.data.token_files import TokenSet
 from tokenizer_train.evaluation.likelihood import baseline_bits, with_other_prologues
-from tokenizer_train.evaluation.samples import class_scores
-from trainkeel.vision.commands import LabelledPixels
+from trainkeel.vision.commands import LabelledPixels, class_scores
 from trainkeel.vision.metrics import principal_distance
 
 

@@ -2,6 +2,8 @@ from .analysis.entropy import compute_aggregated_entropy_from_counts as compute_
 from .analysis.entropy import compute_posterior_entropy_from_logits as compute_posterior_entropy_from_logits
 from .analysis.entropy import conditional_entropy as conditional_entropy
 from .analysis.entropy import entropy_from_counts as entropy_from_counts
+from .commands.decode import decode as decode
+from .commands.encode import encode as encode
 from .commands.evaluate import evaluate as evaluate
 from .commands.export import export as export
 from .commands.fid import fid as fid

@@ -18,7 +18,16 @@ from trainkeel.commands import (
     add_weights,
     calling,
 )
-from trainkeel.vision.commands import add_eval_split, add_image_source, add_reconstruct_flags, add_sample_flags
+from trainkeel.vision.commands import (
+    add_class_flag,
+    add_decode_flags,
+    add_encode_flags,
+    add_eval_split,
+    add_full_size,
+    add_image_source,
+    add_reconstruct_flags,
+    add_sample_flags,
+)
 
 _call = partial(calling, tt)
 
@@ -44,12 +53,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_allow_code(parser).add_argument("--from", dest="source", metavar="DIR", help="the tokenizer's run or export")
 
     parser = cli.add_reading("sample", _call("sample"), "sample new images")
-    add_sample_flags(parser)
-    parser.add_argument("--class", dest="classes", metavar="C", action="append", help="a name or a number; repeatable")
+    add_allow_code(add_sample_flags(parser))
+    add_class_flag(parser)
     parser.add_argument("--setting", help=SETTING)
     parser.add_argument("--variations", metavar="K", type=int, default=1, help="K images in a row share a prologue")
 
-    add_reconstruct_flags(cli.add_reading("reconstruct", _call("reconstruct"), "pass images through a tokenizer"))
+    parser = cli.add_reading("reconstruct", _call("reconstruct"), "pass images through a tokenizer")
+    add_full_size(add_reconstruct_flags(parser))
+    add_encode_flags(cli.add_reading("encode", _call("encode"), "write the tokens of whole pictures"))
+    add_decode_flags(cli.add_reading("decode", _call("decode"), "turn tokens back into pictures"))
 
     parser = cli.add_reading("tokenize", _call("tokenize"), "write a token file")
     parser.add_argument("--out", metavar="FILE", required=True, help="the .npz to write")

@@ -11,7 +11,19 @@ from tokenizer_train.models.guidance import SamplingConfig
 from tokenizer_train.original.translation.layers import translate_layers
 from tokenizer_train.original.translation.translate import Translator
 from tokenizer_train.phases.parsing import parse_phases, parse_training_config_from_phases
-from trainkeel.config import Overrides, Presets, RunConfig, Sources, at_least, fixed, load_config, require, within
+from trainkeel.config import (
+    Overrides,
+    Presets,
+    RunConfig,
+    Sources,
+    at_least,
+    fixed,
+    load_config,
+    named_keys,
+    refuse_idle,
+    require,
+    within,
+)
 from trainkeel.vision.data import DataConfig
 
 PRESETS = Presets(Path(__file__).with_name("presets"))
@@ -55,7 +67,8 @@ class LossConfig:
     forgive_overshoot: bool = False
     quantizer: float = at_least(1.0, 0)  # The weight of the codebook and commitment loss.
     perceptual: float = at_least(1.0, 0)  # The weight of the perceptual loss.
-    # The perceptual loss's network: vgg (LPIPS), convnext or timm/NAME. vgg+OTHER uses two networks.
+    # The perceptual loss's network: vgg (LPIPS), the logits of convnext or timm/NAME, or the early feature maps of
+    # timm-features/NAME. vgg+OTHER uses two networks.
     perceptual_network: str = "vgg"
     second_network: float = at_least(0.1, 0)  # The weight of OTHER in vgg+OTHER.
     gan: float = at_least(0.1, 0)  # The weight of the generator's adversarial loss.
@@ -89,7 +102,7 @@ class DiscriminatorConfig:
 @dataclass(frozen=True, kw_only=True)
 class RestartConfig:
     # After every n updates, the codes that none of them used are moved onto encoder outputs. This includes the
-    # prologue's codes. 0 means never.
+    # prologue's codes. Of the visual quantizers, only vq and residual have codes to move. 0 means never.
     every: int = at_least(0, 0)
     until: float = within(0.8, 0, 1)  # The fraction of training after which no codes are restarted.
 
@@ -231,7 +244,21 @@ def train_config(preset: str | None = None, config: Sources = (), overrides: Ove
     # The default of run.steps depends on the phases, so the config is loaded twice.
     phases = parse_phases(load_config(TrainConfig, *layers, overrides=overrides).phases)
     defaults = {"run.steps": sum(phase.num_steps for phase in phases)}
-    return load_config(TrainConfig, defaults, *layers, overrides=overrides)
+    merged = load_config(TrainConfig, defaults, *layers, overrides=overrides)
+    _refuse_idle_keys(merged.model, named_keys(overrides))
+    return merged
+
+
+def _refuse_idle_keys(model: TokenizerConfig, named: set[str]) -> None:
+    idle = [] if model.quantizer == "bsq" else ["model.entropy_weight"]
+    if model.quantizer not in ("vq", "residual"):
+        idle += ["model.commitment", *([] if model.has_prologue else ["model.code_dim", "restart"])]
+    refuse_idle(named, idle, f"with model.quantizer={model.quantizer}")
+    if model.network == "convolution":
+        keys = {field.name for field in fields(model.encoder)} - {"layers", "dim"}
+        refuse_idle(
+            named, [f"model.{part}.{key}" for part in ("encoder", "decoder") for key in keys], "in a convolution"
+        )
 
 
 def prior_config(preset: str | None = None, config: Sources = (), overrides: Overrides = ()) -> PriorTrainConfig:

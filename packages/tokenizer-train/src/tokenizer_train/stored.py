@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from tokenizer_train.config import PATH_KEYS, PriorTrainConfig, TrainConfig
-from tokenizer_train.models.config import PriorConfig, TokenizerConfig
+from tokenizer_train.models.config import QUANTIZERS, PriorConfig, TokenizerConfig
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.prior import Prior
 from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.original.checkpoints import is_original
-from trainkeel.commands import Weights
+from trainkeel.commands import Weights, untrusted_code
 from trainkeel.config import load_config, to_dict
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
@@ -67,6 +67,8 @@ class Stored(ImageModel[TrainConfig | PriorTrainConfig]):
         """Load the tokenizer, in eval mode."""
         metadata = self.info["tokenizer"]
         config = load_config(TokenizerConfig, metadata["config"])
+        if config.quantizer not in QUANTIZERS and not self.allow_code:
+            raise untrusted_code(self.path, f"model.quantizer={config.quantizer}")
         return self._load_part("tokenizer", Tokenizer, config, tuple(metadata["shape"]), len(metadata["classes"]))
 
     def generator(self, setting: str | None = None) -> ImageGenerator:
@@ -91,7 +93,12 @@ class Stored(ImageModel[TrainConfig | PriorTrainConfig]):
 
 
 def load_model(
-    path: PathLike, *, checkpoint: str | int = "best", weights: Weights = "auto", device: str | torch.device = "cpu"
+    path: PathLike,
+    *,
+    checkpoint: str | int = "best",
+    weights: Weights = "auto",
+    device: str | torch.device = "cpu",
+    allow_code: bool = False,
 ) -> Tokenizer | ImageGenerator:
     """Load a trained model, in eval mode.
 
@@ -100,6 +107,7 @@ def load_model(
         checkpoint: "best" (the last, if the run ranks none), "last", or a step.
         weights: "ema" or "raw". "auto" takes the EMA weights where there are any.
         device: The device to put it on.
+        allow_code: Whether to import a quantizer that the model's config names as `module:factory`.
 
     Returns:
         A `Tokenizer` if `path` is from `train`, or an `ImageGenerator` if it is from `train_prior`.
@@ -107,6 +115,6 @@ def load_model(
     Raises:
         UserError: If `path` holds no model of this package, or fails verification.
     """
-    stored = Stored(path, checkpoint, weights)
+    stored = Stored(path, checkpoint, weights, allow_code=allow_code)
     model = stored.tokenizer() if stored.info["stage"] == 1 else stored.generator()
     return model.to(device)

@@ -15,7 +15,6 @@ from tokenizer_train.data.token_cache import file_tokens, open_token_files
 from tokenizer_train.data.token_files import TokenSet
 from tokenizer_train.evaluation.images import balanced_labels, reconstruct_batches, sample_batches
 from tokenizer_train.evaluation.likelihood import baseline_bits, bit_scores, bits_by_step, with_other_prologues
-from tokenizer_train.evaluation.samples import class_scores
 from tokenizer_train.evaluation.tokens import encode_and_score
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.tokenizer import Tokenizer
@@ -26,7 +25,7 @@ from trainkeel.config import Overrides, refuse_idle
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 from trainkeel.vision import ImageSet
-from trainkeel.vision.commands import check_scored_split, fid_scores, open_scorer, score_samples
+from trainkeel.vision.commands import check_scored_split, class_scores, fid_scores, open_scorer, score_samples
 from trainkeel.vision.data import Subset
 
 log = logging.getLogger(__name__)
@@ -173,7 +172,7 @@ class _Evaluation:
             return NO_BASELINES
         fitted = Subset(train, self.config.eval.fit_images)
         train_rows, test_rows = [part.load_batch(np.arange(len(part)))["tokens"] for part in (fitted, test)]
-        columns = None if tokenizer.config.variant == "1d" else tokenizer.grid[1]
+        columns = None if tokenizer.config.variant == "1d" else tokenizer.grid[1] * tokenizer.config.codes_per_patch
         return baseline_bits(train_rows, test_rows, tokenizer.layout, columns) | {"baselines_fitted_on": train.name}
 
     def _tokens(self, tokenizer: Tokenizer, images: ImageSet, limit: int | None = None) -> TokenSet:

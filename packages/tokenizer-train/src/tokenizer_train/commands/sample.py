@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from tokenizer_train.data.loader import Loader
-from tokenizer_train.evaluation.images import balanced_labels, sample_batches
+from tokenizer_train.evaluation.images import sample_batches
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.stored import Stored
 from trainkeel.commands import Weights
 from trainkeel.config import Overrides
-from trainkeel.errors import UserError, suggestion
+from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 from trainkeel.seeding import derive_seed
-from trainkeel.vision.commands import check_image_file, check_sample_count, write_samples
+from trainkeel.vision.commands import check_image_file, check_sample_count, cycle_classes, write_samples
 
 
 def sample(
@@ -31,6 +31,7 @@ def sample(
     overrides: Overrides = (),
     checkpoint: str | int = "best",
     weights: Weights = "auto",
+    allow_code: bool = False,
 ) -> dict[str, Any]:
     """Generate images with a trained prior.
 
@@ -45,6 +46,7 @@ def sample(
         overrides: Values for `sampling.` keys, `run.device`, `run.precision` or `eval.batch_size`.
         checkpoint: "best" (the last, if the run ranks none), "last", or a step.
         weights: "ema" or "raw". "auto" takes the EMA weights where there are any.
+        allow_code: Whether to import a quantizer that the model's config names as `module:factory`.
 
     Returns:
         `n`, `seed` and the number of `classes`. Without `out`, there are also the `images` [n, H, W, C] and their
@@ -56,13 +58,14 @@ def sample(
     check_sample_count(n)
     if variations < 1:
         raise UserError(f"--variations must be at least 1, got {variations}")
-    stored = Stored(path, checkpoint, weights, overrides, ["sampling."])
+    stored = Stored(path, checkpoint, weights, overrides, ["sampling."], allow_code)
     runtime = stored.runtime()
     generator = stored.generator(setting).to(runtime.device)
     out = check_image_file(out, n, generator.tokenizer.shape, stored.inputs)
     loader = Loader.of(stored.config, runtime)
 
-    labels = _cycle_classes(generator, classes, math.ceil(n / variations))
+    null = generator.prior.num_classes
+    labels = torch.from_numpy(cycle_classes(classes, generator.classes, null, math.ceil(n / variations)))
     prefix = None
     if variations > 1:
         prefix = _sample_prologues(generator, labels, seed, loader).repeat_interleave(variations, 0)[:n]
@@ -78,31 +81,6 @@ def sample(
         columns = round(n**0.5)
     written = write_samples(images, n, out, runtime, stored.intensity_range, columns, labels=labels.numpy())
     return {"n": n, "seed": seed, "classes": class_count} | written
-
-
-def _cycle_classes(generator: ImageGenerator, classes: int | str | Sequence[int | str] | None, count: int) -> Tensor:
-    """Return labels [count] that cycle through the named classes, or through all of them."""
-    if classes is None:
-        return balanced_labels(generator, count)
-    names = [classes] if isinstance(classes, int | str) else classes
-    labels = torch.tensor([_find_label(name, generator) for name in names])
-    return labels[torch.arange(count) % len(labels)]
-
-
-def _find_label(name: int | str, generator: ImageGenerator) -> int:
-    """Find a class by its exact name, else by its name in another case, else by its number."""
-    known, text = generator.classes, str(name)
-    matches = [other for other in known if other.casefold() == text.casefold()]
-    if isinstance(name, str) and matches:
-        return known.index(text if text in matches else matches[0])
-    if text == "null":
-        return generator.prior.num_classes
-    if text.isdecimal() and int(text) < len(known):
-        return int(text)
-    if not known:
-        raise UserError(f"--class {name}: this prior was trained without labels")
-    expected = f"a name or a number from 0 to {len(known) - 1}"
-    raise UserError(f"--class {name}: expected {expected}; {suggestion(text, known)}")
 
 
 def _sample_prologues(generator: ImageGenerator, labels: Tensor, seed: int, loader: Loader) -> Tensor:

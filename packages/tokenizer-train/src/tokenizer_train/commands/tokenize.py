@@ -52,8 +52,10 @@ def tokenize(
     out = check_output(out, ".npz", inputs=without_built_in([source, *stored.inputs]))
     is_other_source = source is not None or "data.source" in stored.changed
     is_training_split = split == "train" if split else not is_other_source
-    if crops == "random" and not (stored.config.data.crop == "random" and is_training_split):
-        raise UserError("--crops random is a training augmentation; it needs data.crop=random and --split train")
+    if crops == "random" and not (stored.config.data.has_random_crops and is_training_split):
+        raise UserError(
+            "--crops random is a training augmentation; it needs data.crop=random or native, and --split train"
+        )
     images = fit_to_model(stored.open_split(source, split, default="train"), stored, "tokenizer")
     runtime = stored.runtime()
     tokenizer = stored.tokenizer().to(runtime.device)

@@ -36,7 +36,7 @@ def train_prior(
             win.
         overrides: Values for single keys, such as `["run.steps=100"]` or `{"run.steps": 100}`.
         data: Images in memory, which replace `data.source`: an array, an (images, labels) pair or a dataset.
-        allow_code: Whether to import a `module:factory` that the tokenizer's config names as its data.
+        allow_code: Whether to import a `module:factory` that the tokenizer's config names as its data or quantizer.
 
     Returns:
         The run's results, as written to its results.json.

@@ -1,12 +1,11 @@
 """Opening images for a trained model, with labels numbered as the model knows them."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from tokenizer_train.stored import Stored
 from trainkeel.errors import UserError
 from trainkeel.vision import ImageData, ImageSet
+from trainkeel.vision.commands import match_classes
 
 
 def stored_data(stored: Stored, part: str, data: object | None = None) -> ImageData:
@@ -18,13 +17,19 @@ def stored_data(stored: Stored, part: str, data: object | None = None) -> ImageD
     return opened
 
 
-def fit_to_model(images: ImageSet, stored: Stored, part: str) -> ImageSet:
-    """Check the images' shape. If the model reads labels, also renumber them by class name, in place."""
+def check_shape(images: ImageSet, stored: Stored) -> ImageSet:
+    """Return the images, if they have the shape that the tokenizer takes."""
     metadata = stored.info["tokenizer"]
     if list(images.shape) != list(metadata["shape"]):
         got, wanted = ["×".join(map(str, shape)) for shape in (images.shape, metadata["shape"])]
         raise UserError(f"data.channels and data.image_size give images of {got}; the tokenizer takes {wanted}")
-    known = stored.classes(part)
+    return images
+
+
+def fit_to_model(images: ImageSet, stored: Stored, part: str) -> ImageSet:
+    """Check the images' shape. If the model reads labels, also renumber them by class name, in place."""
+    check_shape(images, stored)
+    metadata, known = stored.info["tokenizer"], stored.classes(part)
     if part == "prior" or metadata["config"]["condition"] == "label":
         numbers = match_classes(images.classes, known)
         if known and None in numbers:
@@ -33,15 +38,3 @@ def fit_to_model(images: ImageSet, stored: Stored, part: str) -> ImageSet:
         images.labels = np.array(numbers)[images.labels] if known and images.labels is not None else None
         images.classes = known
     return images
-
-
-def match_classes(classes: Sequence[str], known: Sequence[str]) -> list[int | None]:
-    """Return the index of each class among the `known` ones, or None for a class that is not among them.
-
-    Classes match by name. If the known classes have only numbers for names, and are as many, they match by position.
-    """
-    if list(classes) == list(known):  # Two classes may share a name, as ImageNet's two cranes do.
-        return list(range(len(classes)))
-    numbers = {name: number for number, name in enumerate(known)}
-    unnamed = list(known) == [str(number) for number in range(len(classes))] and numbers.keys().isdisjoint(classes)
-    return list(range(len(classes))) if unnamed else [numbers.get(name) for name in classes]

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from tokenizer_train.models.generator import ImageGenerator
 from tokenizer_train.models.layers import full_precision
-from tokenizer_train.models.quantizer import nearest_codes
+from tokenizer_train.models.quantizer import Quantizer, nearest_codes
 from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.models.unit_length import unit
 from trainkeel.errors import UserError
@@ -21,7 +21,7 @@ class Autoencoder(nn.Module):
         tokenizer: A tokenizer, or a generator that holds one, as `load_model` returns them.
 
     Raises:
-        UserError: If `tokenizer` is any other object.
+        UserError: If `tokenizer` is any other object, or has another quantizer than `vq`.
     """
 
     def __init__(self, tokenizer: Tokenizer | ImageGenerator) -> None:
@@ -31,6 +31,8 @@ class Autoencoder(nn.Module):
         if not isinstance(tokenizer, Tokenizer):
             raise UserError(f"expected a model from `load_model`, got a {type(tokenizer).__name__}")
         self.tokenizer, config = tokenizer, tokenizer.config
+        if config.quantizer != "vq":
+            raise UserError(f"an Autoencoder needs a tokenizer with model.quantizer=vq, not {config.quantizer}")
         positions = (config.latent_tokens,) if config.variant == "1d" else tokenizer.grid
         self.latent_shape = (config.code_dim, *positions)
 
@@ -62,6 +64,7 @@ class Autoencoder(nn.Module):
         if tuple(latents.shape[1:]) != self.latent_shape:
             raise UserError(f"expected latents [B, {', '.join(map(str, self.latent_shape))}], got {[*latents.shape]}")
         quantizer = self.tokenizer.quantizer
+        assert isinstance(quantizer, Quantizer)
         vectors = latents.float().flatten(2).mT  # [B, tokens, z]
         with full_precision(vectors):
             ids = nearest_codes(vectors.flatten(0, 1), unit(quantizer.embedding.weight))

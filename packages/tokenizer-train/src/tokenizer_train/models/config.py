@@ -1,10 +1,13 @@
 """The config of the networks. Sequence lengths, channels and the number of classes come from the data."""
 
+import math
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
 
 from trainkeel.config import at_least, fixed, require, within
+
+QUANTIZERS = ("vq", "fsq", "bsq", "residual")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,9 +59,17 @@ class TokenizerConfig:
     # 2d has one token for each patch, and 1d has a sequence of latent tokens. prologue puts prologue tokens before
     # those of the patches, and post adds such a prologue to a trained 2d tokenizer.
     variant: Literal["2d", "1d", "prologue", "post"] = fixed("2d")
+    # The kind of encoder and decoder. convolution needs the 2d variant, and reads only their layers and dim.
+    network: Literal["transformer", "convolution"] = fixed("transformer")
     patch_size: int = fixed(4, minimum=1)  # The side of a patch, in pixels.
+    quantizer: str = fixed("vq")  # The quantizer of the visual tokens: vq, fsq, bsq, residual or module:factory.
+    # The number of tokens for each patch or latent: the depth of residual, or the groups of fsq and bsq.
+    codes_per_patch: int = fixed(1, minimum=1)
+    # The levels of each entry of an fsq code. Their product is codebook_size. null splits a power of two into 4s.
+    levels: tuple[int, ...] | None = fixed(None, minimum=2)
+    entropy_weight: float = at_least(0.01, 0)  # The weight of bsq's reward for using all codes equally.
     codebook_size: int = fixed(256, minimum=2)  # The number of codes for visual tokens (Kv).
-    code_dim: int = fixed(8, minimum=1)  # The width of a visual code (z).
+    code_dim: int = fixed(8, minimum=1)  # The width of a visual code (z), for vq and residual.
     latent_tokens: int = fixed(16, minimum=1)  # The number of tokens of the 1d variant, or of the prologue (Z).
     prologue_codebook_size: int = fixed(1024, minimum=2)  # The number of codes for prologue tokens (Ks).
     prologue_code_dim: int | None = fixed(None, minimum=1)  # The width of a prologue code. null means code_dim.
@@ -72,6 +83,20 @@ class TokenizerConfig:
     encoder: TransformerConfig = TransformerConfig()
     decoder: TransformerConfig = TransformerConfig()
     prologue_encoder: TransformerConfig = TransformerConfig()  # Only the post variant has this network.
+
+    def __post_init__(self) -> None:
+        kind, size = self.quantizer, self.codebook_size
+        require(kind in QUANTIZERS or ":" in kind, "quantizer", f"expected {', '.join(QUANTIZERS)} or module:factory")
+        require(kind != "vq" or self.codes_per_patch == 1, "codes_per_patch", "vq has one; try quantizer=residual")
+        if self.levels is not None:
+            require(kind == "fsq", "levels", f"only fsq has levels, and the quantizer is {kind}")
+            product = math.prod(self.levels)
+            require(product == size, "levels", f"they make {product} codes, so set model.codebook_size={product}")
+        elif kind in ("fsq", "bsq"):
+            require(size.bit_count() == 1, "codebook_size", f"{kind} needs a power of two, got {size}")
+        if self.network == "convolution":
+            require(self.variant == "2d", "network", f"convolution needs the variant 2d, not {self.variant}")
+            require(self.condition == "none", "network", "convolution takes no model.condition")
 
     @property
     def has_prologue(self) -> bool:

@@ -59,9 +59,10 @@ class TokenLayout:
         patches = height * width // p**2
         if patches > MAX_PATCHES:
             raise UserError(f"{size} makes {patches:,} patches of model.patch_size={p}; the limit is {MAX_PATCHES:,}")
+        length = (config.latent_tokens if config.variant == "1d" else patches) * config.codes_per_patch
         if config.has_prologue:
-            return cls(patches, config.codebook_size, config.latent_tokens, config.prologue_codebook_size)
-        return cls(config.latent_tokens if config.variant == "1d" else patches, config.codebook_size)
+            return cls(length, config.codebook_size, config.latent_tokens, config.prologue_codebook_size)
+        return cls(length, config.codebook_size)
 
     @property
     def length(self) -> int:

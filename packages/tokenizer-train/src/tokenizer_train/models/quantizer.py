@@ -25,6 +25,7 @@ class Quantized(NamedTuple):
     latents: Tensor  # The unit vectors before quantization, [B, L, z].
     loss: Tensor  # The codebook and commitment loss.
     one_hot: Tensor | None  # With a temperature, the ids as vectors [B, L, K] that have the softmax's gradient.
+    residuals: Tensor | None = None  # With several codebooks in a row, what each was given, [codebooks, B, L, z].
 
 
 @torch.no_grad()
@@ -68,7 +69,7 @@ class Quantizer(nn.Module):
         self, dim: int, code_dim: int, codebook_size: int, commitment: float = 0.25, temperature: float | None = None
     ) -> None:
         super().__init__()
-        self.commitment, self.temperature = commitment, temperature
+        self.code_dim, self.commitment, self.temperature = code_dim, commitment, temperature
         self.proj_in = nn.Linear(dim, code_dim)
         self.embedding = nn.Embedding(codebook_size, code_dim)
         nn.init.normal_(self.proj_in.weight, std=0.02)

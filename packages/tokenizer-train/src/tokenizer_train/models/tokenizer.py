@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from tokenizer_train.models.config import TokenizerConfig, TransformerConfig
+from tokenizer_train.models.convolutions import ConvolutionalNetwork
 from tokenizer_train.models.layout import TokenLayout
+from tokenizer_train.models.other_quantizers import make_quantizer
 from tokenizer_train.models.pixels import patchify, unpatchify
 from tokenizer_train.models.quantizer import Quantized, Quantizer
 from tokenizer_train.models.rope import grid_positions, line_positions, rotations, split_head
@@ -47,7 +49,7 @@ class TokenizerOutput(NamedTuple):
 
 
 class Tokenizer(nn.Module):
-    """A transformer encoder, a quantizer and a transformer decoder.
+    """An encoder, a quantizer and a decoder.
 
     Args:
         config: The variant and the sizes of the networks.
@@ -75,24 +77,26 @@ class Tokenizer(nn.Module):
         variant, latents = config.variant, config.latent_tokens
 
         dim = config.encoder.dim
-        self.enc = self._transformer(config.encoder, patch_dim, latents if variant in ("1d", "prologue") else 0)
-        self.quantizer = Quantizer(dim, config.code_dim, config.codebook_size, config.commitment)
+        self.enc = self._network(config.encoder, patch_dim, latents if variant in ("1d", "prologue") else 0)
+        self.quantizer = make_quantizer(config, dim)
         if variant == "post":
-            self.semantic_enc = self._transformer(config.prologue_encoder, dim, latents)
+            self.semantic_enc = self._network(config.prologue_encoder, dim, latents)
             dim = config.prologue_encoder.dim
         if config.has_prologue:
             z = config.prologue_code_dim or config.code_dim
             self.semantic_quantizer = Quantizer(dim, z, config.prologue_codebook_size, 0, config.prologue_temperature)
-        self.dec = self._transformer(config.decoder, config.code_dim, latents if variant == "1d" else 0, patch_dim)
+        self.dec = self._network(config.decoder, self.quantizer.code_dim, latents if variant == "1d" else 0, patch_dim)
 
-    def _transformer(
+    def _network(
         self, config: TransformerConfig, input_dim: int, latents: int, output_dim: int | None = None
-    ) -> Transformer:
+    ) -> Transformer | ConvolutionalNetwork:
         """Build an encoder or, given an `output_dim`, a decoder.
 
         An encoder reads the patches, followed by `latents` learnt queries. A decoder with `latents` reads that many
         codes, followed by one learnt query for each patch. A decoder without them reads one code for each patch.
         """
+        if self.config.network == "convolution":
+            return ConvolutionalNetwork(self.grid, config.layers, config.dim, input_dim, output_dim)
         shares = (5, 5, 6) if latents else (1, 1, 0)
         axes = split_head(config.head_dim, shares) if config.rope_axes == "auto" else config.rope_axes
         patches = rotations(grid_positions(*self.grid), axes, config.patch_theta)

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
-from tokenizer_train.data.images import match_classes
 from tokenizer_train.original.checkpoints import is_original, original_parts
 from tokenizer_train.stored import Stored
 from trainkeel.io import PathLike
 from trainkeel.torch import start_from
+from trainkeel.vision.commands import match_classes
 
 # The weights that have one entry for each class, by the end of their names, and the axis of those entries.
 CLASS_AXES = {"bos_emb.weight": 0, "cond_proj.0.weight": 1}

@@ -1,4 +1,4 @@
-"""Perceptual losses: LPIPS-VGG (Zhang et al., 2018) and the distance between a classifier's logits."""
+"""Perceptual losses: LPIPS-VGG (Zhang et al., 2018), and the distances between a classifier's features or logits."""
 
 import warnings
 from pathlib import Path
@@ -13,6 +13,7 @@ from trainkeel.errors import UserError, import_extra
 from trainkeel.torch import read_torch
 
 KEY = "loss.perceptual_network"
+FEATURES = "timm-features/"
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "input_size": (3, 224, 224)}
 
 
@@ -62,6 +63,36 @@ class LogitDistance(nn.Module):
         return logits.float()
 
 
+class FeatureDistance(nn.Module):
+    """The distance [batch] between a timm network's early feature maps for two batches of RGB images.
+
+    As in LPIPS, each position's features have unit length, but all channels count equally. The images keep their size,
+    and only the first three stages run, so this costs a small part of `LogitDistance`.
+    """
+
+    def __init__(self, name: str, pretrained: bool = True) -> None:
+        super().__init__()
+        options = {"pretrained": pretrained, "features_only": True, "out_indices": (0, 1, 2)}
+        self.network = _import_optional("timm").create_model(name.removeprefix(FEATURES), **options)
+        settings = self.network.pretrained_cfg
+        self.mean, self.std = (nn.Buffer(torch.tensor(settings[key]).view(-1, 1, 1)) for key in ("mean", "std"))
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        pairs = zip(self._features(a), self._features(b), strict=True)
+        return torch.stack([(x - y).square().sum(1).mean((1, 2)) for x, y in pairs]).mean(0)
+
+    def _features(self, images: Tensor) -> list[Tensor]:
+        return [
+            F.normalize(x.float(), dim=1, eps=1e-6) for x in self.network((images / 2 + 0.5 - self.mean) / self.std)
+        ]
+
+
+def _distance(name: str, pretrained: bool) -> nn.Module:
+    if name == "vgg":
+        return Lpips(pretrained)
+    return FeatureDistance(name, pretrained) if name.startswith(FEATURES) else LogitDistance(name, pretrained)
+
+
 class PerceptualLoss(nn.Module):
     """The frozen networks that `loss.perceptual_network` names, for images of `shape` (channels, height, width)."""
 
@@ -74,9 +105,7 @@ class PerceptualLoss(nn.Module):
             raise UserError(f"{KEY}=vgg needs images of at least 16 pixels a side; these are {shape[1]}×{shape[2]}")
         self.weights = [1.0, config.second_network][: len(names)]
         try:
-            self.networks = nn.ModuleList(
-                Lpips(pretrained) if n == "vgg" else LogitDistance(n, pretrained) for n in names
-            )
+            self.networks = nn.ModuleList(_distance(name, pretrained) for name in names)
         except (OSError, RuntimeError) as error:
             cause = str(error).strip().splitlines()[0]
             raise UserError(f"{KEY}={config.perceptual_network} could not be loaded: {cause}") from error

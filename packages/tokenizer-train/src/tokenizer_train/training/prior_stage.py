@@ -87,8 +87,10 @@ class PriorStage(Stage):
         tokens = self.config.tokens
         if tokens.crops == "auto":
             tokens = dataclasses.replace(tokens, crops="flip" if opened.config.flip else "center")
-        if tokens.crops == "random" and opened.config.crop != "random":
-            raise UserError("tokens.crops=random is the training images' augmentation; it needs data.crop=random")
+        if tokens.crops == "random" and not opened.config.has_random_crops:
+            raise UserError(
+                "tokens.crops=random is the training images' augmentation; it needs data.crop=random or native"
+            )
         self.config = dataclasses.replace(self.config, data=opened.config, tokens=tokens)
         self.classes = opened.train.classes
         self.identity = {**self.identity, **data_identity(opened)}

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tokenizer_train.config import RestartConfig
+from tokenizer_train.models.other_quantizers import ResidualQuantizer
 from tokenizer_train.models.quantizer import Quantized, Quantizer
 from trainkeel.torch import Runtime
 
@@ -19,19 +20,24 @@ class CodeRestarts:
         runtime: The ranks, which pool their counts and take rank 0's new codes.
     """
 
-    def __init__(self, name: str, quantizer: Quantizer, config: RestartConfig, total: int, runtime: Runtime) -> None:
+    def __init__(
+        self, name: str, quantizer: Quantizer | ResidualQuantizer, config: RestartConfig, total: int, runtime: Runtime
+    ) -> None:
         self.name = name
         self.codes, self.config, self.total, self.runtime = quantizer.embedding.weight, config, total, runtime
         self.counts = torch.zeros(len(self.codes), dtype=torch.long, device=self.codes.device)
         self._step_counts = torch.zeros_like(self.counts)
-        self._latents: Tensor | None = None  # The last chunk's encoder outputs, if this step trained the codes.
+        # What each codebook was given in the last chunk, [codebooks, n, z], if this step trained the codes.
+        self._latents: Tensor | None = None
 
     def observe(self, quantized: Quantized) -> None:
         """Count the codes that one chunk has chosen."""
         if self.config.every:
-            ids = quantized.ids.flatten()
+            given = quantized.latents.detach()[None] if quantized.residuals is None else quantized.residuals
+            starts = torch.arange(0, len(self.codes), len(self.codes) // len(given), device=given.device)
+            ids = (quantized.ids.reshape(-1, len(given)) + starts).flatten()
             self._step_counts.index_add_(0, ids, torch.ones_like(ids))  # bincount would wait for the device.
-            self._latents = quantized.latents.detach().flatten(0, 1)
+            self._latents = given.flatten(1, 2)
 
     @torch.no_grad()
     def after_update(self, count: int) -> dict[str, Tensor]:
@@ -44,9 +50,10 @@ class CodeRestarts:
         if count % self.config.every or count > self.config.until * self.total:
             return {}
         dead = self.counts == 0
-        picks = torch.randint(len(latents), (len(dead),), device=dead.device)
+        picks = torch.randint(latents.shape[1], (len(dead),), device=dead.device)
+        codebooks = torch.arange(len(dead), device=dead.device) * len(latents) // len(dead)
         # Equal patches give equal latents, and only one of several equal codes is ever chosen. Noise separates them.
-        fresh = self.runtime.broadcast(latents[picks] + 0.01 * torch.randn_like(self.codes))
+        fresh = self.runtime.broadcast(latents[codebooks, picks] + 0.01 * torch.randn_like(self.codes))
         self.codes.copy_(torch.where(dead[:, None], fresh, self.codes))
         self.counts.zero_()
         return {f"tokenizer/restarted_{self.name}": dead.sum()}

@@ -12,7 +12,9 @@ from torch import Tensor
 from tokenizer_train.config import TrainConfig
 from tokenizer_train.evaluation.monitor import Monitor
 from tokenizer_train.models.generator import ImageGenerator
+from tokenizer_train.models.other_quantizers import ResidualQuantizer
 from tokenizer_train.models.prior import Prior
+from tokenizer_train.models.quantizer import Quantizer
 from tokenizer_train.models.tokenizer import Tokenizer
 from tokenizer_train.phases.parsing import Target, parse_phases, parse_training_config_from_phases
 from tokenizer_train.phases.plan import Plan
@@ -118,7 +120,7 @@ class TokenizerStage(Stage):
             self.perceptual = PerceptualLoss(config.loss, tokenizer.shape).to(device)
         self.updaters = {updater.name: updater for updater in updaters}
         self._quantize, self._render = runtime.compiled(tokenizer.quantize), runtime.compiled(tokenizer.render)
-        books = {"codes": tokenizer.quantizer}
+        books = {"codes": tokenizer.quantizer} if isinstance(tokenizer.quantizer, Quantizer | ResidualQuantizer) else {}
         if config.model.has_prologue:
             books["prologue_codes"] = tokenizer.semantic_quantizer
         self.restarts = {
@@ -265,7 +267,8 @@ class TokenizerStage(Stage):
                     balance = adaptive_weight(loss, gan_loss, self.tokenizer.dec.get_parameter("out.weight"))
                 loss = loss + term("gan", weights.gan * balance, gan_loss)
             loss = loss + term("quantizer", weights.quantizer, encoding.visual.loss)
-            self.restarts["codes"].observe(encoding.visual)
+            if "codes" in self.restarts:
+                self.restarts["codes"].observe(encoding.visual)
         if target.DO_PRIOR_ENC:
             assert encoding.prologue is not None
             self.restarts["prologue_codes"].observe(encoding.prologue)

@@ -74,7 +74,7 @@ class Updater(BaseUpdater[M]):
         for key, p in model.named_parameters():
             if not p.requires_grad:
                 continue
-            is_block_matrix = p.ndim == 2 and (".attn1." in key or ".ffn." in key)
+            is_block_matrix = p.ndim > 1 and any(part in key for part in (".attn1.", ".ffn.", ".convolutions."))
             kind = config.name if is_block_matrix else "adamw"
             decays = p.ndim > 1 and ".affine." not in key and (config.decay_embeddings or "emb" not in key)
             in_decoder = key.startswith("dec.")

@@ -117,8 +117,20 @@ class ImageModel(StoredModel[C]):
     def open_split(self, source: object | None, split: str | None, default: str) -> ImageSet:
         """Open one split of `source` or of the model's data.
 
-        Without `split`, this opens all of a source that the caller has named, and else the `default` split.
+        Without `split`, this opens all of a source that the caller has named, and else the `default` split. A warning
+        says if pictures are brought to the model's size.
         """
+        images = self._open_split(source, split, default)
+        if change := images.change_of_size():
+            log.warning("%s", change)
+        return images
+
+    def open_whole(self, source: object | None, split: str | None) -> ImageSet:
+        """Open pictures as `open_split` does, for a command that reads them at their own size."""
+        refuse_idle(self.changed, ["data.crop", "data.flip", "eval.batch_size"], "on pictures at their own size")
+        return self._open_split(source, split, "test")
+
+    def _open_split(self, source: object | None, split: str | None, default: str) -> ImageSet:
         if split is not None and split not in (*SPLITS, "all"):
             raise UserError(f"split: expected {', '.join(SPLITS)} or all, got {split!r}")
         split = split or ("all" if source is not None or "data.source" in self.changed else default)

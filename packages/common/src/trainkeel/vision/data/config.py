@@ -34,8 +34,9 @@ class DataConfig:
     channels: int | Literal["auto"] = "auto"
     # The stored values that become -1 and 1. auto is (0, 255) for 8 bits, and else measured on the training images.
     intensity_range: tuple[float, float] | Literal["auto"] = "auto"
-    # How a training image is cut to size. none resizes the whole image. Evaluation uses center in place of random.
-    crop: Literal["center", "random", "none"] = "center"
+    # How a training image is cut to size. none resizes the whole image, and native cuts at a random place without
+    # resizing. Evaluation always cuts out the middle.
+    crop: Literal["center", "random", "none", "native"] = "center"
     # Whether to mirror half of the training images, left to right.
     flip: bool = False
     # The number of loader processes. auto is 0 for images that are in memory, and else one per core, up to 8.
@@ -62,8 +63,13 @@ class DataConfig:
             or (isinstance(limits, tuple) and len(limits) == 2 and -math.inf < limits[0] < limits[1] < math.inf),
             "auto or finite [low, high] with low below high",
         )
-        self._require("crop", self.crop in ("center", "random", "none"), "center, random or none")
+        self._require("crop", self.crop in ("center", "random", "none", "native"), "center, random, none or native")
         self._require("workers", self.workers == "auto" or _is_int(self.workers, 0), "auto or at least 0")
+
+    @property
+    def has_random_crops(self) -> bool:
+        """Whether a training image is cut anew each time that it is loaded."""
+        return self.crop in ("random", "native")
 
     def _require(self, key: str, holds: bool, expected: str) -> None:
         if not holds:

@@ -28,6 +28,16 @@ def random_crop(image: np.ndarray, size: Size, draws: np.ndarray) -> np.ndarray:
     return image[top : top + size[0], left : left + size[1]]
 
 
+def native_crop(image: np.ndarray, size: Size, draws: np.ndarray | None) -> np.ndarray:
+    """Cut out `size` at the place that `draws` choose, or in the middle. Only a smaller image is resized first."""
+    if image.shape[0] < size[0] or image.shape[1] < size[1]:
+        image = _cover(image, size)
+    if draws is None:
+        return _middle(image, size)
+    top, left = (int(draw * (have - need + 1)) for draw, have, need in zip(draws[1:], image.shape, size, strict=False))
+    return image[top : top + size[0], left : left + size[1]]
+
+
 def ten_crops(image: np.ndarray, size: Size) -> np.ndarray:
     """Return the corners and the middle of a centre crop at 1.1 × `size`, then its mirror image's: [10, H, W, C]."""
     height, width = size

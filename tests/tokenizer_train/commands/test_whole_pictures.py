@@ -1,0 +1,62 @@
+import numpy as np
+import PIL.Image
+import pytest
+
+import tokenizer_train as tt
+from trainkeel.errors import UserError
+
+SIZES = {"a.png": (41, 90), "a.jpg": (30, 30), "trip/b.png": (9, 200)}
+
+
+@pytest.fixture
+def photos(tmp_path):
+    (tmp_path / "photos/trip").mkdir(parents=True)
+    for name, size in SIZES.items():
+        PIL.Image.fromarray(np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)).save(
+            tmp_path / "photos" / name
+        )
+    return tmp_path / "photos"
+
+
+def pictures(folder):
+    return {file.relative_to(folder).as_posix(): np.asarray(PIL.Image.open(file)) for file in folder.rglob("*.png")}
+
+
+@pytest.mark.parametrize("variant", ["2d", "prologue"])
+def test_each_picture_keeps_its_size_and_decodes_from_its_codes(runs, variant, photos, tmp_path, main):
+    run = str(runs / variant)
+    assert main(["reconstruct", run, "--full-size", "--source", str(photos), "--out", str(tmp_path / "whole")]) == 0
+    assert main(["encode", run, "--source", str(photos), "--out", str(tmp_path / "codes")]) == 0
+    assert main(["decode", run, "--source", str(tmp_path / "codes"), "--out", str(tmp_path / "decoded")]) == 0
+    whole = pictures(tmp_path / "whole")
+    assert sorted(x.shape for x in whole.values()) == sorted(SIZES.values()) and "trip/b.png" in whole
+    np.testing.assert_equal(pictures(tmp_path / "decoded"), whole)
+
+
+def test_a_picture_of_the_models_size_is_reconstructed_as_ever(runs, tmp_path):
+    shape = tt.load_model(runs / "2d").shape
+    images = np.random.default_rng(0).integers(256, size=(2, *shape[1:]), dtype=np.uint8)
+    tt.reconstruct(runs / "2d", tmp_path / "out", source=images, full_size=True)
+    expected = tt.reconstruct(runs / "2d", source=images)["images"][1, ..., 0]
+    np.testing.assert_allclose(pictures(tmp_path / "out")["000001.png"], expected, atol=1)
+
+
+def test_shrinking_is_reported(runs, photos, caplog):
+    tt.reconstruct(runs / "2d", source=photos)
+    assert "3 of 3 images are resized and cropped to" in caplog.text
+
+
+def test_refusals(runs, photos, tmp_path):
+    tt.encode(runs / "2d", tmp_path / "codes", source=photos)
+    with pytest.raises(UserError, match="already holds"):
+        tt.encode(runs / "2d", tmp_path / "codes", source=photos)
+    with pytest.raises(UserError, match="encoded with other weights"):
+        tt.decode(runs / "prologue", tmp_path / "out", source=tmp_path / "codes")
+    file = dict(np.load(tmp_path / "codes/trip/b.npz"))
+    np.savez(tmp_path / "codes/trip/b.npz", **file | {"codes": file["codes"].astype(int) + 10**6})
+    with pytest.raises(UserError, match=r"b\.npz: id .* is outside the codebook"):
+        tt.decode(runs / "2d", tmp_path / "out", source=tmp_path / "codes")
+    tt.train(tmp_path / "1d", preset="tiny", overrides=["model.variant=1d", "run.steps=1", "eval.shown=0"])
+    with pytest.raises(UserError, match=r"model\.variant=1d cannot take pictures at their own size"):
+        tt.reconstruct(tmp_path / "1d", tmp_path / "out", source=photos, full_size=True)
+    assert not (tmp_path / "out").exists()
