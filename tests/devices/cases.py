@@ -27,6 +27,7 @@ CASES = {
     "prior": ("prior", {"model": {"dropout": 0.1, "embedding_dropout": 0.1, "condition": "label"}}),
     "vae": ("vae", {}),
     "score prior": ("score prior", {"model": NCSNPP, "objective.drop_inactive_var": True}),
+    "conditional score prior": ("score prior", {"model.conditioning": "class"}),
     "pixel flux": ("flux", {"synth.count": 12}),
     "lora flux": ("flux", LORA),
     "agent": ("agent", {"env.id": "Pendulum-v1"}),

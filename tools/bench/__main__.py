@@ -56,6 +56,7 @@ QUALITY = {
     "rl-onnx": "rl_deploy",
     "rl-vs-sb3": "rl_quality",
     "lsgm-cpu": "lsgm_quality",
+    "lsgm-conditional": "lsgm_quality",
     "lsgm-nvae": "lsgm_quality",
     "lsgm-mixture": "lsgm_quality",
     "layered-cpu": "layered_quality",

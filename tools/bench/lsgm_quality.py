@@ -10,6 +10,10 @@ import lsgm_utils as lsgm
 from tools.bench.harness import RUNS, Row, train_afresh
 
 SCORES = ("nelbo", "nll_estimate", "draws", "reconstruction", "kl", "nfe", "frechet_distance")
+CLASS_SCORES = ("class_accuracy", "real_class_accuracy", "class_spread", "frechet_distance")
+GUIDANCES = (1.0, 1.1, 1.25, 1.5)  # The first that meets the class targets with a margin is chosen, else the closest.
+MARGIN = 0.01
+SOLVERS = {"dopri5": {}, "unipc": {}, "heun2": {"sampling.steps": 5}}  # The last two take 10 evaluations.
 
 
 def _trained(out: Path, *words: object) -> Row:
@@ -35,6 +39,30 @@ def lsgm_cpu() -> list[Row]:
     plain = RUNS / "lsgm-cpu" / "plain"
     times = _trained(plain, "train", "--preset", "cpu", f"run.steps={steps}", "kl.max_coeff=1")
     return [first, both, _scored("plain VAE", plain, times)]
+
+
+def lsgm_conditional() -> list[Row]:
+    vae, prior = RUNS / "lsgm-conditional" / "vae", RUNS / "lsgm-conditional" / "prior"
+    first = _trained(vae, "train", "--preset", "cpu")
+    second = _trained(prior, "train-prior", "--from", vae, "model.conditioning=class")
+    return [{"CPU minutes": first["CPU minutes"] + second["CPU minutes"]} | row for row in guided_scores(prior)]
+
+
+def guided_scores(prior: Path) -> list[Row]:
+    """Choose the guidance on the validation images, and compare the solvers with it on the test images."""
+
+    def scored(split: str, guidance: float, solver: str) -> Row:
+        # Guidance and the solver leave the likelihood as it is, so it is computed for only a few images.
+        keys = {"eval.test_images": 2, "likelihood.draws": 1, "sampling.solver": solver, **SOLVERS[solver]}
+        scores = lsgm.evaluate(prior, split=split, guidance=guidance, overrides=keys)
+        return {"split": split, "guidance": guidance, "solver": solver, **{key: scores[key] for key in CLASS_SCORES}}
+
+    tried = [scored("validation", guidance, "dopri5") for guidance in GUIDANCES]
+    # The distance is left out of the choice: the 1,800 validation images are too few to compare it with its target.
+    best = max(tried, key=lambda row: min(row["class_accuracy"], row["class_spread"], 0.85 + MARGIN))
+    tested = [scored("test", best["guidance"], solver) for solver in SOLVERS]
+    adaptive = tested[0]["frechet_distance"]
+    return tried + [row | {"distance over dopri5's": row["frechet_distance"] / adaptive} for row in tested]
 
 
 def lsgm_nvae() -> list[Row]:

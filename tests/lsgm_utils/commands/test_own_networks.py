@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import lsgm_utils as lsgm
+from lsgm_utils.commands.train_prior import build_trainer
 from tests.lsgm_utils import own
 from tests.lsgm_utils.own import SMALL, SMALL_PRIOR, pictures
 from trainkeel import UserError
@@ -129,3 +130,28 @@ def test_bad_latents_are_named(refused, tmp_path, array, cause, name):
     (np.save if name == "z.npy" else np.savez)(tmp_path / name, array)
     assert cause in refused("train-prior", "--from", tmp_path / name, "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_the_preset_for_outside_autoencoders_trains_a_prior_and_no_vae(refused, tmp_path):
+    keys = SMALL | {"data.image_size": 8, "eval.shown": 2}
+    assert lsgm.train_prior(own.Pooling(), tmp_path / "a", preset="autoencoder", overrides=keys, data=pictures())
+    assert "it is for train-prior" in refused("train", "--preset", "autoencoder", "--out", tmp_path / "b")
+
+
+def test_a_hub_id_that_is_no_export_points_to_autoencoder_source(refused, monkeypatch, tmp_path):
+    def no_manifest(*arguments, **options):
+        raise FileNotFoundError("Entry Not Found")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", no_manifest)
+    line = refused("train-prior", "--from", "stabilityai/sd-vae-ft-mse", "--out", tmp_path / "run")
+    assert "give autoencoder.source=stabilityai/sd-vae-ft-mse in place of --from" in line
+    assert "autoencoder.source" not in refused("train-prior", "--from", tmp_path / "typo", "--out", tmp_path / "run")
+
+
+def test_stage_two_says_when_it_does_not_take_over_the_batch_size(runs, tmp_path, caplog):
+    lsgm.train(tmp_path / "vae", preset="tiny", overrides=own.QUIET | {"run.steps": 1, "batch_size": 6})
+    for source, keys in ((runs / "vae", {}), (tmp_path / "vae", {"batch_size": 12})):
+        build_trainer(source, tmp_path / "prior", overrides=keys)
+    assert "batch_size" not in caplog.text
+    assert build_trainer(tmp_path / "vae", tmp_path / "prior").config.batch_size == 12
+    assert "stage 1 had batch_size=6, which stage 2 does not take over; it uses batch_size=12" in caplog.text

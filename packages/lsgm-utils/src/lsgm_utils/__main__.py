@@ -1,7 +1,7 @@
 """The `lsgm-utils` command. Each verb is one Python call."""
 
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from trainkeel.commands import (
     add_weights,
     calling,
 )
-from trainkeel.vision.commands import add_eval_split, add_reconstruct_flags, add_sample_flags
+from trainkeel.vision.commands import add_class_flag, add_eval_split, add_reconstruct_flags, add_sample_flags
 
 _call = partial(calling, lsgm)
 
@@ -32,6 +32,11 @@ def _prior_config(args: Namespace) -> Any:
     return request.config
 
 
+def _add_guidance(parser: ArgumentParser) -> None:
+    parser.add_argument("--guidance", metavar="S", type=float, help="the scale of guidance; 1 is none")
+    parser.add_argument("--guide", metavar="DIR", help="a weaker prior on the same latents, for autoguidance")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one verb and return its exit status."""
     cli = CommandLine("lsgm-utils", "A hierarchical VAE with a score-based latent prior.")
@@ -42,12 +47,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_allow_code(parser).add_argument("--from", dest="source", metavar="SOURCE", help=sources)
 
     parser = add_allow_code(cli.add_reading("sample", _call("sample"), "draw new images"))
-    add_sample_flags(parser)
+    _add_guidance(add_class_flag(add_sample_flags(parser)))
+    parser.add_argument("--vectors", metavar="FILE", help="an .npy or .npz of the vectors to condition on")
     parser.add_argument("--temperature", type=float, help="below 1, samples are more typical")
 
     add_reconstruct_flags(cli.add_reading("reconstruct", _call("reconstruct"), "pass images through the VAE"))
 
-    add_eval_split(add_allow_code(cli.add_reading("eval", _call("evaluate"), "score a model, as JSON")))
+    _add_guidance(add_eval_split(add_allow_code(cli.add_reading("eval", _call("evaluate"), "score a model, as JSON"))))
 
     cli.add_export(_call("export"))
 

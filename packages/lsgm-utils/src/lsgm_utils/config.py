@@ -21,6 +21,7 @@ from trainkeel.config import (
     require,
     within,
 )
+from trainkeel.errors import UserError
 from trainkeel.vision.data import DataConfig
 
 
@@ -86,6 +87,15 @@ class ObjectiveConfig:
 class LatentsConfig:
     source: str | None = None  # An .npy or .npz with latents [N, C, ...], in place of a VAE and its images.
     eval_source: str | None = None  # A file of held-out latents. null holds out data.eval_fraction of the rows.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConditionsConfig:
+    # An .npy or .npz with a row for each example of data.source or latents.source: vectors [N, D], or integer labels
+    # [N] for an array of latents. The classes of images come from data.source.
+    source: str | None = None
+    # The same for examples that are scored apart from those: data.eval_source, latents.eval_source or a test split.
+    eval_source: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,6 +166,9 @@ class PriorTrainConfig(StageConfig):
     kl: KLConfig = KLConfig()
     latents: LatentsConfig = LatentsConfig()
     autoencoder: AutoencoderConfig = AutoencoderConfig()
+    conditions: ConditionsConfig = ConditionsConfig()
+    # The fraction of a conditional prior's labels or vectors that are replaced by the null condition.
+    label_dropout: float = within(0.1, 0, 0.99)
 
     def __post_init__(self) -> None:
         latents, objective = self.latents, self.objective
@@ -169,6 +182,11 @@ class PriorTrainConfig(StageConfig):
             require(holds, "objective.ema_prior", "it needs objective.vae=disjoint and optimizer.ema_half_life above 0")
         mixed = self.model.mixed_prediction or not objective.drop_inactive_var
         require(mixed, "objective.drop_inactive_var", "it needs model.mixed_prediction")
+        for key in ("source", "eval_source"):
+            if getattr(self.conditions, key):
+                require(self.model.conditioning != "none", f"conditions.{key}", "it needs model.conditioning")
+                own_labels = self.model.conditioning == "class" and not latents.source
+                require(not own_labels, f"conditions.{key}", "the classes of images come from their source's labels")
 
 
 PRESETS = Presets(Path(__file__).with_name("presets"))
@@ -177,10 +195,11 @@ PATH_KEYS = {
     "data": ["source", "eval_source"],
     "eval": ["feature_weights", "sample_reference"],
     "latents": ["source", "eval_source"],
+    "conditions": ["source", "eval_source"],
 }
 # These keys have no effect without a score-based prior.
 PRIOR_KEYS = [
-    *(f"sampling.{key}" for key in (*SOLVER_KEYS, "variance")),
+    *(f"sampling.{key}" for key in (*SOLVER_KEYS, "variance", "guidance")),
     *(f"likelihood.{key}" for key in (*SOLVER_KEYS, "trace", "probes")),
     "eval.tol",
 ]
@@ -247,5 +266,20 @@ def refuse_idle_keys(keys: Collection[str], config: TrainConfig | PriorTrainConf
     else:
         if config.objective.vae == "frozen":
             refuse_idle(keys, ["vae_optimizer", "kl"], "while objective.vae is frozen")
+        if config.model.conditioning == "none":
+            refuse_idle(keys, ["label_dropout"], "without model.conditioning")
+        if config.sampling.solver == "unipc":
+            refuse_idle(keys, ["sampling.tol", "sampling.max_evaluations"], "with sampling.solver=unipc")
         others = [] if backbone == "ncsnpp" else NCSNPP_KEYS
     refuse_idle(keys, others, f"with model.backbone={backbone}")
+
+
+def check_guidance(config: PriorTrainConfig, scale: float) -> None:
+    """Refuse classifier-free guidance at this scale for a prior that has not learned the null condition."""
+    if scale == 1:
+        return
+    advice = "sample and eval can guide it by a weaker prior, with --guide"
+    if config.model.conditioning == "none":
+        raise UserError(f"a guidance of {scale:g} needs model.conditioning, and this prior has none; {advice}")
+    if config.label_dropout == 0:
+        raise UserError(f"a guidance of {scale:g} needs label_dropout above 0, and this prior has 0; {advice}")

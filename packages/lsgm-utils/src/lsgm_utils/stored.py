@@ -39,6 +39,8 @@ def describe(model: LSGM, **more: Any) -> dict[str, Any]:
         info["vae"] = {"shape": model.vae.shape, "diffusers": model.vae.diffusers_config}
     if model.prior is not None:
         info["prior"] = {"shape": model.prior.shape}
+        if model.prior.embedding is not None:
+            info["prior"] |= {"classes": model.prior.classes, "vector_size": model.prior.vector_size}
     return info
 
 
@@ -69,7 +71,7 @@ class Stored(ImageModel[TrainConfig | PriorTrainConfig]):
         """Build the stored model, in eval mode on the CPU."""
         with torch.random.fork_rng(devices=[]):  # Loading must not advance the caller's random generator.
             vae = self.vae(own_network(networks, "vae"))
-            prior = self._prior(own_network(networks, "prior"))
+            prior = self.prior(own_network(networks, "prior"))
         return LSGM(vae, prior, self.config.sampling, self.config.likelihood).eval()
 
     def vae(self, own: Any) -> VAE | Autoencoder | None:
@@ -90,12 +92,16 @@ class Stored(ImageModel[TrainConfig | PriorTrainConfig]):
             networks = building.made_by_user(own, source, self.config.autoencoder.kwargs, "autoencoder.source", "vae")
         return self._loaded(building.build_autoencoder(networks, tuple(metadata["shape"])), "vae")
 
-    def _prior(self, own: Any) -> ScorePrior | None:
+    def prior(self, own: Any) -> ScorePrior | None:
+        """Build the stored prior, if there is one. `own` is the caller's network for it, or None."""
         if not isinstance(self.config, PriorTrainConfig):
             return None
         self._refuse_code(self.config.model.backbone, own)
-        sde, shape = building.build_sde(self.config.sde), tuple(self.info["prior"]["shape"])
-        return self._loaded(building.build_prior(self.config.model, sde, shape, own), "prior")
+        sde, metadata = building.build_sde(self.config.sde), self.info["prior"]
+        conditions = metadata.get("classes", ()), metadata.get("vector_size", 0)
+        return self._loaded(
+            building.build_prior(self.config.model, sde, tuple(metadata["shape"]), own, *conditions), "prior"
+        )
 
     def _refuse_code(self, name: str, own: object) -> None:
         """Refuse to import the factory that a stored config names, unless the caller has allowed it."""

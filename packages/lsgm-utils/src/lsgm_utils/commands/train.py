@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lsgm_utils.config import PATH_KEYS, refuse_idle_keys, train_config
+from lsgm_utils.config import PATH_KEYS, PRESETS, refuse_idle_keys, train_config
 from lsgm_utils.models.building import Networks, own_network
 from lsgm_utils.original.data_files import read_data
 from lsgm_utils.stored import PACKAGE
@@ -64,6 +64,8 @@ def build_trainer(
     settings = absolute_paths(train_config(preset, config, overrides), PATH_KEYS)
     if own_network(networks, "prior") is not None:
         raise UserError("networks: a prior is trained by train_prior")
+    if preset and not any(PRESETS.layers(preset, "train")):
+        raise UserError(f"the preset {preset} trains no VAE; it is for train-prior")
     refuse_other_run(out, PACKAGE, stage=1)
     check_run_folder(out, settings, PATH_KEYS, data)
     runtime = Runtime(settings.run)

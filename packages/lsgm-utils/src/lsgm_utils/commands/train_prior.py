@@ -5,7 +5,7 @@ from typing import Any
 from lsgm_utils.config import PATH_KEYS, refuse_idle_keys
 from lsgm_utils.models.building import Networks, own_network
 from lsgm_utils.stored import PACKAGE
-from lsgm_utils.training.origin import open_origin, resolve_request, saved_value
+from lsgm_utils.training.origin import add_conditions, note_batch_size, open_origin, resolve_request, saved_value
 from lsgm_utils.training.prior_stage import PriorStage
 from trainkeel.commands import refuse_other_run
 from trainkeel.config import Overrides, Sources, named_keys
@@ -23,6 +23,7 @@ def train_prior(
     config: Sources = (),
     overrides: Overrides = (),
     data: object = None,
+    conditions: object = None,
     networks: Networks = None,
     allow_code: bool = False,
 ) -> dict[str, Any]:
@@ -38,6 +39,7 @@ def train_prior(
         config: One or more YAML files, mappings or `PriorTrainConfig`s. Later ones override earlier ones.
         overrides: Single keys, applied last, such as `["run.steps=100"]` or `{"run.steps": 100}`.
         data: An array or a dataset of images to train on, in place of `data.source`.
+        conditions: An array or a tensor with a row for each example, in place of `conditions.source`.
         networks: `{"prior": module}` replaces `model.backbone`. If the VAE was trained with your own networks,
             "vae" is an (encoder, decoder) pair of the same architecture.
         allow_code: Whether to import a `module:factory` that the VAE names as its backbone or its data.
@@ -49,7 +51,9 @@ def train_prior(
         UserError: If the source, the config or the data is invalid, or `out` holds a different run.
     """
     settings: dict[str, Any] = {"preset": preset, "config": config, "overrides": overrides}
-    trainer = build_trainer(source, out, **settings, data=data, networks=networks, allow_code=allow_code)
+    trainer = build_trainer(
+        source, out, **settings, data=data, conditions=conditions, networks=networks, allow_code=allow_code
+    )
     return fit(trainer, trainer.config, out)
 
 
@@ -61,6 +65,7 @@ def build_trainer(
     config: Sources = (),
     overrides: Overrides = (),
     data: object = None,
+    conditions: object = None,
     networks: Networks = None,
     allow_code: bool = False,
 ) -> PriorStage:
@@ -70,7 +75,9 @@ def build_trainer(
     check_run_folder(out, request.config, PATH_KEYS, data, source, request.config.autoencoder.source)
     runtime = Runtime(request.config.run)
     origin = open_origin(request, data, own_network(networks, "vae"), run_identity(out))
+    origin = add_conditions(origin, conditions)
     sigma2_max = saved_value(out, "config.sde.sigma2_max") or "auto"
     trainer = PriorStage(origin, runtime, own_network(networks, "prior"), request.preset, sigma2_max)
     refuse_idle_keys(named_keys(overrides), trainer.config)
+    note_batch_size(request, overrides)
     return trainer

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,15 +44,18 @@ class LatentSet:
             return {"latents": np.ascontiguousarray(array[self.rows[indices]], np.float32).reshape(-1, *self.shape)}
 
 
-def open_latents(source: Any, key: str) -> LatentSet:
-    """Open all rows of an .npy or .npz file, an array or a tensor, and check their values. Errors name `key`."""
+def open_latents(source: Any, key: str, what: str = "latents", members: Sequence[str] = KEYS) -> LatentSet:
+    """Open all rows of an .npy or .npz file, an array or a tensor, and check their values.
+
+    Errors name the config's `key`, and call the rows `what`. An .npz of several arrays has them as one of `members`.
+    """
     if isinstance(source, str) and source == PYTHON_OBJECT:
-        raise UserError(f"the latents were given as a Python object; pass them again, or set {key}")
+        raise UserError(f"the {what} were given as a Python object; pass them again, or set {key}")
     if isinstance(source, str | os.PathLike):
-        name, data = os.fspath(source), _read(Path(refuse_url(source)).expanduser(), key)
+        name, data = os.fspath(source), _read(Path(refuse_url(source)).expanduser(), key, members)
     else:
-        name, data = "the latents", plain_array(source, "the latents")
-    if data.dtype.kind not in "fiu" or not data.shape or 0 in data.shape:
+        name, data = f"the {what}", plain_array(source, f"the {what}")
+    if data.dtype.kind not in "fiub" or not data.shape or 0 in data.shape:
         raise UserError(f"{name}: expected real numbers [N, C, ...], got {data.dtype} {list(data.shape)}")
     whole = LatentSet(name, data, np.arange(data.shape[0]))
     digest = hashlib.sha256(str(whole.shape).encode())
@@ -98,13 +102,13 @@ def require_latent_shape(latents: LatentSet, shape: tuple[int, ...]) -> LatentSe
     return latents
 
 
-def _read(path: Path, key: str) -> np.ndarray | Mapped:
+def _read(path: Path, key: str, members: Sequence[str]) -> np.ndarray | Mapped:
     if not path.is_file() or path.suffix.lower() not in SUFFIXES:
         raise UserError(f"{key}={path}: {'expected an .npy or .npz file' if path.exists() else 'no such file'}")
     if path.suffix.lower() == ".npy":
         return map_npy(path)
     with open_npz(path) as npz:
-        name = npz.first_of(list(npz.members) if len(npz.members) == 1 else KEYS)
+        name = npz.first_of(list(npz.members) if len(npz.members) == 1 else members)
         if name is None:
-            raise npz.lacks(KEYS)
+            raise npz.lacks(members)
         return map_member(npz, name)

@@ -36,7 +36,7 @@ class SolverConfig:
 
     tol: float = within(1e-5, 1e-12, 1)  # The relative and absolute tolerance of dopri5.
     ode_eps: float = within(1e-5, 0, 0.5)  # The time closest to 0 that the ODE reaches.
-    # The number of steps of a solver other than dopri5. null means 50, or 1000 for ancestral.
+    # The number of steps of a solver other than dopri5. null means 50, or 10 for unipc and 1000 for ancestral.
     steps: int | None = within(None, 1, 100_000)
     max_evaluations: int = at_least(10_000, 1)  # dopri5 stops with an error after this many network evaluations.
 
@@ -46,8 +46,11 @@ class SamplingConfig(SolverConfig):
     """How samples are drawn from the prior."""
 
     tol: float = within(1e-3, 1e-12, 1)
-    # A solver of the probability-flow ODE, or ancestral sampling. Only dopri5 chooses its own steps.
-    solver: Solver | Literal["ancestral"] = "dopri5"
+    # A solver of the probability-flow ODE, or ancestral sampling. Only dopri5 chooses its own steps. unipc is a
+    # multistep solver with one evaluation per step.
+    solver: Solver | Literal["unipc", "ancestral"] = "dopri5"
+    # The scale of guidance, away from the null condition or from the weaker prior of --guide. 1 is no guidance.
+    guidance: float = at_least(1.0, 0)
     temperature: float = at_least(1.0, 0)  # A factor on all noise, including that of the finer latent groups.
     variance: Literal["beta", "posterior"] = "beta"  # The variance of the noise in an ancestral step.
     batch_statistics: bool = False  # Whether the decoder's BatchNorm uses the statistics of each batch of samples.

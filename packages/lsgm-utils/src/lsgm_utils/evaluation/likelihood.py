@@ -28,8 +28,9 @@ def likelihood_scores(
     assert prior is not None
 
     def rows() -> Iterator[Tensor]:
-        for z, generator in posterior_draws(model.vae, reader):
-            found = prior.nll(z, config, prior.probes(len(z), config, generator))
+        draws = posterior_draws(model.vae, reader)
+        for (z, generator), conditions in zip(draws, reader.condition_batches(), strict=True):
+            found = prior.nll(z, config, prior.probes(len(z), config, generator), conditions=conditions)
             yield torch.stack([found.nll, *_solver_columns(found.nll, found.standard_error, found.nfe)], 1)
 
     nll, errors, nfe = _table(rows(), reader, title).T
@@ -39,8 +40,9 @@ def likelihood_scores(
 
 def _bound_scores(model: LSGM, vae: VAE, reader: Reader, config: LikelihoodConfig, title: str | None) -> dict[str, Any]:
     def rows() -> Iterator[Tensor]:
-        for images, thresholds, generator in reader.batches(vae):
-            bound = model.bound(images, config, generator, thresholds)
+        batches = zip(reader.batches(vae), reader.condition_batches(), strict=True)
+        for (images, thresholds, generator), conditions in batches:
+            bound = model.bound(images, config, generator, thresholds, conditions=conditions)
             terms = [bound.importance_weighted, bound.reconstruction.mean(0), bound.kl.mean(0)]
             terms += _solver_columns(terms[0], bound.trace_error, bound.nfe)
             yield torch.cat([torch.stack(terms, 1), bound.group_kl, bound.channel_kl.expand(len(images), -1)], 1)

@@ -8,12 +8,14 @@ import numpy as np
 import torch
 
 from lsgm_utils.config import StageConfig
+from lsgm_utils.data.conditions import Conditions
 from lsgm_utils.data.latents import LatentSet
 from lsgm_utils.data.pixels import fixed_thresholds
 from lsgm_utils.diffusion.ode import SolverError
 from lsgm_utils.evaluation.likelihood import likelihood_scores
 from lsgm_utils.evaluation.plots import kl_figure, scatter_figure
 from lsgm_utils.evaluation.reader import Reader
+from lsgm_utils.evaluation.samples import sample_conditions
 from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.models.vae import VAE
 from trainkeel.errors import RunError
@@ -32,14 +34,22 @@ POINTS = 1000  # The number of points in a scatter plot of vector latents.
 class Monitor:
     """Evaluates a model during training. It always uses the same noise, so scores differ only through the weights."""
 
-    def __init__(self, config: StageConfig, runtime: Runtime, examples: ImageSet | LatentSet, model: LSGM) -> None:
+    def __init__(
+        self,
+        config: StageConfig,
+        runtime: Runtime,
+        examples: ImageSet | LatentSet,
+        model: LSGM,
+        conditions: Conditions | None = None,
+    ) -> None:
         self.config, self.runtime, self.examples, self.model = config, runtime, examples, model
+        self.conditions = conditions
         self.names = BOUND_SCORES if isinstance(model.vae, VAE) else ("latent_nll",)
 
     def evaluate(self) -> dict[str, Any]:
         """Return the held-out scores and, on the main rank, the pictures."""
         config, vae = self.config, self.model.vae
-        reader = Reader(Subset(self.examples, config.eval.images), config, self.runtime)
+        reader = Reader(Subset(self.examples, config.eval.images), config, self.runtime, self.conditions)
         with evaluating(self.model):
             quick = dataclasses.replace(config.likelihood, tol=config.eval.tol, draws=1)
             try:
@@ -72,8 +82,10 @@ class Monitor:
         generator = torch.Generator().manual_seed(derive_seed(self.config.run.seed, "shown"))
         real = Subset(self.examples, POINTS if len(self.examples.shape) == 1 else 4 * columns)
         count = len(real) if self.model.vae is None else 4 * columns
+        conditions = sample_conditions(self.model, self.conditions, count)
+        given = None if conditions is None else torch.from_numpy(conditions)
         try:
-            samples = self.model.sample(count, self.config.sampling, generator).cpu().numpy()
+            samples = self.model.sample(count, self.config.sampling, generator, conditions=given).cpu().numpy()
         except SolverError as error:
             log.warning("no samples at this step: %s", error)
             return {}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lsgm_utils.config import StageConfig
+from lsgm_utils.data.conditions import Conditions
 from lsgm_utils.data.pixels import fixed_thresholds
 from lsgm_utils.models.autoencoder import Autoencoder
 from lsgm_utils.models.vae import VAE
@@ -26,6 +27,7 @@ class Reader:
     examples: Subset
     config: StageConfig
     runtime: Runtime
+    conditions: Conditions | None = None  # Those of the whole set from which `examples` are taken.
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -40,13 +42,22 @@ class Reader:
         """Yield this rank's batches, each with the thresholds that binarise it for `vae` and its own generator."""
         runtime, size = self.runtime, self.config.eval.batch_size
         loader = Batches(self.examples, size * runtime.size, workers=self.workers, device=runtime.device, ranks=runtime)
-        starts = range(runtime.rank * size, len(self), runtime.size * size)
-        for start, batch in zip(starts, loader.in_order(), strict=True):
+        for start, batch in zip(self._starts(), loader.in_order(), strict=True):
             x = batch["images" if "images" in batch else "latents"]
             thresholds = None
             if vae is not None and vae.pixels.binarise:
                 thresholds = fixed_thresholds(self.examples.indices[start : start + size].tolist(), x.shape[1:]).to(x)
             yield x, thresholds, torch.Generator().manual_seed(derive_seed(self.config.run.seed, "examples", start))
+
+    def condition_batches(self) -> Iterator[Tensor | None]:
+        """Yield the conditions of each of this rank's batches, on the CPU, or None if the examples have none."""
+        for start in self._starts():
+            indices = self.examples.indices[start : start + self.config.eval.batch_size]
+            yield None if self.conditions is None else torch.from_numpy(self.conditions.take(indices))
+
+    def _starts(self) -> range:
+        size = self.config.eval.batch_size
+        return range(self.runtime.rank * size, len(self), self.runtime.size * size)
 
 
 @torch.no_grad()

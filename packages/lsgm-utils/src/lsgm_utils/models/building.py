@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import nn
 from lsgm_utils.diffusion.config import SDEConfig
 from lsgm_utils.diffusion.sde import SDE, make_sde
 from lsgm_utils.models.autoencoder import Autoencoder
+from lsgm_utils.models.conditioning import ClassEmbedding, Embedding, VectorEmbedding
 from lsgm_utils.models.config import PriorConfig, VAEConfig
 from lsgm_utils.models.light import light_networks
 from lsgm_utils.models.mlp import ScoreMLP
@@ -75,30 +76,49 @@ def build_sde(config: SDEConfig) -> SDE:
         raise UserError(f"sde: {error}") from error
 
 
-def build_prior(config: PriorConfig, sde: SDE, shape: Shape, own: Any = None) -> ScorePrior:
-    """Build a prior for latents of `shape`. `own` is a network of (z, t) that replaces the backbone."""
+def build_prior(
+    config: PriorConfig, sde: SDE, shape: Shape, own: Any = None, classes: Sequence[str] = (), vector_size: int = 0
+) -> ScorePrior:
+    """Build a prior for latents of `shape`, which is conditioned on `classes` or on vectors if the config says so.
+
+    `own` is a network that replaces the backbone.
+    """
+    network = _score_network(config, sde, shape, own)
+    # The built-in networks add the condition to their time features, which are wider than the time's embedding.
+    width = config.embedding_dim * ({"mlp": 2, "ncsnpp": 4}.get(config.backbone, 1) if own is None else 1)
+    embedding: Embedding | None = None
+    if config.conditioning == "class":
+        embedding = ClassEmbedding(classes, width)
+    elif config.conditioning == "vector":
+        embedding = VectorEmbedding(vector_size, width)
+    return ScorePrior(config, network, sde, shape, embedding)
+
+
+def _score_network(config: PriorConfig, sde: SDE, shape: Shape, own: Any) -> nn.Module:
     got = format_shape(shape)
     if own is None and config.backbone == "mlp":
         if math.prod(shape) > MAX_MLP_SIZE:
             raise UserError(f"model.backbone=mlp is limited to {MAX_MLP_SIZE:,} latent elements, not {got}; use ncsnpp")
-        return ScorePrior(config, ScoreMLP(config, sde, math.prod(shape)), sde, shape)
+        return ScoreMLP(config, sde, math.prod(shape))
     if own is None and config.backbone == "ncsnpp":
         if len(shape) != 3:
             raise UserError(f"model.backbone=ncsnpp needs latents [C, H, W], not {got}; use mlp")
         halvings = len(config.channel_mult) - 1
         if math.gcd(*shape[1:]) % 2**halvings:
             raise UserError(f"model.channel_mult halves the latents {halvings} times, too often for {got}")
-        return ScorePrior(config, NCSNpp(config, shape[0], max(shape[1:])), sde, shape)
+        return NCSNpp(config, shape[0], max(shape[1:]))
     network = made_by_user(own, config.backbone, config.kwargs, "model.backbone", "prior")
     if not isinstance(network, nn.Module):
         raise UserError(f"model.backbone: expected a torch.nn.Module, got a {type(network).__name__}")
     synchronise(network.cpu())
     z = torch.zeros(2, *shape)
-    with _trial_run(network, "model.backbone", shape):
-        output = network(z, torch.ones(2))
+    condition = [] if config.conditioning == "none" else [torch.zeros(2, config.embedding_dim)]
+    key = "model.backbone, called with (z, t, condition)," if condition else "model.backbone"
+    with _trial_run(network, key, shape):
+        output = network(z, torch.ones(2), *condition)
     if getattr(output, "shape", None) != z.shape:
         raise UserError(f"model.backbone must give a tensor like its input, {described(z)}, not {described(output)}")
-    return ScorePrior(config, network, sde, shape)
+    return network
 
 
 def made_by_user(own: Any, name: str, kwargs: Mapping[str, Any], key: str, part: str) -> Any:

@@ -83,6 +83,8 @@ class VAEConfig:
 class PriorConfig:
     backbone: str = "mlp"  # mlp, ncsnpp, or a module:factory that returns a network of (z, t).
     kwargs: dict[str, Any] = field(default_factory=dict)  # The keyword arguments of that factory.
+    # What the prior is conditioned on: nothing, each example's class, or its vector in conditions.source.
+    conditioning: Literal["none", "class", "vector"] = "none"
     num_channels: int = within(256, 4, MAX_WIDTH)  # The network's width.
     num_blocks: int = within(3, 1, MAX_DEPTH)  # The number of blocks in the MLP, or at each level of NCSN++.
     # The factor on the width at each level of NCSN++. It has attention where the side is 16, and in the middle.

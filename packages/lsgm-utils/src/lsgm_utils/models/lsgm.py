@@ -65,22 +65,37 @@ class LSGM(nn.Module):
         return None if self.prior is None else self.prior.sde
 
     @torch.no_grad()
-    def sample(self, n: int, config: SamplingConfig | None = None, generator: torch.Generator | None = None) -> Tensor:
+    def sample(
+        self,
+        n: int,
+        config: SamplingConfig | None = None,
+        generator: torch.Generator | None = None,
+        *,
+        conditions: Tensor | None = None,
+        guide: ScorePrior | None = None,
+    ) -> Tensor:
         """Draw latents from the prior and decode them.
 
         Args:
             n: The number of samples.
             config: Settings to use in place of `self.sampling`.
             generator: The source of the noise.
+            conditions: For a conditional prior, labels [n] or vectors [n, D]. None is the null condition.
+            guide: A weaker prior on the same latents, which guidance then uses in place of the null condition.
 
         Returns:
             The decoder's mean images, [n, C, H, W]. A model without an autoencoder returns the latents.
 
         Raises:
+            UserError: If the conditions or the guidance do not suit the prior.
             SolverError: If the ODE cannot be solved.
         """
         config, vae = config or self.sampling, self.vae
-        latents = [] if self.prior is None else [self.prior.sample(n, config, generator).z]
+        latents = []
+        if self.prior is not None:
+            latents.append(self.prior.sample(n, config, generator, conditions=conditions, guide=guide).z)
+        elif conditions is not None or guide is not None or config.guidance != 1:
+            raise UserError("conditions and guidance need a score-based prior, and this model is a VAE alone")
         if not isinstance(vae, VAE):
             return latents[0] if vae is None else vae.decode(latents[0]).clamp(-1, 1)
         latents = list(latents[0].chunk(vae.modelled_groups, 1)) if latents else []
@@ -119,6 +134,8 @@ class LSGM(nn.Module):
         config: LikelihoodConfig | None = None,
         generator: torch.Generator | None = None,
         thresholds: Tensor | None = None,
+        *,
+        conditions: Tensor | None = None,
     ) -> Bound:
         """Compute the variational bound of images, with the prior's density from the probability-flow ODE.
 
@@ -128,6 +145,7 @@ class LSGM(nn.Module):
             generator: The source of the noise.
             thresholds: For a VAE that binarises, the value in [0, 1] above which each pixel is on. By default they are
                 drawn at random.
+            conditions: For a conditional prior, labels [B] or vectors [B, D], which make it a bound on p(x | c).
 
         Returns:
             The bound's terms in nats. Its `nelbo` and `importance_weighted` are [B].
@@ -139,6 +157,8 @@ class LSGM(nn.Module):
         config, vae, prior = config or self.likelihood, self.vae, self.prior
         if not isinstance(vae, VAE):
             raise UserError("only a VAE's decoder has a likelihood; for the density of latents, use prior.nll")
+        if prior is None and conditions is not None:
+            raise UserError("conditions need a score-based prior, and this model is a VAE alone")
         if tuple(images.shape[1:]) != tuple(vae.shape):
             raise UserError(f"expected images [B, {', '.join(map(str, vae.shape))}], got {list(images.shape)}")
         if vae.config.decoder_dist != "normal" and images.abs().max() > 1.001:
@@ -160,7 +180,7 @@ class LSGM(nn.Module):
             kl.append(groups[-1].sum(1))
             if prior is not None:  # For the modelled groups, the prior's density replaces that of N(0, 1).
                 z = torch.cat(latents[: vae.modelled_groups], 1)
-                solves.append(prior.nll(z, config, probes))
+                solves.append(prior.nll(z, config, probes, conditions=conditions))
                 kl[-1] = kl[-1] + solves[-1].nll - cross_entropy_normal([z])[0]
         errors = [solve.standard_error for solve in solves if solve.standard_error is not None]
         return Bound(

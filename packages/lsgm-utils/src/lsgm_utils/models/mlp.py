@@ -41,11 +41,14 @@ class ScoreMLP(nn.Module):
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
 
-    def forward(self, z: Tensor, t: Tensor) -> Tensor:
+    def forward(self, z: Tensor, t: Tensor, condition: Tensor | None = None) -> Tensor:
+        """Predict the noise. An embedded `condition`, [B, 2·embedding_dim], is added to the time's embedding."""
         m, var = self.sde.mean_coeff(t)[:, None], self.sde.var(t)[:, None]
         scale = (var + (1 - self.sde.sigma2_0) * m.square()).rsqrt()
         x = scale * z.flatten(1)
-        h, time = self.stem(x), self.time(t)
+        embed, project, activate = self.time
+        h, time = self.stem(x), project(embed(t))
+        time = activate(time if condition is None else time + condition)
         for block in self.blocks:
             h = block(h, time)
         output: Tensor = scale * (var.sqrt() * x + m * self.head(F.silu(h)))

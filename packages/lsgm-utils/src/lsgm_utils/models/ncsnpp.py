@@ -139,9 +139,11 @@ class NCSNpp(nn.Module):
                 add(Block(width, width, config, "up"))
         self.all_modules.extend([_group_norm(width), _conv(width, channels, variance=NEAR_ZERO)])
 
-    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+    def forward(self, x: Tensor, t: Tensor, condition: Tensor | None = None) -> Tensor:
+        """Predict the noise. An embedded `condition`, [B, 4·embedding_dim], is added to the time's embedding."""
         dense_0, dense_1, stem, *body, norm, head = self.all_modules
-        time = F.silu(dense_1(F.silu(dense_0(self.temb_fun(t.expand(len(x)))))))
+        time = dense_1(F.silu(dense_0(self.temb_fun(t.expand(len(x))))))
+        time = F.silu(time if condition is None else time + condition)
         h = stem(x)
         kept = [h]
         for module, (pop, push) in zip(body, self._skips, strict=True):

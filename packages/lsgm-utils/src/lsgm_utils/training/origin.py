@@ -1,6 +1,7 @@
 """Resolving and opening what a prior is trained on: a VAE, an external autoencoder or an array of latents."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from lsgm_utils.config import PATH_KEYS, PriorTrainConfig, prior_config_over
+from lsgm_utils.config import PATH_KEYS, PRESETS, PriorTrainConfig, prior_config, prior_config_over, train_config
+from lsgm_utils.data.conditions import Conditions, image_labels, open_conditions
 from lsgm_utils.data.latents import SUFFIXES, LatentSet, split_latents
 from lsgm_utils.models.autoencoder import KEY, Autoencoder, is_diffusers_folder, load_diffusers
 from lsgm_utils.models.building import build_autoencoder, made_by_user
@@ -18,14 +20,16 @@ from lsgm_utils.original.data_files import read_data
 from lsgm_utils.stored import Stored, require_shape
 from trainkeel.checkpoints import run_checkpoints
 from trainkeel.commands import PYTHON_OBJECT, is_factory
-from trainkeel.config import Overrides, Sources, absolute_paths, flatten, to_dict
+from trainkeel.config import Overrides, Sources, absolute_paths, flatten, named_keys, to_dict
 from trainkeel.errors import UserError
-from trainkeel.io import PathLike
+from trainkeel.io import PathLike, hub_id
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import fingerprint
 from trainkeel.vision import ImageSet
 from trainkeel.vision.commands import load_stage_two_config
 from trainkeel.vision.data import data_identity, open_run_data
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Origin:
     train: ImageSet | LatentSet
     validation: ImageSet | LatentSet
     identity: dict[str, str]  # Its entry "--from" is the fingerprint of the VAE as it was before stage 2.
+    train_conditions: Conditions | None = None
+    validation_conditions: Conditions | None = None
 
 
 def resolve_request(
@@ -65,7 +71,7 @@ def resolve_request(
     in `out` uses its own copy of the VAE.
     """
     base = _external_source_keys(source)
-    stored = None if base or source is None else Stored(source, allow_code=allow_code)
+    stored = None if base or source is None else _open_stored(source, allow_code)
     if not (preset or config or base):
         preset = stored.info.get("preset") if stored else saved_value(out, "info.preset")
     asked = prior_config_over(base, preset, config, overrides)
@@ -83,7 +89,8 @@ def resolve_request(
         given = None if isinstance(source, str | os.PathLike) else source
         return Request(absolute_paths(asked, PATH_KEYS), preset, given=given)
     if source is None and not continued:
-        raise UserError("--from is required: a VAE's run or export, a diffusers autoencoder, or an array of latents")
+        sources = "a VAE's run or export, a diffusers autoencoder, or an array of latents"
+        raise UserError(f"--from is required: {sources}; an autoencoder's hub id goes in {KEY}")
     stored = stored or Stored(str(out), "last", allow_code=allow_code)
     if source is not None and "vae" not in stored.info:
         raise UserError(f"{source} is a prior on an array, and holds no VAE; to start from it, use run.init_from")
@@ -96,6 +103,27 @@ def resolve_request(
     stored.refuse_unnamed_code([f"data.{k}" for k in inherited if getattr(asked.data, k) != getattr(settings.data, k)])
     settings = absolute_paths(settings, PATH_KEYS)
     return Request(settings, preset, stored, own_copy=source is None)
+
+
+def _open_stored(source: PathLike, allow_code: bool) -> Stored:
+    """Open the run or export of `--from`. If a hub id names none, say how to name a diffusers autoencoder."""
+    try:
+        return Stored(source, allow_code=allow_code)
+    except UserError as error:
+        if hub_id(source) is None:
+            raise
+        raise UserError(f"{error}; for a diffusers autoencoder, give {KEY}={source} in place of --from") from error
+
+
+def note_batch_size(request: Request, overrides: Overrides) -> None:
+    """Say so if stage 1 was given a batch size of its own, and stage 2 keeps that of its preset."""
+    stored, size = request.stored, request.config.batch_size
+    if stored is None or stored.stage != 1 or "batch_size" in named_keys(overrides):
+        return
+    first, preset = stored.config.batch_size, stored.info.get("preset")
+    given = first != train_config(preset if preset in PRESETS.describe() else None).batch_size
+    if given and first != size and size == prior_config(request.preset).batch_size:
+        log.warning("stage 1 had batch_size=%d, which stage 2 does not take over; it uses batch_size=%d", first, size)
 
 
 def saved_value(out: PathLike | None, key: str) -> Any:
@@ -149,6 +177,43 @@ def open_origin(
     identity = {"--from": given, **data_identity(opened)}
     config = dataclasses.replace(config, data=opened.config)
     return Origin(config, vae, require_shape(opened.train, vae), opened.validation, identity)
+
+
+def add_conditions(origin: Origin, given: object = None) -> Origin:
+    """Return the origin with its examples' conditions. `given` is an array in place of `conditions.source`."""
+    config, kind = origin.config, origin.config.model.conditioning
+    if given is not None:
+        source = str(Path(given).absolute()) if isinstance(given, str | os.PathLike) else PYTHON_OBJECT
+        config = dataclasses.replace(config, conditions=dataclasses.replace(config.conditions, source=source))
+    if kind == "none":
+        return origin
+    if kind == "class" and isinstance(origin.train, ImageSet) and isinstance(origin.validation, ImageSet):
+        train = image_labels(origin.train)
+        if train is None:
+            raise UserError(f"model.conditioning=class needs labels, and {origin.train.name} has none")
+        return dataclasses.replace(
+            origin, train_conditions=train, validation_conditions=image_labels(origin.validation)
+        )
+    files = config.conditions
+    if files.source is None:
+        raise UserError(f"model.conditioning={kind} needs conditions.source, an array with a row for each example")
+    table = held_out = open_conditions(files.source if given is None else given, kind, "conditions.source")
+    identity = origin.identity | {"conditions.source": table.fingerprint}
+    if config.latents.eval_source or config.data.eval_source:
+        if files.eval_source is None:
+            raise UserError(
+                f"{origin.validation.name} needs conditions of its own; name them as conditions.eval_source"
+            )
+        held_out = open_conditions(files.eval_source, kind, "conditions.eval_source").fitted_to(
+            table.classes, table.size
+        )
+        identity["conditions.eval_source"] = held_out.fingerprint
+    elif files.eval_source and config.latents.source:
+        raise UserError("conditions.eval_source has no effect without latents.eval_source")
+    train, validation = table.of(origin.train), held_out.of(origin.validation)
+    return dataclasses.replace(
+        origin, config=config, identity=identity, train_conditions=train, validation_conditions=validation
+    )
 
 
 def _external_networks(config: PriorTrainConfig, given: Any) -> Any:

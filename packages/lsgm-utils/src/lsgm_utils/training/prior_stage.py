@@ -3,7 +3,8 @@
 import dataclasses
 import logging
 import math
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lsgm_utils.config import PriorTrainConfig
+from lsgm_utils.config import PriorTrainConfig, check_guidance
+from lsgm_utils.data.conditions import WithConditions
 from lsgm_utils.data.latents import LatentSet
 from lsgm_utils.diffusion.ancestral import check_ancestral
 from lsgm_utils.diffusion.max_distance import largest_squared_distance
-from lsgm_utils.diffusion.objectives import EpsFn, ScoreLosses, score_losses, shared_score_losses
+from lsgm_utils.diffusion.objectives import ScoreLosses, score_losses, shared_score_losses
 from lsgm_utils.diffusion.sde import SDE
 from lsgm_utils.diffusion.trace import require_traceable
 from lsgm_utils.evaluation.monitor import Monitor
 from lsgm_utils.evaluation.reader import Reader, posterior_draws, posterior_moments
 from lsgm_utils.models.building import build_prior, build_sde
+from lsgm_utils.models.conditioning import VectorEmbedding
 from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.models.vae import VAE, draw
 from lsgm_utils.probability.bounds import cross_entropy_normal, sum_log_q
@@ -35,6 +38,7 @@ from trainkeel.commands import PYTHON_OBJECT
 from trainkeel.errors import UserError
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import Runtime, fingerprint, in_turns
+from trainkeel.vision import ImageSet
 from trainkeel.vision.data import Subset
 from trainkeel.vision.sources import map_npy
 
@@ -65,7 +69,9 @@ class PriorStage(Stage):
         config, objective = self.config, self.config.objective
         shape = self._latent_shape()
         seed_globals(config.run.seed, "init")
-        self.prior = self.place(build_prior(config.model, self.sde, shape, own).train())
+        self.conditions = conditions = origin.train_conditions
+        classes, vector_size = ((), 0) if conditions is None else (conditions.classes, conditions.size)
+        self.prior = self.place(build_prior(config.model, self.sde, shape, own, classes, vector_size).train())
         self.updater = Updater("prior", self.prior, config.optimizer, "optimizer", config.run.steps)
         self._eps, self._pass = runtime.compiled(self.prior.forward), runtime.compiled(vae_pass)
         self._eps_for_vae = runtime.compiled(self.updater.best.forward) if objective.ema_prior else self._eps
@@ -87,8 +93,10 @@ class PriorStage(Stage):
             # The VAE's loss then has diffusion times and noise of its own.
             self.normal["eps for q"] = shape
             self.uniform["u for q"] = ()
+        if conditions is not None:
+            self.uniform["label dropout"] = (1,)
         scored = LSGM(self.vae_updater.best if self.vae_updater else vae, self.updater.best)
-        self.register_monitor(Monitor(config, runtime, origin.validation, scored))
+        self.register_monitor(Monitor(config, runtime, origin.validation, scored, origin.validation_conditions))
         self.info = describe(scored, preset=preset, origin=origin.identity.get("--from", ""))
 
     def _latent_shape(self) -> Shape:
@@ -117,6 +125,7 @@ class PriorStage(Stage):
         except ValueError as error:
             raise UserError(f"objective: {error}") from error
         require_traceable(config.likelihood.trace, math.prod(self._latent_shape()), "likelihood.trace")
+        check_guidance(config, config.sampling.guidance)
         if config.sampling.solver == "ancestral":
             check_ancestral(sde.sde_type)
         if sde.sigma2_0 == 0 and 0 in (config.sampling.ode_eps, config.likelihood.ode_eps):
@@ -155,16 +164,22 @@ class PriorStage(Stage):
         self.prior.mean.copy_(mean)
         self.prior.std.copy_(std)
         self.prior.active.fill_(True)
+        if self.conditions is not None and isinstance(self.prior.embedding, VectorEmbedding):
+            surveyed = Subset(self.conditions, SURVEYED[1]).indices
+            self.prior.embedding.fit_scale(torch.from_numpy(self.conditions.take(surveyed)))
         self.updater.restart_average()
 
     def _warn_of_another_setting(self) -> None:
-        """Warn if the prior in `run.init_from` was trained with another SDE or another VAE."""
+        """Warn if the prior in `run.init_from` was trained with another SDE, other classes or another VAE."""
         path = self.config.run.init_from
         if path is None:
             return
         stored = Stored(path)
         if getattr(stored.config, "sde", self.config.sde) != self.config.sde:
             log.warning("the prior of %s was trained with other sde keys than this run has", path)
+        classes = tuple(stored.info["prior"].get("classes", ()))
+        if classes and self.prior.classes and classes != self.prior.classes:
+            log.warning("the prior of %s was trained with other classes than this run has", path)
         if self.vae is not None and "vae" in stored.info and fingerprint(stored.read("vae")) != fingerprint(self.vae):
             log.warning("the prior of %s was trained with another VAE; to take that one, use --from %s", path, path)
 
@@ -174,11 +189,11 @@ class PriorStage(Stage):
             self.prior.active.fill_(True)
         # Each image's posterior can be cached if it is one Gaussian, and if neither the VAE nor the image changes.
         plain = vae is not None and (not isinstance(vae, VAE) or vae.has_plain_posterior)
-        unchanging = not (self.vae_updater or config.data.flip or config.data.crop == "random")
+        unchanging = not (self.vae_updater or config.data.flip or config.data.has_random_crops)
         self.cached = plain and unchanging and config.objective.cache
         reader = Reader(Subset(train, None), config, self.runtime)
         if not self.cached:
-            self.open_batches(train, reader.workers)
+            self.open_batches(self._with_conditions(train), reader.workers)
             return
         assert vae is not None
         self.uniform.pop("thresholds", None)
@@ -191,7 +206,10 @@ class PriorStage(Stage):
             self.runtime,
         )
         moments = map_npy(rows) if isinstance(rows, Path) else rows
-        self.open_batches(LatentSet(train.name, moments, np.arange(len(train))))
+        self.open_batches(self._with_conditions(LatentSet(train.name, moments, np.arange(len(train)))))
+
+    def _with_conditions(self, examples: ImageSet | LatentSet) -> ImageSet | LatentSet | WithConditions:
+        return examples if self.conditions is None else WithConditions(examples, self.conditions)
 
     def backward(self, batch: Batch, step: int) -> dict[str, Tensor]:
         if self.vae_updater is not None:
@@ -242,18 +260,26 @@ class PriorStage(Stage):
         return {"nelbo": reconstruction + kl, **terms}
 
     def _losses(
-        self, eps_fn: EpsFn, z: Tensor, batch: Batch, for_q: bool = False, shared_kl_coeff: float | None = None
+        self,
+        eps_fn: Callable[..., Tensor],
+        z: Tensor,
+        batch: Batch,
+        for_q: bool = False,
+        shared_kl_coeff: float | None = None,
     ) -> ScoreLosses:
         """Return the score-matching losses of the latents z.
 
         Args:
             eps_fn: The network that predicts the noise.
             z: The latents, [batch, channels, ...].
-            batch: The chunk, which holds the diffusion times and the noise.
+            batch: The chunk, which holds the diffusion times, the noise and any conditions.
             for_q: Whether to use the VAE's own times, noise and importance sampling, and not the prior's.
             shared_kl_coeff: The KL coefficient, if one backward pass is to train both networks.
         """
         objective = self.config.objective
+        if "conditions" in batch:
+            dropped = batch["label dropout"][:, 0] < self.config.label_dropout
+            eps_fn = partial(eps_fn, conditions=batch["conditions"], dropped=dropped)
         options: dict[str, Any] = {"time_eps": objective.time_eps}
         if for_q:
             options |= {"u": batch["u for q"], "noise": batch["eps for q"], "mode": objective.iw_sample_q}
