@@ -24,6 +24,9 @@ DOORS = {"env.id": "tests.rl_tools.worlds:Doors", "env.kwargs.strict": False, "l
 
 CASES = {
     "tokenizer": ("tokenizer", PROLOGUE),
+    "fsq tokenizer": ("tokenizer", {"model": {"quantizer": "fsq", "network": "convolution"}}),
+    "bsq tokenizer": ("tokenizer", {"model.quantizer": "bsq"}),
+    "residual tokenizer": ("tokenizer", {"model": {"quantizer": "residual", "codes_per_patch": 2}, "restart.every": 1}),
     "prior": ("prior", {"model": {"dropout": 0.1, "embedding_dropout": 0.1, "condition": "label"}}),
     "vae": ("vae", {}),
     "score prior": ("score prior", {"model": NCSNPP, "objective.drop_inactive_var": True}),
