@@ -113,13 +113,13 @@ def score_photos(run: Path, photos: Path) -> list[Row]:
     rate = tt.reconstruct(run, decoded, source=test, full_size=True, checkpoint="last")["bits_per_pixel"]
     training = [np.asarray(PIL.Image.open(file)) for file in sorted(photos.iterdir())]
     centres = {3: _k_means(training, 3, 20), 4: _k_means(training, 4, 2)}
-    rows, borders = [], []
+    rows: list[Row] = []
     for name, picture in pictures.items():
         ours = np.asarray(PIL.Image.open(decoded / f"{name}.png"))
         baseline = max(_k_means_psnr(picture, found, side) for side, found in centres.items())
-        borders.append(_border_errors(picture, ours))
+        on_borders, elsewhere = _border_errors(picture, ours)
         scores = {"ours, dB": _psnr(picture, ours), "k-means, dB": baseline, "JPEG, dB": _jpeg_psnr(picture, 1)}
-        rows.append({"photo": name, **scores, "border error": float(np.divide(*borders[-1]))})
+        rows.append({"photo": name, **scores, "border error": float(on_borders / elsewhere)})
     mean = {key: float(np.mean([row[key] for row in rows])) for key in list(rows[0])[1:]}
     return [*rows, {"photo": "mean", **mean, "bits a pixel": rate}, _large_photo(run, pictures["coffee"])]
 

@@ -41,4 +41,4 @@ class ConvolutionalNetwork(nn.Module):
         """Map [B, N, input_dim] to [B, N, output_dim or D]. The labels are not read."""
         x = self.layers(self.input_layer(x).float().unflatten(1, self.grid)).flatten(1, 2)
         with full_precision(x):
-            return x if self.out is None else self.out(x)
+            return x if self.out is None else self.out(x)  # type: ignore[no-any-return]

@@ -92,11 +92,11 @@ class BinaryQuantizer(_Projecting):
 
     def lookup(self, ids: Tensor) -> Tensor:
         is_set = (ids[..., None] & self.place_values) != 0
-        return ((2.0 * is_set - 1) * self.bits**-0.5).view(len(ids), -1, self.code_dim)
+        return ((2.0 * is_set - 1) / math.sqrt(self.bits)).view(len(ids), -1, self.code_dim)
 
     def _entropy_gap(self, unit: Tensor) -> Tensor:
         """Return the entropy of one position's soft code minus that of the batch's, in nats for each bit."""
-        logits = SHARPNESS * self.bits**0.5 * unit.flatten(0, 1)  # [B·N, G, bits]
+        logits = SHARPNESS * math.sqrt(self.bits) * unit.flatten(0, 1)  # [B·N, G, bits]
         p = logits.sigmoid()
         of_one = (F.softplus(logits) - p * logits).mean()
         of_batch = logits.new_zeros(())
