@@ -115,12 +115,25 @@ def test_a_key_of_the_other_kind_is_refused(preset, key):
         rl_tools.train_config(preset, overrides=[key])
 
 
+def test_the_first_reward_after_none_does_not_saturate_the_actor():
+    agent = control_agent(Slider(), "optimizer.lr=1e-2")
+    learner, generator = rl_tools.Learner(agent), torch.Generator().manual_seed(0)
+    batch = {name: x.repeat_interleave(32, 0) for name, x in windows([0.0, 0, 0, 0]).items()}
+    entropies = []
+    for update in range(500):
+        batch["action"] = 2 * torch.rand(32, 4, 1, generator=generator) - 1
+        batch["reward"] = (batch["action"][..., 0] > 0.5) * float(update >= 400)
+        learner.update(batch, noise=rl_tools.TorchNoise(update))
+        entropies.append(learner.statistics["entropy"].item())
+    assert min(entropies) > -8  # A saturated tanh gives about -15.
+
+
 def test_a_temperature_that_cannot_reach_its_target_stays_finite():
     agent = control_agent(Slider(), "loss.scales.policy=0")
     agent.log_temperature.detach().fill_(-50)
     learner = rl_tools.Learner(agent)
     assert learner.update(windows([0.0, 1, 2, 4]))["total"].isfinite()
-    assert learner.statistics["temperature"].item() == pytest.approx(1e-5)
+    assert learner.statistics["temperature"].item() == pytest.approx(0.05)
 
 
 @pytest.mark.parametrize("kind", ["dreamer", "control"])

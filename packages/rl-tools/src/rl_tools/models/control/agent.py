@@ -28,7 +28,9 @@ from rl_tools.spaces.masks import MASK
 from trainkeel.errors import UserError
 
 INITIAL_TEMPERATURE = 0.3
-TEMPERATURE_RANGE = (1e-5, 1e3)  # It would drift without end if the entropy could not reach its target.
+# Until a sparse task gives its first reward, the critic is flat and the entropy stays above its target. Without the
+# floor, the temperature would fall to nothing meanwhile, and that reward would then drive the actor into saturation.
+TEMPERATURE_RANGE = (0.05, 1e3)
 TEMPERATURE_RATE = 3.0  # The logarithm of the temperature moves this many times faster than a weight.
 
 
