@@ -122,7 +122,7 @@ def test_a_training_pass_keeps_to_its_device():
     assert (nats + losses.prior_loss).is_meta
 
 
-@pytest.mark.parametrize("preset", PRESETS.describe())
+@pytest.mark.parametrize("preset", [name for name in PRESETS.describe() if name != "autoencoder"])  # It has no VAE.
 def test_presets_build(preset):
     first, second = lsgm.train_config(preset), lsgm.prior_config(preset)
     channels = 1 if first.data.image_size == 28 else 3

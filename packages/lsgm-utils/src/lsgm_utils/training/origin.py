@@ -112,7 +112,8 @@ def _open_stored(source: PathLike, allow_code: bool) -> Stored:
     except UserError as error:
         if hub_id(source) is None:
             raise
-        raise UserError(f"{error}; for a diffusers autoencoder, give {KEY}={source} in place of --from") from error
+        advice = f"for a diffusers autoencoder, give {KEY}={source} in place of --from"
+        raise UserError(f"{str(error).rstrip('.')}; {advice}") from error
 
 
 def note_batch_size(request: Request, overrides: Overrides) -> None:
