@@ -34,12 +34,11 @@ def test_tiles_give_what_a_local_model_gives_on_the_whole_picture(size):
     )
 
 
-def test_native_crops_keep_the_pixels_and_reach_every_place(caplog):
-    caplog.set_level("INFO")
+def test_native_crops_keep_the_pixels_and_reach_every_place():
     ramp = np.arange(120, dtype=np.uint8).reshape(1, 10, 12, 1)
     data = open_data(DataConfig(image_size=8, crop="native", eval_fraction=0), ramp)
     crops = (data.train.load_batch(np.zeros(300, int), np.arange(300, dtype=np.uint64))["images"][:, 0] + 1) * 127.5
     np.testing.assert_allclose(crops - crops[:, :1, :1], np.broadcast_to(ramp[0, :8, :8, 0], crops.shape), atol=1e-3)
     assert set(crops[:, 0, 0].round()) == set(ramp[0, :3, :5].ravel())
     assert round((data.validation.load_batch(np.zeros(1, int))["images"][0, 0, 0, 0] + 1) * 127.5) == ramp[0, 1, 2, 0]
-    assert "1 of 1 images are cropped to 8×8" in caplog.text
+    assert "1 of 1 images are cropped to 8×8" in data.train.change_of_size()

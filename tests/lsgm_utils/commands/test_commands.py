@@ -11,7 +11,6 @@ from scipy.linalg import sqrtm
 
 import lsgm_utils as lsgm
 from tests.lsgm_utils.own import SMALL, pictures
-from trainkeel import UserError
 from trainkeel.vision import open_data
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -106,6 +105,7 @@ def test_fid_is_added_against_the_originals_statistics(runs, tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
+        ("train --preset tiny data.image_size=30", "4 does not divide 30×30"),
         ("train --preset tiny model.nvae.num_latent_scales=2", "model.nvae.channel_mult"),
         ("train --preset tiny model.decoder_dist=dml", "dml is for 3 channels"),
         ("train --preset tiny accumulation=5", "use 10 or 15"),
@@ -120,6 +120,7 @@ def test_fid_is_added_against_the_originals_statistics(runs, tmp_path, monkeypat
         ("train-prior --from {vae} sde.beta_end=0", "beta_start < beta_end"),
         ("train-prior --from {vae} objective.ema_prior=true", "objective.vae=disjoint"),
         ("train-prior --from {vae} model.backbone=ncsnpp", "too often for 2×7×7"),
+        ("train-prior --from {vae} data.image_size=32", "the model takes 1×28×28"),
         ("train-prior --from {vae} latents.source=z.npy", "as well as --from"),
         ("sample {vae} sampling.solver=rk4", "on a VAE alone"),
         ("sample {prior} sampling.steps=10", "dopri5 chooses its own"),
@@ -131,14 +132,6 @@ def test_fid_is_added_against_the_originals_statistics(runs, tmp_path, monkeypat
 def test_a_mistake_gets_one_line_and_writes_nothing(runs, refused, tmp_path, words, cause):
     words = [word.format(vae=runs / "vae", prior=runs / "prior") for word in words.split()]
     assert cause in refused(*words, "--out", tmp_path / "out.png")
-    assert not list(tmp_path.iterdir())
-
-
-def test_a_size_that_the_model_cannot_take_is_refused_and_writes_nothing(runs, tmp_path):
-    with pytest.raises(UserError, match="4 does not divide 30×30"):
-        lsgm.train(tmp_path / "out", preset="tiny", overrides=["data.image_size=30"])
-    with pytest.raises(UserError, match="the model takes 1×28×28"):
-        lsgm.train_prior(runs / "vae", tmp_path / "out", overrides=["data.image_size=32"])
     assert not list(tmp_path.iterdir())
 
 

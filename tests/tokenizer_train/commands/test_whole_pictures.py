@@ -41,9 +41,12 @@ def test_a_picture_of_the_models_size_is_reconstructed_as_ever(runs, tmp_path):
     np.testing.assert_allclose(pictures(tmp_path / "out")["000001.png"], expected, atol=1)
 
 
-def test_shrinking_is_reported(runs, photos, caplog):
+def test_shrinking_is_reported(runs, photos, caplog, tmp_path, main, capsys):
     tt.reconstruct(runs / "2d", source=photos)
     assert "3 of 3 images are resized and cropped to" in caplog.text
+    keys = ["data.image_size=16", "run.steps=1", "eval.shown=0"]
+    assert main(["train", "--preset", "tiny", "--out", str(tmp_path / "run"), *keys]) == 0
+    assert "4000 of 4000 images are resized and cropped to 16×16" in capsys.readouterr().err
 
 
 def test_refusals(runs, photos, tmp_path):

@@ -56,6 +56,7 @@ class VAEStage(Stage):
         self.updater = Updater("vae", vae, config.optimizer, "optimizer", config.run.steps)
         self.register_updaters([self.updater])
         self.add_vae_noise(vae)
+        self._change_of_size = data.train.change_of_size()
         self.open_batches(data.train, workers_for(data.train, data.config.workers))
         self.register_monitor(Monitor(config, runtime, data.validation, LSGM(self.updater.best)))
         self.info, self.identity = describe(LSGM(vae), preset=preset), data_identity(data)
@@ -64,6 +65,8 @@ class VAEStage(Stage):
         self.load_initial_weights("vae", self.updater)
 
     def prepare(self, folder: Path | None) -> None:
+        if self._change_of_size:
+            log.info("%s", self._change_of_size)
         if self.vae.pixels.binarise:
             log.info("the images are binarised; model.decoder_dist=dl would keep their levels")
 

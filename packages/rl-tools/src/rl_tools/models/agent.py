@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -64,11 +64,6 @@ class Agent(BaseAgent):
         True
     """
 
-    def __new__(cls, config: AgentConfig | None = None, *args: Any, **kwargs: Any) -> Any:
-        if cls is Agent and config is not None and config.model.kind == "control":
-            return ControlAgent(config, *args, **kwargs)
-        return super().__new__(cls)
-
     def __init__(
         self,
         config: AgentConfig,
@@ -102,6 +97,12 @@ class Agent(BaseAgent):
         if config.loss.exploration:
             inputs, units = model.features + self.actions.width, model.units_of(model.ensemble)
             self.ensemble = Ensemble(model.ensemble, inputs, units, model.stoch * model.K)
+
+    @wraps(__init__, assigned=())  # So that help() shows the arguments of the constructor.
+    def __new__(cls, config: AgentConfig | None = None, *args: Any, **kwargs: Any) -> Any:
+        if cls is Agent and config is not None and config.model.kind == "control":
+            return ControlAgent(config, *args, **kwargs)
+        return super().__new__(cls)
 
     def compile_parts(self) -> None:
         """Compile the encoder, decoder, actor, behaviour losses and RSSM steps. Whole loops would take too long."""

@@ -128,6 +128,7 @@ class TokenizerStage(Stage):
         }
         self.carried = _Carried(runtime, self.micro_batch_size, config.accumulation)
 
+        self._change_of_size = data.train.change_of_size()
         self.open_batches(data.train, workers_for(data.train, data.config.workers))
         self._batch: tuple[int, dict[str, Tensor]] = (0, {})  # The number of the current batch, and the batch.
         self.check_sampling(tokenizer)
@@ -172,6 +173,8 @@ class TokenizerStage(Stage):
         return self.plan.count(lambda _, target: UPDATES[network](target), step)
 
     def prepare(self, folder: Path | None) -> None:
+        if self._change_of_size:
+            log.info("%s", self._change_of_size)
         # Restoring an extended run can have moved the plan's boundaries, and with them the lengths of the schedules.
         for name, updater in self.updaters.items():
             updater.total = self._updates_until(name, self.plan.steps)

@@ -96,8 +96,6 @@ def open_run_data(
         config = replace(config, image_size=height if height == width else preprocessing.size)
     config = replace(config, channels=preprocessing.channels, intensity_range=preprocessing.intensity_range)
     train = ImageSet(store.name, store, survey, rows, store.labels, preprocessing, config.crop, config.flip)
-    if change := train.change_of_size():
-        logger.info("%s", change)
     if held_store is not None:
         validation = test = _all_images(held_store, config, train.classes)
     else:
