@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from functools import cache, partial, wraps
+from functools import cache, partial, update_wrapper
 from typing import Any
 
 import torch
@@ -98,11 +98,12 @@ class Agent(BaseAgent):
             inputs, units = model.features + self.actions.width, model.units_of(model.ensemble)
             self.ensemble = Ensemble(model.ensemble, inputs, units, model.stoch * model.K)
 
-    @wraps(__init__, assigned=())  # So that help() shows the arguments of the constructor.
     def __new__(cls, config: AgentConfig | None = None, *args: Any, **kwargs: Any) -> Any:
         if cls is Agent and config is not None and config.model.kind == "control":
             return ControlAgent(config, *args, **kwargs)
         return super().__new__(cls)
+
+    update_wrapper(__new__, __init__, assigned=())  # So that help() shows the arguments of the constructor.
 
     def compile_parts(self) -> None:
         """Compile the encoder, decoder, actor, behaviour losses and RSSM steps. Whole loops would take too long."""
