@@ -59,6 +59,8 @@ QUALITY = {
     "lsgm-conditional": "lsgm_quality",
     "lsgm-nvae": "lsgm_quality",
     "lsgm-mixture": "lsgm_quality",
+    "inpainting": "image_editing",
+    "anomalies": "image_editing",
     "layered-cpu": "layered_quality",
     "layered-clip-art": "layered_quality",
     "layered-lora": "layered_quality",

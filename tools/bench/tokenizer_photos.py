@@ -18,7 +18,6 @@ from tokenizer_train.models.config import TokenizerConfig
 from tokenizer_train.models.other_quantizers import make_quantizer
 from tokenizer_train.models.quantizer import nearest_codes
 from tools.bench.harness import PEERS, RUNS, Row, Setup, race, train_afresh, use_peer
-from trainkeel import read_metrics
 
 PACKAGES = ("mate-backgrounds", "lomiri-wallpapers-16.04")  # Debian's wallpapers, of which 24 are used.
 TEST_PHOTOS = ("astronaut", "coffee", "chelsea", "rocket")
@@ -148,22 +147,27 @@ QUANTIZERS = {
 }
 
 
+def _steps_within(seconds: float, run: Path, keys: list[str]) -> int:
+    """Return how many steps take that much CPU time. The difference of two short runs leaves their start-up out."""
+    times = []
+    for steps in (5, 5, 105):  # The first run also pays for imports.
+        shutil.rmtree(run, ignore_errors=True)
+        began = time.process_time()
+        tt.train(run, preset="cpu", overrides=[f"run.steps={steps}", "data.eval_fraction=0.001", *keys])
+        times.append(time.process_time() - began)
+    return round(seconds * 100 / (times[2] - times[1]))
+
+
 def quantizer_table() -> list[Row]:
-    """Train the preset cpu with 8 bits for each patch, for 2,000 steps each. The times show how equal that is."""
+    """Train the preset cpu with 8 bits for each patch, for as many steps as fit into 80 CPU seconds."""
     rows = []
     for number, (name, keys) in enumerate(QUANTIZERS.items()):
         run = RUNS / f"quantizer-{number}"
-        train_afresh("tokenizer_train", run, "train", "--preset", "cpu", "run.steps=2000", *keys)
+        steps = _steps_within(80, run, keys)
+        minutes = train_afresh("tokenizer_train", run, "train", "--preset", "cpu", f"run.steps={steps}", *keys)
         scores = tt.evaluate(run, checkpoint="last")
-        rate = np.median([row["time/steps_per_second"] for row in read_metrics(run)])
-        rows.append(
-            {
-                "quantizer": name,
-                "PSNR": f"{scores['psnr']:.2f}",
-                "codes in use": scores["codebook_usage"],
-                "ms a step": 1000 / rate,
-            }
-        )
+        found = {"PSNR": f"{scores['psnr']:.2f}", "codes in use": scores["codebook_usage"]}
+        rows.append({"quantizer": name, "steps": steps, "CPU minutes": minutes["CPU minutes"], **found})
     return rows
 
 

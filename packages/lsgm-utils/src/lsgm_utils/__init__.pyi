@@ -1,7 +1,11 @@
+from .commands.decode import decode as decode
+from .commands.encode import encode as encode
 from .commands.evaluate import evaluate as evaluate
 from .commands.import_original import import_original as import_original
+from .commands.inpaint import inpaint as inpaint
 from .commands.reconstruct import reconstruct as reconstruct
 from .commands.sample import sample as sample
+from .commands.score import score as score
 from .commands.train import train as train
 from .commands.train_prior import train_prior as train_prior
 from .config import PriorTrainConfig as PriorTrainConfig

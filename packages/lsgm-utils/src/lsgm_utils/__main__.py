@@ -17,7 +17,17 @@ from trainkeel.commands import (
     add_weights,
     calling,
 )
-from trainkeel.vision.commands import add_class_flag, add_eval_split, add_reconstruct_flags, add_sample_flags
+from trainkeel.vision.commands import (
+    add_class_flag,
+    add_decode_flags,
+    add_encode_flags,
+    add_eval_split,
+    add_full_size,
+    add_inpaint_flags,
+    add_reconstruct_flags,
+    add_sample_flags,
+    add_score_flags,
+)
 
 _call = partial(calling, lsgm)
 
@@ -51,7 +61,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--vectors", metavar="FILE", help="an .npy or .npz of the vectors to condition on")
     parser.add_argument("--temperature", type=float, help="below 1, samples are more typical")
 
-    add_reconstruct_flags(cli.add_reading("reconstruct", _call("reconstruct"), "pass images through the VAE"))
+    parser = cli.add_reading("reconstruct", _call("reconstruct"), "pass images through the VAE")
+    add_full_size(add_reconstruct_flags(parser))
+    add_encode_flags(cli.add_reading("encode", _call("encode"), "write the latents of whole pictures"))
+    add_decode_flags(cli.add_reading("decode", _call("decode"), "turn latents back into pictures"))
+    add_inpaint_flags(cli.add_reading("inpaint", _call("inpaint"), "fill the masked part of pictures"))
+    add_score_flags(cli.add_reading("score", _call("score"), "say how unusual each image is"))
 
     _add_guidance(add_eval_split(add_allow_code(cli.add_reading("eval", _call("evaluate"), "score a model, as JSON"))))
 

@@ -74,6 +74,12 @@ class Stored(ImageModel[TrainConfig | PriorTrainConfig]):
             prior = self.prior(own_network(networks, "prior"))
         return LSGM(vae, prior, self.config.sampling, self.config.likelihood).eval()
 
+    def image_model(self, networks: Networks = None) -> LSGM:
+        """Build the stored model for a command that needs its autoencoder."""
+        if "vae" not in self.info:
+            raise UserError(f"{self.path} is a prior on an array of latents, so it has no autoencoder")
+        return self.model(networks)
+
     def vae(self, own: Any) -> VAE | Autoencoder | None:
         """Build the stored VAE or autoencoder, if there is one. `own` is the caller's networks for it, or None."""
         metadata = self.info.get("vae")

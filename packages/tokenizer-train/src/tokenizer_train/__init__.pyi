@@ -9,8 +9,10 @@ from .commands.export import export as export
 from .commands.fid import fid as fid
 from .commands.fid import frechet_distance as frechet_distance
 from .commands.import_original import import_original as import_original
+from .commands.inpaint import inpaint as inpaint
 from .commands.reconstruct import reconstruct as reconstruct
 from .commands.sample import sample as sample
+from .commands.score import score as score
 from .commands.tokenize import tokenize as tokenize
 from .commands.train import train as train
 from .commands.train_prior import train_prior as train_prior

@@ -25,8 +25,10 @@ from trainkeel.vision.commands import (
     add_eval_split,
     add_full_size,
     add_image_source,
+    add_inpaint_flags,
     add_reconstruct_flags,
     add_sample_flags,
+    add_score_flags,
 )
 
 _call = partial(calling, tt)
@@ -62,6 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_full_size(add_reconstruct_flags(parser))
     add_encode_flags(cli.add_reading("encode", _call("encode"), "write the tokens of whole pictures"))
     add_decode_flags(cli.add_reading("decode", _call("decode"), "turn tokens back into pictures"))
+    add_inpaint_flags(cli.add_reading("inpaint", _call("inpaint"), "fill the masked part of pictures"))
+    add_score_flags(cli.add_reading("score", _call("score"), "say how unusual each image is"))
 
     parser = cli.add_reading("tokenize", _call("tokenize"), "write a token file")
     parser.add_argument("--out", metavar="FILE", required=True, help="the .npz to write")

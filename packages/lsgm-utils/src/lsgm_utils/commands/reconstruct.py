@@ -8,12 +8,17 @@ from torch import Tensor
 
 from lsgm_utils.evaluation.reader import Reader
 from lsgm_utils.models.building import Networks
+from lsgm_utils.models.tile_codec import LatentCodec
 from lsgm_utils.stored import Stored, require_shape
 from trainkeel.commands import Weights
 from trainkeel.config import Overrides
-from trainkeel.errors import UserError
 from trainkeel.io import PathLike
-from trainkeel.vision.commands import check_reconstruct_request, write_reconstructions
+from trainkeel.vision.commands import (
+    check_picture_folder,
+    check_reconstruct_request,
+    reconstruct_pictures,
+    write_reconstructions,
+)
 from trainkeel.vision.data import Subset
 
 
@@ -24,6 +29,7 @@ def reconstruct(
     source: object | None = None,
     split: str | None = None,
     n: int | None = None,
+    full_size: bool = False,
     overrides: Overrides = (),
     checkpoint: str | int = "best",
     weights: Weights = "auto",
@@ -35,9 +41,11 @@ def reconstruct(
     Args:
         path: A run folder, a checkpoint or an export.
         out: A .png, which shows each image above its reconstruction, or an .npz with `arr_0` and the images' `names`.
+            With `full_size`, a new or an empty folder.
         source: The images, as for `data.source` or as an array or a dataset. By default they are the model's own data.
         split: "train", "validation", "test" or "all". The default is all of a `source`, and otherwise "test".
         n: The largest number of images, which are evenly spaced. The default is 32 for a .png, and otherwise all.
+        full_size: Whether to keep each picture's own size, by running the model over tiles of it.
         overrides: Changes to the `data.` keys.
         checkpoint: "best", "last" or a step.
         weights: "ema", "raw", or "auto" for the EMA weights where there are any.
@@ -51,11 +59,13 @@ def reconstruct(
         UserError: If the model has no autoencoder, the images do not fit it, or `out` would replace an input.
     """
     stored = Stored(path, checkpoint, weights, overrides, ["data."], allow_code)
-    if "vae" not in stored.info:
-        raise UserError(f"{path} is a prior on an array of latents, so it has no autoencoder")
     config, runtime = stored.config, stored.runtime()
+    model = stored.image_model(networks).to(runtime.device)
+    if full_size:
+        folder, codec = check_picture_folder(out, [source, *stored.inputs]), LatentCodec(model, runtime)
+        pictures = require_shape(stored.open_whole(source, split), model.vae)
+        return reconstruct_pictures(codec, pictures, n, folder, runtime)
     out = check_reconstruct_request(out, n, [source, *stored.inputs])
-    model = stored.model(networks).to(runtime.device)
     whole = require_shape(stored.open_split(source, split, default="test"), model.vae)
 
     def reconstruct_batches(images: Subset) -> Iterator[Tensor]:

@@ -10,8 +10,8 @@ from lsgm_utils.config import StageConfig
 from lsgm_utils.data.conditions import Conditions
 from lsgm_utils.data.pixels import fixed_thresholds
 from lsgm_utils.models.autoencoder import Autoencoder
+from lsgm_utils.models.latents import encode_groups
 from lsgm_utils.models.vae import VAE
-from lsgm_utils.probability.tensors import normal_noise
 from trainkeel.seeding import derive_seed
 from trainkeel.torch import Batches, Runtime
 from trainkeel.vision import ImageSet
@@ -64,12 +64,8 @@ class Reader:
 def posterior_draws(vae: Encoder, reader: Reader) -> Iterator[tuple[Tensor, torch.Generator]]:
     """Yield, for each batch, one draw of the latents that the prior models, and the batch's generator."""
     for x, thresholds, generator in reader.batches(vae):
-        if isinstance(vae, VAE):
-            noise = [normal_noise((len(x), *shape), x, generator) for shape in vae.latent_shapes]
-            x = torch.cat(vae.encode(vae.pixels.prepare(x, thresholds), noise).latents[: vae.modelled_groups], 1)
-        elif vae is not None:
-            mu, log_sigma = vae.moments(x)
-            x = mu if log_sigma is None else mu + log_sigma.exp() * normal_noise(mu.shape, mu, generator)
+        if vae is not None:
+            x = torch.cat(encode_groups(vae, x, thresholds, generator)[: vae.modelled_groups], 1)
         yield x, generator
 
 

@@ -25,6 +25,7 @@ class Autoencoder(nn.Module):
     """
 
     latent_shape: Shape
+    modelled_groups = 1
     pixels = Pixels()  # The images reach the encoder unchanged.
 
     def __init__(self, networks: Any, shape: Shape) -> None:

@@ -14,7 +14,7 @@ from lsgm_utils.diffusion.sde import SDE, make_sde
 from lsgm_utils.models.autoencoder import Autoencoder
 from lsgm_utils.models.conditioning import ClassEmbedding, Embedding, VectorEmbedding
 from lsgm_utils.models.config import PriorConfig, VAEConfig
-from lsgm_utils.models.light import light_networks
+from lsgm_utils.models.light import light_latent_shape, light_networks
 from lsgm_utils.models.mlp import ScoreMLP
 from lsgm_utils.models.ncsnpp import NCSNpp
 from lsgm_utils.models.normalisation import synchronise
@@ -47,7 +47,7 @@ def build_vae(config: VAEConfig, shape: Shape, own: Any = None) -> VAE:
     if own is None and config.backbone == "light":
         outputs = output_channels(config.decoder_dist, shape[0])
         vae = PairVAE(config, shape, *light_networks(config.light, padded(shape, config.padding), outputs))
-        vae.latent_shapes = [(config.light.latents,)]
+        vae.latent_shapes = [light_latent_shape(config.light, vae.input_shape)]
         return vae
     pair = made_by_user(own, config.backbone, config.kwargs, "model.backbone", "vae")
     if not is_pair(pair, nn.Module):

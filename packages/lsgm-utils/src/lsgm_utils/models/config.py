@@ -27,6 +27,9 @@ class LightConfig:
     channels: tuple[int, ...] = within((), 1, MAX_WIDTH)
     hidden: tuple[int, ...] = within((512, 512), 1, MAX_WIDTH)  # The widths of the dense layers after them.
     latents: int = within(32, 1, MAX_WIDTH)  # The size of the latent vector.
+    # Whether 3 × 3 convolutions replace the dense layers. There is then a latent vector at each position that the
+    # halvings leave, and the model takes pictures of any size.
+    convolutional: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

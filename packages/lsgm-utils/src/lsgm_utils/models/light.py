@@ -1,4 +1,4 @@
-"""A backbone that trains in minutes on a CPU: a few strided convolutions, dense layers and a vector latent."""
+"""A backbone that trains in minutes on a CPU: a few strided convolutions, then dense layers or more convolutions."""
 
 import math
 from itertools import pairwise
@@ -34,7 +34,7 @@ def light_networks(config: LightConfig, shape: Shape, outputs: int) -> tuple[nn.
     # These lists hold the encoder's width, the decoder's width and the image's size after 0, 1, ... halvings.
     down, up = [shape[0], *config.channels], [last, *config.channels]
     sides = [(math.ceil(shape[1] / 2**level), math.ceil(shape[2] / 2**level)) for level in range(len(down))]
-    area = math.prod(sides[-1])
+    area = 1 if config.convolutional else math.prod(sides[-1])
     first_dense = config.hidden[0] if config.hidden else 2 * config.latents
     if max(down[-1], up[-1]) * area * first_dense > MAX_DENSE_WEIGHTS:
         raise UserError(
@@ -44,10 +44,13 @@ def light_networks(config: LightConfig, shape: Shape, outputs: int) -> tuple[nn.
     encoder = nn.Sequential()
     for inputs, channels in pairwise(down):
         encoder.extend([nn.Conv2d(inputs, channels, 3, 2, 1), nn.SiLU()])
-    encoder.extend([nn.Flatten(), *_dense([down[-1] * area, *config.hidden, 2 * config.latents])])
+    if not config.convolutional:
+        encoder.append(nn.Flatten())
+    encoder.extend(_layers(config, [down[-1] * area, *config.hidden, 2 * config.latents]))
 
-    decoder = nn.Sequential(*_dense([config.latents, *config.hidden[::-1], up[-1] * area]))
-    decoder.append(nn.Unflatten(1, (up[-1], *sides[-1])))
+    decoder = nn.Sequential(*_layers(config, [config.latents, *config.hidden[::-1], up[-1] * area]))
+    if not config.convolutional:
+        decoder.append(nn.Unflatten(1, (up[-1], *sides[-1])))
     for level in range(len(config.channels), 0, -1):
         decoder.append(Doubling(up[level], up[level - 1], sides[level - 1]))
     if last != outputs:
@@ -55,7 +58,15 @@ def light_networks(config: LightConfig, shape: Shape, outputs: int) -> tuple[nn.
     return encoder, decoder
 
 
-def _dense(widths: list[int]) -> list[nn.Module]:
-    """Return dense layers of these widths, with an activation between each two."""
-    layers: list[nn.Module] = [layer for pair in pairwise(widths) for layer in (Linear(*pair), nn.SiLU())]
+def light_latent_shape(config: LightConfig, shape: Shape) -> Shape:
+    """Return the shape of the latents of inputs of `shape`."""
+    grid = (math.ceil(side / 2 ** len(config.channels)) for side in shape[1:])
+    return (config.latents, *grid) if config.convolutional else (config.latents,)
+
+
+def _layers(config: LightConfig, widths: list[int]) -> list[nn.Module]:
+    """Return dense layers or convolutions of these widths, with an activation between each two."""
+    layers: list[nn.Module] = []
+    for pair in pairwise(widths):
+        layers += [nn.Conv2d(*pair, 3, padding=1) if config.convolutional else Linear(*pair), nn.SiLU()]
     return layers[:-1]

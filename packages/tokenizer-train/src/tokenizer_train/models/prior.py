@@ -250,7 +250,12 @@ class Prior(nn.Module):
                 ids = sample_ids(logits, uniform[:, step, None], step_temperature, top_k, top_p)
                 sequence[:, step] = allowed.start + ids
             x = self.semantic_emb(sequence[:, step, None]).repeat(copies, 1, 1)
-        return torch.cat([sequence[:, :z] - layout.visual_codes, sequence[:, z + self.separators :]], 1)
+        return self._to_tokens(sequence)
+
+    def _to_tokens(self, sequence: Tensor) -> Tensor:
+        """Undo `to_sequence`."""
+        z = self.layout.prologue_length
+        return torch.cat([sequence[:, :z] - self.layout.visual_codes, sequence[:, z + self.separators :]], 1)
 
     def _scales(self, guidance: Guidance | None, prologue_guidance: Guidance | None) -> list[float]:
         """Return the guidance scale of each step of the sequence."""

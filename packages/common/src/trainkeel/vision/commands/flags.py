@@ -26,7 +26,7 @@ def add_reconstruct_flags(parser: ArgumentParser) -> ArgumentParser:
 
 
 def add_full_size(parser: ArgumentParser) -> ArgumentParser:
-    """Add `--full-size` to a `reconstruct` command."""
+    """Add `--full-size` to a `reconstruct` or an `inpaint` command."""
     parser.add_argument("--full-size", action="store_true", help="keep each picture's size; --out is then a folder")
     return parser
 
@@ -42,6 +42,23 @@ def add_decode_flags(parser: ArgumentParser) -> ArgumentParser:
     parser.add_argument("--source", metavar="CODES", required=True, help="a file of codes, or a folder of them")
     parser.add_argument("--out", metavar="FOLDER", required=True, help="a new folder for the pictures")
     return add_allow_code(parser)
+
+
+def add_inpaint_flags(parser: ArgumentParser) -> ArgumentParser:
+    """Add the flags of an `inpaint` command."""
+    masks = "a picture that is white where to fill, a folder with one for each picture, or top, bottom, left or right"
+    parser.add_argument("--mask", required=True, help=masks)
+    parser.add_argument("--out", metavar="FILE", required=True, help="a .png with a row for each picture, or an .npz")
+    parser.add_argument("--completions", metavar="K", type=int, default=4, help="for each picture (default: 4)")
+    parser.add_argument("--n", type=int, help="the most pictures to use (default: 16 for a .png, else all)")
+    return add_image_source(add_seed(add_full_size(parser)), "test")
+
+
+def add_score_flags(parser: ArgumentParser) -> ArgumentParser:
+    """Add the flags of a `score` command."""
+    parser.add_argument("--out", metavar="FILE", required=True, help="a .csv; FILE-unusual.png is written beside it")
+    parser.add_argument("--reference", help="ordinary images that the model has not seen; default: its held-out ones")
+    return add_image_source(parser, "test")
 
 
 def add_image_source(parser: ArgumentParser, default_split: str) -> ArgumentParser:

@@ -60,6 +60,11 @@ class ImageModel(StoredModel[C]):
         if not features:
             refuse_idle(self.changed, FID_KEYS, "without eval.features, the network of the FID, such as inception")
 
+    def require_null_class(self, is_conditional: bool) -> None:
+        """Refuse a prior that has never seen an image without its condition, for a command that gives it none."""
+        if is_conditional and flatten(to_dict(self.config))["label_dropout"] == 0:
+            raise UserError(f"this command reads no labels, but {self.path} was trained with label_dropout=0")
+
     def runtime(self) -> Runtime:
         return Runtime(self.config.run)
 
@@ -114,7 +119,7 @@ class ImageModel(StoredModel[C]):
             return None
         return own.train if own.fingerprint == trained_on and own.train.name != scored.name else None
 
-    def open_split(self, source: object | None, split: str | None, default: str) -> ImageSet:
+    def open_split(self, source: object | None, split: str | None, default: str = "test") -> ImageSet:
         """Open one split of `source` or of the model's data.
 
         Without `split`, this opens all of a source that the caller has named, and else the `default` split. A warning
