@@ -35,7 +35,7 @@ def _both_stages(package: ModuleType, first: Path, second: Path, keys: Sequence[
 def _psnr(guess: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """Return the mean PSNR of pixels [n, hidden], as `eval` has it, and the PSNR of all their errors pooled."""
     errors = np.mean((guess - truth.astype(float)) ** 2, 1) / 255**2
-    return -10 * np.array([np.log10(errors).mean(), np.log10(errors.mean())])
+    return np.array([-10 * np.log10(errors).mean(), -10 * np.log10(errors.mean())])
 
 
 def gaussian_mean(train: np.ndarray, images: np.ndarray, hidden: np.ndarray) -> np.ndarray:

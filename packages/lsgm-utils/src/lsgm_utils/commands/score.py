@@ -12,7 +12,7 @@ from lsgm_utils.models.building import Networks
 from lsgm_utils.models.latents import decode_groups, encode_groups
 from lsgm_utils.models.lsgm import LSGM
 from lsgm_utils.models.vae import VAE
-from lsgm_utils.probability.bounds import cross_entropy_normal
+from lsgm_utils.probability.tensors import normal_log_p, sum_rows
 from lsgm_utils.stored import Stored, require_shape
 from trainkeel.commands import Weights
 from trainkeel.config import Overrides
@@ -84,5 +84,5 @@ def score(
 def _latent_nll(model: LSGM, z: Tensor, generator: torch.Generator) -> Tensor:
     """Return −ln p(z) [B] under the score-based prior, or under N(0, 1) for a VAE alone."""
     if model.prior is None:
-        return cross_entropy_normal([z])[0]
+        return -sum_rows(normal_log_p(z))
     return model.prior.nll(z, model.likelihood, model.prior.probes(len(z), model.likelihood, generator)).nll
