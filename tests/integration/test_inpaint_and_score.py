@@ -104,14 +104,15 @@ def test_whole_pictures_find_their_masks_by_name(prior, main, tmp_path):
 
 def test_inpaint_refuses_before_it_writes(package, prior, tmp_path):
     photos = save(tmp_path / "photos/a.png", IMAGES[0]).parent
-    for name in "bc":
-        save(tmp_path / f"masks/{name}.png", HOLE)
+    save(tmp_path / "masks/b.png", HOLE)
     for arguments, message in [
         ({"mask": np.zeros_like(HOLE)}, "marks no pixel"),
         ({"mask": np.ones_like(HOLE)}, "marks every pixel"),
         ({"mask": HOLE[:5]}, r"is 5×8, but a\.png is 8×8"),
         ({"mask": np.stack([HOLE] * 3)}, "3 masks for 1 pictures"),
         ({"mask": tmp_path / "masks"}, r"has no mask for a\.png"),
+        ({"mask": "upper"}, "--mask upper: expected a file"),
+        ({"mask": IMAGES[0]}, "is largely grey"),
         ({"mask": "top", "completions": 0}, "--completions must be from 1"),
         ({"mask": "top", "full_size": True}, "--out must name a folder"),
     ]:
@@ -159,5 +160,8 @@ def test_score_needs_images_that_were_held_out(package, prior, tmp_path, caplog)
         data = {"source": str(prior.with_name("images.npy")), "image_size": SIDE, "eval_fraction": 0}
         package.train(tmp_path / "run", preset="tiny", overrides=SHORT | {"data": data})
         package.score(tmp_path / "run", source=IMAGES[:2])
+    np.save(tmp_path / "new.npy", 255 - IMAGES)
+    with pytest.raises(UserError, match=r"data\.source would replace the held-out images"):
+        package.score(prior, overrides={"data.source": str(tmp_path / "new.npy")})
     assert package.score(tmp_path / "run", source=IMAGES[:2], reference=IMAGES[2:9])["reference_images"] == 7
     assert "no p-value is below 0.05" in caplog.text

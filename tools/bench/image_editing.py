@@ -13,8 +13,8 @@ from tools.bench.harness import RUNS, Row
 from trainkeel.vision import DataConfig, ImageSet, open_data, to_pixels
 
 FASHION = DataConfig(source="fashion-mnist", eval_fraction=0.03)  # The split of both packages' preset cpu.
-PICTURES, COMPLETIONS = 200, 64
-HALVES = {"bottom": np.s_[14:, :], "right": np.s_[:, 14:]}
+# The pixels of each half, the number of test images, and the number of completions of each.
+HALVES = {"bottom": (np.s_[14:], 300, 64), "top": (np.s_[:14], 100, 16), "right": (np.s_[:, 14:], 100, 16)}
 USUAL_CLASSES = (0, 1, 2)
 ONE_CLASS_STEPS = {tt: (1500, 500), lsgm: (400, 400)}  # Of each stage. A class has a tenth of the images.
 
@@ -54,15 +54,15 @@ def inpainting() -> list[Row]:
         lsgm: _both_stages(lsgm, vae, vae.with_name("prior"), [(), ["model.conditioning=class"]]),
     }
     data = open_data(FASHION)
-    train, images = _pixels(data.train), _pixels(data.test)[:PICTURES]
+    train, test = _pixels(data.train), _pixels(data.test)
     rows: list[Row] = []
-    for half, place in HALVES.items():
-        hidden = np.zeros((28, 28), bool)
+    for half, (place, count, completions) in HALVES.items():
+        images, hidden = test[:count], np.zeros((28, 28), bool)
         hidden[place] = True
         truth = images[:, hidden]
         baseline = _psnr(gaussian_mean(train, images, hidden), truth)
         for package, prior in priors.items():
-            filled = package.inpaint(prior, source=images, mask=half, completions=COMPLETIONS)["images"][..., 0]
+            filled = package.inpaint(prior, source=images, mask=half, completions=completions)["images"][..., 0]
             ours = _psnr(filled.mean(1)[:, hidden], truth)
             scores = {"mean, dB": f"{ours[0]:.2f}", "Gaussian, dB": f"{baseline[0]:.2f}"}
             gains = dict(zip(("gain", "gain, pooled"), (f"{gain:+.2f}" for gain in ours - baseline), strict=True))

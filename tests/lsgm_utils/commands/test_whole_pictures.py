@@ -62,6 +62,7 @@ def test_an_external_autoencoder_takes_whole_pictures_and_is_scored(tmp_path):
     ("keys", "message"),
     [
         ({"model.light.hidden": [8]}, "latents of 32 cannot take pictures"),
+        (CONVOLUTIONAL | {"model.light.channels": [4, 4], "data.image_size": 6}, "no grid over its 6×6 pixels"),
         (CONVOLUTIONAL | {"model.padding": 2}, "model.padding=2"),
     ],
 )

@@ -110,3 +110,12 @@ def test_each_resumes_and_works_through_tokens_the_prior_and_sampling(case, tmp_
 def test_bad_keys_are_named(keys, message):
     with pytest.raises(UserError, match=message):
         tt.train_config(overrides=keys)
+
+
+@pytest.mark.parametrize("levels", [[2, 2, 2, 2], [4, 2, 2]])
+def test_a_new_fsq_uses_both_of_two_levels(levels):
+    torch.manual_seed(0)
+    quantizer = FiniteScalarQuantizer(32, levels)
+    result = quantizer(torch.randn(1, 4096, 32))
+    assert len(result.ids.unique()) == 16
+    assert torch.equal(quantizer.lookup(result.ids), result.codes)

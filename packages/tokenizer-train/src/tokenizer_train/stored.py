@@ -71,6 +71,13 @@ class Stored(ImageModel[TrainConfig | PriorTrainConfig]):
             raise untrusted_code(self.path, f"model.quantizer={config.quantizer}")
         return self._load_part("tokenizer", Tokenizer, config, tuple(metadata["shape"]), len(metadata["classes"]))
 
+    def unlabelled_tokenizer(self) -> Tokenizer:
+        """Load the tokenizer for a command that gives it no labels."""
+        tokenizer = self.tokenizer()
+        if self.info["stage"] == 1:  # The config of stage 2 does not say how the tokenizer was trained.
+            self.require_null_class(tokenizer.config.condition == "label" and tokenizer.num_classes > 0)
+        return tokenizer
+
     def generator(self, setting: str | None = None) -> ImageGenerator:
         """Load the prior and its tokenizer, in eval mode. `setting` is a sampling shorthand."""
         if not self.has_prior:

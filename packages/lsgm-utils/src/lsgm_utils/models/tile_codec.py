@@ -8,6 +8,7 @@ from torch import Tensor
 from lsgm_utils.data.pixels import fixed_thresholds
 from lsgm_utils.models.latents import decode_groups, encode_groups, latent_shapes
 from lsgm_utils.models.lsgm import LSGM
+from lsgm_utils.models.vae import VAE
 from lsgm_utils.probability.tensors import format_shape
 from trainkeel.errors import UserError
 from trainkeel.torch import Runtime, fingerprint
@@ -29,6 +30,8 @@ class LatentCodec(TileCodec):
         shapes, (channels, height, width) = latent_shapes(vae), vae.shape
         coarsest = shapes[0]
         self.stride = height // coarsest[1] if len(coarsest) == 3 else 0
+        if isinstance(vae, VAE) and vae.config.backbone == "light":  # It rounds an odd side up when it halves it.
+            self.stride = 2 ** len(vae.config.light.channels)
         if (
             len(coarsest) != 3
             or min(coarsest[1:]) < 2

@@ -60,7 +60,9 @@ def decode(
         if is_token_file:
             return _decode_token_file(stored, source, out)
     folder, runtime = check_picture_folder(out, [source, *stored.inputs]), stored.runtime()
-    return decode_pictures(TokenCodec(stored.tokenizer(), runtime), source, stored.intensity_range, folder, runtime)
+    return decode_pictures(
+        TokenCodec(stored.unlabelled_tokenizer(), runtime), source, stored.intensity_range, folder, runtime
+    )
 
 
 def _decode_token_file(stored: Stored, source: Path, out: PathLike) -> dict[str, Any]:

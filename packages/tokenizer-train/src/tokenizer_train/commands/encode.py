@@ -42,5 +42,5 @@ def encode(
     """
     stored = Stored(path, checkpoint, weights, overrides, ["data."], allow_code)
     folder, runtime = check_picture_folder(out, [source, *stored.inputs]), stored.runtime()
-    codec = TokenCodec(stored.tokenizer(), runtime)
+    codec = TokenCodec(stored.unlabelled_tokenizer(), runtime)
     return encode_pictures(codec, check_shape(stored.open_whole(source, split), stored), folder, runtime)

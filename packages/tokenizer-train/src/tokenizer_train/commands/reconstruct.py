@@ -56,7 +56,7 @@ def reconstruct(
     stored = Stored(path, checkpoint, weights, overrides, ["data."], allow_code)
     if full_size:
         folder, runtime = check_picture_folder(out, [source, *stored.inputs]), stored.runtime()
-        codec = TokenCodec(stored.tokenizer(), runtime)
+        codec = TokenCodec(stored.unlabelled_tokenizer(), runtime)
         return reconstruct_pictures(codec, check_shape(stored.open_whole(source, split), stored), n, folder, runtime)
     out = check_reconstruct_request(out, n, [source, *stored.inputs])
     images = fit_to_model(stored.open_split(source, split, default="test"), stored, "tokenizer")

@@ -57,7 +57,7 @@ def score(
         stored.require_null_class(bool(model.classes))
         tokenizer, prior = model.tokenizer, model.prior
     else:
-        tokenizer, prior = stored.tokenizer().to(runtime.device), None
+        tokenizer, prior = stored.unlabelled_tokenizer().to(runtime.device), None
 
     @torch.no_grad()
     def measure(images: Subset) -> Iterator[Tensor]:

@@ -60,7 +60,9 @@ class FiniteScalarQuantizer(_Projecting):
         half_range, middle = (self.levels - 1) * 1.001 / 2, self.levels // 2
         offset = 0.5 * (1 - self.levels % 2)  # An even number of levels has one more below 0 than above.
         grouped = latents.unflatten(-1, (self.groups, -1))
-        bounded = (grouped + (offset / half_range).atanh()).tanh() * half_range - offset
+        # The shift puts a latent of 0 on the level 0. With two levels, that would be where tanh is saturated.
+        shift = (offset / half_range).atanh() * (self.levels > 2)
+        bounded = (grouped + shift).tanh() * half_range - offset
         rounded = bounded.detach().round()
         ids = ((rounded.long() + middle) * self.place_values).sum(-1).flatten(1)
         unrounded = (bounded / middle).flatten(2)
@@ -158,6 +160,7 @@ class OwnQuantizer(nn.Module):
         if not (isinstance(self.own, nn.Module) and hasattr(self.own, "lookup")):
             raise UserError(f"{self.name} must return a torch module with the methods forward and lookup")
         self.code_dim = getattr(self.own, "code_dim", dim)
+        self.size, self.is_checked = config.codebook_size, False
 
     def forward(self, x: Tensor) -> Quantized:
         with full_precision(x):
@@ -171,6 +174,12 @@ class OwnQuantizer(nn.Module):
         if ids.numel() != batch * positions * self.groups or ids.is_floating_point():
             expected = f"integers [{batch}, {positions}], or with model.codes_per_patch as a third axis"
             raise UserError(f"{self.name}: the ids are {ids.dtype} {list(ids.shape)}; expected {expected}")
+        if not self.is_checked and not ids.is_meta:  # The check waits for the device, so it is made only once.
+            if ids.min() < 0 or ids.max() >= self.size:
+                raise UserError(
+                    f"{self.name}: its ids reach {ids.min()} to {ids.max()}, but model.codebook_size={self.size}"
+                )
+            self.is_checked = True
         loss = losses[0].sum() if losses else codes.new_zeros(())
         return Quantized(codes, ids.reshape(batch, -1).long(), codes, loss, None)
 

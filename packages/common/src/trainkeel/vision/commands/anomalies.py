@@ -130,6 +130,10 @@ def _open_reference(stored: ImageModel[Any], reference: object | None) -> ImageS
         data = stored.open_splits()
     except UserError as error:
         raise UserError(f"the model's held-out images cannot be opened ({error}); {advice}") from error
+    identity = stored.checkpoint.about.get("identity", {})
+    for key, found in {"data.source": data.fingerprint, "data.eval_source": data.held_fingerprint}.items():
+        if key in stored.changed and found != identity.get(key):  # Images that were only moved are still the same.
+            raise UserError(f"{key} would replace the held-out images that calibrate; use --source or --reference")
     if data.validation.name == "train" or repeats_training_images(data):
         raise UserError(f"this model was trained on all of {data.train.name}; {advice}")
     return data.validation

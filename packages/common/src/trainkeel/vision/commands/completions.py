@@ -142,8 +142,13 @@ class _Filler:
             rows, columns = slice(y, y + tile[0]), slice(x, x + tile[1])
             if (hole := unknown[rows, columns]).any():
                 canvas[:, rows, columns] = self.batch(canvas[None, :, rows, columns], hole[None, None], generator)[0]
-                unknown[rows, columns] = False
+                unknown[_settled(rows, unknown.shape[0]), _settled(columns, unknown.shape[1])] = False
         return canvas[:, :height, :width].numpy()
+
+
+def _settled(tile: slice, length: int) -> slice:
+    """Leave a tile's last quarter along an axis to the next tile, which also sees the known pixels beyond it."""
+    return tile if tile.stop == length else slice(tile.start, tile.stop - (tile.stop - tile.start) // 4)
 
 
 def extend_known(images: Tensor, hidden: Tensor, decay: float = 1.0) -> Tensor:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from trainkeel.vision.data.image_set import ImageSet
 from trainkeel.vision.data.splits import open_images
 
 HALVES = ("top", "bottom", "left", "right")
+MAX_GREY_SHARE = 0.25  # A soft brush leaves fewer mid-tones than this, and a photo with an erased part has more.
+ADVICE = "paint what to fill in white, on black"
 
 
 class Masks:
@@ -30,23 +32,28 @@ class Masks:
     def __init__(
         self, mask: object, images: ImageSet, indices: Sequence[int], config: DataConfig, full_size: bool
     ) -> None:
-        self.full_size = full_size
         self.half = mask if isinstance(mask, str) and mask in HALVES else None
         if self.half:
             return
         if not isinstance(mask, str | os.PathLike):
             mask = np.asarray(mask)
             mask = mask[None] if mask.ndim == 2 else mask
+        elif not Path(mask).expanduser().exists():
+            raise UserError(f"--mask {mask}: expected a file, a folder, or one of {', '.join(HALVES)}")
         size = images.shape[1], images.shape[2]
         self.masks = open_images(mask, DataConfig(image_size=size, channels=1, crop=config.crop), classes=())
-        self.rows = _match(self.masks, images, indices)
+        is_shared = len(self.masks) == 1 and (isinstance(mask, np.ndarray) or not Path(mask).expanduser().is_dir())
+        self.rows = dict.fromkeys(indices, 0) if is_shared else _match(self.masks, images, indices)
         for index, row in self.rows.items():
-            own, given = images.whole(index).shape[1:], self.masks.whole(row).shape[1:]
+            values = _stretched(self.masks.whole(row)[0])
+            own, given = images.whole(index).shape[1:], values.shape
             if given != own and (full_size or given != size):
                 sizes = f"is {given[0]}×{given[1]}, but {images.item_name(index)} is {own[0]}×{own[1]}"
                 raise UserError(f"the mask {self.masks.item_name(row)} {sizes}")
-        if len(self.masks) == 1:
-            self._require_both_parts(self.hidden(indices[0], size))
+            if np.mean(np.abs(values - 0.5) < 0.25) > MAX_GREY_SHARE:
+                raise UserError(f"the mask {self.masks.item_name(row)} is largely grey; {ADVICE}")
+        if is_shared:
+            self._require_both_parts(self.hidden(indices[0], (given[0], given[1]) if full_size else size))
 
     def hidden(self, index: int, size: Size) -> np.ndarray:
         """Return the pixels to fill, bool [H, W], in the picture `index`, which has this size."""
@@ -55,22 +62,28 @@ class Masks:
             first = rows < size[0] // 2 if self.half in ("top", "bottom") else columns < size[1] // 2
             return np.asarray(first if self.half in ("top", "left") else ~first)
         row = self.rows[index]
-        (values,) = self.masks.whole(row) if self.full_size else self.masks.load_batch(np.array([row]))["images"][0]
-        # The threshold follows the mask's own values, since 0 and 1 are as common as 0 and 255.
-        low, high = values.min(), values.max()
-        return np.asarray(values > ((low + high) / 2 if high > low else 0))
+        (values,) = self.masks.whole(row)
+        if values.shape == size:
+            return _stretched(values) > 0.5
+        # Resizing mixes what the hole showed into the pixels on its edge, so those are filled too.
+        return _stretched(self.masks.load_batch(np.array([row]))["images"][0, 0]) > 0.1
 
     def _require_both_parts(self, hidden: np.ndarray) -> None:
         if hidden.all() or not hidden.any():
-            where = "" if self.full_size else " at the model's size"
-            marked = f"marks {'every' if hidden.any() else 'no'} pixel{where}"
-            raise UserError(f"the mask {self.masks.item_name(0)} {marked}; paint what to fill in white, on black")
+            marked = f"the mask {self.masks.item_name(0)} marks {'every' if hidden.any() else 'no'} pixel"
+            if np.ptp(self.masks.whole(0)):
+                raise UserError(f"{marked} of the part that the model sees; add --full-size")
+            raise UserError(f"{marked}; {ADVICE}")
+
+
+def _stretched(values: np.ndarray) -> np.ndarray:
+    """Stretch a mask from [-1, 1] to reach 0 and 1, since masks of 0 and 1 are as common as those of 0 and 255."""
+    span = np.ptp(values)
+    return np.asarray((values - values.min()) / span if span else values > -1, np.float32)
 
 
 def _match(masks: ImageSet, images: ImageSet, indices: Sequence[int]) -> dict[int, int]:
     """Return the row of each picture's mask. Files match by name without the extension, and arrays by position."""
-    if len(masks) == 1:
-        return dict.fromkeys(indices, 0)
     if re.search(r"\[\d+\]$", masks.item_name(0)):
         if len(masks) != len(images):
             raise UserError(f"there are {len(masks)} masks for {len(images)} pictures; give one, or one for each")
