@@ -64,6 +64,7 @@ QUALITY = {
     "layered-cpu": "layered_quality",
     "layered-clip-art": "layered_quality",
     "layered-lora": "layered_quality",
+    "sweep-search": "sweeps",
 }
 GROUPS = {
     "speed": SPEED,

@@ -27,6 +27,7 @@ from .report import write_report as write_report
 from .seeding import batch_at as batch_at
 from .seeding import derive_seed as derive_seed
 from .seeding import seed_globals as seed_globals
+from .sweeps.command import sweep as sweep
 from .training.loop import Trainer as Trainer
 from .training.loop import fit as fit
 from .training.run import Run as Run
