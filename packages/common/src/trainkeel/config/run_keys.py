@@ -21,8 +21,11 @@ class RunConfig:
     keep: int = at_least(2, 1)  # How many of the newest checkpoints are kept, besides the best one.
     best_metric: str | None = None  # The metric that ranks checkpoints. With null, the last one counts as best.
     best_mode: Literal["auto", "min", "max"] = "auto"  # Which way is better. auto knows the package's own metrics.
+    # The run ends after this many evaluations in a row without a better run.best_metric. 0 is never.
+    patience: int = at_least(0, 0)
     init_from: str | None = None  # A run or an export whose weights a new run starts from.
     wandb: str | None = None  # Also log to this Weights & Biases PROJECT, or ENTITY/PROJECT.
+    profile: int = at_least(0, 0)  # Trace this many steps after each start, and say where their time goes.
     device: str = "auto"  # The device, such as cpu, cuda, cuda:1 or mps.
     precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"  # auto is bf16 on a GPU that has it, else fp32.
     compile: bool = False  # Compile torch models with torch.compile.

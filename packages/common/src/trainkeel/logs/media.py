@@ -1,5 +1,6 @@
 """Images, videos and histograms, which can be logged beside numbers."""
 
+import base64
 import io
 from typing import Any
 
@@ -44,6 +45,9 @@ class Image:
             _picture(_array(image)).save(file, format="png")
         self.data = file.getvalue()
 
+    def _repr_png_(self) -> bytes:
+        return self.data
+
 
 class Video:
     """A video to log.
@@ -63,6 +67,9 @@ class Video:
         file = io.BytesIO()
         first.save(file, format="gif", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
         self.data = file.getvalue()
+
+    def _repr_html_(self) -> str:
+        return f'<img alt="video" src="data:image/gif;base64,{base64.b64encode(self.data).decode()}">'
 
 
 class Histogram:

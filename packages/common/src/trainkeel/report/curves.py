@@ -2,17 +2,21 @@
 
 import io
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from trainkeel.report.runs import RunRecord
+from trainkeel.report.axis import Points, axis_label, series
+from trainkeel.report.seeds import Setting
 
 COLOURS = "#2563eb #ea580c #16a34a #dc2626 #9333ea #0891b2 #db2777 #65a30d #78716c #ca8a04".split()  # noqa: SIM905
 MAX_POINTS = 400
+MARKED_POINTS = 20  # A curve with fewer points shows each of them.
 
 
-def plot_metric(name: str, runs: Sequence[RunRecord]) -> bytes:
-    """Return an SVG plot of one metric, with a curve for each run."""
+def plot_metric(name: str, settings: Sequence[Setting], against: str) -> bytes:
+    """Return an SVG plot of one metric, with a curve for each setting."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, MaxNLocator
@@ -20,20 +24,61 @@ def plot_metric(name: str, runs: Sequence[RunRecord]) -> bytes:
     with rc_context({"svg.fonttype": "none", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
         figure = Figure(figsize=(4, 2.4))
         axes = figure.add_axes((0.16, 0.18, 0.8, 0.75))
-        for index, run in enumerate(runs):
-            points = np.array([(row["step"], row[name]) for row in run.rows if isinstance(row.get(name), int | float)])
-            if len(points) > MAX_POINTS:
-                points = np.array([part.mean(0) for part in np.array_split(points, MAX_POINTS)])
-            if len(points):
-                colour, marker = COLOURS[index % len(COLOURS)], "o" if len(points) < 20 else ""
-                axes.plot(*points.T, color=colour, marker=marker, markersize=3, linewidth=1.3)
+        for index, setting in enumerate(settings):
+            curves = [_thinned(points) for run in setting.runs if len(points := series(name, run, against))]
+            colour = COLOURS[index % len(COLOURS)]
+            if len(curves) > 1:
+                _draw_seeds(axes, curves, colour)
+            elif curves:
+                _draw(axes, curves[0], colour, faint=len(setting.runs) > 1)
         low, high = axes.dataLim.intervaly
         if "loss" in name and 0 < low < high / 20:
             axes.set_yscale("log")
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.set_xlabel("step")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=against == "step"))
+        axes.xaxis.set_major_formatter(EngFormatter(sep="") if against != "time" else "{x:g}")
+        axes.set_xlabel(axis_label(against), parse_math=False)
         axes.grid(alpha=0.25)
         file = io.BytesIO()
         figure.savefig(file, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
     return file.getvalue()
+
+
+def mean_curve(curves: Sequence[Points]) -> NDArray[np.float64]:
+    """Average several seeds over the range that all of them cover, so that the mean does not jump where one ends.
+
+    Returns:
+        Rows of x, the mean and its standard error, [n, 3]. Each seed is interpolated at the others' values of x.
+    """
+    first, last = max(curve[0, 0] for curve in curves), min(curve[-1, 0] for curve in curves)
+    x = np.unique(np.concatenate([curve[:, 0] for curve in curves]))
+    x = x[(first <= x) & (x <= last)]
+    values = np.array([np.interp(x, *curve.T) for curve in curves])  # [seeds, n]
+    return np.stack([x, values.mean(0), values.std(0, ddof=1) / np.sqrt(len(curves))], axis=1)
+
+
+def _draw_seeds(axes: Any, curves: Sequence[Points], colour: str) -> None:
+    """Draw the mean and its band. A seed that reaches beyond the mean is also drawn alone, faintly."""
+    rows = _thinned(mean_curve(curves))
+    x, mean, error = rows.T
+    for curve in curves:
+        if len(x) == 0 or _span(curve[:, 0]) > 1.05 * _span(x):
+            _draw(axes, curve, colour, faint=True)
+    if len(x) == 1:
+        axes.errorbar(x, mean, error, color=colour, capsize=3, linewidth=1)
+    else:
+        axes.fill_between(x, mean - error, mean + error, color=colour, alpha=0.2, linewidth=0)
+    _draw(axes, rows[:, :2], colour, interpolated=len(x) > max(map(len, curves)))
+
+
+def _draw(axes: Any, points: Points, colour: str, faint: bool = False, interpolated: bool = False) -> None:
+    style = {"linewidth": 0.6, "markersize": 2, "alpha": 0.45} if faint else {"linewidth": 1.3, "markersize": 3}
+    axes.plot(*points.T, color=colour, marker="o" if len(points) < MARKED_POINTS and not interpolated else "", **style)
+
+
+def _span(x: NDArray[np.float64]) -> float:
+    return float(x[-1] - x[0])
+
+
+def _thinned(rows: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Average neighbouring rows until at most `MAX_POINTS` are left."""
+    return rows if len(rows) <= MAX_POINTS else np.array([part.mean(0) for part in np.array_split(rows, MAX_POINTS)])

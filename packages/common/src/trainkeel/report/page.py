@@ -3,6 +3,7 @@
 import base64
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,12 @@ from trainkeel.io.atomic import PathLike, atomic_file, check_output
 from trainkeel.io.csv_text import csv_bytes
 from trainkeel.logs.media import Image
 from trainkeel.logs.metrics import list_media
+from trainkeel.logs.profiles import read_profile
+from trainkeel.report.axis import check_axis, shared_axis
 from trainkeel.report.curves import COLOURS, plot_metric
+from trainkeel.report.introduction import introduce, listing
 from trainkeel.report.runs import RunRecord, compare, read_runs
+from trainkeel.report.seeds import compare_settings, group_seeds
 
 EARLIER_PICTURES = 3
 Content = str | Image | Sequence[Mapping[str, Any]]
@@ -29,8 +34,11 @@ def write_report(
     csv: PathLike | None = None,
     title: str | None = None,
     sections: Mapping[str, Content] | None = None,
+    against: str = "step",
 ) -> Path:
     """Write one self-contained HTML page about a run, or a comparison of several runs.
+
+    Runs that differ only in `run.seed` are shown as their mean, with its standard error.
 
     Args:
         runs: Run folders, or folders that hold runs.
@@ -38,19 +46,23 @@ def write_report(
         csv: Also write this table, with a row for each run: the config keys that differ, and the best metric.
         title: The page's title. The default is the run's name, or the number of runs.
         sections: Your own sections by heading, shown before the runs. Each is text, an `Image`, or a list of rows.
+        against: The curves' horizontal axis: "step", "time" for the seconds of training, or a logged counter such as
+            "env_steps". A section whose runs lack it uses the step.
 
     Returns:
         The page's path.
 
     Raises:
-        UserError: If a path holds no run, or if an output would replace one of a run's own files.
+        UserError: If a path holds no run, `against` is no counter of any run, or an output would replace one of a
+            run's own files.
     """
     paths = [runs] if isinstance(runs, str) or not isinstance(runs, Sequence) else list(runs)
     records = read_runs(paths)
+    check_axis(against, records)
     out = check_output(out or Path(paths[0] if len(paths) == 1 else "") / "report.html")
     if csv is not None and check_output(csv).resolve() == out.resolve():
         raise UserError(f"{csv} cannot hold both the page and the table")
-    page = _page(records, title, sections or {})
+    page = _page(records, title, sections or {}, against)
     if csv is not None:
         table = compare(records)
         with atomic_file(csv) as file:
@@ -60,7 +72,7 @@ def write_report(
     return out
 
 
-def _page(runs: Sequence[RunRecord], title: str | None, own_sections: Mapping[str, Content]) -> str:
+def _page(runs: Sequence[RunRecord], title: str | None, own_sections: Mapping[str, Content], against: str) -> str:
     # Runs of different kinds, such as two stages, share neither config keys nor axes, so each kind gets a section.
     kinds: dict[frozenset[str], list[RunRecord]] = {}
     for run in runs:
@@ -72,25 +84,35 @@ def _page(runs: Sequence[RunRecord], title: str | None, own_sections: Mapping[st
     return environment.get_template("page.html").render(
         title=title or (runs[0].name if len(runs) == 1 else f"{len(runs)} runs"),
         own_sections=own_sections,
-        groups=[_group(group) for group in kinds.values()],
+        groups=[_group(group, shared_axis(against, group)) for group in kinds.values()],
         colours=COLOURS,
     )
 
 
-def _group(runs: Sequence[RunRecord]) -> dict[str, Any]:
+def _group(runs: Sequence[RunRecord], against: str) -> dict[str, Any]:
     """Collect what the page shows about runs of one kind."""
-    finals = [run.results.get("metrics", {}) for run in runs]
-    names = list(dict.fromkeys(name for final in finals for name in final))
+    settings = group_seeds(runs)
+    names = list(dict.fromkeys(name for run in runs for name in run.results.get("metrics", {})))
     names = [name for name in names if name.startswith("eval/")] or names
-    metrics = {name for run in runs for row in run.rows for name in row} - {"step"}
-    ordered = sorted(metrics, key=lambda name: (name.startswith("time/"), "loss" not in name, name))
+    metrics = {name for run in runs for row in run.rows for name in row} - {"step", against}
+    ranked = {run.summary["best_metric"] for run in runs}
+    ordered = sorted(metrics, key=lambda name: (name not in ranked, name.startswith("time/"), "loss" not in name, name))
     return {
         "runs": runs,
+        "heading": listing(run.name for run in runs),
+        "introduction": introduce(settings, against),
+        "settings": [setting.name for setting in settings],
+        "over_seeds": compare_settings(settings) if len(settings) < len(runs) else [],
         "comparison": compare(runs),
-        "results": [[name, *(final.get(name) for final in finals)] for name in names],
-        "media": [series for run in runs for series in _media(run, with_earlier=len(runs) == 1)],
-        "curves": {name: plot_metric(name, runs) for name in ordered},
+        "results": [[name, *(each.over_seeds(partial(_final, name)) for each in settings)] for name in names],
+        "media": [series for each in settings for series in _media(each.runs[0], with_earlier=len(runs) == 1)],
+        "curves": {name: plot_metric(name, settings, against) for name in ordered},
+        "profiles": {run.name: profile for run in runs if (profile := read_profile(run.folder))},
     }
+
+
+def _final(name: str, run: RunRecord) -> Any:
+    return run.results.get("metrics", {}).get(name)
 
 
 def _media(run: RunRecord, with_earlier: bool) -> Iterable[dict[str, Any]]:

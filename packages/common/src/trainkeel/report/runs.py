@@ -1,8 +1,9 @@
 """Reads run folders for the report, and builds the table that compares them."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,18 @@ class RunRecord:
     rows: list[dict[str, Any]]
     results: dict[str, Any]  # Empty while it trains, or after a kill.
 
+    @property
+    def is_finished(self) -> bool:
+        return self.results.get("status") == "finished"
+
+    @cached_property
+    def about(self) -> dict[str, Any]:
+        """The metadata of the newest checkpoint. It is empty if there is none."""
+        return next((c.about for c in run_checkpoints(self.folder).all()[::-1] if c.about), {})
+
+    @cached_property
     def summary(self) -> dict[str, Any]:
-        """Return the run's status, its last step, and the best value of its ranking metric."""
+        """The run's status, its last step, and the best value of its ranking metric."""
         store = run_checkpoints(self.folder)
         ranking = store.ranking
         saved = [{"step": c.step, **c.about.get("metrics", {})} for c in store.all()]
@@ -75,6 +86,11 @@ def _read(folder: Path, name: str) -> RunRecord:
 
 def compare(runs: Sequence[RunRecord]) -> list[dict[str, Any]]:
     """Return a row for each run, with the config keys whose values differ between the runs, and its summary."""
-    keys = dict.fromkeys(key for run in runs for key in run.config)
-    differing = [key for key in keys if len({to_json(run.config[key]) for run in runs if key in run.config}) > 1]
-    return [{"run": run.name, **{key: run.config.get(key) for key in differing}, **run.summary()} for run in runs]
+    differing = differing_keys([run.config for run in runs])
+    return [{"run": run.name, **{key: run.config.get(key) for key in differing}, **run.summary} for run in runs]
+
+
+def differing_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Return the keys whose values differ between the configs that have them."""
+    keys = dict.fromkeys(key for config in configs for key in config)
+    return [key for key in keys if len({to_json(config[key]) for config in configs if key in config}) > 1]

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, default_collate, default_convert
 
 from trainkeel.errors import UserError
+from trainkeel.logs.phases import phase
 from trainkeel.ranks import Ranks
 from trainkeel.seeding import batch_at, seed_cpu, seeded
 from trainkeel.signals import WorkerLost, stop_after_this_step
@@ -80,12 +81,13 @@ class Batches:
             UserError: If the batch size does not divide over the ranks.
             RunError: If a worker dies outside a `Run`.
         """
-        try:
+        with phase("data wait"):
+            try:
+                return self._at(step)
+            except WorkerLost as error:
+                if not stop_after_this_step(error):
+                    raise
             return self._at(step)
-        except WorkerLost as error:
-            if not stop_after_this_step(error):
-                raise
-        return self._at(step)
 
     def _at(self, step: int) -> Any:
         if step != self._next_step:

@@ -15,10 +15,13 @@ from trainkeel.config.run_keys import HasRun
 from trainkeel.errors import RunError, UserError
 from trainkeel.io.atomic import PathLike, write_json
 from trainkeel.logs.metrics import scalars
+from trainkeel.logs.phases import phase
 from trainkeel.logs.progress import Progress
+from trainkeel.notebook.results import as_table
 from trainkeel.ranks import Ranks
 from trainkeel.report import write_report
 from trainkeel.seeding import seed_globals
+from trainkeel.training.profiler import Profiler
 from trainkeel.training.run import Run
 
 log = logging.getLogger(__name__)
@@ -126,8 +129,10 @@ class _Window:
 
     def read(self) -> None:
         """Wait for the device, average over ranks, and stop at a loss or a gradient that is not finite."""
-        unread, self._unread = [(step, scalars(values)) for step, values in self._unread], []
-        for of_ranks in zip(*self.ranks.gather(unread), strict=True):
+        with phase("device wait"):
+            unread, self._unread = [(step, scalars(values)) for step, values in self._unread], []
+            gathered = self.ranks.gather(unread)
+        for of_ranks in zip(*gathered, strict=True):
             step, rows = of_ranks[0][0], [row for _, row in of_ranks]
             for name in dict.fromkeys(name for row in rows for name in row):
                 value = _mean([row[name] for row in rows if name in row])
@@ -171,7 +176,9 @@ def _mean(values: list[float]) -> float:
 
 
 def fit(trainer: Trainer, config: HasRun, out: PathLike | None = None) -> dict[str, Any]:
-    """Train, or continue the run in `out`, until `run.steps`, `run.max_minutes`, a signal or `trainer.done()`.
+    """Train, or continue the run in `out`, until `run.steps`.
+
+    `run.patience` and `trainer.done()` finish the run early. `run.max_minutes` and a signal stop it unfinished.
 
     Args:
         trainer: Supplies the state, the step and the evaluation.
@@ -180,11 +187,13 @@ def fit(trainer: Trainer, config: HasRun, out: PathLike | None = None) -> dict[s
 
     Returns:
         What results.json holds: the `step`, the `status` (finished, out of time or interrupted), the last step's
-        `metrics`, the `best` checkpoint's step and value, and the trainer's own `results`.
+        `metrics`, the `best` checkpoint's step and value, and the trainer's own `results`. If `run.patience` has
+        finished the run, `stopped_early` is True. A notebook displays this dict as a table.
 
     Raises:
         UserError: If the run in `out` cannot continue with this config or this data.
         RunError: If a loss is not finite, a data worker dies or a checkpoint cannot be written.
+        KeyboardInterrupt: After Stop in a notebook, once the run is saved.
 
     Example:
         >>> import dataclasses
@@ -212,16 +221,20 @@ def fit(trainer: Trainer, config: HasRun, out: PathLike | None = None) -> dict[s
             trainer.initialise()
         with run:
             step = run.restore(state)
-            if run._unevaluated or (step < config.run.steps and not trainer.done()):
+            if run._unevaluated or not _is_over(trainer, run, step):
                 with run.interruptible():
                     trainer.prepare(run.folder)
             if run._unevaluated:
                 _catch_up(trainer, run, state, step)
-            if step < config.run.steps and not trainer.done() and not run._unevaluated:
+            if not _is_over(trainer, run, step) and not run._unevaluated:
                 step = _train(trainer, run, state, window, step)
             run._raise_fault()
-            finished = (step >= config.run.steps or trainer.done()) and not run._unevaluated
-            return ranks.on_main(lambda: _conclude(trainer, run, step, finished))
+            finished = _is_over(trainer, run, step) and not run._unevaluated
+            return as_table(ranks.on_main(lambda: _conclude(trainer, run, step, finished)))
+
+
+def _is_over(trainer: Trainer, run: Run, step: int) -> bool:
+    return step >= run.config.run.steps or trainer.done() or run._patience.is_spent
 
 
 def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int) -> int:
@@ -230,11 +243,15 @@ def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int
     title = run.folder.name if run.folder else "training"
     note = ""  # The value that is shown beside the progress bar.
     timed, seconds = 0, 0.0  # The steps since the last row, and the time that they took.
-    with Progress(title, config.steps, start, show=run.ranks.is_main) as progress:
-        for step in range(start + 1, config.steps + 1):
+    steps = range(start + 1, config.steps + 1)
+    profiler = Profiler(config.profile if run.ranks.is_main else 0, steps, run.folder)
+    with Progress(title, config.steps, start, show=run.ranks.is_main) as progress, profiler:
+        for step in steps:
+            profiler.before(step)
             began = time.perf_counter()
             run.seed(step)
-            window.add(step, trainer.step(step))
+            with phase("step"):
+                window.add(step, trainer.step(step))
             last = step == config.steps or trainer.done()
             evaluate = last or _due(step, config.eval_every)
             means = window.take_means() if evaluate or _due(step, config.log_every) else None
@@ -252,12 +269,15 @@ def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int
                 run.save(step, state)
                 log.info("saved step %d; the same command continues from there", step)
                 raise trainer.fault
+            if last:
+                profiler.finish()  # The final evaluation and save would outweigh the steps of a short run.
             stop = run.should_stop()
             if evaluate:
                 began = time.perf_counter()
                 _evaluate(trainer, run, step, row)
                 early_save.evaluation = time.perf_counter() - began
                 stop = stop or run._unevaluated
+                last = last or run._patience.is_spent
             elif stop:
                 # The last weights are scored too. The scores are not logged, so the logs equal an uninterrupted run's.
                 _evaluate(trainer, run, step, None)
@@ -267,7 +287,8 @@ def _train(trainer: Trainer, run: Run, state: State, window: _Window, start: int
                 run.metrics = {}  # The clock decides on this save, so it must not compete for the best.
             if save:
                 window.read()
-                run.save(step, state, background=config.save_in_background and not (last or stop))
+                with phase("checkpoint"):
+                    run.save(step, state, background=config.save_in_background and not (last or stop))
                 early_save.saved_at = time.monotonic()
             elif means is not None:
                 run.flush()
@@ -285,7 +306,8 @@ def _evaluate(trainer: Trainer, run: Run, step: int, row: Mapping[str, Any] | No
     """
     # An evaluation has its own seed, so that it gives the same values if it is put off to the next start.
     seed_globals(run.config.run.seed, "evaluation", step, run.ranks.rank)
-    values = run._unless_stopped(lambda: trainer.evaluate(step))
+    with phase("evaluation"):
+        values = run._unless_stopped(lambda: trainer.evaluate(step))
     if row is not None:
         run.log(step, row, history=values is not None)
         run._unevaluated = values is None
@@ -294,6 +316,8 @@ def _evaluate(trainer: Trainer, run: Run, step: int, row: Mapping[str, Any] | No
     run.log(step, values, history=row is not None)
     if run.ranking and math.isnan(value := run.metrics.get(run.ranking[0], 0)):
         raise _diverged(run.ranking[0], value, step)
+    if row is not None and run._patience.limit:
+        run._patience.count(step, run.ranks.on_main(lambda: run.metrics))  # All ranks must end at the same step.
     if found := scalars(values):
         log.info("step %d: %s", step, ", ".join(f"{name} {value:.4g}" for name, value in found.items()))
 
@@ -322,6 +346,9 @@ def _conclude(trainer: Trainer, run: Run, step: int, finished: bool) -> dict[str
     results: dict[str, Any] = {"step": step, "status": status, "metrics": run.metrics, "best": None}
     if run.signal and not finished:
         results["signal"] = run.signal
+    if finished and run.ranking and run._patience.is_spent and step < run.config.run.steps:
+        results["stopped_early"] = True
+        log.info("%s has stopped improving; a larger run.patience continues the run", run.ranking[0])
     if run.checkpoints and run.ranking:
         if best := run.checkpoints.best():
             name = run.ranking[0]

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -18,10 +19,13 @@ from trainkeel.errors import RunError, UserError, suggestion
 from trainkeel.io.atomic import PathLike, atomic_file, check_output, clear_temporaries
 from trainkeel.io.ownership import LOCK, MANIFEST, METRICS, RUN_CONTENTS, has_checkpoint_manifest, is_run_folder
 from trainkeel.logs.metrics import MetricLogger, read_metrics, scalars
+from trainkeel.logs.profiles import PROFILES
 from trainkeel.logs.wandb import WandbLogger, import_wandb
+from trainkeel.notebook.kernel import notebook_shell
 from trainkeel.ranks import Ranks
 from trainkeel.seeding import seed_globals
 from trainkeel.signals import Interrupted, Signals, WorkerLost
+from trainkeel.training.patience import Patience
 from trainkeel.training.process import lock_folder
 from trainkeel.training.resume import Settings, apply_new_settings, check_changes, optimizer_settings
 
@@ -32,7 +36,8 @@ CONTENTS = [name for name in (*RUN_CONTENTS, "report.html", MANIFEST) if name !=
 class Run:
     """A context for your own training loop. It locks the run folder and turns Ctrl-C and SIGTERM into `should_stop`.
 
-    Call `restore` first. Every rank makes every call, and only rank 0 writes.
+    Call `restore` first. Every rank makes every call, and only rank 0 writes. In a notebook, leaving the context after
+    Stop raises KeyboardInterrupt, so that the rest of the cell does not run.
 
     Args:
         out: The run folder. With None, nothing is written.
@@ -75,6 +80,9 @@ class Run:
             check_output(self.folder, folder=True, inputs=_data_paths(config, identity or {}))
         self.config, self.ranks = config, ranks or Ranks()
         self.ranking = _ranking(config.run, metric_modes or {})
+        self._patience = Patience(config.run, self.ranking)
+        if self.folder is not None and config.run.profile:
+            check_output(self.folder / PROFILES, folder=True)
         self.checkpoints = None
         if self.folder is not None:
             self.checkpoints = Checkpoints(self.folder / "checkpoints", config.run.keep, self.ranking, self.ranks)
@@ -102,6 +110,8 @@ class Run:
             if error[0] is None:
                 self.wait()  # The lock must outlive the writer.
                 self._raise_fault()
+                if signal.SIGINT in self._signals.received and notebook_shell() is not None:
+                    raise KeyboardInterrupt
             elif self.checkpoints is not None:
                 try:
                     self.checkpoints.wait(alone=True)  # The other ranks may be gone.
@@ -152,6 +162,7 @@ class Run:
             apply_new_settings(state, checkpoint.about.get("optimizers", {}), self._settings)
             self.metrics = checkpoint.about["metrics"]
             self._unevaluated = checkpoint.about.get("unevaluated", False)
+            self._patience.restore(checkpoint.about, self.checkpoints.folder.parent)
             log.info("%s is at step %d", self.folder, self._step)
         self.ranks.on_main(self._open_logs)
         return self._step
@@ -310,6 +321,7 @@ class Run:
             return
         self.ranks.on_main(lambda: self.flush(sync=True))
         about: dict[str, Any] = {"info": self._info, "identity": self._identity, "optimizers": self._settings}
+        about |= self._patience.metadata()
         if self._unevaluated and step == self._step:
             about["unevaluated"] = True
         metrics = self.metrics if step == self._step else {}

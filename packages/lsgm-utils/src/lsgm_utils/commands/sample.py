@@ -122,7 +122,7 @@ def sample(
     inputs = [*stored.inputs, guide, vectors]
     if model.vae is not None:
         out = check_image_file(out, n, model.vae.shape, inputs)
-        return results | write_samples(batches, n, out, runtime, stored.intensity_range, columns, **arrays)
+        return write_samples(batches, n, out, runtime, stored.intensity_range, columns, results, **arrays)
     latents = in_turns(batches, n, runtime, "sampling")
     if out is None:
         return results | {"latents": np.concatenate(list(latents)), **arrays}

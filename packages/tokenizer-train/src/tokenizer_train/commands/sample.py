@@ -79,8 +79,8 @@ def sample(
         columns = class_count
     else:
         columns = round(n**0.5)
-    written = write_samples(images, n, out, runtime, stored.intensity_range, columns, labels=labels.numpy())
-    return {"n": n, "seed": seed, "classes": class_count} | written
+    results = {"n": n, "seed": seed, "classes": class_count}
+    return write_samples(images, n, out, runtime, stored.intensity_range, columns, results, labels=labels.numpy())
 
 
 def _sample_prologues(generator: ImageGenerator, labels: Tensor, seed: int, loader: Loader) -> Tensor:

@@ -1,0 +1,1 @@
+from .results import as_table as as_table
