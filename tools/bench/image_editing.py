@@ -57,7 +57,8 @@ def inpainting() -> list[Row]:
     train, test = _pixels(data.train), _pixels(data.test)
     rows: list[Row] = []
     for half, (place, count, completions) in HALVES.items():
-        images, hidden = test[:count], np.zeros((28, 28), bool)
+        images = test[:count]
+        hidden: np.ndarray = np.zeros((28, 28), bool)
         hidden[place] = True
         truth = images[:, hidden]
         baseline = _psnr(gaussian_mean(train, images, hidden), truth)

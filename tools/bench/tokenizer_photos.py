@@ -1,11 +1,11 @@
 """What tokenizer-train's preset cpu-photos reaches on whole photos, and how the quantizers compare."""
 
 import io
-import resource
+import multiprocessing
 import shutil
 import subprocess
-import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -127,12 +127,15 @@ def _large_photo(run: Path, picture: np.ndarray) -> Row:
     large, out = RUNS / "large.jpg", RUNS / "large-decoded"
     shutil.rmtree(out, ignore_errors=True)
     PIL.Image.fromarray(picture).resize((4000, 3000)).save(large)
-    began = time.perf_counter()
-    command = [sys.executable, "-m", "tokenizer_train", "reconstruct", run, "--full-size", "--source", large]
-    subprocess.run([*command, "--out", out], check=True, capture_output=True)  # type: ignore[list-item]
-    # This is the peak of all the commands so far, so it is an upper bound.
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
-    return {"photo": "12 megapixels", "GiB": peak, "seconds": time.perf_counter() - began}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return {"photo": "12 megapixels", **pool.submit(_reconstruct_alone, run, large, out).result()}
+
+
+def _reconstruct_alone(run: Path, source: Path, out: Path) -> Row:
+    """Return the peak memory of this new process. getrusage would include that of its parent."""
+    tt.reconstruct(run, out, source=source, full_size=True)
+    kibibytes = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return {"GB": kibibytes * 1024 / 1e9, "CPU minutes": time.process_time() / 60}
 
 
 QUANTIZERS = {

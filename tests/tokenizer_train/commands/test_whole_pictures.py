@@ -36,9 +36,10 @@ def test_each_picture_keeps_its_size_and_decodes_from_its_codes(runs, variant, p
 def test_a_picture_of_the_models_size_is_reconstructed_as_ever(runs, tmp_path):
     shape = tt.load_model(runs / "2d").shape
     images = np.random.default_rng(0).integers(256, size=(2, *shape[1:]), dtype=np.uint8)
-    tt.reconstruct(runs / "2d", tmp_path / "out", source=images, full_size=True)
-    expected = tt.reconstruct(runs / "2d", source=images)["images"][1, ..., 0]
-    np.testing.assert_allclose(pictures(tmp_path / "out")["000001.png"], expected, atol=1)
+    whole = tt.reconstruct(runs / "2d", tmp_path / "out", source=images, full_size=True)
+    expected = tt.reconstruct(runs / "2d", source=images)
+    np.testing.assert_allclose(pictures(tmp_path / "out")["000001.png"], expected["images"][1, ..., 0], atol=1)
+    assert whole["psnr"] == pytest.approx(expected["psnr"], abs=1e-3)
 
 
 def test_shrinking_is_reported(runs, photos, caplog, tmp_path, main, capsys):

@@ -12,7 +12,7 @@ from trainkeel.commands.flags import add_allow_code, add_config_files, add_overr
 
 
 def _report(args: Namespace) -> Path:
-    return trainkeel.write_report(args.runs, args.out, csv=args.csv).absolute()
+    return trainkeel.write_report(args.runs, args.out, csv=args.csv, against=args.against).absolute()
 
 
 def _inspect(args: Namespace) -> Any:
@@ -72,6 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     report.add_argument("runs", nargs="+", metavar="DIR", type=Path, help="run folders, or folders that hold them")
     report.add_argument("--out", metavar="FILE", type=Path, help="default: report.html in DIR, or here for several")
     report.add_argument("--csv", metavar="FILE", type=Path, help="also write the table of runs")
+    report.add_argument("--against", default="step", help="the curves' axis: step, time or a logged counter")
     inspect = cli.add("inspect", _inspect, "show a run's step and checkpoints, and whether each verifies")
     inspect.add_argument("path", metavar="DIR", type=Path, help="a run folder, a checkpoint or an export")
     inspect.add_argument("--json", action="store_true", help="print JSON instead of a table")

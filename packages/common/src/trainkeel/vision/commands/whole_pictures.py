@@ -16,7 +16,7 @@ from trainkeel.vision.data.image_set import ImageSet
 from trainkeel.vision.data.subsets import Subset
 from trainkeel.vision.data.tiles import Size, TileCodec, decode_picture, encode_picture
 from trainkeel.vision.formats.limits import MAX_PIXELS
-from trainkeel.vision.metrics.similarity import psnr
+from trainkeel.vision.metrics.similarity import MAX_PSNR
 
 FORMAT, VERSION = "trainkeel-codes", 1
 
@@ -37,7 +37,7 @@ def reconstruct_pictures(
         codes = encode_picture(codec, picture)
         decoded = decode_picture(codec, codes, (picture.shape[1], picture.shape[2]))
         write_picture(out / files[job], decoded, images.intensity_range)
-        return {"psnr": float(psnr(picture[None], decoded[None])[0])} | _rate(codec, codes, picture)
+        return {"psnr": _psnr(picture, decoded)} | _rate(codec, codes, picture)
 
     return {"data": images.name} | run_jobs(reconstruct, len(files), "reconstructing", out, runtime)
 
@@ -75,6 +75,12 @@ def decode_pictures(codec: TileCodec, source: Path, limits: Range, out: Path, ru
         return {}
 
     return run_jobs(decode, len(files), "decoding", out, runtime)
+
+
+def _psnr(picture: np.ndarray, decoded: np.ndarray) -> float:
+    """Return the PSNR of a picture [C, H, W]. The general function's float64 copies would double the peak memory."""
+    error = np.mean([np.square((a - b) / 2).mean(dtype=np.float64) for a, b in zip(picture, decoded, strict=True)])
+    return float(-10 * np.log10(max(error, 10 ** (-MAX_PSNR / 10))))
 
 
 def _rate(codec: TileCodec, codes: np.ndarray, picture: np.ndarray) -> dict[str, float]:
