@@ -147,6 +147,7 @@ def test_scores_agree_with_the_other_commands(package, prior):
     scores = package.score(prior, split="validation")["scores"]
     psnr = package.reconstruct(prior, split="validation")["psnr"]
     assert -10 * np.log10(scores["mse"]).mean() == pytest.approx(psnr, abs=0.01)
+    assert package.score(prior, source=np.full_like(IMAGES[:1], 120))["unusual"] == 1  # A blank image.
     # The reference images' own p-values are evenly spread.
     count = len(scores["p_value"])
     np.testing.assert_allclose(np.sort(scores["p_value"]), np.arange(2, count + 2) / (count + 1))

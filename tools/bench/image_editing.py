@@ -96,7 +96,7 @@ def anomalies() -> list[Row]:
     for package in (tt, lsgm):
         found = []
         for label in USUAL_CLASSES:
-            keys = ["likelihood.draws=1"] if package is lsgm else []
+            keys = ["likelihood.draws=1", "likelihood.tol=1e-3"] if package is lsgm else []
             prior = one_class_prior(package, label)
             scores = package.score(prior, source=images, overrides=keys)["scores"]
             scores["distance to the mean"] = ((images - np.load(prior.with_name("images.npy")).mean(0)) ** 2).sum(

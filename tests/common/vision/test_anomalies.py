@@ -10,8 +10,11 @@ def test_p_values_count_ties_against_the_image():
 
 def test_ordinary_images_raise_one_alarm_in_twenty_and_a_blank_one_is_found():
     rng = np.random.default_rng(0)
-    usual, fresh = ({"mse": rng.lognormal(-5, 0.5, n), "nll": rng.normal(100, 9, n)} for n in (5000, 20000))
-    fresh["mse"][0], fresh["nll"][0] = 0, 10
+    usual, fresh = (
+        {"variance": rng.lognormal(-2, 0.5, n), "mse": rng.lognormal(-5, 0.5, n), "nll": rng.normal(100, 9, n)}
+        for n in (5000, 20000)
+    )
+    fresh["variance"][0], fresh["mse"][0], fresh["nll"][0] = 0, 0, 10
     p = p_values(*(anomaly_scores(part, usual, ["mse", "nll"]) for part in (fresh, usual)))
     assert np.mean(p < 0.05) == pytest.approx(0.05, abs=0.008)
     assert p[0] == 1 / 5001

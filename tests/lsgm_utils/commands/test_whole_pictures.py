@@ -55,7 +55,7 @@ def test_an_external_autoencoder_takes_whole_pictures_and_is_scored(tmp_path):
     pooled = PHOTO.reshape(22, 2, 36, 2, 3).mean((1, 3)).repeat(2, 0).repeat(2, 1)
     np.testing.assert_allclose(written(tmp_path / "out"), pooled, atol=0.51)
     scores = lsgm.score(run, source=pictures(2), reference=pictures(), networks=networks)["scores"]
-    assert list(scores) == ["name", "mse", "latent_nll", "anomaly", "p_value"]
+    assert list(scores) == ["name", "variance", "mse", "latent_nll", "anomaly", "p_value"]
 
 
 @pytest.mark.parametrize(

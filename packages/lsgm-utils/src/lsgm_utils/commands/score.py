@@ -65,7 +65,7 @@ def score(
     assert vae is not None
 
     @torch.no_grad()
-    def measure(images: Subset) -> Iterator[Tensor]:
+    def measure(images: Subset) -> Iterator[tuple[Tensor, list[Tensor]]]:
         require_shape(images.dataset, vae)
         for x, thresholds, generator in Reader(images, stored.config, runtime).batches(vae):
             with runtime.autocast():
@@ -73,7 +73,7 @@ def score(
                 error = squared_error(decode_groups(vae, groups), x)
             bound = [model.bound(x, None, generator, thresholds).nelbo] if isinstance(vae, VAE) else []
             z = torch.cat(groups[: vae.modelled_groups], 1).float()
-            yield torch.stack([error, *bound, _latent_nll(model, z, generator)], 1)
+            yield x, [error, *bound, _latent_nll(model, z, generator)]
 
     # The bound is no evidence: it mostly measures how much fine detail an image has.
     columns = ["mse", "nll", "latent_nll"] if isinstance(vae, VAE) else ["mse", "latent_nll"]

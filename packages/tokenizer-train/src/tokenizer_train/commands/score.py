@@ -60,7 +60,7 @@ def score(
         tokenizer, prior = stored.unlabelled_tokenizer().to(runtime.device), None
 
     @torch.no_grad()
-    def measure(images: Subset) -> Iterator[Tensor]:
+    def measure(images: Subset) -> Iterator[tuple[Tensor, list[Tensor]]]:
         for batch in Loader.of(stored.config, runtime, check_shape(images.dataset, stored)).batches(images):
             x = batch["images"]
             with runtime.autocast():
@@ -68,8 +68,10 @@ def score(
                 row = [squared_error(output.reconstruction, x)]
                 if prior is not None:
                     nll, predicted = _predict(prior, output.tokens)
-                    row += [nll, squared_error(tokenizer.decode(predicted), x)]
-            yield torch.stack(row, 1)
+                    # No prior can foresee fine texture, so the two are compared after a blur.
+                    blurred = (F.avg_pool2d(y, 3, 1, 1) for y in (tokenizer.decode(predicted).clamp(-1, 1), x))
+                    row += [nll, squared_error(*blurred)]
+            yield x, row
 
     columns = ["mse"] if prior is None else ["mse", "nll", "prediction_mse"]
     return score_images(stored, runtime, out, source, split, reference, Measurements(columns, columns[-1:], measure))

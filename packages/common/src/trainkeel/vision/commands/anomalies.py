@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from trainkeel.errors import RunError, UserError
@@ -25,7 +26,7 @@ LEVEL = 0.05  # An image counts as unusual below this p-value.
 MAX_REFERENCE = 5000  # More held-out images would take time, and hardly move a p-value near the level.
 SHEET_IMAGES, SHEET_COLUMNS = 32, 8
 SMALLEST_ERROR = 1e-10  # The logarithm of a perfect reconstruction's error stays finite.
-PLAIN_MARGIN = 1.0  # Being too easy to reconstruct counts from this many standard deviations on.
+PLAIN_MARGIN = 2.0  # A lack of contrast counts from this many standard deviations on.
 Table = dict[str, np.ndarray]
 
 
@@ -34,14 +35,15 @@ class Measurements:
     """What a model measures on each image.
 
     Attributes:
-        columns: Their names. The first is `mse`. A name that ends so is a mean squared error, as from `squared_error`.
+        columns: Their names. A name that ends in `mse` is a mean squared error, as from `squared_error`.
         evidence: Those of them that are high for an unusual image, and so make up its anomaly score.
-        batches: Yields this rank's batches [B, columns]. It refuses images that the model does not take.
+        batches: Yields this rank's batches of images, each with a tensor [B] for every column. It refuses images that
+            the model does not take.
     """
 
     columns: Sequence[str]
     evidence: Sequence[str]
-    batches: Callable[[Subset], Iterator[Tensor]]
+    batches: Callable[[Subset], Iterator[tuple[Tensor, Sequence[Tensor]]]]
 
 
 def squared_error(guess: Tensor, images: Tensor) -> Tensor:
@@ -98,17 +100,17 @@ def score_images(
 def anomaly_scores(found: Table, expected: Table, evidence: Sequence[str]) -> np.ndarray:
     """Return the mean of each image's evidence, in standard deviations of the reference images' `expected` values.
 
-    A blank image is easy for any model, so a reconstruction error far below the usual ones is evidence too.
+    A blank image is easy for any model, so a variance of its pixels far below the usual ones is evidence too.
     """
 
     def standardised(name: str) -> np.ndarray:
         values, usual = found[name], expected[name]
-        if name.endswith("mse"):
+        if name.endswith(("mse", "variance")):
             values, usual = np.log(values + SMALLEST_ERROR), np.log(usual + SMALLEST_ERROR)
         return np.asarray((values - usual.mean()) / max(usual.std(), 1e-9))
 
     too_hard = np.mean([standardised(name) for name in evidence], 0)
-    return np.asarray(np.maximum(too_hard, -standardised("mse") - PLAIN_MARGIN))
+    return np.asarray(np.maximum(too_hard, -standardised("variance") - PLAIN_MARGIN))
 
 
 def p_values(scores: np.ndarray, reference: np.ndarray) -> np.ndarray:
@@ -140,12 +142,15 @@ def _open_reference(stored: ImageModel[Any], reference: object | None) -> ImageS
 
 
 def _measured(measurements: Measurements, images: Subset, runtime: Runtime) -> Table:
-    batches = in_turns(measurements.batches(images), len(images), runtime, "scoring")
-    rows = np.concatenate(list(batches)).astype(np.float64)
+    batches = (
+        torch.stack([squared_error(x.mean((2, 3), keepdim=True), x), *columns], 1)
+        for x, columns in measurements.batches(images)
+    )
+    rows = np.concatenate(list(in_turns(batches, len(images), runtime, "scoring"))).astype(np.float64)
     if len(failed := np.flatnonzero(~np.isfinite(rows).all(1))):
         name = images.dataset.item_name(images.indices[failed[0]])
         raise RunError(f"the scores of {name} are not finite; check the model's weights, or try run.precision=fp32")
-    return dict(zip(measurements.columns, rows.T, strict=True))
+    return dict(zip(["variance", *measurements.columns], rows.T, strict=True))
 
 
 def _write(out: Path, sheet: Path, table: dict[str, Any], images: ImageSet, worst: np.ndarray) -> None:
