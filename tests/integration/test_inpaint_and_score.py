@@ -107,7 +107,8 @@ def test_inpaint_refuses_before_it_writes(package, prior, tmp_path):
     save(tmp_path / "masks/b.png", HOLE)
     for arguments, message in [
         ({"mask": np.zeros_like(HOLE)}, "marks no pixel"),
-        ({"mask": np.ones_like(HOLE)}, "marks every pixel"),
+        ({"mask": np.ones_like(HOLE)}, "marks 100.0% of the pixels"),
+        ({"mask": np.arange(SIDE**2).reshape(SIDE, SIDE) > 0}, "marks 98.4% of the pixels"),
         ({"mask": HOLE[:5]}, r"is 5×8, but a\.png is 8×8"),
         ({"mask": np.stack([HOLE] * 3)}, "3 masks for 1 pictures"),
         ({"mask": tmp_path / "masks"}, r"has no mask for a\.png"),

@@ -2,7 +2,7 @@ about: Control from states on a CPU; name a DeepMind Control task with env.kwarg
 train:
   run: {log_every: 250, eval_every: 5000, save_every: 5000}
   env: {id: rl_tools.suites.dmc:make, count: 4, steps: 100000, action_repeat: 2}
-  # One update for every action. A window of two rows is one step; longer windows give n-step returns.
+  # One update for every two actions. A window of two rows is one step; longer windows give n-step returns.
   batch_size: 128
   replay: {length: 2, train_ratio: 128, prefill: 64}
   eval: {episodes: 10}

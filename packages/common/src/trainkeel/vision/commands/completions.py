@@ -110,6 +110,8 @@ def inpaint_images(
 def _check_request(request: Inpainting, inputs: Iterable[object]) -> Path | None:
     if not 1 <= request.completions <= MAX_COMPLETIONS:
         raise UserError(f"--completions must be from 1 to {MAX_COMPLETIONS}, got {request.completions}")
+    if not request.full_size and request.out is not None and not Path(request.out).suffix:
+        raise UserError(f"--out {request.out}: name a .png or an .npz, or add --full-size to write a folder")
     file = check_reconstruct_request(None if request.full_size else request.out, request.n, inputs)
     return check_picture_folder(request.out, inputs) if request.full_size else file
 

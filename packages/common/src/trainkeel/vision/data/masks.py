@@ -1,5 +1,6 @@
 """The masks of `inpaint`, which say which pixels of each picture are to be filled."""
 
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -13,8 +14,10 @@ from trainkeel.vision.data.crops import Size
 from trainkeel.vision.data.image_set import ImageSet
 from trainkeel.vision.data.splits import open_images
 
+log = logging.getLogger(__name__)
 HALVES = ("top", "bottom", "left", "right")
 MAX_GREY_SHARE = 0.25  # A soft brush leaves fewer mid-tones than this, and a photo with an erased part has more.
+MAX_HIDDEN_SHARE = 0.9  # A mask that hides more is most likely inverted.
 ADVICE = "paint what to fill in white, on black"
 
 
@@ -45,15 +48,15 @@ class Masks:
         is_shared = len(self.masks) == 1 and (isinstance(mask, np.ndarray) or not Path(mask).expanduser().is_dir())
         self.rows = dict.fromkeys(indices, 0) if is_shared else _match(self.masks, images, indices)
         for index, row in self.rows.items():
-            values = _stretched(self.masks.whole(row)[0])
-            own, given = images.whole(index).shape[1:], values.shape
-            if given != own and (full_size or given != size):
-                sizes = f"is {given[0]}×{given[1]}, but {images.item_name(index)} is {own[0]}×{own[1]}"
-                raise UserError(f"the mask {self.masks.item_name(row)} {sizes}")
-            if np.mean(np.abs(values - 0.5) < 0.25) > MAX_GREY_SHARE:
-                raise UserError(f"the mask {self.masks.item_name(row)} is largely grey; {ADVICE}")
-        if is_shared:
-            self._require_both_parts(self.hidden(indices[0], (given[0], given[1]) if full_size else size))
+            own = images.whole(index).shape[1:]
+            self._check(row, own, None if full_size else size, images.item_name(index))
+            if not self.hidden(index, (own[0], own[1]) if full_size else size).any():
+                problem = f"the mask {self.masks.item_name(row)} marks no pixel"
+                if np.ptp(self.masks.whole(row)):
+                    raise UserError(f"{problem} of the part that the model sees; add --full-size")
+                if is_shared:
+                    raise UserError(f"{problem}; {ADVICE}")
+                log.warning("%s, so %s stays as it is", problem, images.item_name(index))
 
     def hidden(self, index: int, size: Size) -> np.ndarray:
         """Return the pixels to fill, bool [H, W], in the picture `index`, which has this size."""
@@ -68,12 +71,16 @@ class Masks:
         # Resizing mixes what the hole showed into the pixels on its edge, so those are filled too.
         return _stretched(self.masks.load_batch(np.array([row]))["images"][0, 0]) > 0.1
 
-    def _require_both_parts(self, hidden: np.ndarray) -> None:
-        if hidden.all() or not hidden.any():
-            marked = f"the mask {self.masks.item_name(0)} marks {'every' if hidden.any() else 'no'} pixel"
-            if np.ptp(self.masks.whole(0)):
-                raise UserError(f"{marked} of the part that the model sees; add --full-size")
-            raise UserError(f"{marked}; {ADVICE}")
+    def _check(self, row: int, own: tuple[int, ...], model_size: Size | None, picture: str) -> None:
+        """Refuse a mask that has neither its picture's `own` size nor the model's, or that was painted wrongly."""
+        values, name = _stretched(self.masks.whole(row)[0]), f"the mask {self.masks.item_name(row)}"
+        if values.shape not in (own, model_size):
+            sizes = f"is {values.shape[0]}×{values.shape[1]}, but {picture} is {own[0]}×{own[1]}"
+            raise UserError(f"{name} {sizes} (height × width); pictures of several sizes need a folder of masks")
+        if np.mean(np.abs(values - 0.5) < 0.25) > MAX_GREY_SHARE:
+            raise UserError(f"{name} is largely grey; {ADVICE}")
+        if (share := np.mean(values > 0.5)) > MAX_HIDDEN_SHARE:
+            raise UserError(f"{name} marks {share:.1%} of the pixels, and transparency counts as white; {ADVICE}")
 
 
 def _stretched(values: np.ndarray) -> np.ndarray:
