@@ -64,3 +64,13 @@ def test_refusals(runs, photos, tmp_path):
     with pytest.raises(UserError, match=r"model\.variant=1d cannot take pictures at their own size"):
         tt.reconstruct(tmp_path / "1d", tmp_path / "out", source=photos, full_size=True)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_prior_on_native_crops_sees_new_ones_at_every_step(photos, tmp_path, monkeypatch):
+    keys = {"run.steps": 3, "eval.shown": 0}
+    data = {"source": str(photos), "crop": "native", "image_size": 8, "eval_fraction": 0}
+    tt.train(tmp_path / "run", preset="tiny", overrides=keys | {"data": data})
+    seen, encode = [], tt.Tokenizer.encode
+    monkeypatch.setattr(tt.Tokenizer, "encode", lambda self, x, labels: seen.append(x) or encode(self, x, labels))
+    tt.train_prior(tmp_path / "run", tmp_path / "prior", overrides=keys)
+    assert len(np.unique(np.concatenate(seen), axis=0)) > 10 * len(SIZES)

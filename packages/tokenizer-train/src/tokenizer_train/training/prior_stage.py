@@ -24,13 +24,13 @@ from trainkeel.errors import UserError
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import Runtime, evaluating, fingerprint, load_whole, mean_of, shard, unsharded
 from trainkeel.vision import ImageSet
-from trainkeel.vision.data import data_identity, open_run_data
+from trainkeel.vision.data import data_identity, open_run_data, workers_for
 
 log = logging.getLogger(__name__)
 
 
 class PriorStage(Stage):
-    """Trains a prior on token files, or on images that it tokenizes once and caches.
+    """Trains a prior on token files, or on images that it tokenizes once and caches, or anew for each batch.
 
     Args:
         config: The config of `train-prior`.
@@ -85,7 +85,9 @@ class PriorStage(Stage):
         for images in (opened.train, opened.validation):
             fit_to_model(images, source, "tokenizer")
         tokens = self.config.tokens
-        if tokens.crops == "auto":
+        if tokens.crops == "auto" and opened.config.crop == "native":  # A few cached crops would miss most of a photo.
+            tokens = dataclasses.replace(tokens, crops="fresh")
+        elif tokens.crops == "auto":
             tokens = dataclasses.replace(tokens, crops="flip" if opened.config.flip else "center")
         if tokens.crops == "random" and not opened.config.has_random_crops:
             raise UserError(
@@ -118,13 +120,16 @@ class PriorStage(Stage):
     def prepare(self, folder: Path | None) -> None:
         config = self.config
         cache = folder and folder / "cache"
+        train: TokenSet | ImageSet
         if self._files:
             train, self.held_out = file_tokens(self._files, config.data.eval_fraction, self.prior, cache, self.runtime)
         else:
-            train = self._tokens(self.data.train, config.tokens.crops, cache and cache / "train")
+            train = self.data.train
+            if config.tokens.crops != "fresh":
+                train = self._tokens(train, config.tokens.crops, cache and cache / "train")
             # The held-out tokens are not cached: they are few, and have no fingerprint of their own.
             self.held_out = self._tokens(self.data.validation, "center", None, config.eval.images)
-        self.open_batches(train)
+        self.open_batches(train, workers_for(train, config.data.workers) if isinstance(train, ImageSet) else 0)
 
     def _tokens(self, images: ImageSet, crops: str, cache: Path | None, limit: int | None = None) -> TokenSet:
         """Tokenize the images, or read their tokens from `cache` if it holds them."""
@@ -137,6 +142,9 @@ class PriorStage(Stage):
 
     def step(self, step: int) -> Mapping[str, Any]:
         batch = self.batches.at(step)
+        if "images" in batch:
+            with self.runtime.autocast():
+                batch["tokens"] = self.tokenizer.encode(batch["images"], batch["labels"])
         labels = self.drop_labels(batch["labels"], len(self.classes))
         chunks = []
         for tokens, classes in zip(
