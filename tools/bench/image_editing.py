@@ -14,7 +14,7 @@ from trainkeel.vision import DataConfig, ImageSet, open_data, to_pixels
 
 FASHION = DataConfig(source="fashion-mnist", eval_fraction=0.03)  # The split of both packages' preset cpu.
 # The pixels of each half, the number of test images, and the number of completions of each.
-HALVES = {"bottom": (np.s_[14:], 300, 64), "top": (np.s_[:14], 100, 16), "right": (np.s_[:, 14:], 100, 16)}
+HALVES = {"bottom": (np.s_[14:, :], 300, 64), "top": (np.s_[:14, :], 100, 16), "right": (np.s_[:, 14:], 100, 16)}
 USUAL_CLASSES = (0, 1, 2)
 ONE_CLASS_STEPS = {tt: (1500, 500), lsgm: (400, 400)}  # Of each stage. A class has a tenth of the images.
 
@@ -58,7 +58,7 @@ def inpainting() -> list[Row]:
     rows: list[Row] = []
     for half, (place, count, completions) in HALVES.items():
         images = test[:count]
-        hidden: np.ndarray = np.zeros((28, 28), bool)
+        hidden = np.zeros((28, 28), bool)
         hidden[place] = True
         truth = images[:, hidden]
         baseline = _psnr(gaussian_mean(train, images, hidden), truth)

@@ -133,8 +133,8 @@ class TokenizerEvalConfig(EvalConfig):
 @dataclass(frozen=True, kw_only=True)
 class TokensConfig:
     # The crops of each training image that are tokenized: the centre, the centre and its mirror image (flip), one
-    # random crop, or ten crops. Training picks one of them each time. fresh caches nothing, and tokenizes each batch's own
-    # crops. auto means fresh with data.crop=native, flip if data.flip is on, and otherwise center.
+    # random crop, or ten crops. Training picks one of them each time. fresh caches nothing, and tokenizes each batch's
+    # own crops. auto means fresh with data.crop=native, flip if data.flip is on, and otherwise center.
     crops: Literal["auto", "center", "flip", "random", "ten", "fresh"] = fixed("auto")
     source: str | None = None  # A token file to train on, instead of tokenizing data.source.
     eval_source: str | None = None  # A token file with held-out rows. null holds out data.eval_fraction of source.
