@@ -117,7 +117,8 @@ def main() -> int:
         write_json(args.json, rows)
     if args.write:
         PAGE.write_text(fill(PAGE.read_text(), rows))
-    targets = [row for row in rows if row["target"] is not None]
+    # A quality benchmark has no ratio, so its reader compares it with its target.
+    targets = [row for row in rows if row["target"] is not None and row["ratio"] is not None]
     print(f"\n{len(targets) - sum(map(missed, targets))} of {len(targets)} targets met")
     if failed:
         print(f"failed: {', '.join(failed)}", file=sys.stderr)
