@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lsgm_utils.diffusion.config import LikelihoodConfig, SamplingConfig
 from lsgm_utils.diffusion.sde import SDE
 from lsgm_utils.models.autoencoder import Autoencoder
+from lsgm_utils.models.latents import decode_groups, encode_groups
 from lsgm_utils.models.normalisation import batch_statistics
 from lsgm_utils.models.prior import ScorePrior
 from lsgm_utils.models.vae import VAE
@@ -97,12 +98,12 @@ class LSGM(nn.Module):
         elif conditions is not None or guide is not None or config.guidance != 1:
             raise UserError("conditions and guidance need a score-based prior, and this model is a VAE alone")
         if not isinstance(vae, VAE):
-            return latents[0] if vae is None else vae.decode(latents[0]).clamp(-1, 1)
+            return latents[0] if vae is None else decode_groups(vae, latents)
         latents = list(latents[0].chunk(vae.modelled_groups, 1)) if latents else []
         for shape in vae.latent_shapes[len(latents) :]:  # The groups that no score-based prior models are N(0, 1).
             latents.append(config.temperature * normal_noise((n, *shape), next(vae.parameters()), generator))
         with batch_statistics(vae, config.batch_statistics):
-            return vae.pixels.crop(vae.decode(latents).mean()).clamp(-1, 1)
+            return decode_groups(vae, latents)
 
     @torch.no_grad()
     def reconstruct(self, images: Tensor, thresholds: Tensor | None = None) -> Tensor:
@@ -122,10 +123,7 @@ class LSGM(nn.Module):
         vae = self.vae
         if vae is None:
             raise UserError("this prior was trained on an array of latents, so it has no autoencoder")
-        if isinstance(vae, Autoencoder):
-            return vae.decode(vae.moments(images)[0]).clamp(-1, 1)
-        no_noise = [images.new_zeros(len(images), *shape) for shape in vae.latent_shapes]
-        return vae.pixels.crop(vae(vae.pixels.prepare(images, thresholds), no_noise).output.mean()).clamp(-1, 1)
+        return decode_groups(vae, encode_groups(vae, images, thresholds))
 
     @torch.no_grad()
     def bound(
