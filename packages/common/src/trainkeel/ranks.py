@@ -1,6 +1,7 @@
 """Communication between the processes that train together."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from trainkeel.errors import RunError, UserError
@@ -28,6 +29,14 @@ class Ranks:
     def is_main(self) -> bool:
         """Whether this is rank 0, which writes the files."""
         return self.rank == 0
+
+    def activated(self) -> AbstractContextManager[None]:
+        """Apply the framework's process-wide settings inside a block. `Run`, and so `fit`, does this for you.
+
+        Returns:
+            A context manager. That of this base class does nothing.
+        """
+        return nullcontext()
 
     def gather(self, value: T) -> list[T]:
         """Exchange a value between all ranks.

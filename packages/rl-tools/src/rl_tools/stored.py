@@ -23,7 +23,12 @@ PACKAGE = "rl-tools"
 ENV_KEYS = ("id", "kwargs", "wrappers", "action_repeat", "time_limit", "log_info")
 POOL_KEYS = ("count", "single", "workers", "max_seconds", "action_masks")
 EVAL_KEYS = ("episodes", "count", "seed", "greedy", "deterministic", "max_actions")
-CHANGEABLE = (*(f"eval.{key}" for key in EVAL_KEYS), "run.device", *(f"env.{key}" for key in ENV_KEYS + POOL_KEYS))
+CHANGEABLE = (
+    *(f"eval.{key}" for key in EVAL_KEYS),
+    "run.device",
+    "run.deterministic",
+    *(f"env.{key}" for key in ENV_KEYS + POOL_KEYS),
+)
 
 
 def describe(agent: Agent) -> dict[str, Any]:

@@ -29,6 +29,7 @@ NO_MEMORY = re.compile(
     re.IGNORECASE,
 )
 OVERFLOW = re.compile(r"cannot be converted to type \S+ without overflow|Overflow when unpacking long")
+NONDETERMINISTIC = re.compile(r"(.+?) does not have a deterministic implementation")
 
 
 def calling(package: ModuleType, function: str, only: Sequence[str] = ()) -> Handler:
@@ -61,6 +62,8 @@ def _one_line(error: Exception) -> str | None:
         return f"not enough memory; lower the batch size or a size of the model ({text or 'MemoryError':.300})"
     if OVERFLOW.search(text):
         return f"a number is too large for its type; check the learning rate and the sizes ({text:.300})"
+    if found := NONDETERMINISTIC.match(text):
+        return f"torch has no deterministic kernel for {found[1]}; set run.deterministic=false"
     return None
 
 

@@ -28,6 +28,7 @@ class RunConfig:
     profile: int = at_least(0, 0)  # Trace this many steps after each start, and say where their time goes.
     device: str = "auto"  # The device, such as cpu, cuda, cuda:1 or mps.
     precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"  # auto is bf16 on a GPU that has it, else fp32.
+    deterministic: bool = False  # Use only kernels that repeat bit for bit, as an exact resume on a GPU needs.
     compile: bool = False  # Compile torch models with torch.compile.
     strategy: Literal["ddp", "fsdp"] = "ddp"  # Each rank holds the whole model (ddp) or a shard of it (fsdp).
 

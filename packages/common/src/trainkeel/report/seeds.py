@@ -13,6 +13,7 @@ from trainkeel.report.runs import RunRecord, differing_keys
 
 # These `run.` keys say where a run computes and what it records, and not what it learns.
 INCIDENTAL = "device eval_every keep log_every max_minutes profile save_every save_in_background wandb".split()  # noqa: SIM905
+INCIDENTAL += ["deterministic"]
 MAX_KEYS_IN_A_NAME = 3
 
 

@@ -17,6 +17,7 @@ from trainkeel.torch.optim.updater import Updater
 from trainkeel.torch.pickles import read_pickle as read_pickle
 from trainkeel.torch.pickles import read_torch as read_torch
 from trainkeel.torch.runtime import Runtime
+from trainkeel.torch.runtime import command_runtime as command_runtime
 from trainkeel.torch.runtime import to_device as to_device
 from trainkeel.torch.trainer import BatchTrainer as BatchTrainer
 from trainkeel.torch.weights import fingerprint, load_matching

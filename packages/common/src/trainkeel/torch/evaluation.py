@@ -1,7 +1,7 @@
 """Evaluation mode, and combining results across accumulation chunks and ranks."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainkeel.logs.progress import Progress
+from trainkeel.torch.backend_flags import tf32
 from trainkeel.torch.runtime import Runtime
 
 
@@ -45,16 +46,8 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
 @contextmanager
 def exact_float32(device: torch.device) -> Iterator[None]:
     """Turn off autocast and TF32, which cuDNN uses by default. ODE solvers and scores need full float32."""
-    backends: list[Any] = [torch.backends.cudnn, torch.backends.cuda.matmul] if device.type == "cuda" else []
-    allowed = [backend.allow_tf32 for backend in backends]
-    try:
-        for backend in backends:
-            backend.allow_tf32 = False
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for backend, before in zip(backends, allowed, strict=True):
-            backend.allow_tf32 = before
+    with tf32(False) if device.type == "cuda" else nullcontext(), torch.autocast(device.type, enabled=False):
+        yield
 
 
 def mean_of(chunks: list[dict[str, Tensor]]) -> dict[str, Any]:

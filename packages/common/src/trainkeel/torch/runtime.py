@@ -2,7 +2,8 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 from trainkeel.config.run_keys import RunConfig
 from trainkeel.errors import RunError, UserError
 from trainkeel.ranks import Ranks
+from trainkeel.scopes import until_call_ends
+from trainkeel.torch.backend_flags import deterministic_kernels, tf32
 from trainkeel.torch.distributed.launch import control_group, join
 
 T = TypeVar("T")
@@ -20,6 +23,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class Runtime(Ranks):
     """Picks the device and the precision, and joins the other ranks under `torchrun` or `accelerate launch`.
+
+    TF32, deterministic kernels and the current GPU are set only inside `activated`, or a `Run` with these ranks.
 
     Args:
         config: The `run.` keys. By default, the device and the precision are chosen automatically.
@@ -44,16 +49,32 @@ class Runtime(Ranks):
             self.device = join(cpu=self.device.type != "cuda")
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
             self.sharded = config.strategy == "fsdp"
-        elif self.device.type == "cuda" and self.device.index is not None:
-            torch.cuda.set_device(self.device)  # Otherwise, pinning memory would open a context on GPU 0 too.
         precision = config.precision
         if precision == "auto":  # bfloat16 is ten times slower on a CPU that has no instructions for it.
-            fast = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+            with self._current_device():
+                fast = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
             precision = "bf16" if fast else "fp32"
-        if self.device.type == "cuda":  # In a bfloat16 run, TF32 is precise enough for the float32 matmuls.
-            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision != "fp32"
         name = self.device.type if self.size > 1 else str(self.device)
         self.config = dataclasses.replace(config, device=name, precision=precision)
+
+    @contextmanager
+    def activated(self) -> Iterator[None]:
+        """Apply `run.deterministic` and, on a GPU, `run.device` and the TF32 of `run.precision` inside a block.
+
+        Yields:
+            Nothing. After the block, torch's settings are the caller's again.
+        """
+        with ExitStack() as stack:
+            if self.config.deterministic:
+                stack.enter_context(deterministic_kernels())
+            stack.enter_context(self._current_device())  # Otherwise, pinning memory would open a context on GPU 0 too.
+            if self.device.type == "cuda":  # In a bfloat16 run, TF32 is precise enough for the float32 matmuls.
+                stack.enter_context(tf32(self.config.precision != "fp32"))
+            yield
+
+    def _current_device(self) -> AbstractContextManager[Any]:
+        named = self.device.type == "cuda" and self.device.index is not None
+        return torch.cuda.device(self.device) if named else nullcontext()
 
     def autocast(self, cache: bool = True) -> torch.autocast:
         """Run a block of code in the precision of `run.precision`.
@@ -123,6 +144,13 @@ class Runtime(Ranks):
         if self.size > 1:
             dist.broadcast(tensor, 0)
         return tensor
+
+
+def command_runtime(config: RunConfig) -> Runtime:
+    """Return a runtime that stays activated until the command ends, which `restores_settings` must wrap."""
+    runtime = Runtime(config)
+    until_call_ends(runtime.activated())
+    return runtime
 
 
 def to_device(values: Any, device: torch.device) -> Tensor:

@@ -20,6 +20,7 @@ from trainkeel.logs.progress import Progress
 from trainkeel.notebook.results import as_table
 from trainkeel.ranks import Ranks
 from trainkeel.report import write_report
+from trainkeel.scopes import restores_settings
 from trainkeel.seeding import seed_globals
 from trainkeel.training.profiler import Profiler
 from trainkeel.training.run import Run
@@ -175,6 +176,7 @@ def _mean(values: list[float]) -> float:
     return fmean(values) if all(map(math.isfinite, values)) else sum(values)
 
 
+@restores_settings
 def fit(trainer: Trainer, config: HasRun, out: PathLike | None = None) -> dict[str, Any]:
     """Train, or continue the run in `out`, until `run.steps`.
 
@@ -213,7 +215,7 @@ def fit(trainer: Trainer, config: HasRun, out: PathLike | None = None) -> dict[s
     ranks, window = trainer.ranks, _Window(trainer.ranks)
     state = {**trainer.state, "log_window": window}
     about: dict[str, Any] = {"info": trainer.info, "identity": trainer.identity, "metric_modes": trainer.metric_modes}
-    with closing(trainer):
+    with closing(trainer), ranks.activated():
         if config.run.strategy == "fsdp" and not trainer.shardable:
             raise UserError("run.strategy=fsdp is for large models, and this command does not shard its own; use ddp")
         run = Run(out, config, ranks=ranks, **about)

@@ -42,7 +42,8 @@ class Run:
     Args:
         out: The run folder. With None, nothing is written.
         config: A dataclass whose field `run` is a `RunConfig`.
-        ranks: The processes that train together. The default is this process alone.
+        ranks: The processes that train together. The default is this process alone. A `Runtime` is activated inside
+            the context.
         info: Plain values that checkpoints carry besides the config, such as class names.
         identity: Fingerprints of the data, by config key. A run refuses to continue with different ones.
         metric_modes: The metrics that can rank checkpoints, each with "min" or "max" for the better direction.
@@ -101,6 +102,7 @@ class Run:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             self.ranks.on_main(lambda: self._claim(stack))
+            stack.enter_context(self.ranks.activated())
             self._signals = stack.enter_context(Signals())
             self._stack, self._began = stack.pop_all(), time.monotonic()
         return self

@@ -17,10 +17,12 @@ from trainkeel.commands import Weights, find_factory, is_factory
 from trainkeel.config import Overrides
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, check_output
+from trainkeel.scopes import restores_settings
 
 log = logging.getLogger(__name__)
 
 
+@restores_settings
 def decompose(
     source: PathLike,
     model: PathLike | None = None,

@@ -14,11 +14,13 @@ from trainkeel.config import Overrides, refuse_idle
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 from trainkeel.logs import Progress
+from trainkeel.scopes import restores_settings
 from trainkeel.vision.commands import refuse_seen_examples
 
 EVAL_KEYS = ("data.source", "data.eval_source", "synth.", "eval.test_designs", "run.seed", *SAMPLING_KEYS)
 
 
+@restores_settings
 def evaluate_model(
     path: PathLike,
     *,

@@ -8,8 +8,10 @@ from layered_flux.stored import INFO, PART
 from trainkeel.checkpoints import write_export
 from trainkeel.config import to_dict
 from trainkeel.io import PathLike, check_output
+from trainkeel.scopes import restores_settings
 
 
+@restores_settings
 def import_original(path: PathLike, out: PathLike) -> Path:
     """Write the trained weights that an `infer.yaml` names as an export, which refers to the frozen weights by path.
 

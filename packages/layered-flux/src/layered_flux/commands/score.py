@@ -14,11 +14,13 @@ from layered_flux.formats.samples import Sample
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 from trainkeel.logs import Progress
+from trainkeel.scopes import restores_settings
 
 if TYPE_CHECKING:
     from torch import nn
 
 
+@restores_settings
 def evaluate(
     truth_dir: PathLike,
     predicted_dir: PathLike,

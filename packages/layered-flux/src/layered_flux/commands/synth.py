@@ -12,12 +12,14 @@ from trainkeel.config import Overrides, Sources, named_keys
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, atomic_file, check_output, read_json, temporary_beside, write_json
 from trainkeel.logs import Progress
+from trainkeel.scopes import restores_settings
 from trainkeel.vision.sources import is_ignored
 
 MARK = "synth.json"  # This file records which generator settings filled the folder.
 VERSION = 1
 
 
+@restores_settings
 def synth(
     out: PathLike,
     *,

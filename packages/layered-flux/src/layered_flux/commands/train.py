@@ -9,10 +9,12 @@ from layered_flux.stored import PACKAGE
 from trainkeel.commands import PYTHON_OBJECT, refuse_other_run
 from trainkeel.config import Overrides, Sources, named_keys, refuse_idle
 from trainkeel.io import PathLike, check_output
-from trainkeel.torch import Runtime
+from trainkeel.scopes import restores_settings
+from trainkeel.torch import command_runtime
 from trainkeel.training import fit
 
 
+@restores_settings
 def train(
     out: PathLike, *, preset: str | None = None, config: Sources = (), overrides: Overrides = (), data: object = None
 ) -> dict[str, Any]:
@@ -48,7 +50,7 @@ def build_trainer(
         refuse_idle(named_keys(overrides), ["poster.generated"], "without data.source")
     refuse_idle_for_codec(named_keys(overrides), settings)
     refuse_other_run(check_output(out, folder=True, inputs=input_paths(settings)), PACKAGE)
-    return _trainer_class(settings)(settings, *open_data(settings, data), Runtime(settings.run))
+    return _trainer_class(settings)(settings, *open_data(settings, data), command_runtime(settings.run))
 
 
 def _trainer_class(config: TrainConfig) -> Any:

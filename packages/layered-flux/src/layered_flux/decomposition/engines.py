@@ -23,11 +23,11 @@ from trainkeel.commands import Weights, call_factory, find_factory, is_factory
 from trainkeel.config import Overrides, RunConfig, load_config, named_keys
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, sha256
-from trainkeel.torch import Runtime
+from trainkeel.torch import Runtime, command_runtime
 
 log = logging.getLogger(__name__)
 FINDER = "splitter "  # A splitter's name as a box finder is this prefix and its fingerprint.
-SPLITTER_KEYS = {"run.device"}  # The only keys that may be overridden for a splitter.
+SPLITTER_KEYS = {"run.device", "run.deterministic"}  # The only keys that may be overridden for a splitter.
 
 
 class ModelError(UserError):
@@ -191,7 +191,7 @@ def open_engine(
         idle = [name for name, given in options.items() if given] + sorted(named_keys(overrides) - SPLITTER_KEYS)
         if idle:
             raise UserError(f"{idle[0]} has no effect on the built-in splitter; name another model with --model")
-        return SplitterEngine(None, Runtime(load_config(_BuiltInConfig, overrides=overrides).run), inpainter)
+        return SplitterEngine(None, command_runtime(load_config(_BuiltInConfig, overrides=overrides).run), inpainter)
 
     stored = Stored(model, checkpoint, weights, overrides, SAMPLING_KEYS)
     if stored.config.model.codec != "poster":

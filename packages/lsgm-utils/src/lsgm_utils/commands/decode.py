@@ -9,9 +9,11 @@ from lsgm_utils.stored import Stored
 from trainkeel.commands import Weights
 from trainkeel.config import Overrides
 from trainkeel.io import PathLike
+from trainkeel.scopes import restores_settings
 from trainkeel.vision.commands import check_picture_folder, decode_pictures
 
 
+@restores_settings
 def decode(
     path: PathLike,
     out: PathLike,

@@ -8,9 +8,11 @@ from lsgm_utils.stored import Stored, require_shape
 from trainkeel.commands import Weights
 from trainkeel.config import Overrides
 from trainkeel.io import PathLike
+from trainkeel.scopes import restores_settings
 from trainkeel.vision.commands import check_picture_folder, encode_pictures
 
 
+@restores_settings
 def encode(
     path: PathLike,
     out: PathLike,

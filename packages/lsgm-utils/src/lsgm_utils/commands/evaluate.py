@@ -21,6 +21,7 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides, refuse_idle
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
+from trainkeel.scopes import restores_settings
 from trainkeel.vision import ImageSet
 from trainkeel.vision.commands import check_scored_split
 from trainkeel.vision.data import Subset
@@ -30,6 +31,7 @@ EVAL_KEYS = ("data.", "eval.", "likelihood.", "sampling.", "latents.", "conditio
 DATA_KEYS = {"data.source", "data.eval_source", "latents.source", "latents.eval_source"}
 
 
+@restores_settings
 def evaluate(
     path: PathLike,
     *,

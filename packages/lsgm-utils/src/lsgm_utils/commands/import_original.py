@@ -10,10 +10,12 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides, absolute_paths, named_keys, to_dict
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, check_output
+from trainkeel.scopes import restores_settings
 
 IMPORT_KEYS = ("data.", "eval.", "likelihood.", "sampling.")
 
 
+@restores_settings
 def import_original(path: PathLike, out: PathLike, *, weights: Weights = "auto", overrides: Overrides = ()) -> Path:
     """Convert a checkpoint of NVlabs/LSGM to an export.
 

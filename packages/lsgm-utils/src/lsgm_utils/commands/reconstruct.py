@@ -13,6 +13,7 @@ from lsgm_utils.stored import Stored, require_shape
 from trainkeel.commands import Weights
 from trainkeel.config import Overrides
 from trainkeel.io import PathLike
+from trainkeel.scopes import restores_settings
 from trainkeel.vision.commands import (
     check_picture_folder,
     check_reconstruct_request,
@@ -22,6 +23,7 @@ from trainkeel.vision.commands import (
 from trainkeel.vision.data import Subset
 
 
+@restores_settings
 def reconstruct(
     path: PathLike,
     out: PathLike | None = None,

@@ -19,6 +19,7 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides
 from trainkeel.errors import RunError, UserError
 from trainkeel.io import PathLike, check_output, write_npz
+from trainkeel.scopes import restores_settings
 from trainkeel.torch import Runtime, in_turns
 from trainkeel.vision.commands import check_image_file, check_sample_count, cycle_classes, seeded_batches, write_samples
 
@@ -50,6 +51,7 @@ def draw_samples(
         yield samples
 
 
+@restores_settings
 def sample(
     path: PathLike,
     n: int = 64,

@@ -11,12 +11,14 @@ from trainkeel.commands import refuse_other_run
 from trainkeel.config import Overrides, Sources, absolute_paths, named_keys
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
-from trainkeel.torch import Runtime
+from trainkeel.scopes import restores_settings
+from trainkeel.torch import command_runtime
 from trainkeel.training import fit
 from trainkeel.vision.commands import check_run_folder, run_identity
 from trainkeel.vision.data import open_run_data
 
 
+@restores_settings
 def train(
     out: PathLike,
     *,
@@ -68,7 +70,7 @@ def build_trainer(
         raise UserError(f"the preset {preset} trains no VAE; it is for train-prior")
     refuse_other_run(out, PACKAGE, stage=1)
     check_run_folder(out, settings, PATH_KEYS, data)
-    runtime = Runtime(settings.run)
+    runtime = command_runtime(settings.run)
     images = open_run_data(settings.data, data, read_data, run_identity(out))
     trainer = VAEStage(settings, images, runtime, own_network(networks, "vae"), preset)
     refuse_idle_keys(named_keys(overrides), trainer.config)

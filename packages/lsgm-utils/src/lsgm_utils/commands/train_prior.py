@@ -10,11 +10,13 @@ from lsgm_utils.training.prior_stage import PriorStage
 from trainkeel.commands import refuse_other_run
 from trainkeel.config import Overrides, Sources, named_keys
 from trainkeel.io import PathLike
-from trainkeel.torch import Runtime
+from trainkeel.scopes import restores_settings
+from trainkeel.torch import command_runtime
 from trainkeel.training import fit
 from trainkeel.vision.commands import check_run_folder, run_identity
 
 
+@restores_settings
 def train_prior(
     source: object,
     out: PathLike,
@@ -73,7 +75,7 @@ def build_trainer(
     refuse_other_run(out, PACKAGE, stage=2)
     request = resolve_request(source, out, preset, config, overrides, allow_code, own_data=data is not None)
     check_run_folder(out, request.config, PATH_KEYS, data, source, request.config.autoencoder.source)
-    runtime = Runtime(request.config.run)
+    runtime = command_runtime(request.config.run)
     origin = open_origin(request, data, own_network(networks, "vae"), run_identity(out))
     origin = add_conditions(origin, conditions)
     sigma2_max = saved_value(out, "config.sde.sigma2_max") or "auto"

@@ -20,6 +20,7 @@ from mdn_jax.data.tasks import Task
 from mdn_jax.diagnostics.suite import run_diagnostics
 from mdn_jax.models.posterior import Posterior
 from mdn_jax.models.spec import Spec
+from mdn_jax.runtime.compiling import deterministic_kernels
 from mdn_jax.runtime.devices import find_devices
 from mdn_jax.stored import DIAGNOSTICS, Stored, data_inputs, read_posterior, reading_config, stored_task
 from mdn_jax.training.truncation import draw_within
@@ -27,6 +28,7 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides, named_keys, refuse_idle
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, atomic_file, check_output, read_json, write_json
+from trainkeel.scopes import restores_settings, until_call_ends
 from trainkeel.seeding import derive_seed
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ VERSION = 1  # The format version of diagnostics.json.
 HELD_OUT = "the validation rows"
 
 
+@restores_settings
 def evaluate(
     path: PathLike,
     *,
@@ -51,7 +54,8 @@ def evaluate(
 
     Args:
         path: A run folder, a checkpoint or an export.
-        overrides: Keys under `data` and `eval`, `run.seed` and `run.device`. `data.task` or `data.source` names
+        overrides: Keys under `data` and `eval`, `run.seed`, `run.device` and `run.deterministic`.
+            `data.task` or `data.source` names
             other simulations to test on.
         checkpoint: Which of a run's checkpoints to read: `best`, `last` or a step.
         weights: `raw` for the weights that the optimizer held, in place of the EMA weights.
@@ -68,13 +72,15 @@ def evaluate(
     """
     folder = check_output(plots, folder=True) if plots else None
     stored = Stored(path, checkpoint, weights, allow_code)
-    config = reading_config(stored.config_values(), overrides, ("data.", "eval.", "run.seed", "run.device"))
+    allowed = ("data.", "eval.", "run.seed", "run.device", "run.deterministic")
+    config = reading_config(stored.config_values(), overrides, allowed)
     named = named_keys(overrides)
     data = dataclasses.replace(config.data, task=None) if task else config.data
     files = {name: folder / f"{name}.png" for name in ("corner", "coverage", "ranks")} if folder else {}
     for target in files.values():
         check_output(target, inputs=[*stored.inputs, *data_inputs(vars(data))])
     refuse_idle(named, ["data.simulations", "data.eval_fraction"], "after training; eval.simulations sets how many")
+    until_call_ends(deterministic_kernels(config.run.deterministic))
     with jax.default_device(find_devices(config.run.device if "run.device" in named else "auto")[0]):
         posterior = read_posterior(stored, summary)
         if posterior.spec.layout.missing and data.missing is None:

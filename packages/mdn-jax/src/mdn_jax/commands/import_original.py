@@ -5,8 +5,10 @@ from pathlib import Path
 
 from mdn_jax.original.runs import load_original
 from trainkeel.io import PathLike, check_output, read_npz
+from trainkeel.scopes import restores_settings
 
 
+@restores_settings
 def import_original(
     path: PathLike, out: PathLike, *, statistics: PathLike | None = None, names: Sequence[str] | None = None
 ) -> Path:

@@ -21,6 +21,7 @@ from mdn_jax.inference.misfit_warning import check_fit
 from mdn_jax.inference.observed import as_batch, read_observations
 from mdn_jax.models.observations import Accepted, Layout
 from mdn_jax.models.posterior import Posterior
+from mdn_jax.runtime.compiling import deterministic_kernels
 from mdn_jax.runtime.devices import find_devices
 from mdn_jax.stored import Stored, read_posterior, reading_config, stored_task
 from trainkeel.commands import Weights
@@ -28,14 +29,16 @@ from trainkeel.config import Overrides, named_keys
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, atomic_file, check_output, refuse_url
 from trainkeel.logs import Progress
+from trainkeel.scopes import restores_settings, until_call_ends
 
 log = logging.getLogger(__name__)
 MAX_VALUES = 5 * 10**8
 BLOCK = 2**22  # About this many values are drawn in one call, which bounds the memory beside the result.
 FIGURES = (".png", ".pdf", ".svg")
-KEYS = ("data.decimal", "data.group", "data.time", "run.device")
+KEYS = ("data.decimal", "data.group", "data.time", "run.device", "run.deterministic")
 
 
+@restores_settings
 def infer(
     path: PathLike | Posterior,
     observations: Any,
@@ -65,7 +68,8 @@ def infer(
         seed: The seed of the draws.
         summary_out: A .csv file for the summary table.
         plot: A .png, .pdf or .svg file for the corner plot of the first observation.
-        overrides: Any of `data.decimal`, `data.group`, `data.time` and `run.device`, and for `predictive` `data.task`.
+        overrides: Any of `data.decimal`, `data.group`, `data.time`, `run.device` and `run.deterministic`, and for
+            `predictive` `data.task`.
         checkpoint: Which of a run's checkpoints to read: `best`, `last` or a step.
         weights: `raw` for the weights that the optimizer held, in place of the EMA weights.
         allow_code: Import the `module:factory` that the model names as its summary network or its simulator.
@@ -91,6 +95,7 @@ def infer(
         if config.data.task is None:
             raise UserError("a predictive check runs the simulator; name it as data.task, or pass task=")
         task = stored_task(config.data, str(path), allowed=allow_code or "data.task" in named)
+    until_call_ends(deterministic_kernels(config.run.deterministic))
     with jax.default_device(find_devices(config.run.device)[0]):
         posterior = read_posterior(stored, summary) if stored else path
         assert isinstance(posterior, Posterior)

@@ -22,11 +22,13 @@ from trainkeel.config import Overrides, Sources
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, check_output, to_json, write_json
 from trainkeel.logs import Progress
+from trainkeel.scopes import restores_settings
 
 log = logging.getLogger(__name__)
 MAX_FIRST_FAILURES = 20
 
 
+@restores_settings
 def simulate(
     out: PathLike,
     *,

@@ -18,6 +18,7 @@ from mdn_jax.data.supports import Supports
 from mdn_jax.data.tasks import Task
 from mdn_jax.models.posterior import Posterior
 from mdn_jax.models.spec import PACKAGE
+from mdn_jax.runtime.compiling import deterministic_kernels
 from mdn_jax.training.ensemble import trainer_for
 from mdn_jax.training.planning import build_problem
 from mdn_jax.training.trainer import PosteriorTrainer
@@ -26,12 +27,14 @@ from trainkeel.commands import refuse_other_run
 from trainkeel.config import Overrides, Sources, absolute_paths, named_keys, refuse_idle
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, check_output
+from trainkeel.scopes import restores_settings, until_call_ends
 from trainkeel.training import fit as run_training
 
 DATA_KEYS = {field.name for field in dataclasses.fields(DataConfig)} - {"support", "eval_fraction", "missing"}
 NEED_FILES = ("eval", "rounds", "run.wandb", "run.save_every", "run.keep", *(f"data.{key}" for key in DATA_KEYS))
 
 
+@restores_settings
 def fit(
     theta: Any,
     x: Any,
@@ -76,6 +79,7 @@ def fit(
     chosen["data.missing"] = missing
     config = train_config(preset, {key: value for key, value in chosen.items() if value is not None}, overrides)
     refuse_idle(named_keys(overrides), NEED_FILES, "on fit, which reads and writes no files; use train")
+    until_call_ends(deterministic_kernels(config.run.deterministic))
     names, theta = _match_names(names, theta)
     columns, x = _match_names(columns, x)
     support = config.data.support if support is None else support
@@ -94,6 +98,7 @@ def _match_names(names: Sequence[str], table: Any) -> tuple[Sequence[str], Any]:
     return names if len(names) else list(getattr(table, "columns", ())), table
 
 
+@restores_settings
 def train(
     out: PathLike,
     *,
@@ -144,6 +149,7 @@ def build_trainer(
     out = check_output(out, folder=True, inputs=[settings.data.source, settings.data.eval_source])
     refuse_other_run(out, PACKAGE)
     refuse_foreign_diagnostics(out)
+    until_call_ends(deterministic_kernels(settings.run.deterministic))
     given_task = task is not None
     if task is None and settings.data.task:
         task = get_task(settings.data.task, **settings.data.task_kwargs)

@@ -272,7 +272,7 @@ def _sample(posterior: Posterior, key: Array, x: Any, n: int) -> Array:
 
 
 # With all of XLA's optimisations, drawing takes a third of the time and compiling a third more.
-_sample_few, _sample_many = compiled(_sample, static=(3,)), jax.jit(_sample, static_argnums=3)
+_sample_few, _sample_many = compiled(_sample, static=(3,)), compiled(_sample, static=(3,), quick=False)
 
 
 @compiled

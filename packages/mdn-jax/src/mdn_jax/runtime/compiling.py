@@ -1,7 +1,9 @@
-"""`jax.jit` with a shorter wait on a CPU, where compiling these small networks takes longer than running them."""
+"""`jax.jit` with our compiler options: a shorter wait on a CPU, and the kernels that `run.deterministic` asks for."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -9,12 +11,26 @@ import jax
 
 from trainkeel.config import fast_paths_enabled
 
-# These options nearly halve the time to compile. They go to each call, since JAX's global config is the user's.
+# On a CPU, compiling these small networks takes longer than running them, and these options nearly halve that time.
+# They go to each call, since JAX's global config is the user's.
 QUICK: dict[str, Any] = {
     "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_parallel_codegen_split_count": os.cpu_count() or 1,
     "xla_backend_optimization_level": 1,
 }
+# XLA reads XLA_FLAGS once for the whole process, so these go to each call too. They also turn off autotuning.
+DETERMINISTIC: dict[str, Any] = {"xla_gpu_deterministic_ops": True, "xla_gpu_exclude_nondeterministic_ops": True}
+_deterministic = ContextVar("deterministic", default=False)
+
+
+@contextmanager
+def deterministic_kernels(enabled: bool) -> Iterator[None]:
+    """Choose whether `compiled` functions use only kernels that repeat bit for bit, inside a block."""
+    token = _deterministic.set(enabled)
+    try:
+        yield
+    finally:
+        _deterministic.reset(token)
 
 
 def is_traced(*trees: Any) -> bool:
@@ -36,13 +52,20 @@ def _quick_works() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def compiled(function: Callable[..., Any], static: tuple[int, ...] = ()) -> Callable[..., Any]:
-    """Return the jitted function. `static` are the positions of its static arguments."""
-    plain = jax.jit(function, static_argnums=static)
-    quick = jax.jit(function, static_argnums=static, compiler_options=QUICK)
+def compiled(function: Callable[..., Any], static: tuple[int, ...] = (), quick: bool = True) -> Callable[..., Any]:
+    """Return the jitted function.
+
+    `static` are the positions of its static arguments. Without `quick`, it gets all of XLA's optimisations on a CPU.
+    """
+
+    @cache
+    def jitted(quickly: bool, deterministic: bool) -> Any:
+        options = (QUICK if quickly else {}) | (DETERMINISTIC if deterministic else {})
+        return jax.jit(function, static_argnums=static, compiler_options=options or None)
 
     def call(*args: Any) -> Any:
-        outermost = not is_traced(args, _probe())  # JAX takes compiler options only for the outermost `jit`.
-        return (quick if outermost and fast_paths_enabled() and _quick_works() else plain)(*args)
+        if is_traced(args, _probe()):  # JAX takes compiler options only for the outermost `jit`.
+            return jitted(False, False)(*args)
+        return jitted(quick and fast_paths_enabled() and _quick_works(), _deterministic.get())(*args)
 
     return call

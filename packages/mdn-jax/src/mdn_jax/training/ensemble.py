@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +90,9 @@ class EnsembleTrainer(PosteriorTrainer):
         active = {name: member for name, member in self.members.items() if not member.done}
         # These networks are too small for one of them to fill the cores, and XLA releases the interpreter's lock.
         with ThreadPoolExecutor((os.cpu_count() or 1) if fast_paths_enabled() else 1) as threads:
-            rows = list(threads.map(lambda member: member.step(step), active.values()))
+            # A thread does not inherit the context, which holds `run.deterministic`.
+            futures = [threads.submit(copy_context().run, member.step, step) for member in active.values()]
+            rows = [future.result() for future in futures]
         if self.done() or step >= self.config.run.steps:
             self._choose()
         else:

@@ -28,12 +28,14 @@ from trainkeel.commands import Weights, find_factory, is_factory
 from trainkeel.config import Overrides, Sources, as_list, named_keys
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, check_output
+from trainkeel.scopes import restores_settings
 from trainkeel.seeding import derive_seed, seeded
 
 log = logging.getLogger(__name__)
 PolicyMaker = Callable[[int], Policy]  # From an episode's seed to the policy for that episode.
 
 
+@restores_settings
 def collect(
     path: PathLike | Agent | None = None,
     out: PathLike | None = None,

@@ -17,10 +17,12 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides, refuse_idle
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
+from trainkeel.scopes import restores_settings
 from trainkeel.seeding import derive_seed, seeded
-from trainkeel.torch import Runtime
+from trainkeel.torch import command_runtime
 
 
+@restores_settings
 def evaluate(
     path: PathLike | Agent,
     *,
@@ -59,7 +61,7 @@ def open_agent(stored: Model, count: int, source: EnvSource, render: bool = Fals
     """Yield the stored agent and `count` environments, after checking that their spaces fit it."""
     stored.refuse_unnamed_code(["env.wrappers", "env.id"] if source is None else ["env.wrappers"])
     config = with_source(stored.config.env, source)
-    agent = stored.agent().to(Runtime(stored.config.run).device)
+    agent = stored.agent().to(command_runtime(stored.config.run).device)
     seed = derive_seed(stored.config.eval.seed, "globals")  # An environment may draw from the global generators.
     with seeded(seed), closing(Pool(config, 1 if config.single else count, source, render)) as pool:
         observations = Observations(pool.info.observation_space, agent.config.model, config.image_size)

@@ -7,8 +7,10 @@ from rl_tools.models.agent import Agent
 from rl_tools.stored import open_model
 from trainkeel.commands import Weights
 from trainkeel.io import PathLike, check_output
+from trainkeel.scopes import restores_settings
 
 
+@restores_settings
 def export(
     path: PathLike | Agent,
     out: PathLike,

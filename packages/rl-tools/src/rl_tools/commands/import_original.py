@@ -16,6 +16,7 @@ from trainkeel.checkpoints import write_export
 from trainkeel.config import Overrides, load_config, named_keys, to_dict
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, check_output, read_json
+from trainkeel.scopes import restores_settings
 
 # The original's name for each suite, and the preset that makes its environments.
 SUITES = {
@@ -28,6 +29,7 @@ SUITES = {
 UNKNOWN = "<unknown>"
 
 
+@restores_settings
 def import_original(
     path: PathLike,
     out: PathLike,

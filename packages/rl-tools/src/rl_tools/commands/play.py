@@ -16,10 +16,12 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
+from trainkeel.scopes import restores_settings
 
 MAX_RECORDED_BYTES = 2**31
 
 
+@restores_settings
 def play(
     path: PathLike | Agent,
     video: PathLike | None = None,
@@ -63,6 +65,7 @@ def play(
     return results(stored, summaries) | ({"path": video} if video else {})
 
 
+@restores_settings
 def record(
     path: PathLike | Agent,
     *,

@@ -20,11 +20,13 @@ from trainkeel.commands import PYTHON_OBJECT, refuse_other_run
 from trainkeel.config import Overrides, Sources, as_list, named_keys, refuse_idle
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, check_output
+from trainkeel.scopes import restores_settings
 from trainkeel.training import fit, refuse_busy
 
 log = logging.getLogger(__name__)
 
 
+@restores_settings
 def train(
     out: PathLike,
     *,

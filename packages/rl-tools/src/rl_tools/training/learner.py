@@ -67,6 +67,10 @@ class Learner:
         Returns:
             The losses from before the step, as `Agent.losses` names them, detached.
         """
+        with self.runtime.activated():
+            return self._update(batch, start, noise)
+
+    def _update(self, batch: Batch, start: Start, noise: Noise | None) -> dict[str, Tensor]:
         agent, weights, config = self.agent, self.optimizer.weights, self.agent.config.optimizer
         with torch.no_grad():
             agent.before_update(batch, self.optimizer.count, self._average)

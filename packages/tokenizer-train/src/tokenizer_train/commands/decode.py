@@ -14,6 +14,7 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, open_npz
+from trainkeel.scopes import restores_settings
 from trainkeel.torch import fingerprint
 from trainkeel.vision.commands import (
     check_image_file,
@@ -26,6 +27,7 @@ from trainkeel.vision.commands import (
 GRID_COLUMNS = 8
 
 
+@restores_settings
 def decode(
     path: PathLike,
     out: PathLike,

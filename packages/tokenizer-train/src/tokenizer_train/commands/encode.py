@@ -8,9 +8,11 @@ from tokenizer_train.stored import Stored
 from trainkeel.commands import Weights
 from trainkeel.config import Overrides
 from trainkeel.io import PathLike
+from trainkeel.scopes import restores_settings
 from trainkeel.vision.commands import check_picture_folder, encode_pictures
 
 
+@restores_settings
 def encode(
     path: PathLike,
     out: PathLike,

@@ -24,6 +24,7 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides, refuse_idle
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
+from trainkeel.scopes import restores_settings
 from trainkeel.vision import ImageSet
 from trainkeel.vision.commands import check_scored_split, class_scores, fid_scores, open_scorer, score_samples
 from trainkeel.vision.data import Subset
@@ -34,6 +35,7 @@ EVAL_KEYS = ("data.", "eval.", "sampling.", "tokens.source", "tokens.eval_source
 NO_BASELINES = {"unigram_bits_per_token": None, "bigram_bits_per_token": None, "baselines_fitted_on": None}
 
 
+@restores_settings
 def evaluate(
     path: PathLike,
     *,

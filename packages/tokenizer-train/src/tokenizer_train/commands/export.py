@@ -5,8 +5,10 @@ from pathlib import Path
 from tokenizer_train.stored import PARTS, Stored
 from trainkeel.commands import Weights
 from trainkeel.io import PathLike
+from trainkeel.scopes import restores_settings
 
 
+@restores_settings
 def export(path: PathLike, out: PathLike, *, checkpoint: str | int = "best", weights: Weights = "auto") -> Path:
     """Write a model's weights and config, without its optimizers or history.
 

@@ -7,7 +7,8 @@ from torch import nn
 from trainkeel.config import RunConfig
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, check_output
-from trainkeel.torch import Runtime
+from trainkeel.scopes import restores_settings
+from trainkeel.torch import command_runtime
 from trainkeel.vision.fidelity import (
     INCEPTION,
     INCEPTIONS,
@@ -24,6 +25,7 @@ from trainkeel.vision.sources import without_built_in
 __all__ = ["fid", "frechet_distance"]
 
 
+@restores_settings
 def fid(
     a: object,
     b: object,
@@ -60,7 +62,7 @@ def fid(
         network = None if features in INCEPTIONS else features  # Any other name may be a folder, which is an input.
         check_output(save_statistics, ".npz", inputs=without_built_in([a, b, network, feature_weights]))
     try:
-        runtime = Runtime(RunConfig(device=device, precision="fp32"))
+        runtime = command_runtime(RunConfig(device=device, precision="fp32"))
     except UserError as error:  # Here the device is a flag, not the config key run.device.
         raise UserError(str(error).removeprefix("run.")) from error
     source_a, source_b = open_pair(a, b, network_name(features), image_size)

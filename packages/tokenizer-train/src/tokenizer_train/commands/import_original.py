@@ -17,8 +17,10 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides, Sources, load_config, to_dict
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, check_output
+from trainkeel.scopes import restores_settings
 
 
+@restores_settings
 def import_original(
     path: PathLike,
     out: PathLike,

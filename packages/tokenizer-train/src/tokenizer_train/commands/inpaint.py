@@ -10,9 +10,11 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
+from trainkeel.scopes import restores_settings
 from trainkeel.vision.commands import Inpainting, inpaint_images
 
 
+@restores_settings
 def inpaint(
     path: PathLike,
     out: PathLike | None = None,

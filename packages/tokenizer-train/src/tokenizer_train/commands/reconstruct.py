@@ -10,6 +10,7 @@ from tokenizer_train.stored import Stored
 from trainkeel.commands import Weights
 from trainkeel.config import Overrides
 from trainkeel.io import PathLike
+from trainkeel.scopes import restores_settings
 from trainkeel.vision.commands import (
     check_picture_folder,
     check_reconstruct_request,
@@ -18,6 +19,7 @@ from trainkeel.vision.commands import (
 )
 
 
+@restores_settings
 def reconstruct(
     path: PathLike,
     out: PathLike | None = None,

@@ -15,10 +15,12 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
+from trainkeel.scopes import restores_settings
 from trainkeel.seeding import derive_seed
 from trainkeel.vision.commands import check_image_file, check_sample_count, cycle_classes, write_samples
 
 
+@restores_settings
 def sample(
     path: PathLike,
     n: int = 64,

@@ -14,10 +14,12 @@ from tokenizer_train.stored import Stored
 from trainkeel.commands import Weights
 from trainkeel.config import Overrides
 from trainkeel.io import PathLike
+from trainkeel.scopes import restores_settings
 from trainkeel.vision.commands import Measurements, score_images, squared_error
 from trainkeel.vision.data import Subset
 
 
+@restores_settings
 def score(
     path: PathLike,
     out: PathLike | None = None,

@@ -11,10 +11,12 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, check_output
+from trainkeel.scopes import restores_settings
 from trainkeel.torch import fingerprint
 from trainkeel.vision.sources import without_built_in
 
 
+@restores_settings
 def tokenize(
     path: PathLike,
     out: PathLike,

@@ -8,12 +8,14 @@ from tokenizer_train.training.tokenizer_stage import TokenizerStage
 from trainkeel.commands import refuse_other_run
 from trainkeel.config import Overrides, Sources, absolute_paths
 from trainkeel.io import PathLike
-from trainkeel.torch import Runtime
+from trainkeel.scopes import restores_settings
+from trainkeel.torch import command_runtime
 from trainkeel.training import fit
 from trainkeel.vision.commands import check_run_folder, run_identity
 from trainkeel.vision.data import open_run_data
 
 
+@restores_settings
 def train(
     out: PathLike, *, preset: str | None = None, config: Sources = (), overrides: Overrides = (), data: object = None
 ) -> dict[str, Any]:
@@ -48,6 +50,6 @@ def build_trainer(
     settings = absolute_paths(train_config(preset, config, overrides), PATH_KEYS)
     refuse_other_run(out, PACKAGE, stage=1)
     check_run_folder(out, settings, PATH_KEYS, data)
-    runtime = Runtime(settings.run)
+    runtime = command_runtime(settings.run)
     run_data = open_run_data(settings.data, data, None, run_identity(out))
     return TokenizerStage(settings, run_data, runtime, preset)

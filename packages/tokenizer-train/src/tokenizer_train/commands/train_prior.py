@@ -11,11 +11,13 @@ from trainkeel.commands import refuse_other_run
 from trainkeel.config import Overrides, Sources, absolute_paths
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
-from trainkeel.torch import Runtime
+from trainkeel.scopes import restores_settings
+from trainkeel.torch import command_runtime
 from trainkeel.training import fit
 from trainkeel.vision.commands import check_run_folder, load_stage_two_config, run_identity
 
 
+@restores_settings
 def train_prior(
     source: PathLike | None,
     out: PathLike,
@@ -70,7 +72,7 @@ def build_trainer(
     stored.refuse_unnamed_code([f"data.{key}" for key in keys if getattr(asked, key) != getattr(settings.data, key)])
     check_run_folder(out, settings, PATH_KEYS, data, source)
     settings = absolute_paths(settings, PATH_KEYS)
-    return PriorStage(settings, stored, Runtime(settings.run), data, preset, run_identity(out))
+    return PriorStage(settings, stored, command_runtime(settings.run), data, preset, run_identity(out))
 
 
 def resolve_prior(

@@ -11,7 +11,7 @@ from trainkeel.commands.user_code import PYTHON_OBJECT, is_factory
 from trainkeel.config.overrides import Overrides, refuse_idle
 from trainkeel.config.schema import flatten, to_dict
 from trainkeel.errors import UserError
-from trainkeel.torch import Runtime
+from trainkeel.torch import Runtime, command_runtime
 from trainkeel.vision.commands.inheritance import C, inherited_data, refuse_seen_examples
 from trainkeel.vision.data.config import EIGHT_BIT
 from trainkeel.vision.data.image_set import ImageSet
@@ -28,7 +28,7 @@ class ImageModel(StoredModel[C]):
     """A `StoredModel` that was trained on images, and can open them again."""
 
     machine: ClassVar[Mapping[str, Any]] = {**StoredModel.machine, "data.workers": "auto"}
-    always_allowed = ("eval.batch_size", "run.device", "run.precision")
+    always_allowed = ("eval.batch_size", "run.device", "run.precision", "run.deterministic")
 
     def _follow_changes(self, overrides: Overrides) -> None:
         """Refuse a split that would score trained images, and drop the data keys that belong to a replaced source."""
@@ -66,7 +66,7 @@ class ImageModel(StoredModel[C]):
             raise UserError(f"this command reads no labels, but {self.path} was trained with label_dropout=0")
 
     def runtime(self) -> Runtime:
-        return Runtime(self.config.run)
+        return command_runtime(self.config.run)
 
     def open_splits(self, data: object | None = None) -> ImageData:
         """Open the splits of the model's own data, or of `data` in its place."""
