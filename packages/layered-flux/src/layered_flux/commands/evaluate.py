@@ -14,6 +14,7 @@ from trainkeel.config import Overrides, refuse_idle
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
 from trainkeel.logs import Progress
+from trainkeel.notebook import as_table
 from trainkeel.scopes import restores_settings
 from trainkeel.vision.commands import refuse_seen_examples
 
@@ -71,7 +72,7 @@ def evaluate_model(
                 progress.update(done)
 
     runtime.on_all(score)
-    return scorer.summary(runtime) | {"data": designs.name, "step": stored.checkpoint.step}
+    return as_table(scorer.summary(runtime) | {"data": designs.name, "step": stored.checkpoint.step})
 
 
 def _designs_to_score(stored: Stored, data: object) -> Designs:

@@ -21,6 +21,7 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides, refuse_idle
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
+from trainkeel.notebook import as_table
 from trainkeel.scopes import restores_settings
 from trainkeel.vision import ImageSet
 from trainkeel.vision.commands import check_scored_split
@@ -116,7 +117,7 @@ def evaluate(
         results["conditioned_on"] = None if real is None else model.prior.config.conditioning
     results |= likelihood_scores(model, reader, config.likelihood, "likelihood")
     results.pop("kl_per_channel", None)
-    return results | samples
+    return as_table(results | samples)
 
 
 def _latents(stored: Stored, data: object | None) -> tuple[LatentSet | None, LatentSet]:

@@ -19,6 +19,7 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides
 from trainkeel.errors import RunError, UserError
 from trainkeel.io import PathLike, check_output, write_npz
+from trainkeel.notebook import as_table
 from trainkeel.scopes import restores_settings
 from trainkeel.torch import Runtime, in_turns
 from trainkeel.vision.commands import check_image_file, check_sample_count, cycle_classes, seeded_batches, write_samples
@@ -127,10 +128,10 @@ def sample(
         return write_samples(batches, n, out, runtime, stored.intensity_range, columns, results, **arrays)
     latents = in_turns(batches, n, runtime, "sampling")
     if out is None:
-        return results | {"latents": np.concatenate(list(latents)), **arrays}
+        return as_table(results | {"latents": np.concatenate(list(latents)), **arrays})
     file = check_output(out, ".npz", inputs=inputs)
     runtime.stream_to_main(latents, lambda chunks: write_npz(file, "arr_0", n, chunks, arrays))
-    return results | {"path": file}
+    return as_table(results | {"path": file})
 
 
 def _asked_conditions(

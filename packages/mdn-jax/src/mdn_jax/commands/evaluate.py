@@ -28,6 +28,7 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides, named_keys, refuse_idle
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike, atomic_file, check_output, read_json, write_json
+from trainkeel.notebook import as_table
 from trainkeel.scopes import restores_settings, until_call_ends
 from trainkeel.seeding import derive_seed
 
@@ -106,7 +107,7 @@ def evaluate(
     for name, image in figures.items():
         with atomic_file(files[name]) as file:
             file.write(image.data)
-    return {"step": stored.checkpoint.step, "weights": stored.weights_used} | results
+    return as_table({"step": stored.checkpoint.step, "weights": stored.weights_used} | results)
 
 
 def _within_regions(task: Task, posterior: Posterior, config: TrainConfig) -> Task:

@@ -17,6 +17,7 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides, refuse_idle
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
+from trainkeel.notebook import as_table
 from trainkeel.scopes import restores_settings
 from trainkeel.seeding import derive_seed, seeded
 from trainkeel.torch import command_runtime
@@ -53,7 +54,7 @@ def evaluate(
     stored = open_model(path, checkpoint, weights, overrides, allow_code)
     config = stored.config
     with open_agent(stored, config.eval_instances, env) as (agent, pool):
-        return results(stored, play_episodes(agent, pool, episode_seeds(config.eval, "test"), config.eval))
+        return as_table(results(stored, play_episodes(agent, pool, episode_seeds(config.eval, "test"), config.eval)))
 
 
 @contextmanager

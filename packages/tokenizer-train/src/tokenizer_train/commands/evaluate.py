@@ -24,6 +24,7 @@ from trainkeel.commands import Weights
 from trainkeel.config import Overrides, refuse_idle
 from trainkeel.errors import UserError
 from trainkeel.io import PathLike
+from trainkeel.notebook import as_table
 from trainkeel.scopes import restores_settings
 from trainkeel.vision import ImageSet
 from trainkeel.vision.commands import check_scored_split, class_scores, fid_scores, open_scorer, score_samples
@@ -74,7 +75,7 @@ def evaluate(
         results |= evaluation.score_tokenizer(stored.tokenizer().to(evaluation.runtime.device))
     if stored.has_prior:
         results |= evaluation.score_prior(stored.generator(setting).to(evaluation.runtime.device))
-    return results
+    return as_table(results)
 
 
 def _check_keys(stored: Stored, setting: str | None) -> None:
