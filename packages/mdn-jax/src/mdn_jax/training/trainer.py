@@ -38,6 +38,7 @@ class PosteriorTrainer(Trainer):
         self.config = dataclasses.replace(config, model=problem.model, optimizer=optimizer)
         self.mesh = Mesh(np.array(find_devices(config.run.device)), ("batch",))
         self.info = describe(problem.spec)
+        self.metric_modes = {"eval/log_density": "max"}
         self._folder: Path | None = None
         self._judged = True  # Whether the folder's diagnostics are of the present weights.
         self._build()
