@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import subprocess
 import tomllib
 from pathlib import Path
 
@@ -44,12 +45,34 @@ def test_packages_pin_the_core_to_their_own_version():
 
 
 @pytest.mark.slow
-def test_the_demo_prints_its_report_last(tmp_path):
+def test_the_demo_names_its_report_first_and_last(tmp_path):
     done = run(python(ROOT / "tools" / "demo.py", "--preset", "tiny", "--out", tmp_path))
     page = Path(done.stdout.splitlines()[-1]).read_text()
     assert all(f'alt="{name}' in page for name in ("loss/l2", "reconstructions", "samples"))
     assert '<a href="#s7">layers</a>' in page and '<section id="s7"><h2>layers</h2>' in page
     assert "A poster, split without boxes" in page and (tmp_path / "poster" / "layers.psd").exists()
+    assert str(tmp_path / "report.html") in done.stderr.splitlines()[0]
+    assert "refresh" not in page.partition("<style>")[0] and "The demo is running" not in page
+
+
+def test_the_demos_page_fills_as_it_goes_and_outlives_a_failure(tmp_path, monkeypatch, capsys):
+    from tools import demo
+
+    pages = []
+
+    def fail(module, words):
+        pages.append((tmp_path / "report.html").read_text())
+        return subprocess.CompletedProcess(words, 1, "", f"{module} broke\n")
+
+    monkeypatch.setattr(demo, "run", fail)
+    monkeypatch.setattr("sys.argv", ["demo", "--out", str(tmp_path), "--workers", "1"])
+    assert demo.main() == 1
+    assert len(pages) == 6  # The two priors have nothing to build on.
+    assert all('http-equiv="refresh"' in page and "The demo is running" in page for page in pages)
+    assert "<td>failed</td>" not in pages[0] and "<td>failed</td>" in pages[-1]
+    last = (tmp_path / "report.html").read_text()
+    assert 'http-equiv="refresh"' not in last and last.count("<td>failed</td>") == 6
+    assert "mdn_jax broke" in capsys.readouterr().err
 
 
 def anchors(page):

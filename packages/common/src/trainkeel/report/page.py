@@ -35,19 +35,21 @@ def write_report(
     title: str | None = None,
     sections: Mapping[str, Content] | None = None,
     against: str = "step",
+    refresh: int | None = None,
 ) -> Path:
     """Write one self-contained HTML page about a run, or a comparison of several runs.
 
     Runs that differ only in `run.seed` are shown as their mean, with its standard error.
 
     Args:
-        runs: Run folders, or folders that hold runs.
+        runs: Run folders, or folders that hold runs. It may be empty if there are `sections`.
         out: The page. The default is report.html in the one folder given, or in the current folder for several.
         csv: Also write this table, with a row for each run: the config keys that differ, and the best metric.
         title: The page's title. The default is the run's name, or the number of runs.
         sections: Your own sections by heading, shown before the runs. Each is text, an `Image`, or a list of rows.
         against: The curves' horizontal axis: "step", "time" for the seconds of training, or a logged counter such as
             "env_steps". A section whose runs lack it uses the step.
+        refresh: A browser reloads the page after this many seconds. Give it if you are going to write the page again.
 
     Returns:
         The page's path.
@@ -57,12 +59,16 @@ def write_report(
             run's own files.
     """
     paths = [runs] if isinstance(runs, str) or not isinstance(runs, Sequence) else list(runs)
-    records = read_runs(paths)
+    if not paths and (not sections or csv is not None):
+        raise UserError("runs is empty; name at least one run folder")
+    if refresh is not None and refresh < 1:
+        raise UserError(f"refresh must be at least 1 second, got {refresh}")
+    records = read_runs(paths) if paths else []
     check_axis(against, records)
     out = check_output(out or Path(paths[0] if len(paths) == 1 else "") / "report.html")
     if csv is not None and check_output(csv).resolve() == out.resolve():
         raise UserError(f"{csv} cannot hold both the page and the table")
-    page = _page(records, title, sections or {}, against)
+    page = _page(records, title, sections or {}, against, refresh)
     if csv is not None:
         table = compare(records)
         with atomic_file(csv) as file:
@@ -72,7 +78,9 @@ def write_report(
     return out
 
 
-def _page(runs: Sequence[RunRecord], title: str | None, own_sections: Mapping[str, Content], against: str) -> str:
+def _page(
+    runs: Sequence[RunRecord], title: str | None, own_sections: Mapping[str, Content], against: str, refresh: int | None
+) -> str:
     # Runs of different kinds, such as two stages, share neither config keys nor axes, so each kind gets a section.
     kinds: dict[frozenset[str], list[RunRecord]] = {}
     for run in runs:
@@ -86,6 +94,7 @@ def _page(runs: Sequence[RunRecord], title: str | None, own_sections: Mapping[st
         own_sections=own_sections,
         groups=[_group(group, shared_axis(against, group)) for group in kinds.values()],
         colours=COLOURS,
+        refresh=refresh,
     )
 
 
