@@ -111,6 +111,18 @@ def test_a_script_still_gets_the_results_after_ctrl_c(tmp_path, monkeypatch):
     assert toys.train(tmp_path)["status"] == "interrupted"
 
 
+def test_a_sweep_shows_a_bar_and_a_table_of_its_trials(execute, tmp_path):
+    options = "vary={'lr': [0.01]}, overrides=['name=missing']"
+    cell = execute(f"import trainkeel; trainkeel.sweep('tests.common.sweeps.toy', {str(tmp_path)!r}, {options})")
+    assert "0/1 trials" in cell.displays[0] and "1/1 trials" in cell.updates[-1]
+    assert re.search(r">settings.lr</th>.*>0.01</td>.*>the data is missing</td>", cell.result["text/html"])
+
+
+def test_a_long_list_says_how_much_is_left_out(execute):
+    cell = execute("from trainkeel.notebook import as_table; as_table({'returns': [1 / 3] * 25})")
+    assert "[" + "0.33333, " * 20 + "and 5 more]" in cell.result["text/html"]
+
+
 def test_samples_show_as_a_picture(execute):
     execute(
         "import torch; from trainkeel.torch import Runtime; from trainkeel.vision.commands import write_samples\n"

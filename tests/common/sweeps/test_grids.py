@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import shutil
 
 import pytest
@@ -11,8 +12,9 @@ from tests.common.sweeps.toy import NAME, score
 from trainkeel import UserError, open_checkpoint, sweep
 from trainkeel.report.page import write_report
 from trainkeel.sweeps.devices import worker_environments
+from trainkeel.sweeps.folder import SweepFolder
 from trainkeel.sweeps.space import Range, read_space
-from trainkeel.sweeps.training_command import TrainingCommand
+from trainkeel.sweeps.training_command import TrainingCommand, as_arguments
 
 GRID = ["sweep", NAME, "train", "--vary", "lr=0.009,0.011", "--seeds", "2", "run.seed=4", "width=8"]
 
@@ -118,6 +120,15 @@ def test_a_sweep_that_never_trained_may_be_corrected(tmp_path, main, capsys, com
     assert results["best"]["value"] == score(0.1, 6)
 
 
+def test_a_sweep_that_was_stopped_at_its_first_failures_may_be_corrected(tmp_path, refused, command):
+    sweep(NAME, tmp_path, vary=["width=4,5"], overrides=["name=missing"])
+    (tmp_path / "outcomes" / "trial-001.json").unlink()
+    corrected = ["sweep", NAME, "train", "--out", tmp_path, "--vary", "width=6", "run.best_metric=null"]
+    with SweepFolder(tmp_path).try_lock(1, "claim"):  # Another command is running this trial.
+        assert "--vary width was 4,5" in refused(*corrected)
+    assert [trial["status"] for trial in command(*corrected)["trials"]] == ["finished"]
+
+
 @pytest.mark.parametrize(
     ("words", "line"),
     [
@@ -169,6 +180,10 @@ def test_other_files_are_left_alone(tmp_path, refused, name, text, line):
     (tmp_path / name).write_text(text)
     assert line in refused(*GRID, "--out", tmp_path)
     assert files(tmp_path) == {tmp_path / name: text.encode()}
+
+
+def test_an_infinity_from_python_does_not_become_null():
+    assert as_arguments({"support": (0, math.inf), "low": -math.inf}) == ['support=[0, "inf"]', "low=-inf"]
 
 
 def test_values_are_split_outside_brackets_and_quotes():

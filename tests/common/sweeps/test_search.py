@@ -19,7 +19,7 @@ from trainkeel import sweep
 from trainkeel.sweeps.outcomes import Outcome
 from trainkeel.sweeps.plan import Plan, Search
 from trainkeel.sweeps.search import suggest
-from trainkeel.sweeps.space import Range
+from trainkeel.sweeps.space import Range, landmarks, read_space
 
 OPTIONS = {"vary": ["lr=1e-4..1:log", "width=2..9"], "search": 7, "parallel": 2}
 WORDS = ["sweep", NAME, "train", "--vary=lr=1e-4..1:log", "--vary=width=2..9", "--search=7", "--parallel=2"]
@@ -125,6 +125,14 @@ def test_a_small_space_is_tried_once_and_no_more():
     space = {"width": Range(1, 4, False), "name": ["a", "b"]}
     trials = suggestions(space, {"width": 1, "name": "a"}, lambda _: Outcome("finished", 1, curve=[(1, 0.0)]), 20)
     assert sorted(trial["width"] + trial["name"] for trial in trials) == [w + name for w in "1234" for name in "ab"]
+
+
+@pytest.mark.parametrize(("span", "size"), [("0..0.5", 4), ("0.0..1.0", 4), ("0..1", 2)])
+def test_a_key_without_a_type_takes_that_of_its_range(span, size):
+    space = read_space({"kwargs.noise": span})
+    low = landmarks(space["kwargs.noise"])[0]
+    config = {"kwargs.noise": json.loads(low)}  # This is how a config reads a value in a free mapping.
+    assert Plan(NAME, "train", None, 1, space, 1, Search(4, 0, 1, 0), {"kwargs.noise": low}, config).size == size
 
 
 def test_without_optuna_a_search_says_how_to_install_it(tmp_path, refused, monkeypatch):

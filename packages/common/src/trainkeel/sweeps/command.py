@@ -12,6 +12,7 @@ from typing import Any
 from trainkeel.config.overrides import Overrides, Sources, named_keys
 from trainkeel.errors import UserError
 from trainkeel.io.atomic import PathLike, check_output
+from trainkeel.notebook.results import as_table
 from trainkeel.sweeps import summary
 from trainkeel.sweeps.devices import worker_environments
 from trainkeel.sweeps.folder import SweepFolder
@@ -78,6 +79,7 @@ def sweep(
         The `status` (finished, unfinished or interrupted), the `trials` and the `best`. Each trial has its `run`
         folder's name, `settings`, `status`, `step`, `value` and `error`. `best` has the winning `settings`, the
         `metric`, its mean `value` and `standard_error` over the seeds, and the `runs`; it is None without a winner.
+        A notebook displays this dict as a table.
 
     Raises:
         UserError: If an argument or a key is invalid, or if the sweep in `out` was defined differently.
@@ -112,9 +114,11 @@ def sweep(
         log.info("%s has %d trials; their output goes to %s", folder.path, plan.size, folder.log(0).parent)
         if method and len(environments) > method.parallel:
             log.warning("only %d trials of this search run at once; a new search takes --parallel", method.parallel)
+        if space and plan.config.get("run.best_metric") is None:
+            log.warning("run.best_metric is not set, so this sweep will have no winner, and it cannot be set later")
         running = Workers(folder, plan, command, environments)
         stopped_by = running.run()
-    return _conclude(folder, stopped_by, running.shared)
+    return as_table(_conclude(folder, stopped_by, running.shared))
 
 
 def _flag(name: str) -> str:
@@ -150,7 +154,8 @@ def _settle(folder: SweepFolder, asked: Plan, named: Collection[str], retry_fail
         stored = folder.find_plan()
         if stored is None:
             plan = asked.with_grid()
-        elif folder.never_trained(stored):  # Nothing is lost, so the corrected command need not find another folder.
+        elif folder.never_trained(stored) and (folder.has_ended(stored) or not _continues(stored, asked, named)):
+            # Nothing is lost, so the corrected command need not find another folder.
             folder.forget_failures(stored)
             plan = asked.with_grid()
         else:
@@ -160,6 +165,14 @@ def _settle(folder: SweepFolder, asked: Plan, named: Collection[str], retry_fail
         if plan != stored:
             folder.write_plan(plan)
     return plan
+
+
+def _continues(stored: Plan, asked: Plan, named: Collection[str]) -> bool:
+    try:
+        stored.continued_as(asked, named)
+    except UserError:
+        return False
+    return True
 
 
 def _conclude(folder: SweepFolder, stopped_by: int | None, shared: bool) -> dict[str, Any]:

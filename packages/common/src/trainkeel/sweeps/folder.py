@@ -43,6 +43,9 @@ class SweepFolder:
     def _outcome(self, number: int) -> Path:
         return self.path / "outcomes" / f"{trial_name(number)}.json"
 
+    def _lock(self, number: int, kind: str) -> Path:
+        return self.path / "locks" / f"{trial_name(number)}.{kind}"
+
     def find_plan(self) -> Plan | None:
         """Return the plan, or None if a new sweep may start here. Refuse a folder that belongs to something else."""
         # The plan is written first and looked for last, so a sweep that starts meanwhile is not taken for a stranger.
@@ -99,12 +102,26 @@ class SweepFolder:
                 self._outcome(number).unlink()
 
     def never_trained(self, plan: Plan) -> bool:
-        """Return whether every trial has failed before it made a run folder, as with a wrong path to the data."""
-        for number in range(plan.size):
-            outcome = self.read_outcome(number)
-            if outcome is None or outcome.status != "failed" or self.run(number).exists():
-                return False
-        return True
+        """Return whether the sweep holds nothing but failures without a run folder, as with a wrong path to the data.
+
+        It may have been stopped before all trials had their turn, but no trial may be running.
+        """
+        numbers = range(len(plan.trials))
+        if any(self.run(number).exists() for number in numbers):
+            return False
+        statuses = {outcome.status for outcome in map(self.read_outcome, numbers) if outcome}
+        return statuses == {"failed"} and not any(map(self._is_claimed, numbers))
+
+    def has_ended(self, plan: Plan) -> bool:
+        """Return whether every trial has an outcome."""
+        return all(self._outcome(number).exists() for number in range(plan.size))
+
+    def _is_claimed(self, number: int) -> bool:
+        if not self._lock(number, "claim").exists():
+            return False
+        if claim := self.try_lock(number, "claim"):
+            claim.close()
+        return claim is None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -116,7 +133,7 @@ class SweepFolder:
 
     def try_lock(self, number: int, kind: str) -> IO[bytes] | None:
         """Take one of a trial's locks, or return None if it is taken. It lasts while any process has the file open."""
-        path = self.path / "locks" / f"{trial_name(number)}.{kind}"
+        path = self._lock(number, kind)
         path.parent.mkdir(exist_ok=True)
         file = path.open("ab")
         try:

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainkeel.config.schema import _literal
@@ -16,14 +15,17 @@ RANGE = re.compile(rf"({NUMBER})\.\.({NUMBER})(:.*)?")
 
 
 class Range(NamedTuple):
-    """The numbers from `low` to `high`, both included, which a search draws on a linear or a logarithmic scale."""
+    """The numbers from `low` to `high`, both included, which a search draws on a linear or a logarithmic scale.
+
+    The ends are ints only if both were written as such, which decides the type of a key that declares none.
+    """
 
     low: float
     high: float
     log: bool
 
     def __str__(self) -> str:
-        return f"{self.low!r}..{self.high!r}" + (":log" if self.log else "")
+        return f"{self.low:.15g}..{self.high:.15g}" + (":log" if self.log else "")
 
 
 Space = dict[str, list[str] | Range]
@@ -66,6 +68,8 @@ def _read_range(key: str, found: re.Match[str]) -> Range:
         raise UserError(f"--vary {key}={found[0]}: a range goes from a lower to a higher finite number")
     if span.log and span.low <= 0:
         raise UserError(f"--vary {key}={found[0]}: a logarithmic range must start above 0")
+    if all(end.lstrip("+-").isdecimal() for end in found.group(1, 2)):
+        return Range(int(span.low), int(span.high), span.log)
     return span
 
 
@@ -87,14 +91,24 @@ def _split(key: str, text: str) -> list[str]:
 def as_text(value: Any) -> str:
     """Write a Python value as the text of an override that gives a key that value."""
     try:
-        return str(_literal(value)) if isinstance(value, str | Path) else to_json(_literal(value))
+        plain = _spell_non_finite(_literal(value))
+        return plain if isinstance(plain, str) else to_json(plain)
     except TypeError:
         problem = "cannot be passed to a trial's process; name your code as module:factory"
         raise UserError(f"an object of type {type(value).__name__} {problem}") from None
 
 
+def _spell_non_finite(value: Any) -> Any:
+    """Replace infinities and NaN by their names, since JSON would turn them into null."""
+    if isinstance(value, dict):
+        return {key: _spell_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_spell_non_finite, value))
+    return repr(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def landmarks(values: list[str] | Range) -> list[str]:
     """Return the values that are checked before a sweep starts: all of a list, or the two ends of a range."""
     if isinstance(values, Range):
-        return [repr(end).removesuffix(".0") for end in (values.low, values.high)]
+        return [repr(values.low), repr(values.high)]
     return values

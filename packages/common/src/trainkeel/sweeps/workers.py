@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import IO
 
 from trainkeel.io.text import read_json
+from trainkeel.notebook.bar import CellBar
+from trainkeel.notebook.kernel import notebook_shell
 from trainkeel.signals import Signals
 from trainkeel.sweeps import outcomes
 from trainkeel.sweeps.devices import Environment
@@ -62,6 +64,8 @@ class Workers:
         self._outcomes: dict[int, Outcome] = {}
         self._out_of_time: set[int] = set()
         self._exits: Counter[tuple[int, int]] = Counter()  # By trial and exit status.
+        # A terminal gets a line for each trial instead. A notebook shows no such lines.
+        self._bar = None if notebook_shell() is None else CellBar(folder.path.name, self._size)
 
     def run(self) -> int | None:
         """Run the trials. After Ctrl-C or SIGTERM, let those that are running save, and return that signal's number."""
@@ -75,7 +79,10 @@ class Workers:
                         if not self._running:
                             return signals.received[0]
                     elif len(self._running) < len(self.environments) and time.monotonic() >= look_at:
-                        if not self._start_trials() and not self._running:
+                        worth_waiting = self._start_trials()
+                        if self._bar:
+                            self._bar.update(len(self._outcomes), f"{len(self._outcomes)}/{self._size} trials")
+                        if not worth_waiting and not self._running:
                             return None
                         look_at = time.monotonic() + LOOK_AGAIN_SECONDS
                     time.sleep(POLL_SECONDS)
