@@ -14,7 +14,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _plain_logging():
-    """A command that ran in this process has pointed the loggers at standard error, away from caplog."""
+    """Let caplog see every package's notes, whatever an earlier test has done to the loggers."""
     for name in ("trainkeel", "tokenizer_train", "mdn_jax", "rl_tools", "lsgm_utils", "layered_flux"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [], True

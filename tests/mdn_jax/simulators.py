@@ -9,6 +9,8 @@ import numpy as np
 
 import mdn_jax
 
+PREALLOCATE = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE")
+
 
 def fragile():
     def simulator(rng, theta):
@@ -51,3 +53,8 @@ def triangle():
         ["unit", "unit"],
         batched=True,
     )
+
+
+def gpu_memory_policy():
+    """Each x says whether JAX was told, by the time this module was imported, to take GPU memory only as needed."""
+    return mdn_jax.Task(lambda rng: rng.random(1), lambda rng, theta: [float(PREALLOCATE == "false")])

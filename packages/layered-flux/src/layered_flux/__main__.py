@@ -14,6 +14,7 @@ from trainkeel.commands import (
     add_allow_code,
     add_checkpoint,
     add_config_files,
+    add_count,
     add_import_paths,
     add_overrides,
     calling,
@@ -27,6 +28,11 @@ def _decompose(args: Namespace) -> dict[str, Any]:
     results: dict[str, Any] = _call("decompose")(args)
     args.status = 1 if results["failed"] else 0
     return results
+
+
+def _add_first(parser: ArgumentParser, description: str, default: int) -> None:
+    """Add `--first`. Its twin `--start` fails under torchrun, which takes it for an abbreviation of its own."""
+    parser.add_argument("--first", "--start", dest="start", metavar="N", type=int, default=default, help=description)
 
 
 def _add_offload(parser: ArgumentParser) -> None:
@@ -55,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--seed", type=int, help="default: the model's run.seed")
     parser.add_argument("--box-size", metavar="N", type=int, help="the boxes are for an N×N canvas, not the picture")
     parser.add_argument("--image-dir", metavar="DIR", help="where a JSONL file's images are; default: beside it")
-    parser.add_argument("--start", metavar="N", type=int, default=1, help="the first request to do, counted from 1")
+    _add_first(parser, "the first request to do, counted from 1", 1)
     parser.add_argument("--end", metavar="N", type=int, help="the last request to do")
     add_checkpoint(parser)
     _add_offload(parser)
@@ -66,8 +72,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     parser = cli.add("synth", _call("synth"), "generate layered designs")
     parser.add_argument("--out", metavar="DIR", required=True, help="where to write one sample folder for each design")
-    parser.add_argument("--n", type=int, help="the number of designs (default: synth.count)")
-    parser.add_argument("--start", metavar="INDEX", type=int, default=0, help="the first design's index (default: 0)")
+    add_count(parser, "the number of designs (default: synth.count)")
+    _add_first(parser, "the first design's index (default: 0)", 0)
     parser.add_argument("--sheet", metavar="FILE", help="also show the first few designs in this .png")
     parser.add_argument("--preset", metavar="NAME", help="generate the kind of design that this preset trains on")
     add_config_files(parser)

@@ -4,6 +4,7 @@ from .cli import calling as calling
 from .flags import add_allow_code as add_allow_code
 from .flags import add_checkpoint as add_checkpoint
 from .flags import add_config_files as add_config_files
+from .flags import add_count as add_count
 from .flags import add_import_paths as add_import_paths
 from .flags import add_overrides as add_overrides
 from .flags import add_seed as add_seed

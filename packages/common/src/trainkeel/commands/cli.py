@@ -9,8 +9,8 @@ import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn, TextIO, cast
@@ -19,6 +19,7 @@ from trainkeel.commands.flags import add_checkpoint, add_config_files, add_overr
 from trainkeel.commands.streams import Forgiving, silence
 from trainkeel.errors import RunError, UserError, suggestion
 from trainkeel.io.atomic import to_json
+from trainkeel.scopes import assigned
 
 Handler = Callable[[argparse.Namespace], Any]
 TRAINING = ("preset", "config", "overrides")
@@ -199,23 +200,33 @@ class CommandLine:
         Returns:
             The exit status: 0 on success, 1 if a run cannot continue, 2 for bad input, or 128 plus a signal's number.
         """
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot spell is no failure.
-        warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Our own limit is lower than Pillow's.
         is_main = os.environ.get("RANK", "0") == "0"
-        for name in ("trainkeel", self.program.replace("-", "_")):
-            logger = logging.getLogger(name)
-            logger.handlers, logger.propagate = [_StandardError()], False
-            logger.setLevel(logging.INFO if is_main else logging.ERROR)
-        try:
-            with redirect_stderr(cast(TextIO, Forgiving(sys.stderr))):
-                return self._run(list(sys.argv[1:] if argv is None else argv), is_main)
-        finally:
-            for stream in (sys.stdout, sys.stderr):
-                try:
-                    stream.flush()
-                except OSError:
-                    silence(stream)
+        with self._terminal_output(is_main):
+            try:
+                with redirect_stderr(cast(TextIO, Forgiving(sys.stderr))):
+                    return self._run(list(sys.argv[1:] if argv is None else argv), is_main)
+            finally:
+                for stream in (sys.stdout, sys.stderr):
+                    try:
+                        stream.flush()
+                    except OSError:
+                        silence(stream)
+
+    @contextmanager
+    def _terminal_output(self, is_main: bool) -> Iterator[None]:
+        """Set up logging, warnings and standard output for a terminal, inside a block."""
+        with warnings.catch_warnings(), ExitStack() as stack:
+            warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Our own limit is lower than Pillow's.
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                stack.callback(sys.stdout.reconfigure, errors=sys.stdout.errors)
+                sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale cannot spell is no failure.
+            for name in ("trainkeel", self.program.replace("-", "_")):
+                logger = logging.getLogger(name)
+                stack.enter_context(assigned(logger, "handlers", [_StandardError()]))
+                stack.enter_context(assigned(logger, "propagate", False))
+                stack.callback(logger.setLevel, logger.level)
+                logger.setLevel(logging.INFO if is_main else logging.ERROR)
+            yield
 
     def _run(self, argv: list[str], is_main: bool) -> int:
         debug = False

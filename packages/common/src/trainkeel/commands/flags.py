@@ -27,6 +27,12 @@ def add_weights(parser: ArgumentParser, auto: str, flag: str = "--weights") -> A
     return parser
 
 
+def add_count(parser: ArgumentParser, description: str, default: int | None = None) -> ArgumentParser:
+    """Add `--count`, as `n`. Its twin `--n` fails under torchrun, which takes it for an abbreviation of its own."""
+    parser.add_argument("--count", "--n", dest="n", metavar="N", type=int, default=default, help=description)
+    return parser
+
+
 def add_seed(parser: ArgumentParser) -> ArgumentParser:
     """Add `--seed`, with the default 0."""
     parser.add_argument("--seed", type=int, default=0, help="the random seed (default: 0)")

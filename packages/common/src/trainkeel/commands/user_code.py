@@ -5,11 +5,13 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from trainkeel.errors import UserError
+from trainkeel.scopes import until_call_ends
 
 PYTHON_OBJECT = "<python object>"  # What a saved config names in place of an object that a caller passed.
 
@@ -20,9 +22,20 @@ def is_factory(name: str) -> bool:
 
 
 def search_current_folder() -> None:
-    """Add the current folder to the import path for good, so that spawned workers also find the user's modules."""
+    """Add the current folder to the import path until the command ends, so that its workers find the modules too.
+
+    Outside a command it stays there, since the objects that the caller gets may import more or go to workers later.
+    """
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
+        removal = ExitStack()
+        removal.callback(_stop_searching, here)
+        until_call_ends(removal)
+
+
+def _stop_searching(folder: str) -> None:
+    if folder in sys.path:
+        sys.path.remove(folder)
 
 
 def find_factory(name: str, key: str) -> Callable[..., Any]:

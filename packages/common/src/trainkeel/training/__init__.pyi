@@ -5,3 +5,4 @@ from .process import wants_interruption as wants_interruption
 from .run import refuse_busy as refuse_busy
 from .workers import end_with_parent as end_with_parent
 from .workers import kill_group as kill_group
+from .workers import sharing_gpus as sharing_gpus

@@ -1,13 +1,28 @@
-"""Ends worker processes, and the programs that they start, when their parent ends."""
+"""Starts worker processes so that they can share a GPU, and ends them and their programs with their parent."""
 
 import multiprocessing
 import os
 import signal
 import subprocess
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.process import BaseProcess
 
+from trainkeel.scopes import default_variable
+
+_starting = threading.Lock()  # The threads of a process share its environment.
 _watchdog: subprocess.Popen[bytes]  # A worker keeps this, since Python warns if a running process is dropped.
+
+
+@contextmanager
+def sharing_gpus() -> Iterator[None]:
+    """Make JAX take GPU memory as it needs it, instead of 75% at once, in the workers that start inside this block.
+
+    A worker could not set this itself, since importing the user's module may start JAX before any of our code runs.
+    """
+    with _starting, default_variable("XLA_PYTHON_CLIENT_PREALLOCATE", "false"):
+        yield
 
 
 def end_with_parent(grace_seconds: int = 0) -> None:

@@ -80,12 +80,12 @@ def decompose(
         raise UserError("decompose needs out, the folder for the results")
     formats = _checked_formats(formats)
     if start < 1 or (end is not None and end < start) or (box_size is not None and box_size < 1):
-        raise UserError("--start and --box-size must be at least 1, and --end at least --start")
+        raise UserError("--first and --box-size must be at least 1, and --end at least --first")
     requests = read_requests(source, image_dir, out)
     single = requests[0].image == Path(source)
     requests = requests[start - 1 : end]
     if not requests:
-        raise UserError(f"--start {start} is past the last request in {source}")
+        raise UserError(f"--first {start} is past the last request in {source}")
     if box_size and boxes is None and all(request.boxes is None for request in requests):
         raise UserError("--box-size has no effect without boxes")
     requests = _with_defaults(requests, boxes, prompt, source)

@@ -58,7 +58,7 @@ def synth(
         raise UserError(f"{idle[0]} has no effect on synth; only synth. keys have")
     n = settings.synth.count if n is None else n
     if n < 1 or start < 0:
-        raise UserError(f"--n must be at least 1 and --start at least 0, got {n} and {start}")
+        raise UserError(f"--count must be at least 1 and --first at least 0, got {n} and {start}")
     inputs = input_paths(settings)
     out = check_output(out, folder=True, inputs=inputs)
     sheet = sheet and check_output(sheet, ".png", inputs=inputs)

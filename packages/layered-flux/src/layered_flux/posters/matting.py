@@ -13,6 +13,7 @@ from layered_flux.designs.pictures import size_of
 from layered_flux.posters.image_ops import resize
 from layered_flux.posters.network_inputs import COORDINATES, MAX_ZOOM, Crop, cues_of
 from layered_flux.posters.networks import LOGITS, Coarse, Matting
+from layered_flux.posters.sampling import sample_at
 
 TILE, HALO = 80, 8  # The fine stage runs on square tiles, each with a border for its receptive field.
 TILES_AT_ONCE = 4  # So few stay in the processor's cache.
@@ -85,7 +86,7 @@ def _sharpened(matting: Matting, crop: Crop, coarse: Coarse) -> Tensor:
         details = np.stack([crop.detail((x - HALO, y - HALO, x + TILE + HALO, y + TILE + HALO)) for x, y in batch])
         places = (steps.new_tensor(batch)[:, None, None] + offsets) / size * 2 - 1
         guide = coarse.guide.expand(len(batch), -1, -1, -1)
-        guide = F.grid_sample(guide, places, padding_mode="border", align_corners=False)
+        guide = sample_at(guide, places)
         tiles = matting.fine(torch.from_numpy(details).to(logits.device), guide)[:, HALO:-HALO, HALO:-HALO]
         for (x, y), tile in zip(batch, tiles, strict=True):
             logits[y : y + TILE, x : x + TILE] = tile[: height - y, : width - x]

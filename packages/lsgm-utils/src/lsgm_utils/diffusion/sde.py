@@ -177,7 +177,9 @@ class SDE(ABC):
             ValueError: If `check` refuses the settings.
         """
         self.check(mode, time_eps)
-        x = u if u.is_mps else u.double()  # Near t = 1, σ² is too close to its limit for float32.
+        if u.is_mps:  # Apple's GPUs have neither float64 nor the inverse of the normal CDF.
+            return Times(*(values.to(u.device) for values in self.importance_sample(u.cpu(), mode, time_eps)))
+        x = u.double()  # Near t = 1, σ² is too close to its limit for float32.
         if mode.endswith("_uniform") or mode == "rescale_iw":
             t = time_eps + (1 - time_eps) * x
             inverse_r = torch.full_like(x, 1 - time_eps)

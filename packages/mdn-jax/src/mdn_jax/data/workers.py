@@ -12,7 +12,7 @@ from typing import Any
 
 from mdn_jax.data.tasks import Outcome, Task
 from trainkeel.errors import RunError, UserError
-from trainkeel.training import end_with_parent, kill_group
+from trainkeel.training import end_with_parent, kill_group, sharing_gpus
 
 Source = Task | Callable[[], Task]
 Chunk = tuple[range, list[Outcome]]
@@ -85,7 +85,9 @@ class _Worker:
             if (pool := self.pool) is None:
                 context = multiprocessing.get_context("spawn")
                 self.pool = pool = ProcessPoolExecutor(1, context, _start_worker, (self.source,))
-                pool.submit(os.getpid).result()  # Starting up is not part of a row's time.
+                with sharing_gpus():
+                    started = pool.submit(os.getpid)
+                started.result()  # Starting up is not part of a row's time.
             future = pool.submit(function, *args)
             if wait([future], seconds).done:
                 return future.result()

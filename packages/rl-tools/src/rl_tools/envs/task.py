@@ -7,6 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from operator import itemgetter
@@ -23,6 +24,7 @@ from rl_tools.models.observations import Observations
 from rl_tools.spaces.actions import Actions
 from rl_tools.spaces.masks import FLAT_MASK, MASK, find_mask, read_mask
 from trainkeel.errors import UserError, suggestion
+from trainkeel.scopes import default_variable
 from trainkeel.training import WorkerLost
 
 log = logging.getLogger(__name__)
@@ -138,9 +140,10 @@ class Task:
 
     def frame(self) -> Any:
         """Return an RGB picture of the present state, or None if the environment draws none."""
-        if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
-            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Otherwise pygame prints that it finds no screen.
-        return self.env.render() if self.env.render_mode == "rgb_array" else None
+        headless = sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys()
+        # Without a driver, pygame prints that it finds no screen.
+        with default_variable("SDL_VIDEODRIVER", "dummy") if headless else nullcontext():
+            return self.env.render() if self.env.render_mode == "rgb_array" else None
 
     def close(self) -> None:
         if not self._borrowed:

@@ -15,7 +15,7 @@ import cloudpickle
 
 from rl_tools.envs.task import Calls, TaskGroup
 from trainkeel.errors import RunError, UserError
-from trainkeel.training import WorkerLost, end_with_parent, kill_group
+from trainkeel.training import WorkerLost, end_with_parent, kill_group, sharing_gpus
 
 log = logging.getLogger(__name__)
 CLOSING_SECONDS = 10
@@ -46,7 +46,8 @@ class Worker:
         context = multiprocessing.get_context("spawn")  # A fork would inherit the trainer's threads and its GPU.
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, cloudpickle.dumps(environments)))
-        self.process.start()
+        with sharing_gpus():
+            self.process.start()
         theirs.close()
         self._killed = False
 

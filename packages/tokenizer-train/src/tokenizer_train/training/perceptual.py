@@ -1,6 +1,7 @@
 """Perceptual losses: LPIPS-VGG (Zhang et al., 2018), and the distances between a classifier's features or logits."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,23 @@ IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "input_
 
 def _import_optional(module: str) -> Any:
     return import_extra(module, "tokenizer-train", "perceptual")
+
+
+def _resize(images: Tensor, size: Sequence[int]) -> Tensor:
+    if images.is_cpu or not torch.are_deterministic_algorithms_enabled():
+        return F.interpolate(images, size, mode="bilinear", antialias=True)
+    return _resize_by_matmuls(images, size)  # Antialiasing has no deterministic gradient on a GPU.
+
+
+def _resize_by_matmuls(images: Tensor, size: Sequence[int]) -> Tensor:
+    """Resize each axis with a matrix [new, old], which is the resized identity."""
+
+    def matrix(old: int, new: int) -> Tensor:
+        identity = torch.eye(old, device=images.device)[None, None]
+        weights: Tensor = F.interpolate(identity, (new, old), mode="bilinear", antialias=True)
+        return weights[0, 0].to(images.dtype)
+
+    return matrix(images.shape[-2], size[0]) @ images @ matrix(images.shape[-1], size[1]).T
 
 
 class Lpips(nn.Module):
@@ -58,7 +76,7 @@ class LogitDistance(nn.Module):
         return (self._logits(a) - self._logits(b)).square().mean(1)
 
     def _logits(self, images: Tensor) -> Tensor:
-        x = F.interpolate(images / 2 + 0.5, self.size, mode="bilinear", antialias=True)
+        x = _resize(images / 2 + 0.5, self.size)
         logits: Tensor = self.network((x - self.mean) / self.std)
         return logits.float()
 

@@ -27,14 +27,23 @@ def control_group() -> Any:
 
 @cache
 def join(cpu: bool) -> torch.device:
-    """Join the other ranks, and return this rank's device."""
+    """Join the other ranks for the rest of this process, and return this rank's device."""
     from accelerate import PartialState
+    from accelerate.utils import check_cuda_p2p_ib_support
 
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and not dist.is_initialized():
-        store, rank, size = next(dist.rendezvous("env://"))
-        fresh = dist.PrefixStore(_attempt_name(store, rank, size), store)
-        dist.init_process_group("gloo" if cpu else "nccl", store=fresh, rank=rank, world_size=size)
-    state = PartialState(cpu=cpu)  # Without `cpu`, every rank of a CPU job believes that it is alone.
+    if not cpu and not check_cuda_p2p_ib_support():
+        # RTX 4000 cards with old drivers hang in these transports. `accelerate launch` turns them off too.
+        for name in ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE"):
+            os.environ.setdefault(name, "1")
+    try:
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and not dist.is_initialized():
+            store, rank, size = next(dist.rendezvous("env://"))
+            fresh = dist.PrefixStore(_attempt_name(store, rank, size), store)
+            dist.init_process_group("gloo" if cpu else "nccl", store=fresh, rank=rank, world_size=size)
+        state = PartialState(cpu=cpu)  # Without `cpu`, every rank of a CPU job believes that it is alone.
+    except (NotImplementedError, ValueError, dist.DistError) as error:
+        cause = str(error).partition("\n")[0]  # A C++ stack trace may follow.
+        raise RunError(f"this process cannot join the other ranks: {cause}") from error
     if state.num_processes != int(os.environ["WORLD_SIZE"]):
         raise RunError(f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {state.num_processes} processes have joined")
     atexit.register(_leave, state, cpu)

@@ -2,12 +2,12 @@
 
 from argparse import ArgumentParser
 
-from trainkeel.commands.flags import add_allow_code, add_seed
+from trainkeel.commands.flags import add_allow_code, add_count, add_seed
 
 
 def add_sample_flags(parser: ArgumentParser) -> ArgumentParser:
-    """Add `--n`, `--out` and `--seed` to a `sample` command."""
-    parser.add_argument("--n", type=int, default=64, help="how many images to draw (default: 64)")
+    """Add `--count`, `--out` and `--seed` to a `sample` command."""
+    add_count(parser, "how many images to draw (default: 64)", 64)
     parser.add_argument("--out", metavar="FILE", required=True, help="a .png grid or an .npz")
     return add_seed(parser)
 
@@ -19,9 +19,9 @@ def add_class_flag(parser: ArgumentParser) -> ArgumentParser:
 
 
 def add_reconstruct_flags(parser: ArgumentParser) -> ArgumentParser:
-    """Add `--out`, `--n`, `--source`, `--split` and `--allow-code` to a `reconstruct` command."""
+    """Add `--out`, `--count`, `--source`, `--split` and `--allow-code` to a `reconstruct` command."""
     parser.add_argument("--out", metavar="FILE", required=True, help="a .png of pairs, or an .npz")
-    parser.add_argument("--n", type=int, help="the most images to use (default: 32 for a .png, else all)")
+    add_count(parser, "the most images to use (default: 32 for a .png, else all)")
     return add_image_source(parser, "test")
 
 
@@ -50,7 +50,7 @@ def add_inpaint_flags(parser: ArgumentParser) -> ArgumentParser:
     parser.add_argument("--mask", required=True, help=masks)
     parser.add_argument("--out", metavar="FILE", required=True, help="a .png with a row for each picture, or an .npz")
     parser.add_argument("--completions", metavar="K", type=int, default=4, help="for each picture (default: 4)")
-    parser.add_argument("--n", type=int, help="the most pictures to use (default: 16 for a .png, else all)")
+    add_count(parser, "the most pictures to use (default: 16 for a .png, else all)")
     return add_image_source(add_seed(add_full_size(parser)), "test")
 
 

@@ -21,7 +21,7 @@ def check_image_file(
     """Return `out` as a path, if `count` images of this shape can be written there without harm to the `inputs`."""
     path = None if out is None else check_output(out, ".npz", ".png", inputs=inputs)
     if path and path.suffix.lower() == ".png" and count * int(np.prod(shape)) > MAX_GRID_VALUES:
-        raise UserError(f"{path}: {count} images are too many for one picture; write an .npz, or lower --n")
+        raise UserError(f"{path}: {count} images are too many for one picture; write an .npz, or lower --count")
     return path
 
 

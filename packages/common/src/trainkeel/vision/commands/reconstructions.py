@@ -22,9 +22,9 @@ GRID_IMAGES = 32  # The default number of images for a .png.
 
 
 def check_reconstruct_request(out: PathLike | None, n: int | None, inputs: Iterable[object]) -> Path | None:
-    """Check `--n` and `--out` before any work is done, and return `out` as a path."""
+    """Check `--count` and `--out` before any work is done, and return `out` as a path."""
     if n is not None and n < 1:
-        raise UserError(f"--n must be at least 1, got {n}")
+        raise UserError(f"--count must be at least 1, got {n}")
     return None if out is None else check_output(out, ".npz", ".png", inputs=without_built_in(inputs))
 
 

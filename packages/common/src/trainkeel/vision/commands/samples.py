@@ -22,9 +22,9 @@ MAX_DISPLAYED = 64  # A notebook stores its pictures, so it shows only the first
 
 
 def check_sample_count(count: int) -> None:
-    """Refuse a value of `--n` that is out of range."""
+    """Refuse a value of `--count` that is out of range."""
     if not 1 <= count <= MAX_SAMPLES:
-        raise UserError(f"--n must be from 1 to {MAX_SAMPLES:,}, got {count}")
+        raise UserError(f"--count must be from 1 to {MAX_SAMPLES:,}, got {count}")
 
 
 def seeded_batches(count: int, seed: int, batch_size: int, runtime: Runtime) -> Iterator[tuple[slice, torch.Generator]]:

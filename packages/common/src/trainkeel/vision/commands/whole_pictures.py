@@ -26,7 +26,7 @@ def reconstruct_pictures(
 ) -> dict[str, Any]:
     """Encode and decode at most `n` pictures whole, and write them. Return the means of `psnr` and `bits_per_pixel`."""
     if n is not None and n < 1:
-        raise UserError(f"--n must be at least 1, got {n}")
+        raise UserError(f"--count must be at least 1, got {n}")
     indices = Subset(images, n).indices.tolist()
     files = file_names(
         [images.item_name(index) for index in indices], picture_suffix(codec.shape[0], images.intensity_range)

@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import os
-import zipfile
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -13,8 +12,9 @@ from typing import IO, Any
 import numpy as np
 
 from trainkeel.errors import UserError, suggestion
-from trainkeel.io.archives import open_zip, read_member, reading, zip_members
+from trainkeel.io.archives import open_zip, reading, zip_members
 from trainkeel.io.text import decode_text, read_text
+from trainkeel.io.zip_index import ZipIndex
 from trainkeel.vision.formats.header import Header
 from trainkeel.vision.formats.image_file import decode, read_header
 from trainkeel.vision.formats.limits import MAX_IMAGE_BYTES
@@ -141,13 +141,12 @@ class SingleFile(FileStore):
 
 
 class ZipStore(LabelledFolder):
-    """The images below the folder `inner` of a zip archive. Each process reads through a handle of its own."""
+    """The images below the folder `inner` of a zip archive. Its directory is parsed once, and not by workers."""
 
     def __init__(self, path: Path, inner: str, channels: int | None) -> None:
         self.path = path.absolute()
-        self._handle: tuple[int, zipfile.ZipFile] | None = None
-        with reading(path, "a zip archive"):
-            members = {name: info for name, info in zip_members(self._archive(), path).items() if not is_ignored(name)}
+        with reading(path, "a zip archive"), open_zip(path) as archive:
+            members = {name: info for name, info in zip_members(archive, path).items() if not is_ignored(name)}
         tops = {name.partition("/")[0] for name in members}
         if not inner and len(tops) == 1 and tops.isdisjoint(members):
             inner = tops.pop()  # Zipping a folder wraps its content in its name.
@@ -159,28 +158,29 @@ class ZipStore(LabelledFolder):
         self.tables = label_tables(inside)
         names = select_images(inside, str(path / inner), (*LABEL_FILES, *self.tables))
         super().__init__(str(path / inner), names, [inside[name].file_size for name in names], channels)
-        self.members = [inside[name].filename for name in names]
-        warn_of_repeats(filter(set(self.members).__contains__, self._archive().namelist()), str(path))
+        used = {inside[name].filename for name in names}
+        warn_of_repeats(filter(used.__contains__, archive.namelist()), str(path))
         self._given_path, self._inner = path, PurePosixPath(inner)
-        self._others = {name.lower(): (name, info) for name, info in members.items() if suffix(name) not in READABLE}
+        others = [name for name in members if suffix(name) not in READABLE]
+        with reading(path, "a zip archive"):
+            self._index = ZipIndex(path, archive, [*map(inside.__getitem__, names), *map(members.__getitem__, others)])
+        self._others = {
+            name.lower(): (name, row, members[name].file_size) for row, name in enumerate(others, len(names))
+        }
 
     def _find(self, name: str, parents: int) -> tuple[str, str] | None:
         for folder in [self._inner, *self._inner.parents][: parents + 1]:
             if found := self._others.get(str(folder / name).lower()):
-                spelling, info = found
+                spelling, row, size = found
                 where = str(self._given_path / spelling)
-                with reading(where, "text"):
-                    return where, decode_text(read_member(self._archive(), info, where, MAX_LABEL_BYTES), where)
+                if size > MAX_LABEL_BYTES:
+                    raise UserError(f"{where} is larger than the limit of {MAX_LABEL_BYTES:,} bytes")
+                with reading(where, "text"), self._index.open(row) as file:
+                    return where, decode_text(file.read(size + 1), where)
         return None
 
     def open(self, index: int) -> IO[bytes]:
-        return self._archive().open(self.members[index])
-
-    def _archive(self) -> zipfile.ZipFile:
-        # A handle inherited through a fork shares its file position with the parent's.
-        if self._handle is None or self._handle[0] != os.getpid():
-            self._handle = os.getpid(), open_zip(self.path)
-        return self._handle[1]
+        return self._index.open(index)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_handle": None, "_others": {}}  # Workers read no labels.
+        return {**vars(self), "_others": {}}  # Workers read no labels.

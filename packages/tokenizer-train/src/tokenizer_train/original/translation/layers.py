@@ -13,11 +13,13 @@ from tokenizer_train.original.translation.translate import Translator, Values
 from tokenizer_train.original.translation.yaml_files import merge, split_override
 from trainkeel.config import Overrides, Sources, as_list, flatten, read_yaml
 from trainkeel.errors import UserError
+from trainkeel.scopes import restores_settings
 
 log = logging.getLogger(__name__)
 Translate = Callable[[Translator], Values]
 
 
+@restores_settings
 def translate_layers(
     sources: Sources, overrides: Overrides, translate: Translate, own_keys: set[str]
 ) -> tuple[list[Any], Overrides]:

@@ -1,16 +1,19 @@
 """Reading the original project's layered YAML into the DictConfig that its code expects."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import omegaconf
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
 
 from tokenizer_train.original.translation.arithmetic import calculate
 from trainkeel.config import Text, check_growth, infer_types, parse_value, read_yaml
 from trainkeel.errors import UserError
+from trainkeel.scopes import until_call_ends
 
 VERSION = tuple(map(int, omegaconf.__version__.split(".")[:2]))
 
@@ -51,10 +54,23 @@ def split_override(item: str) -> tuple[str, Any]:
     return key.strip(), parse_value(value, key) if value.startswith(("[", "{", "'", '"')) else Text(value)
 
 
+@contextmanager
+def _callers_resolver_restored() -> Iterator[None]:
+    resolvers = BaseContainer._resolvers  # OmegaConf has no public way to read a resolver.
+    before = resolvers.get("eval")
+    try:
+        yield
+    finally:
+        resolvers.pop("eval", None)
+        if before is not None:
+            resolvers["eval"] = before
+
+
 def merge(layers: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any]) -> DictConfig:
     """Merge the layers and then the overrides, with types guessed from the text."""
     # In OmegaConf 2.3, which the original pins, `register_resolver` is an older function with other arguments.
     register: Any = OmegaConf.register_new_resolver if VERSION < (2, 4) else OmegaConf.register_resolver
+    until_call_ends(_callers_resolver_restored())  # After `load_config`, ours must stay, since references are lazy.
     register("eval", calculate, replace=True)
     try:
         config = OmegaConf.merge({}, *(infer_types(dict(layer)) for layer in layers))
