@@ -1,71 +1,28 @@
 """How near each trainer's step comes to the machine's matrix-multiply rate, and where the rest of its time goes."""
 
-import math
 import statistics
 from collections import Counter
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
-from torch.utils.flop_counter import FlopCounterMode
 
 from tools.bench.harness import Row, Work, added_megabytes, device, in_turns, spread
 from tools.bench.trainers import KINDS, ready, stepper
+from trainkeel.doctor.frameworks.base import OTHER_SIDE, SIDE
+from trainkeel.doctor.frameworks.torch_flops import count_flops as count_flops
+from trainkeel.doctor.plan import find_plans, read_plan
 from trainkeel.torch.kernels import linear
 
 TARGETS = {"fp32": 0.8, "bf16": 0.5}  # Of the mid-size transformers.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-SIDE = {"cpu": 1024, "cuda": 8192}  # Of square matrices that reach the device's full rate.
-aten: Any = torch.ops.aten
 
 
-def _attention_flops(products: int, q: torch.Size, k: torch.Size, causal: bool) -> int:
-    """Count the necessary FLOPs only, without the masked half and the scores that the backward pass recomputes."""
-    return products * 2 * math.prod(q) * k[-2] // (2 if causal else 1)
+def _jax_flops(step: Work, trainer: Any) -> int:
+    from trainkeel.doctor.frameworks import jax_flops
 
-
-# Torch's counter leaves out CPU attention, oneDNN's matmuls and in-place ones. It passes shapes instead of tensors.
-UNCOUNTED = {
-    aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, v, p=0, causal=False, **_: _attention_flops(
-        2, q, k, causal
-    ),
-    aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda grad, q, k, *rest, **_: _attention_flops(
-        4, q, k, rest[4]
-    ),
-    torch.ops.mkldnn._linear_pointwise: lambda x, weight, *_, **__: 2 * math.prod(x) * weight[0],
-    aten.addmm_: lambda _, a, b, **__: 2 * math.prod(a) * b[-1],
-}
-
-
-def count_flops(work: Work) -> int:
-    # The math backend would also compute the masked scores, which the result does not need.
-    flash = mock.patch("trainkeel.torch.kernels.attention_backend.MAX_SCORES", 0)
-    with flash, FlopCounterMode(display=False, custom_mapping=UNCOUNTED) as counter:
-        work()
-    return int(counter.get_total_flops())
-
-
-def _jax_flops(trainer: Any) -> float:
-    """Return a step's FLOPs. XLA's cost analysis counts the scan's body only once, plus the validation pass."""
-    import jax
-
-    updater, flops = trainer.updaters["first"], list[float]()
-    advance = updater.advance
-
-    def analysed(*args: Any) -> Any:
-        learner, frozen, _, validation, _ = args
-        whole = jax.jit(updater._advance).lower(*args)
-        held_out = jax.jit(updater._validation_loss).lower(frozen | {"first": learner.average}, validation)
-        costs: list[Any] = [part.cost_analysis() for part in (whole, held_out)]
-        flops.extend(cost["flops"] for cost in costs)
-        return advance(*args)
-
-    updater.advance = analysed
-    trainer.step(1)
-    updater.advance = advance
-    return float((flops[0] - flops[1]) * trainer.timetable.updates + flops[1])
+    return jax_flops.count_flops(step, trainer, read_plan(find_plans()["mdn-jax"]).trainers["posterior"].jitted)
 
 
 def _kind_of(operator: str) -> str:
@@ -89,7 +46,7 @@ def breakdown(work: Work) -> Row:
 
 
 def share(name: str, size: str, precision: str) -> Row:
-    side = SIDE.get(device().type, 2048)
+    side = SIDE.get(device().type, OTHER_SIDE)
     a, b, out = torch.randn(3, side, side, dtype=DTYPES[precision], device=device())
 
     def products(multiply: Any) -> None:
@@ -99,7 +56,7 @@ def share(name: str, size: str, precision: str) -> Row:
     with ready(name, size, {"run.precision": precision}) as trainer:
         step = stepper(trainer)
         if name == "posterior":
-            flops, where = _jax_flops(trainer), {}
+            flops, where = _jax_flops(step, trainer), {}
         else:
             # Batches of designs differ in length, so the step that is counted is also the one that is timed.
             step = partial(trainer.step, 2) if name == "flux" else step

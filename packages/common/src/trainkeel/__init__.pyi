@@ -15,6 +15,7 @@ from .config.schema import require as require
 from .config.schema import to_dict as to_dict
 from .config.schema import to_yaml as to_yaml
 from .config.schema import within as within
+from .doctor.command import run_doctor as run_doctor
 from .errors import RunError as RunError
 from .errors import UserError as UserError
 from .logs.media import Histogram as Histogram

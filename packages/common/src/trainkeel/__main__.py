@@ -31,6 +31,22 @@ def _sweep(args: Namespace) -> Any:
     return results
 
 
+def _doctor(args: Namespace) -> Any:
+    from trainkeel.doctor.findings import format_findings
+
+    findings = trainkeel.run_doctor(args.packages, checks=args.checks, device=args.device)
+    args.status = 0 if findings["ok"] else 1
+    return findings if args.json else format_findings(findings)
+
+
+def _add_doctor_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("packages", nargs="*", metavar="PACKAGE", help="default: all that are installed")
+    kinds = "only train, verbs, agreement, bf16, graphs, resume, speed or compile; repeatable"
+    parser.add_argument("--check", dest="checks", metavar="NAME", action="append", default=[], help=kinds)
+    parser.add_argument("--device", default="auto", help="such as cpu, cuda or cuda:1 (default: auto)")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
 def _gpu_numbers(text: str) -> list[int]:
     try:
         return [int(number) for number in text.split(",")]
@@ -67,7 +83,7 @@ def _add_sweep_arguments(parser: ArgumentParser) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one verb and return its exit status."""
-    cli = CommandLine("trainkeel", "Look at training runs, and run many of them.")
+    cli = CommandLine("trainkeel", "Look at training runs, run many of them, and check a machine.")
     report = cli.add("report", _report, "write one self-contained HTML page; several runs are compared")
     report.add_argument("runs", nargs="+", metavar="DIR", type=Path, help="run folders, or folders that hold them")
     report.add_argument("--out", metavar="FILE", type=Path, help="default: report.html in DIR, or here for several")
@@ -77,6 +93,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     inspect.add_argument("path", metavar="DIR", type=Path, help="a run folder, a checkpoint or an export")
     inspect.add_argument("--json", action="store_true", help="print JSON instead of a table")
     _add_sweep_arguments(cli.add("sweep", _sweep, "train over a grid, over seeds or by a search"))
+    _add_doctor_arguments(cli.add("doctor", _doctor, "try every installed package on this machine's device"))
     return cli.main(argv)
 
 

@@ -1,0 +1,1 @@
+"""`trainkeel doctor`, which tries every installed package on the device at hand."""
