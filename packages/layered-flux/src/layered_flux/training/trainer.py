@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from layered_flux.config import TrainConfig
 from layered_flux.data.batches import batch_indices, noisy_batch
 from layered_flux.data.cache import ExampleCache
@@ -17,12 +19,13 @@ from layered_flux.evaluation.published_scores import NAMES, Scores, mean_scores,
 from layered_flux.formats.files import DesignFiles
 from layered_flux.formats.samples import Sample
 from layered_flux.models.inputs import Example
+from layered_flux.models.network import Network
 from layered_flux.models.tuning import TrainableLoras
 from layered_flux.stored import INFO, PART, Stored, dtype_of, new_model
 from layered_flux.synthesis.generator import DesignGenerator
 from layered_flux.training.updater import Updater
 from trainkeel.errors import UserError
-from trainkeel.logs import Image
+from trainkeel.logs import Image, phase
 from trainkeel.ranks import Ranks
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import Runtime, evaluating, mean_of, shard, start_from
@@ -47,6 +50,16 @@ def _check_layers(designs: Designs, slots: int) -> None:
         most, name = max(((len(sample.entries), str(sample.folder)) for sample in samples), default=(0, ""))
     if most > slots - FIRST_LAYER:
         raise UserError(f"{name} has up to {most} layers, but model.slots={slots} holds {slots - FIRST_LAYER}")
+
+
+def _used_first(network: Network) -> Iterator[nn.Parameter]:
+    """Yield the parameters that a forward pass uses before the backbone's blocks, in the order of their use."""
+    yield network.backbone.layer_pe
+    if network.adapter:
+        yield from network.adapter.parameters()
+    if network.head:
+        yield from network.head.image_embedder.parameters()
+        yield from network.head.box_embedder.parameters()
 
 
 class LayerTrainer(Trainer):
@@ -89,6 +102,7 @@ class LayerTrainer(Trainer):
         shards = shard(network, [block for trunk in trunks for block in trunk.blocks], runtime, loras)
 
         self.updater = Updater(PART, shards, config.optimizer, config.run.steps)
+        self.updater.overlap(config.accumulation, _used_first(shards))
         self.state = {**self.updater.state, PART: self.tuned or shards}
         self.identity = {"data.source": designs.fingerprint, "data.eval_source": held.fingerprint}
         if self.tuned:
@@ -137,8 +151,9 @@ class LayerTrainer(Trainer):
         size, chunks = self.share // config.accumulation, []
         for start in range(first, first + self.share, size):
             chunk = indices[start : start + size].tolist()
-            examples = [cache[index] for index in chunk] if cache else list(self._encode(chunk))
-            batch = noisy_batch(examples, seeds[start : start + size], config, self.model)
+            with phase("data wait"):
+                examples = [cache[index] for index in chunk] if cache else list(self._encode(chunk))
+                batch = noisy_batch(examples, seeds[start : start + size], config, self.model)
             with self.tuned.under_autocast() if self.tuned and config.run.precision == "bf16" else nullcontext():
                 with self.runtime.autocast():
                     loss = self._loss(*batch).mean()

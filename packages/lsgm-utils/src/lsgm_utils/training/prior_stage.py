@@ -249,7 +249,8 @@ class PriorStage(Stage):
         rest = sum_log_q(log_q) + cross_entropy_normal(latents[groups:])[0]
         if config.objective.vae == "joint" and "u for q" not in batch:
             prior_loss, cross_entropy = self._losses(self._eps, z, batch, shared_kl_coeff=coefficient)
-            torch.autograd.backward((reconstruction + coefficient * rest + prior_loss).mean() / config.accumulation)
+            loss = (reconstruction + coefficient * rest + prior_loss).mean()
+            self.updater.backward(loss / config.accumulation, updater)
         else:
             cross_entropy = self._losses(self._eps_for_vae, z, batch, for_q="u for q" in batch).cross_entropy
             updater.backward((reconstruction + coefficient * (rest + cross_entropy)).mean() / config.accumulation)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lsgm_utils.config import KLConfig, StageConfig
 from lsgm_utils.evaluation.monitor import Monitor
 from lsgm_utils.models.normalisation import running_statistics
+from lsgm_utils.models.prior import ScorePrior
 from lsgm_utils.models.vae import VAE
 from lsgm_utils.probability.tensors import Shape
 from lsgm_utils.stored import Stored
@@ -52,6 +53,12 @@ class Stage(BatchTrainer):
     def register_updaters(self, updaters: Sequence[Updater[Any]]) -> None:
         """Set the networks that each step updates, and build the guard and the run's state from them."""
         self.updaters = updaters
+        for updater in updaters:
+            # A score prior embeds its conditions first, but lists that embedding after its network.
+            embedding = updater.model.embedding if isinstance(updater.model, ScorePrior) else None
+            updater.overlap(
+                self._common.accumulation + updater.has_penalty, embedding.parameters() if embedding else ()
+            )
         buffers = [x for updater in updaters for x in running_statistics(updater.model)]
         self.guard = Guard(self._common.max_skipped, buffers, self.runtime)
         self.state = {"guard": self.guard, **{k: part for updater in updaters for k, part in updater.state.items()}}
@@ -80,15 +87,20 @@ class Stage(BatchTrainer):
         self.guard.begin()
         starts = range(0, self.rank_batch_size, self.micro_batch_size)
         chunks = ({name: x[start : start + self.micro_batch_size] for name, x in batch.items()} for start in starts)
-        values = mean_of([self.backward(chunk, step) for chunk in chunks])
-        for updater in self.updaters:
-            values |= updater.penalise(step)
+        if self.ranks.size == 1:  # Another order would round the sums differently, and so change existing runs.
+            values = mean_of([self.backward(chunk, step) for chunk in chunks]) | self._penalise(step)
+        else:  # The ranks exchange their gradients during the last backward pass, which should be a long one.
+            penalties = self._penalise(step)
+            values = mean_of([self.backward(chunk, step) for chunk in chunks]) | penalties
         norms = {f"{updater.name}/gradient_norm": updater.gather_gradients() for updater in self.updaters}
         skip, checked = self.guard.check(values | norms)
         logged = checked | self.before_update(step, skip)
         for updater, norm in zip(self.updaters, norms.values(), strict=True):
             logged[f"{updater.name}/lr"] = updater.update(step, norm, skip)
         return logged
+
+    def _penalise(self, step: int) -> dict[str, Tensor]:
+        return {name: value for updater in self.updaters for name, value in updater.penalise(step).items()}
 
     def _noise(self, step: int) -> dict[str, Tensor]:
         """Draw noise for the global batch, so that an example's does not depend on the number of ranks or chunks."""

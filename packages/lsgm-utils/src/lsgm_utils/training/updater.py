@@ -62,6 +62,11 @@ class Updater(BaseUpdater[M]):
     def state(self) -> Mapping[str, Part]:
         return {**super().state, **({f"{self.name}_spectral": self.spectral} if self.spectral else {})}
 
+    @property
+    def has_penalty(self) -> bool:
+        """Whether `penalise` makes a backward pass."""
+        return bool(self.spectral or self.gains)
+
     def penalise(self, count: int) -> dict[str, Tensor]:
         """Accumulate the regularisers' gradients for update number `count`, and return their values."""
         values = {}

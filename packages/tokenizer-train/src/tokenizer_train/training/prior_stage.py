@@ -73,6 +73,7 @@ class PriorStage(Stage):
         self._nats = runtime.compiled(self.prior.nats)
         sublayers = [layer for block in self.prior.ar_model.blocks for layer in (block.attn1, block.ffn)]
         self.updater = Updater("prior", shard(self.prior, sublayers, runtime), config.optimizer, config.planned_steps)
+        self.updater.overlap(config.accumulation)
         self.check_sampling(tokenizer)
         self.monitor = Monitor(config, runtime, validation, tokenizer.shape, config.eval.sample_reference)
         self.state = {"tokenizer": tokenizer, **self.updater.state}

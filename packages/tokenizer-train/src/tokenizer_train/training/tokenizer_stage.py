@@ -118,6 +118,8 @@ class TokenizerStage(Stage):
             updaters.append(Updater("prior", self.prior, config.prior_optimizer, totals["prior"]))
         if with_perceptual:
             self.perceptual = PerceptualLoss(config.loss, tokenizer.shape).to(device)
+        for updater in updaters:
+            updater.overlap(config.accumulation)
         self.updaters = {updater.name: updater for updater in updaters}
         self._quantize, self._render = runtime.compiled(tokenizer.quantize), runtime.compiled(tokenizer.render)
         books = {"codes": tokenizer.quantizer} if isinstance(tokenizer.quantizer, Quantizer | ResidualQuantizer) else {}

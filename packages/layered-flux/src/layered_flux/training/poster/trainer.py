@@ -23,7 +23,7 @@ from layered_flux.training.poster.examples import DesignExamples, Example
 from layered_flux.training.poster.losses import finder_losses, matting_losses
 from layered_flux.training.updater import Updater
 from trainkeel.errors import UserError
-from trainkeel.logs import Image
+from trainkeel.logs import Image, phase
 from trainkeel.seeding import batch_at, derive_seed, seed_globals
 from trainkeel.torch import Runtime, start_from
 from trainkeel.training import Trainer
@@ -99,13 +99,16 @@ class PosterTrainer(Trainer):
     def _batches(self, examples: Sequence[Example], key: str) -> Iterator[dict[str, Tensor]]:
         """Yield one batch for each shape that the array `key` has among the examples."""
         for shape in sorted({example[key].shape for example in examples}):
-            alike = [example for example in examples if example[key].shape == shape]
-            arrays = {name: np.stack([example[name] for example in alike]) for name in alike[0]}
-            yield {name: torch.from_numpy(array).to(self.runtime.device) for name, array in arrays.items()}
+            with phase("data wait"):
+                alike = [example for example in examples if example[key].shape == shape]
+                arrays = {name: np.stack([example[name] for example in alike]) for name in alike[0]}
+                batch = {name: torch.from_numpy(array).to(self.runtime.device) for name, array in arrays.items()}
+            yield batch
 
     def step(self, step: int) -> dict[str, Any]:
         """Accumulate both networks' gradients over batches of one shape each, update once, and return the losses."""
-        pages, layers = self._examples(step)
+        with phase("data wait"):
+            pages, layers = self._examples(step)
         totals: dict[str, Tensor] = {}
 
         def accumulate(losses: dict[str, Tensor], count: int) -> None:
