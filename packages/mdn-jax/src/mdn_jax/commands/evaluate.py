@@ -56,8 +56,7 @@ def evaluate(
     Args:
         path: A run folder, a checkpoint or an export.
         overrides: Keys under `data` and `eval`, `run.seed`, `run.device` and `run.deterministic`.
-            `data.task` or `data.source` names
-            other simulations to test on.
+            `data.task` or `data.source` names other simulations to test on.
         checkpoint: Which of a run's checkpoints to read: `best`, `last` or a step.
         weights: `raw` for the weights that the optimizer held, in place of the EMA weights.
         plots: A folder for the corner plot, the rank histograms and the coverage curve.
