@@ -69,7 +69,7 @@ def main() -> None:
     runtime = Runtime()
     folder = Path(runtime.on_main(tempfile.mkdtemp))
     data = np.random.default_rng(0).integers(256, size=(40, 28, 28, 3), dtype=np.uint8), np.arange(40) % 2
-    keys = {"batch_size": 16, "eval.images": 2, "eval.samples": 0, "eval.shown": 0, "run.device": "cpu"}
+    keys = {"batch_size": 8, "eval.images": 2, "eval.samples": 0, "eval.shown": 0, "run.device": "cpu"}
     tokenizer_train.train(folder / "tokenizer", preset="tiny", data=data, overrides=keys | {"run.steps": 1})
     keys |= {"model.layers": 8, "model.dim": 512, "model.heads": 8, "run.steps": 3, "run.profile": 1}
     tokenizer_train.train_prior(folder / "tokenizer", folder / "prior", data=data, overrides=keys)

@@ -18,7 +18,7 @@ from tokenizer_train.models.prior import Prior
 from tokenizer_train.stored import Stored, describe
 from tokenizer_train.training.finetune import read_networks, start_with_classes
 from tokenizer_train.training.stage import Stage
-from tokenizer_train.training.updater import Updater
+from tokenizer_train.training.updater import Updater, modulation_parameters
 from trainkeel.checkpoints import cached_rows
 from trainkeel.errors import UserError
 from trainkeel.seeding import seed_globals
@@ -73,7 +73,7 @@ class PriorStage(Stage):
         self._nats = runtime.compiled(self.prior.nats)
         sublayers = [layer for block in self.prior.ar_model.blocks for layer in (block.attn1, block.ffn)]
         self.updater = Updater("prior", shard(self.prior, sublayers, runtime), config.optimizer, config.planned_steps)
-        self.updater.overlap(config.accumulation)
+        self.updater.overlap(config.accumulation, modulation_parameters(self.prior))
         self.check_sampling(tokenizer)
         self.monitor = Monitor(config, runtime, validation, tokenizer.shape, config.eval.sample_reference)
         self.state = {"tokenizer": tokenizer, **self.updater.state}

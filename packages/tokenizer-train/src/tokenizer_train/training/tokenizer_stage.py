@@ -24,7 +24,7 @@ from tokenizer_train.training.gan import Adversary, adaptive_weight
 from tokenizer_train.training.perceptual import PerceptualLoss
 from tokenizer_train.training.restarts import CodeRestarts
 from tokenizer_train.training.stage import Stage
-from tokenizer_train.training.updater import Updater
+from tokenizer_train.training.updater import Updater, modulation_parameters
 from trainkeel.checkpoints import read_tree, write_tree
 from trainkeel.errors import UserError
 from trainkeel.seeding import seed_globals
@@ -119,7 +119,7 @@ class TokenizerStage(Stage):
         if with_perceptual:
             self.perceptual = PerceptualLoss(config.loss, tokenizer.shape).to(device)
         for updater in updaters:
-            updater.overlap(config.accumulation)
+            updater.overlap(config.accumulation, modulation_parameters(updater.model))
         self.updaters = {updater.name: updater for updater in updaters}
         self._quantize, self._render = runtime.compiled(tokenizer.quantize), runtime.compiled(tokenizer.render)
         books = {"codes": tokenizer.quantizer} if isinstance(tokenizer.quantizer, Quantizer | ResidualQuantizer) else {}

@@ -52,6 +52,12 @@ def get_linear_schedule_with_warmup_peak(
     )
 
 
+def modulation_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """Return the weights of all gains and gates, which a transformer computes before its first block."""
+    layers = {"adaln_1", "adaln_mlp", "gate1", "gate_mlp", "out_norm"}
+    return [p for key, p in model.named_parameters() if layers.intersection(key.split("."))]
+
+
 class Updater(BaseUpdater[M]):
     """One network's optimizers. The learning rate follows from the update's number, so it is not stored.
 

@@ -88,8 +88,8 @@ class Exchange:
         for p in self._parameters:
             if id(p) not in self._used:
                 p.grad = None
-        for p in used_on_any_rank(self._parameters):
-            p.grad = self._views[p]
+        for used in used_on_any_rank(self._parameters):
+            used.grad = self._views[used]
 
 
 class _Parameters(nn.Module):
@@ -107,7 +107,7 @@ class _Parameters(nn.Module):
         self.spare[0].backward()
 
     def forward(self) -> Any:
-        return _NoGradient.apply(*self._inputs)  # type: ignore[no-untyped-call]
+        return _NoGradient.apply(*self._inputs)
 
 
 class _NoGradient(torch.autograd.Function):

@@ -71,6 +71,7 @@ class Updater(Generic[M]):
         """Average the gradients during each update's last backward pass, with torch's DistributedDataParallel.
 
         Call this once on every rank, before training. It does nothing in a single process, or for a sharded model.
+        A compiled graph returns all of its gradients at once, so little overlaps with its backward pass.
 
         Args:
             passes: The number of calls of `backward` in an update. No gradient may be added after the last.
