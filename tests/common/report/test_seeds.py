@@ -12,6 +12,7 @@ from scipy.stats import sem
 from tests.common.report.test_report import HOSTILE, Page
 from tests.common.toys import Regression, train
 from trainkeel import UserError, write_report
+from trainkeel.report.curves import COLOURS, GREY
 from trainkeel.report.runs import read_runs
 from trainkeel.report.seeds import group_seeds
 
@@ -80,6 +81,16 @@ def test_the_mean_against_a_counter_covers_what_all_seeds_cover(tmp_path, drawn)
     assert np.abs(edge - 3 * x) == pytest.approx(sem(slopes) * x)
     assert max(line.get_xdata()[-1] for line in axes.lines) == 48  # The longest seed is still shown to its end.
     assert counter in base64.b64decode(page.images["score"].partition(",")[2]).decode()
+
+
+@pytest.mark.parametrize(("mode", "best"), [("max", range(11, 1, -1)), ("min", range(10))])
+def test_of_many_settings_only_the_best_have_colours(tmp_path, drawn, mode, best):
+    for n in range(12):
+        write_run(tmp_path / f"{n:02d}", 0, [{"step": 1, "loss": n}], about={"ranking": ["loss", mode]}, lr=n)
+    page = write_report(tmp_path).read_text()
+    lines = [(line.get_color(), line.get_ydata()[0]) for line in drawn[0].lines]
+    assert [colour for colour, _ in lines[:2]] == [GREY] * 2 and lines[2:] == list(zip(COLOURS, best, strict=True))
+    assert all(f'{colour}"></span>{n:02.0f}<' in page for colour, n in lines[2:]) and "The best 10 settings" in page
 
 
 def test_time_adds_up_the_logged_speeds(tmp_path, drawn):

@@ -11,12 +11,13 @@ from trainkeel.report.axis import Points, axis_label, series
 from trainkeel.report.seeds import Setting
 
 COLOURS = "#2563eb #ea580c #16a34a #dc2626 #9333ea #0891b2 #db2777 #65a30d #78716c #ca8a04".split()  # noqa: SIM905
+GREY = "#d6d3d1"
 MAX_POINTS = 400
 MARKED_POINTS = 20  # A curve with fewer points shows each of them.
 
 
-def plot_metric(name: str, settings: Sequence[Setting], against: str) -> bytes:
-    """Return an SVG plot of one metric, with a curve for each setting."""
+def plot_metric(name: str, settings: Sequence[Setting], against: str, others: Sequence[Setting] = ()) -> bytes:
+    """Return an SVG plot of one metric, with a colour for each of `settings`, over the grey curves of the `others`."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, MaxNLocator
@@ -24,9 +25,8 @@ def plot_metric(name: str, settings: Sequence[Setting], against: str) -> bytes:
     with rc_context({"svg.fonttype": "none", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
         figure = Figure(figsize=(4, 2.4))
         axes = figure.add_axes((0.16, 0.18, 0.8, 0.75))
-        for index, setting in enumerate(settings):
+        for setting, colour in [*((each, GREY) for each in others), *zip(settings, COLOURS, strict=False)]:
             curves = [_thinned(points) for run in setting.runs if len(points := series(name, run, against))]
-            colour = COLOURS[index % len(COLOURS)]
             if len(curves) > 1:
                 _draw_seeds(axes, curves, colour)
             elif curves:

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from trainkeel.report.axis import axis_label
-from trainkeel.report.runs import RunRecord
+from trainkeel.report.curves import COLOURS
+from trainkeel.report.runs import RunRecord, shared_ranking
 from trainkeel.report.seeds import Setting
 
 MAX_LISTED = 3
@@ -45,11 +46,13 @@ def _what(runs: Sequence[RunRecord], settings: int) -> str:
 
 
 def _how_to_read(runs: Sequence[RunRecord], settings: int, against: str) -> Iterable[str]:
-    rankings = {tuple(ranking) for run in runs if (ranking := run.about.get("ranking"))}
-    if len(rankings) == 1:
-        metric, mode = rankings.pop()
+    if ranking := shared_ranking(runs):
+        metric, mode = ranking
         yield f"The figure to watch is {metric}, for which {'higher' if mode == 'max' else 'lower'} is better."
     yield f"The curves show each logged value against {'the step' if against == 'step' else axis_label(against)}."
+    if settings > len(COLOURS):
+        which = "best" if ranking else "first"
+        yield f"The {which} {len(COLOURS)} settings have colours and pictures, and the others' curves are grey."
     if settings < len(runs):
         yield "A bold line is the mean over seeds, and its band and each ± are one standard error of that mean."
         yield "Where the seeds cover different ranges, faint lines show them one by one."

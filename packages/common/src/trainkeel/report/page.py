@@ -21,7 +21,7 @@ from trainkeel.report.axis import check_axis, shared_axis
 from trainkeel.report.curves import COLOURS, plot_metric
 from trainkeel.report.introduction import introduce, listing
 from trainkeel.report.runs import RunRecord, compare, read_runs
-from trainkeel.report.seeds import compare_settings, group_seeds
+from trainkeel.report.seeds import compare_settings, group_seeds, split_leading
 
 EARLIER_PICTURES = 3
 Content = str | Image | Sequence[Mapping[str, Any]]
@@ -101,6 +101,7 @@ def _page(
 def _group(runs: Sequence[RunRecord], against: str) -> dict[str, Any]:
     """Collect what the page shows about runs of one kind."""
     settings = group_seeds(runs)
+    leading, others = split_leading(settings, len(COLOURS))
     names = list(dict.fromkeys(name for run in runs for name in run.results.get("metrics", {})))
     names = [name for name in names if name.startswith("eval/")] or names
     metrics = {name for run in runs for row in run.rows for name in row} - {"step", against}
@@ -111,11 +112,12 @@ def _group(runs: Sequence[RunRecord], against: str) -> dict[str, Any]:
         "heading": listing(run.name for run in runs),
         "introduction": introduce(settings, against),
         "settings": [setting.name for setting in settings],
+        "legend": [setting.name for setting in leading],
         "over_seeds": compare_settings(settings) if len(settings) < len(runs) else [],
         "comparison": compare(runs),
         "results": [[name, *(each.over_seeds(partial(_final, name)) for each in settings)] for name in names],
-        "media": [series for each in settings for series in _media(each.runs[0], with_earlier=len(runs) == 1)],
-        "curves": {name: plot_metric(name, settings, against) for name in ordered},
+        "media": [series for each in leading for series in _media(each.runs[0], with_earlier=len(runs) == 1)],
+        "curves": {name: plot_metric(name, leading, against, others) for name in ordered},
         "profiles": {run.name: profile for run in runs if (profile := read_profile(run.folder))},
     }
 

@@ -1,7 +1,7 @@
 """Reads run folders for the report, and builds the table that compares them."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -88,6 +88,12 @@ def compare(runs: Sequence[RunRecord]) -> list[dict[str, Any]]:
     """Return a row for each run, with the config keys whose values differ between the runs, and its summary."""
     differing = differing_keys([run.config for run in runs])
     return [{"run": run.name, **{key: run.config.get(key) for key in differing}, **run.summary} for run in runs]
+
+
+def shared_ranking(runs: Iterable[RunRecord]) -> tuple[str, str] | None:
+    """Return the metric that ranks these runs and its mode, or None if they have none or disagree."""
+    rankings = {tuple(ranking) for run in runs if (ranking := run.about.get("ranking"))}
+    return rankings.pop() if len(rankings) == 1 else None
 
 
 def differing_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from trainkeel.config.run_keys import RunConfig
 from trainkeel.config.schema import flatten, to_dict
 from trainkeel.io.atomic import to_json
-from trainkeel.report.runs import RunRecord, differing_keys
+from trainkeel.report.runs import RunRecord, differing_keys, shared_ranking
 
 # These `run.` keys say where a run computes and what it records, and not what it learns.
 INCIDENTAL = "device eval_every keep log_every max_minutes profile save_every save_in_background wandb".split()  # noqa: SIM905
@@ -62,6 +62,24 @@ def compare_settings(settings: Sequence[Setting]) -> list[dict[str, Any]]:
             row[f"best {metric}"] = setting.over_seeds(lambda run: run.summary["best_value"])
         rows.append(row)
     return rows
+
+
+def split_leading(settings: Sequence[Setting], count: int) -> tuple[list[Setting], list[Setting]]:
+    """Return at most `count` settings to tell apart, and the rest.
+
+    If there are more, the best come first, by the mean of their runs' best values. Without a shared metric, the
+    order stays.
+    """
+    ordered = list(settings)
+    if len(ordered) > count and (ranking := shared_ranking(run for setting in settings for run in setting.runs)):
+        sign = -1 if ranking[1] == "max" else 1
+
+        def cost(setting: Setting) -> float:
+            values = [value for run in setting.runs if (value := run.summary["best_value"]) is not None]
+            return sign * fmean(values) if values else math.inf
+
+        ordered.sort(key=cost)
+    return ordered[:count], ordered[count:]
 
 
 def _essentials(run: RunRecord) -> dict[str, Any]:
