@@ -281,3 +281,8 @@ def test_ranks_keep_a_control_agents_statistics_equal_with_demonstrations(tmp_pa
     results = run(python("-m", "tests.rl_tools.training.two_ranks", out, *keys, ranks=2)).stdout
     assert outcome(out) == outcome(tmp_path / "run-straight")
     assert json.loads(results)["replicas"] == 1
+
+
+def test_a_profile_counts_sampling_and_collection_as_data_wait(train):
+    events = json.loads((train("run.steps=2", "run.profile=1") / "profile/1/trace.json").read_text())["traceEvents"]
+    assert sum(event.get("name") == "data wait" for event in events) == 2

@@ -24,10 +24,11 @@ from rl_tools.spaces.trees import build_space
 from rl_tools.stored import Stored, describe, learned_without_environment
 from rl_tools.training.learner import Learner
 from rl_tools.training.logged import LoggedReplay
-from rl_tools.training.replay import Arrays
+from rl_tools.training.replay import Arrays, Place
 from rl_tools.training.write_back import WriteBack
 from trainkeel.errors import UserError
 from trainkeel.io import to_json
+from trainkeel.logs import phase
 from trainkeel.seeding import derive_seed, seeded
 from trainkeel.torch import Runtime, start_from, to_device
 from trainkeel.training import Trainer
@@ -120,7 +121,19 @@ class BaseTrainer(Trainer):
 
     def step(self, step: int) -> Mapping[str, Any]:
         seed = derive_seed(self.seed, "update", step)
-        rng, length = np.random.default_rng(seed), self.config.replay.length
+        with phase("data wait"):
+            batch, start, places = self._draw_batch(np.random.default_rng(seed))
+        losses = self.learner.update(batch, start, noise=TorchNoise(seed, self.agent.device))
+        stochs, deters = (x.split([share.windows for share in self.shares]) for x in self.learner.latent)
+        for share, place, stoch, deter in zip(self.shares, places, stochs, deters, strict=True):
+            share.write_back.add(place, Latent(stoch, deter))
+        statistics = {f"train/{name}": value for name, value in self.learner.statistics.items()}
+        statistics["gradient_norm"] = statistics.pop("train/gradient_norm")
+        return {f"loss/{name}": value for name, value in losses.items()} | statistics
+
+    def _draw_batch(self, rng: np.random.Generator) -> tuple[dict[str, torch.Tensor], Latent | None, list[Place]]:
+        """Return a batch on the device, the latents that its windows start from, and their places in each replay."""
+        length = self.config.replay.length
         batches, places = [], []
         for write_back, windows in self.shares:
             batch, _, place = write_back.replay.sample(windows, length, rng)
@@ -133,13 +146,7 @@ class BaseTrainer(Trainer):
         if self.agent.is_recurrent:
             starts = [share.write_back.starts(place) for share, place in zip(self.shares, places, strict=True)]
             start = Latent(*map(torch.cat, zip(*starts, strict=True)))
-        losses = self.learner.update(self._tensors(joined), start, noise=TorchNoise(seed, self.agent.device))
-        stochs, deters = (x.split([share.windows for share in self.shares]) for x in self.learner.latent)
-        for share, place, stoch, deter in zip(self.shares, places, stochs, deters, strict=True):
-            share.write_back.add(place, Latent(stoch, deter))
-        statistics = {f"train/{name}": value for name, value in self.learner.statistics.items()}
-        statistics["gradient_norm"] = statistics.pop("train/gradient_norm")
-        return {f"loss/{name}": value for name, value in losses.items()} | statistics
+        return self._tensors(joined), start, places
 
     def evaluate(self, step: int) -> Mapping[str, Any]:
         config, episodes, media = self.config, self._episodes_to_score(), {}

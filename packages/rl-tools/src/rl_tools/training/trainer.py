@@ -21,6 +21,7 @@ from rl_tools.training.collector import Collector, episode_seed
 from rl_tools.training.replay import Replay, replay_columns
 from rl_tools.training.train_ratio import Pace
 from trainkeel.errors import UserError
+from trainkeel.logs import phase
 from trainkeel.seeding import derive_seed, seeded
 
 log = logging.getLogger(__name__)
@@ -113,7 +114,8 @@ class AgentTrainer(BaseTrainer):
     def step(self, step: int) -> Mapping[str, Any]:
         values = super().step(step)
         self.pace.due -= 1
-        self.pace.collect()
+        with phase("data wait"):
+            self.pace.collect()
         self.fault = self.pace.fault
         return values
 
