@@ -51,7 +51,7 @@ class Plan:
         return int(min(self.search.trials, self._combinations()))
 
     def is_whole(self, key: str) -> bool:
-        """Return whether a range is one of whole numbers. The key's type decides, or without one the range's spelling."""
+        """Return whether a range holds whole numbers. The key's type decides, or else how the range is written."""
         return isinstance(self.config.get(key, self.value(key, self.probe[key])), int)
 
     def value(self, key: str, text: str) -> Any:
