@@ -8,6 +8,7 @@ from torch import Tensor
 
 from layered_flux.designs.design import KINDS
 from layered_flux.posters.networks import Finder, Matting
+from layered_flux.posters.sampling import sample_at
 from layered_flux.training.poster.examples import LAYER_SLOTS, PATCHES, UNKNOWN
 
 
@@ -73,7 +74,7 @@ def matting_losses(matting: Matting, batch: Mapping[str, Tensor]) -> dict[str, T
     shade = _bce(coarse.shadow, shadow) + (coarse.shadow.sigmoid() - shadow).abs()
 
     places = batch["places"]  # [B, PATCHES, P, P, 2]
-    guide = F.grid_sample(coarse.guide, places.flatten(1, 2), padding_mode="border", align_corners=False)
+    guide = sample_at(coarse.guide, places.flatten(1, 2))
     guide = guide.unflatten(2, (PATCHES, -1)).transpose(1, 2).flatten(0, 1)
     logits = matting.fine(batch["details"].flatten(0, 1), guide).unflatten(0, (-1, PATCHES))
     truth = batch["fine_truth"] / 255
