@@ -8,7 +8,7 @@ import pytest
 from tests.orphans import hung_processes, wait_until_gone
 from tests.processes import ENV, ROOT, python, run
 from trainkeel import run_doctor
-from trainkeel.doctor import command, examination
+from trainkeel.doctor import examination
 from trainkeel.doctor.checks import KINDS, Failed, list_checks
 from trainkeel.doctor.comparisons import compare
 from trainkeel.doctor.frameworks.base import Framework
@@ -97,11 +97,16 @@ def test_a_hang_is_killed_and_later_rows_run(install, tmp_path, monkeypatch):
 
 def test_on_an_accelerator_what_is_left_at_the_deadline_is_skipped(install, monkeypatch):
     install("toy", HEALTHY)
-    monkeypatch.setattr(command, "TOTAL_SECONDS", 0)
+    run_round = examination.Examination.run
+
+    def late(self, kinds, deadline):
+        run_round(self, kinds, deadline if "start" in kinds else deadline - examination.TOTAL_SECONDS)
+
+    monkeypatch.setattr(examination.Examination, "run", late)
     monkeypatch.setattr(examination.Examination, "device", property(lambda _: "cuda", lambda *_: None), raising=False)
     rows = by_name(run_doctor(["toy"]))
     assert rows.pop("start")["status"] == "passed" and {row["status"] for row in rows.values()} == {"skipped"}
-    assert "--check train runs it" in rows["train descent"]["detail"]
+    assert "the 8 minutes are spent" in rows["train descent"]["detail"]
 
 
 def test_on_an_accelerator_both_runs_of_the_resume_check_are_deterministic(install, tmp_path, monkeypatch):

@@ -90,9 +90,10 @@ def _examine(examinations: Sequence[Examination], request: Request, at_once: int
                 request.cancelled.set()
                 raise
 
-    run_round([START.kind], at_once, math.inf)
-    on_accelerator = any(examination.device not in (None, "cpu") for examination in examinations)
-    deadline = request.began + TOTAL_SECONDS if on_accelerator and not request.kinds else math.inf
+    deadline = math.inf if request.kinds else request.began + TOTAL_SECONDS
+    run_round([START.kind], at_once, deadline)
+    if all(examination.device in (None, "cpu") for examination in examinations):
+        deadline = math.inf
     run_round(KINDS[: KINDS.index("speed")], at_once, deadline)
     run_round(["speed"], 1, deadline)
     run_round(["compile"], at_once, deadline)

@@ -93,7 +93,7 @@ def _first_steps(session: Session, name: str, *overrides: str) -> Values:
 def _written_arrays(session: Session, name: str, graphs: str) -> dict[str, Any]:
     verb, out = session.plan.verbs[name], session.new_folder()
     session.call([*session.arguments(verb.command, out), "run.precision=fp32", f"{verb.cuda_graph}={graphs}"])
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for path in sorted(out.rglob("*.npz")):
         with np.load(path) as file:
             arrays |= {f"{key} in {path.name}": file[key] for key in file}

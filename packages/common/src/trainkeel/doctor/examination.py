@@ -94,7 +94,7 @@ class Examination:
         return None
 
     def _attempt(self, check: Check, deadline: float) -> Outcome:
-        out_of_time = Outcome("skipped", f"the 8 minutes are spent; --check {check.kind} runs it")
+        out_of_time = Outcome("skipped", "the 8 minutes are spent; --check lifts that limit")
         if time.monotonic() >= deadline:
             return out_of_time
         if self._worker is None and check != START and (restart := self._attempt(START, deadline)).status != "passed":

@@ -50,8 +50,7 @@ class WorkerProcess:
                 if cancelled.is_set() or time.monotonic() - began > limit:
                     return None
             if self._pipe.poll():
-                outcome: Outcome
-                outcome, self.device = self._pipe.recv()
+                outcome, self.device = cast(tuple[Outcome, str | None], self._pipe.recv())
                 log = self._log_since(log_start) if outcome.status == "failed" else ""
                 return outcome._replace(seconds=time.monotonic() - began, log=log)
         while self._process.poll() is None:
