@@ -13,6 +13,7 @@ import torch
 import torch._dynamo  # The first optimizer imports it: here that happens once, before the fork.
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import lsgm_utils as lsgm
 import trainkeel.training.loop
@@ -22,12 +23,22 @@ from tests.lsgm_utils.own import QUIET, pair, pictures
 from trainkeel.io.atomic import write_json
 
 
+class Reentrant(nn.Conv2d):
+    """A score network whose gradients come from a backward pass inside the backward pass."""
+
+    def forward(self, z, t):
+        return checkpoint(super().forward, z, use_reentrant=True) if self.training else super().forward(z)
+
+
 def first_updates(folder):
     """With ε = 1, an update follows the gradient's size and not only its sign, which rounding could flip."""
     one = QUIET | {"run.steps": 1, "optimizer.eps": 1, "optimizer.warmup": 0, "eval.batch_size": 3}
     train(folder / "vae", preset="tiny", overrides=one)
     joint = {"vae_optimizer.eps": 1, "vae_optimizer.warmup": 0, "model.dropout": 0, "objective.drop_inactive_var": True}
     train_prior(folder / "vae", folder / "prior", overrides=one | joint)
+    if dist.is_initialized():
+        score = Reentrant(*[lsgm.load_model(folder / "prior").prior.shape[0]] * 2, 1)
+        train_prior(folder / "vae", folder / "reentrant", overrides=one, networks={"prior": score})
     torch.manual_seed(int(os.environ.get("RANK", 0)))  # Each rank draws other weights; rank 0's must win.
     own = {"data": pictures(), "networks": {"vae": pair()}}
     train(folder / "own", overrides=one | {"batch_size": 12, "model.decoder_dist": "dl"}, **own)

@@ -24,6 +24,7 @@ from trainkeel.torch import BatchTrainer, Runtime, mean_of, start_from
 
 log = logging.getLogger(__name__)
 Batch = Mapping[str, Tensor]
+BUILT_IN = ("light", "nvae", "mlp", "ncsnpp")  # The values of `model.backbone` that name no network of a user's.
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -53,12 +54,14 @@ class Stage(BatchTrainer):
     def register_updaters(self, updaters: Sequence[Updater[Any]]) -> None:
         """Set the networks that each step updates, and build the guard and the run's state from them."""
         self.updaters = updaters
-        for updater in updaters:
-            # A score prior embeds its conditions first, but lists that embedding after its network.
-            embedding = updater.model.embedding if isinstance(updater.model, ScorePrior) else None
-            updater.overlap(
-                self._common.accumulation + updater.has_penalty, embedding.parameters() if embedding else ()
-            )
+        # A user's network may checkpoint reentrantly, or skip layers on some ranks, which would put its buckets and
+        # BatchNorm's statistics into another order there. Its gradients are averaged after the backward pass.
+        if all(updater.model.config.backbone in BUILT_IN for updater in updaters):
+            for updater in updaters:
+                # A score prior embeds its conditions first, but lists that embedding after its network.
+                embedding = updater.model.embedding if isinstance(updater.model, ScorePrior) else None
+                passes = self._common.accumulation + updater.has_penalty
+                updater.overlap(passes, embedding.parameters() if embedding else ())
         buffers = [x for updater in updaters for x in running_statistics(updater.model)]
         self.guard = Guard(self._common.max_skipped, buffers, self.runtime)
         self.state = {"guard": self.guard, **{k: part for updater in updaters for k, part in updater.state.items()}}

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
@@ -19,8 +18,10 @@ class Exchange:
     DDP wraps only the parameters, and not the model. So the model keeps its names and its buffers, and any code may
     compute the loss. DDP is called just before the last pass, which leaves the earlier ones local, as `no_sync` does.
 
+    All models use the default process group, because two NCCL communicators that work at once can deadlock.
+
     Args:
-        name: The model's name, the same on every rank.
+        name: The model's name in messages.
         parameters: The trained parameters. The buckets are filled and sent from the end of this list to its start.
         passes: The number of backward passes in an update.
     """
@@ -71,7 +72,6 @@ class Exchange:
                 p.grad = p.new_zeros(()).expand_as(p)
         self._ddp = nn.parallel.DistributedDataParallel(
             _Parameters(self._parameters),
-            process_group=_group(self._name),
             init_sync=False,
             gradient_as_bucket_view=True,
             # Without this, DDP lays its buckets out anew after the first update of each start. That changes the order
@@ -125,13 +125,3 @@ class _NoGradient(torch.autograd.Function):
 def _note_use(used: set[int], key: int, gradients: tuple[Tensor | None]) -> None:
     if gradients[0] is not None:
         used.add(key)
-
-
-@cache
-def _group(name: str) -> Any:
-    """Return the process group of one model's buckets.
-
-    A bucket is ready sooner on a rank that skips a layer. In a shared group, it could then be paired with another
-    rank's all-reduce of something else, such as BatchNorm's statistics.
-    """
-    return dist.new_group()

@@ -73,6 +73,9 @@ class Updater(Generic[M]):
         Call this once on every rank, before training. It does nothing in a single process, or for a sharded model.
         A compiled graph returns all of its gradients at once, so little overlaps with its backward pass.
 
+        A rank that skips a layer sends a bucket sooner. So if a pass has other collectives, such as SyncBatchNorm's or
+        another model's buckets, all ranks must run the same layers. Checkpointing needs `use_reentrant=False`.
+
         Args:
             passes: The number of calls of `backward` in an update. No gradient may be added after the last.
             used_first: Parameters that the forward pass uses earlier than their place in the model suggests. Gradients
