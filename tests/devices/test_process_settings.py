@@ -35,7 +35,8 @@ CALLERS = [
     "backends.fp32_precision = 'tf32'",
     "backends.fp32_precision = 'ieee'",
     "backends.cudnn.fp32_precision = 'tf32'",
-    "backends.cuda.matmul.fp32_precision = 'tf32'; backends.cudnn.conv.fp32_precision = 'ieee'",
+    "backends.cuda.matmul.fp32_precision = 'tf32'; backends.cudnn.conv.fp32_precision = 'ieee'"
+    "; backends.cudnn.rnn.fp32_precision = 'tf32'",
     "backends.cuda.matmul.allow_tf32 = True; backends.cudnn.allow_tf32 = True",
     "backends.cuda.matmul.allow_tf32 = False; backends.cudnn.allow_tf32 = False",
     "torch.set_float32_matmul_precision('medium')",
@@ -49,6 +50,8 @@ def gpu_runtime(**keys):
 
 def check_tf32(caller):
     exec(caller)
+    if readable := precisions()[1][2] != "raises":
+        backends.cudnn.allow_tf32 = backends.cudnn.allow_tf32  # torch cannot undo that the flag has been set.
     before = precisions()
     for precision, allowed in {"fp32": False, "tf32": True, "bf16": True}.items():
         on_gpu = gpu_runtime(precision=precision)
@@ -58,6 +61,8 @@ def check_tf32(caller):
             assert backends.cuda.matmul.allow_tf32 == allowed  # The compiler reads this, so it must not raise.
             with exact_float32(on_gpu.device):
                 assert not any(tf32_in_use())
+                assert not (readable and backends.cudnn.allow_tf32)
+            assert not readable or backends.cudnn.allow_tf32 == allowed  # `cudnn.flags` reads this.
             assert tf32_in_use() == [allowed] * 3
         assert precisions() == before
 
@@ -98,14 +103,26 @@ def test_fit_applies_its_runtime_and_undoes_that_after_an_error(monkeypatch):
     assert snapshot() == before
 
 
-def test_the_generators_of_gpus_are_restored(monkeypatch):
+@pytest.mark.parametrize("started", [True, False])
+def test_the_generators_of_gpus_are_restored_without_starting_cuda_for_that(monkeypatch, started):
     states = ["first", "second"]
     gpus = mock.Mock(device_count=lambda: 2, get_rng_state=states.__getitem__)
     gpus.set_rng_state = lambda state, index: states.__setitem__(index, state)
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: started)
+    monkeypatch.setattr(backends.mps, "is_available", lambda: False)
     monkeypatch.setattr(torch, "get_device_module", lambda: gpus)
     restores_settings(states.reverse)()
-    assert states == ["first", "second"]
+    assert (states == ["first", "second"]) == started
+
+    @restores_settings
+    def command():
+        runtime.command_runtime(RunConfig(device="cuda", precision="tf32"))
+        states.reverse()
+
+    before = list(states)
+    with mock.patch.object(runtime, "_device", torch.device):
+        command()
+    assert states == before
 
 
 def update_an_agent():
@@ -167,6 +184,7 @@ def test_fid_computes_without_tf32_and_leaves_the_callers(monkeypatch):
     network = Features()
     network.register_forward_hook(lambda *_: seen.extend(tf32_in_use()))
     a, b = np.random.default_rng(0).integers(256, size=(2, 8, 4, 4, 3), dtype=np.uint8)
+    backends.cudnn.allow_tf32 = True  # torch cannot undo that the flag has been set.
     before = precisions()
     tokenizer_train.fid(a, b, features=network)
     assert seen and not any(seen) and precisions() == before

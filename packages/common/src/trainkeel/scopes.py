@@ -66,8 +66,17 @@ def _restore_generators_later(stack: ExitStack) -> None:
     if (torch := sys.modules.get("torch")) is None:
         return
     stack.callback(torch.set_rng_state, torch.get_rng_state())
-    if torch.accelerator.is_available():
-        devices = torch.get_device_module()
+    # Reading a generator would start CUDA, which fixes the visible GPUs and keeps forked processes from using them.
+    if torch.cuda.is_initialized() or torch.backends.mps.is_available():
+        stack.enter_context(gpu_generators_restored())
+
+
+@contextmanager
+def gpu_generators_restored() -> Iterator[None]:
+    """Restore torch's generator of every GPU after a block. This starts CUDA, but opens no context on a GPU."""
+    devices = sys.modules["torch"].get_device_module()
+    with ExitStack() as stack:
         with suppress(RuntimeError):  # A forked process cannot reach its parent's GPUs, nor change their generators.
             for index in range(devices.device_count()):
                 stack.callback(devices.set_rng_state, devices.get_rng_state(index), index)
+        yield

@@ -36,11 +36,15 @@ def tf32(allowed: bool) -> Iterator[None]:
             # Each operation inherits from CUDA as a whole, unless it has a value of its own. Only such values are
             # overwritten, since torch has no way to give an operation its initial state back.
             wanted = "tf32" if allowed else "ieee"
+            for operation in (cudnn.conv, cudnn.rnn):  # cuDNN's older flag overwrites both, also in an inner block.
+                stack.callback(_restore_precision, operation, operation.fp32_precision)
             with assigned(backends, "fp32_precision", "none"):
                 stack.callback(setattr, cudnn, "fp32_precision", cudnn.fp32_precision)
                 with assigned(cudnn, "fp32_precision", "none"):
                     stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
             stack.enter_context(_matmul_flag(allowed))
+            if _cudnn_flag() == (not allowed):  # `cudnn.flags` and autotuning read it, which raises if it disagrees.
+                stack.enter_context(assigned(cudnn, "allow_tf32", allowed))
             cudnn.fp32_precision = wanted
             for operation in (matmul, cudnn.conv, cudnn.rnn):
                 if operation.fp32_precision != wanted:
@@ -50,6 +54,21 @@ def tf32(allowed: bool) -> Iterator[None]:
             stack.enter_context(assigned(cudnn, "allow_tf32", allowed))
             matmul.allow_tf32 = allowed
         yield
+
+
+def _restore_precision(operation: Any, precision: str) -> None:
+    """Give an operation its precision back, by inheritance if that is enough."""
+    for value in ("none", precision):
+        if operation.fp32_precision != precision:
+            operation.fp32_precision = value
+
+
+def _cudnn_flag() -> bool | None:
+    """Return cuDNN's older flag, or None if the caller has made it disagree with `fp32_precision`."""
+    try:
+        return bool(backends.cudnn.allow_tf32)
+    except RuntimeError:
+        return None
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor
 from trainkeel.config.run_keys import RunConfig
 from trainkeel.errors import RunError, UserError
 from trainkeel.ranks import Ranks
-from trainkeel.scopes import until_call_ends
+from trainkeel.scopes import gpu_generators_restored, until_call_ends
 from trainkeel.torch.backend_flags import deterministic_kernels, tf32
 from trainkeel.torch.distributed.launch import control_group, join
 
@@ -150,6 +150,8 @@ def command_runtime(config: RunConfig) -> Runtime:
     """Return a runtime that stays activated until the command ends, which `restores_settings` must wrap."""
     runtime = Runtime(config)
     until_call_ends(runtime.activated())
+    if runtime.device.type != "cpu":  # `restores_settings` has not read them if this command is the GPU's first user.
+        until_call_ends(gpu_generators_restored())
     return runtime
 
 
