@@ -39,7 +39,7 @@ def start(out, **environment):
     return subprocess.Popen(command, env=ENV | environment, start_new_session=True, **pipes)
 
 
-def test_trials_below_the_median_of_earlier_ones_are_pruned(undisturbed):
+def test_trials_below_the_best_quarter_of_earlier_ones_are_pruned(undisturbed):
     trials = undisturbed[1]["trials"]
 
     def at(trial, step):
@@ -47,7 +47,7 @@ def test_trials_below_the_median_of_earlier_ones_are_pruned(undisturbed):
 
     for number, trial in enumerate(trials):
         known = [at(each, 3) for each in trials[: max(number - 1, 0)] if each["status"] == "finished"]
-        loses = len(known) >= 2 and at(trial, 3) < statistics.median(known)
+        loses = len(known) >= 2 and at(trial, 3) < statistics.quantiles(known, method="inclusive")[-1]
         assert (trial["status"], trial["step"]) == (("pruned", 3) if loses else ("finished", 12))
         assert trial["value"] == at(trial, trial["step"])
     assert {trial["status"] for trial in trials} == {"pruned", "finished"}

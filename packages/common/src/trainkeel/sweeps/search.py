@@ -20,6 +20,9 @@ from trainkeel.sweeps.space import Range, Settings
 
 RANDOM_TRIALS = 5  # The sampler draws at random until it knows this many outcomes.
 FINISHED_BEFORE_PRUNING = 2
+# A trial goes on while it would be among this share of the finished ones. The poor trials at a search's start hold
+# the median down, so that it lets most later ones through.
+KEPT_PERCENT = 25
 GUIDED_DRAWS = 4  # If this many draws all repeat earlier trials, further draws are random.
 
 
@@ -55,7 +58,7 @@ def suggest(plan: Plan, history: Sequence[Outcome]) -> Settings:
 
 
 class Pruner:
-    """Follows one trial's log, and finds the first step at which Optuna's median rule would stop it."""
+    """Follows one trial's log, and finds the first step at which Optuna's percentile rule would stop it."""
 
     def __init__(self, plan: Plan, history: Sequence[Outcome], run: Path) -> None:
         self._run, self._trial = run, _study(plan, history).ask()
@@ -93,7 +96,7 @@ def _study(plan: Plan, history: Sequence[Outcome]) -> Any:
     assert plan.search is not None
     optuna, distributions = import_optuna(), _distributions(plan)
     maximise = any(outcome.mode == "max" for outcome in history)
-    pruner = optuna.pruners.MedianPruner(FINISHED_BEFORE_PRUNING, n_warmup_steps=plan.search.prune_after)
+    pruner = optuna.pruners.PercentilePruner(KEPT_PERCENT, FINISHED_BEFORE_PRUNING, plan.search.prune_after)
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)  # Optuna announces every new study.
     try:
