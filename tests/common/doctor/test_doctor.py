@@ -2,15 +2,19 @@ import json
 import math
 import os
 import re
+import signal
+import subprocess
+import time
 
 import pytest
 
 from tests.orphans import hung_processes, wait_until_gone
 from tests.processes import ENV, ROOT, python, run
 from trainkeel import run_doctor
-from trainkeel.doctor import examination
+from trainkeel.doctor import examination, system
 from trainkeel.doctor.checks import KINDS, Failed, list_checks
 from trainkeel.doctor.comparisons import compare
+from trainkeel.doctor.findings import format_findings
 from trainkeel.doctor.frameworks.base import Framework
 from trainkeel.doctor.plan import PLAN, find_plans, read_plan
 from trainkeel.doctor.resume import check_resume
@@ -95,7 +99,7 @@ def test_a_hang_is_killed_and_later_rows_run(install, tmp_path, monkeypatch):
     wait_until_gone(hung_processes(tmp_path))
 
 
-def test_on_an_accelerator_what_is_left_at_the_deadline_is_skipped(install, monkeypatch):
+def test_on_an_accelerator_what_is_left_at_the_deadline_is_no_success(install, monkeypatch):
     install("toy", HEALTHY)
     run_round = examination.Examination.run
 
@@ -104,9 +108,31 @@ def test_on_an_accelerator_what_is_left_at_the_deadline_is_skipped(install, monk
 
     monkeypatch.setattr(examination.Examination, "run", late)
     monkeypatch.setattr(examination.Examination, "device", property(lambda _: "cuda", lambda *_: None), raising=False)
-    rows = by_name(run_doctor(["toy"]))
-    assert rows.pop("start")["status"] == "passed" and {row["status"] for row in rows.values()} == {"skipped"}
-    assert "the 8 minutes are spent" in rows["train descent"]["detail"]
+    findings = run_doctor(["toy"])
+    assert [name for name, status in statuses(findings).items() if status == "passed"] == ["start"]
+    assert statuses(findings)["train descent"] == "unfinished" and not findings["ok"]
+    table = format_findings(findings)
+    assert "| UNFINISHED |" in table and re.match("INCOMPLETE.* add --check train --check", table.splitlines()[-1])
+
+
+def test_a_package_that_leaves_the_gpu_idle_is_named_below_the_table(install, monkeypatch):
+    install("toy", HEALTHY)
+    monkeypatch.setattr(system, "_nvidia_driver", lambda: "NVIDIA 580, H100 (1 of them)")
+    assert format_findings(run_doctor(["toy"], checks=["bf16"])).endswith("these ran on the CPU: toy.")
+
+
+def test_ctrl_c_leaves_nothing_behind_and_blames_no_check(install, tmp_path):
+    root = install("toy", f"trainers: {{a: {{command: train}}}}\nverbs: {{hang: {{command: act hang {tmp_path}}}}}")
+    (scratch := tmp_path / "scratch").mkdir()
+    env = ENV | {"PYTHONPATH": str(root), "TMPDIR": str(scratch)}
+    command = python("-m", "trainkeel", "doctor", "toy", "--check", "verbs")
+    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as doctor:
+        while doctor.poll() is None and not any(tmp_path.glob("hung_*")):
+            time.sleep(0.05)
+        doctor.send_signal(signal.SIGINT)
+        assert "failed" not in doctor.communicate(timeout=60)[1]
+    assert doctor.returncode == 130 and not os.listdir(scratch)
+    wait_until_gone(hung_processes(tmp_path))
 
 
 def test_on_an_accelerator_both_runs_of_the_resume_check_are_deterministic(install, tmp_path, monkeypatch):

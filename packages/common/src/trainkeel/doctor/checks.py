@@ -30,7 +30,7 @@ START = Check("start")  # Every new process first imports the framework and open
 class Outcome(NamedTuple):
     """How a check has ended."""
 
-    status: Literal["passed", "failed", "skipped"]
+    status: Literal["passed", "failed", "skipped", "unfinished"]
     detail: str
     seconds: float = 0.0
     log: str = ""  # The end of what a failed check has printed.

@@ -16,9 +16,9 @@ from trainkeel.doctor.checks import KINDS, START
 from trainkeel.doctor.examination import TOTAL_SECONDS, Examination, Request
 from trainkeel.doctor.findings import collect_findings
 from trainkeel.doctor.plan import find_plans
-from trainkeel.doctor.system import usable_cores
 from trainkeel.errors import UserError, suggestion
 from trainkeel.sweeps.devices import THREAD_LIMITS
+from trainkeel.training.workers import usable_cores
 
 
 def run_doctor(packages: Sequence[str] = (), *, checks: Sequence[str] = (), device: str = "auto") -> dict[str, Any]:
@@ -31,9 +31,10 @@ def run_doctor(packages: Sequence[str] = (), *, checks: Sequence[str] = (), devi
         device: The device, as for `run.device`.
 
     Returns:
-        `ok`, which says that something was checked and nothing has failed, the `system`'s versions and devices,
-        the `seconds` taken, and the `rows`. A row has a `package`, a `check`, a `subject`, a `status` (passed,
-        failed or skipped), its `seconds` and a `detail`. A failed row also has the end of its `log`.
+        `ok`, which says that a package has started and no row is failed or unfinished, the `system`'s versions and
+        devices, the `seconds` taken, and the `rows`. A row has a `package`, a `check`, a `subject`, a `status`
+        (passed, failed, skipped, or unfinished if the time has run out), its `seconds` and a `detail`. A failed row
+        also has the end of its `log`.
 
     Raises:
         UserError: If a package or a check is unknown, or the device's name is malformed.

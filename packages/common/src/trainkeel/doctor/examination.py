@@ -66,11 +66,13 @@ class Examination:
             self._pending = [START, *checks]
 
     def run(self, kinds: Collection[str], deadline: float) -> None:
-        """Run the pending checks of these kinds, and skip those that have not ended by the monotonic `deadline`."""
+        """Run the pending checks of these kinds, and give up those that have not ended by the monotonic `deadline`."""
         while self._pending and self._pending[0].kind in kinds and not self._request.cancelled.is_set():
             check = self._pending.pop(0)
             reason = self._reason_to_skip(check)
             outcome = Outcome("skipped", reason) if reason else self._attempt(check, deadline)
+            if self._request.cancelled.is_set():  # An interrupted check has not failed.
+                break
             self.outcomes[check] = outcome
             log.info("%s: %s", " ".join(filter(None, (self.name, check.kind, check.subject))), outcome.status)
             if check == START and outcome.status != "passed":
@@ -94,7 +96,7 @@ class Examination:
         return None
 
     def _attempt(self, check: Check, deadline: float) -> Outcome:
-        out_of_time = Outcome("skipped", "the 8 minutes are spent; --check lifts that limit")
+        out_of_time = Outcome("unfinished", "not started, since the 8 minutes were spent")
         if time.monotonic() >= deadline:
             return out_of_time
         if self._worker is None and check != START and (restart := self._attempt(START, deadline)).status != "passed":
@@ -106,6 +108,6 @@ class Examination:
         self.device = self._worker.device or self.device
         if outcome is None or outcome.status == "failed":
             self.close()  # After a CUDA error, every later call in the same process fails too.
-        if outcome is None:
-            return out_of_time if left < limit else Outcome("failed", f"no answer within {limit:.0f} s", limit)
-        return outcome
+        if outcome is None and left < limit:
+            return Outcome("unfinished", "still running when the 8 minutes were spent", left)
+        return outcome or Outcome("failed", f"no answer within {limit:.0f} s", limit)

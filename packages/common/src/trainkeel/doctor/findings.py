@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainkeel.doctor.checks import START
+from trainkeel.doctor.checks import KINDS, START
 from trainkeel.doctor.examination import Examination
 from trainkeel.doctor.system import describe_system
 
 MAX_DETAIL = 240
 COLUMNS = ("package", "check", "subject", "status", "seconds", "detail")
+UNHEALTHY = ("failed", "unfinished")
 FOLDERS = re.compile(r"(?<![\w./…])/(?:[^\s/'\"]+/)+")  # An absolute path without its last part.
 
 
@@ -24,7 +25,8 @@ def collect_findings(
     system = describe_system(libraries, environment["OMP_NUM_THREADS"])
     started = [examination for examination in examinations if examination.device]
     system["devices"] = "; ".join(dict.fromkeys(each.outcomes[START].detail for each in started)) or "none was opened"
-    if system["driver"].startswith("NVIDIA") and (idle := [each.name for each in started if each.device == "cpu"]):
+    has_gpu = system["driver"].startswith("NVIDIA") or any(each.device != "cpu" for each in started)
+    if has_gpu and (idle := [each.name for each in started if each.device == "cpu"]):
         system["note"] = f"there is a GPU, but these ran on the CPU: {', '.join(idle)}"
     rows: list[dict[str, Any]] = []
     for examination in examinations:
@@ -34,7 +36,7 @@ def collect_findings(
             values = examination.name, check.kind, check.subject, outcome.status, round(outcome.seconds, 1), detail
             log = {"log": without_paths(outcome.log, scratch)} if outcome.status == "failed" else {}
             rows.append(dict(zip(COLUMNS, values, strict=True)) | log)
-    ok = bool(started) and not any(row["status"] == "failed" for row in rows)
+    ok = bool(started) and not any(row["status"] in UNHEALTHY for row in rows)
     return {"ok": ok, "system": system, "seconds": round(seconds, 1), "rows": rows}
 
 
@@ -48,7 +50,7 @@ def without_paths(text: str, scratch: str) -> str:
 
 
 def format_findings(findings: Mapping[str, Any]) -> str:
-    """Return the header, the rows as a Markdown table, and a line that counts them."""
+    """Return the header, the rows as a Markdown table, and the lines that sum them up."""
     lines = [f"- {title}: {text}" for title, text in findings["system"].items()]
     cells = [[_cell(row, column) for column in COLUMNS] for row in findings["rows"]]
     # The last column is not padded, since one long error would widen every row.
@@ -59,10 +61,18 @@ def format_findings(findings: Mapping[str, Any]) -> str:
         lines.append("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |")
     counts = Counter(row["status"] for row in findings["rows"])
     total = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
+    if counts["unfinished"]:
+        total += f", {counts['unfinished']} unfinished"
     lines += ["", f"{total}, in {findings['seconds']:.0f} s."]
+    if note := findings["system"].get("note"):  # The header has scrolled out of sight by now.
+        lines.append(f"Note: {note}.")
+    if counts["unfinished"]:
+        left = {row["check"] for row in findings["rows"] if row["status"] == "unfinished"}
+        flags = " ".join(f"--check {kind}" for kind in KINDS if kind in left or START.kind in left)
+        lines.append(f"INCOMPLETE: the time ran out. To run the unfinished rows without that limit, add {flags}")
     if counts["failed"]:
         lines.append("With --json, each failed row also has the end of its log.")
-    elif not findings["ok"]:
+    elif not counts["passed"]:
         lines.append("No package could be checked.")
     return "\n".join(lines)
 
@@ -70,4 +80,5 @@ def format_findings(findings: Mapping[str, Any]) -> str:
 def _cell(row: Mapping[str, Any], column: str) -> str:
     if column == "seconds" and row["status"] == "skipped":
         return ""
-    return "FAILED" if (column, row[column]) == ("status", "failed") else str(row[column]).replace("|", "\\|")
+    text = str(row[column]).replace("|", "\\|")
+    return text.upper() if column == "status" and text in UNHEALTHY else text

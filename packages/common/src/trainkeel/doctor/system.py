@@ -1,6 +1,5 @@
 """Describes the machine and its software for a bug report, without the names of hosts, users or folders."""
 
-import os
 import platform
 import re
 import subprocess
@@ -8,6 +7,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+
+from trainkeel.training.workers import usable_cores
 
 DRIVER_SECONDS = 5
 
@@ -22,11 +23,6 @@ def describe_system(libraries: Iterable[str], threads: str) -> dict[str, str]:
         "cpu": f"{_processor()}; cores: {usable_cores()}; threads for each package: {threads}",
         "driver": _nvidia_driver(),
     }
-
-
-def usable_cores() -> int:
-    """Return the number of cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _version(distribution: str) -> str | None:

@@ -72,7 +72,9 @@ def _failure(error: Exception, plan: Plan) -> Outcome:
     if isinstance(error, Failed | UserError):
         return Outcome("failed", str(error))
     traceback.print_exception(error)
-    first_line = str(error).strip().partition("\n")[0]
+    first_line, _, rest = str(error).strip().partition("\n")
+    if first_line.endswith(":"):  # torch.compile gives the cause, such as a missing compiler, on the next line.
+        first_line += " " + rest.strip().partition("\n")[0]
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if plan.module in Path(frame.filename).parts]
     place = f" in {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
     return Outcome("failed", f"{type(error).__name__}{place}: {first_line}")

@@ -6,3 +6,4 @@ from .run import refuse_busy as refuse_busy
 from .workers import end_with_parent as end_with_parent
 from .workers import kill_group as kill_group
 from .workers import sharing_gpus as sharing_gpus
+from .workers import usable_cores as usable_cores

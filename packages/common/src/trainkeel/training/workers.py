@@ -15,6 +15,11 @@ _starting = threading.Lock()  # The threads of a process share its environment.
 _watchdog: subprocess.Popen[bytes]  # A worker keeps this, since Python warns if a running process is dropped.
 
 
+def usable_cores() -> int:
+    """Return the number of cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @contextmanager
 def sharing_gpus() -> Iterator[None]:
     """Make JAX take GPU memory as it needs it, instead of 75% at once, in the workers that start inside this block.

@@ -30,8 +30,7 @@ from trainkeel.ranks import Ranks
 from trainkeel.seeding import seed_globals
 from trainkeel.torch import Runtime, evaluating, mean_of, shard, start_from
 from trainkeel.torch.distributed import outer_weights
-from trainkeel.training import Trainer
-from trainkeel.vision.sources import usable_cores
+from trainkeel.training import Trainer, usable_cores
 
 
 def metric_name(score: str) -> str:

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from trainkeel.training.workers import usable_cores
 from trainkeel.vision.data.image_set import ImageSet
-from trainkeel.vision.sources.store import spread, usable_cores
+from trainkeel.vision.sources.store import spread
 
 
 class Subset:

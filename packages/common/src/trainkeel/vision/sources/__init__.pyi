@@ -17,4 +17,3 @@ from .store import Survey as Survey
 from .store import group_headers as group_headers
 from .store import spread as spread
 from .store import uniform as uniform
-from .store import usable_cores as usable_cores

@@ -1,6 +1,5 @@
 """The interface of an image source, and helpers for choosing its rows."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from trainkeel.seeding import mix_bits
+from trainkeel.training.workers import usable_cores
 from trainkeel.vision.formats.header import Header
 
 T = TypeVar("T")
@@ -115,8 +115,3 @@ def uniform(seeds: np.ndarray, count: int) -> np.ndarray:
     steps = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     state = mix_bits(np.asarray(seeds, np.uint64)[:, None] + steps)
     return np.asarray((state >> np.uint64(11)) / 2.0**53)
-
-
-def usable_cores() -> int:
-    """Return the number of cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
