@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image as Picture
 
 from trainkeel import Image, write_report
+from trainkeel.training import usable_cores
 
 POSTER = Path(__file__).parents[1] / "examples" / "poster.jpg"
 MAX_WORKERS = 4  # Each takes up to 1 GB of memory, and more of them would hardly shorten the demo.
@@ -104,12 +105,12 @@ def run_stages(out: Path, preset: str, workers: int, status: dict[str, str]) -> 
 
 
 def main() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = min(usable_cores(), MAX_WORKERS)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/demo"))
     parser.add_argument("--preset", default="demo")
     parser.add_argument("--fresh", action="store_true", help="start again, and do not continue an earlier demo")
-    parser.add_argument("--workers", type=int, default=min(cores, MAX_WORKERS), help="how many commands run at once")
+    parser.add_argument("--workers", type=int, default=workers, help="how many commands run at once")
     args = parser.parse_args()
     if args.workers < 1:
         parser.error("--workers must be at least 1")

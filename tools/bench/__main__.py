@@ -77,9 +77,11 @@ KNOWN = {name: module for group in GROUPS.values() for name, module in group.ite
 
 def measure(name: str) -> list[dict[str, Any]]:
     from tools.bench.harness import machine
+    from trainkeel.torch import Runtime
 
     common = {"name": name, "peer": None, "machine": machine()}
-    rows = getattr(importlib.import_module(f"tools.bench.{KNOWN[name]}"), name.replace("-", "_"))()
+    with Runtime().activated():  # torch is set up as for a run, for both sides alike.
+        rows = getattr(importlib.import_module(f"tools.bench.{KNOWN[name]}"), name.replace("-", "_"))()
     return [common | row | {key: row.get(key) for key in ("ratio", "target")} | {"name": name} for row in rows]
 
 

@@ -35,15 +35,18 @@ class Elapsed(float):
 
 @cache
 def device() -> torch.device:
-    """Return the device that a run would train on. The process is set up as for a run, for both sides alike."""
+    """Return the device that a run would train on."""
     return Runtime().device
 
 
 def machine() -> str:
     """Describe the hardware and the versions, for the line below a table."""
     info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    parts = [found[1] if found else platform.processor(), f"{torch.get_num_threads()} of {os.cpu_count()} cores"]
+    cpu = dict(re.findall(r"^(.*?)\s*: (.*)$", info.read_text(), re.MULTILINE)) if info.exists() else {}
+    name = cpu.get("model name", platform.processor())
+    if "cpu family" in cpu:  # A virtual machine often hides the product's name, but not these numbers.
+        name += f" (family {cpu['cpu family']}, model {cpu['model']}, {torch.backends.cpu.get_cpu_capability()})"
+    parts = [name, f"{torch.get_num_threads()} of {os.cpu_count()} cores"]
     if device().type != "cpu":
         parts.insert(0, torch.cuda.get_device_name(device()) if device().type == "cuda" else device().type)
     return ", ".join([*parts, f"Python {platform.python_version()}", f"torch {torch.__version__.partition('+')[0]}"])

@@ -108,6 +108,7 @@ def ready(name: str, size: str, overrides: dict[str, Any] | None = None) -> Iter
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.closing(_build(name, size, Path(folder), overrides or {})) as trainer,
+        trainer.ranks.activated(),
     ):
         trainer.initialise()
         trainer.prepare(Path(folder, "run"))

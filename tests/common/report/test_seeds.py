@@ -12,7 +12,7 @@ from scipy.stats import sem
 from tests.common.report.test_report import HOSTILE, Page
 from tests.common.toys import Regression, train
 from trainkeel import UserError, write_report
-from trainkeel.report.curves import COLOURS, GREY
+from trainkeel.report.curves import COLOURS, GREY, _plot
 from trainkeel.report.runs import read_runs
 from trainkeel.report.seeds import group_seeds
 
@@ -35,6 +35,7 @@ def groups(folder):
 @pytest.fixture
 def drawn(monkeypatch):
     """The axes of each plot that a report draws."""
+    _plot.cache_clear()
     found, save = [], Figure.savefig
     monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: (found.append(self.axes[0]), save(self, *a, **k)))
     return found
@@ -128,3 +129,13 @@ def test_a_section_says_what_was_trained(tmp_path, monkeypatch):
     assert f"These 2 runs of {HOSTILE} trained a model from the preset small on name=toy for 10 steps" in page.text
     assert "eval/error, for which lower is better" in page.text and "script" not in page.tags
     assert f"{np.mean(best):.5g} ± {sem(best):.2g}" in page.text
+
+
+def test_a_page_that_is_written_again_plots_only_what_has_changed(tmp_path, drawn):
+    write_run(tmp_path / "a", 0, [{"step": 1, "loss": 1, "other": 2}])
+    first = write_report(tmp_path / "a").read_text()
+    assert write_report(tmp_path / "a").read_text() == first and len(drawn) == 2
+    with (tmp_path / "a" / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 2, "loss": 0.5}\n')
+    write_report(tmp_path / "a")
+    assert len(drawn) == 3 and list(drawn[2].lines[0].get_ydata()) == [1, 0.5]

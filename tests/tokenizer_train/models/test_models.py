@@ -33,9 +33,10 @@ def test_decoding_the_tokens_is_the_reconstruction_and_changes_no_state(name):
 
 @pytest.mark.parametrize("size", [40, 1024])  # The second size can be searched by blocks.
 @pytest.mark.parametrize("fast", ["0", "1"])
-def test_nearest_codes_in_chunks_are_the_plain_argmax(monkeypatch, size, fast):
+@pytest.mark.parametrize("rows", [7, 8])  # Eight rows can be split into groups.
+def test_nearest_codes_in_chunks_are_the_plain_argmax(monkeypatch, size, fast, rows):
     monkeypatch.setenv("TRAINKEEL_FAST_PATHS", fast)
-    monkeypatch.setattr(quantizer, "SCORES_ON_CPU", 7 * size)
+    monkeypatch.setattr(quantizer, "SCORES_ON_CPU", rows * size)
     u, codes = torch.randn(100, 5), torch.randn(size, 5)
     assert torch.equal(quantizer.nearest_codes(u, codes), (u @ codes.T).argmax(1))
 

@@ -2,7 +2,8 @@
 
 import io
 from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,25 @@ MARKED_POINTS = 20  # A curve with fewer points shows each of them.
 
 def plot_metric(name: str, settings: Sequence[Setting], against: str, others: Sequence[Setting] = ()) -> bytes:
     """Return an SVG plot of one metric, with a colour for each of `settings`, over the grey curves of the `others`."""
+    coloured = [*((each, GREY) for each in others), *zip(settings, COLOURS, strict=False)]
+    return _plot(name, against, tuple(_Line.of(name, setting, against, colour) for setting, colour in coloured))
+
+
+class _Line(NamedTuple):
+    """A setting's curves, in a form that can be a cache's key."""
+
+    curves: tuple[bytes, ...]  # The `Points` of each seed that has logged the metric.
+    colour: str
+    has_seeds: bool
+
+    @classmethod
+    def of(cls, name: str, setting: Setting, against: str, colour: str) -> Self:
+        curves = [_thinned(points) for run in setting.runs if len(points := series(name, run, against))]
+        return cls(tuple(curve.tobytes() for curve in curves), colour, len(setting.runs) > 1)
+
+
+@lru_cache(maxsize=256)  # Plotting is most of a report's time, and a page that is written again repeats most plots.
+def _plot(name: str, against: str, lines: tuple[_Line, ...]) -> bytes:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, MaxNLocator
@@ -25,12 +45,12 @@ def plot_metric(name: str, settings: Sequence[Setting], against: str, others: Se
     with rc_context({"svg.fonttype": "none", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
         figure = Figure(figsize=(4, 2.4))
         axes = figure.add_axes((0.16, 0.18, 0.8, 0.75))
-        for setting, colour in [*((each, GREY) for each in others), *zip(settings, COLOURS, strict=False)]:
-            curves = [_thinned(points) for run in setting.runs if len(points := series(name, run, against))]
+        for line in lines:
+            curves = [np.frombuffer(data).reshape(-1, 2) for data in line.curves]
             if len(curves) > 1:
-                _draw_seeds(axes, curves, colour)
+                _draw_seeds(axes, curves, line.colour)
             elif curves:
-                _draw(axes, curves[0], colour, faint=len(setting.runs) > 1)
+                _draw(axes, curves[0], line.colour, faint=line.has_seeds)
         low, high = axes.dataLim.intervaly
         if "loss" in name and 0 < low < high / 20:
             axes.set_yscale("log")

@@ -30,7 +30,7 @@ from trainkeel.errors import UserError
 from trainkeel.io import to_json
 from trainkeel.logs import phase
 from trainkeel.seeding import derive_seed, seeded
-from trainkeel.torch import Runtime, start_from, to_device
+from trainkeel.torch import command_runtime, start_from, to_device
 from trainkeel.training import Trainer
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class BaseTrainer(Trainer):
     shares: Sequence[Share]
 
     def __init__(self, config: TrainConfig, data: Source | None) -> None:
-        self.ranks = self.runtime = runtime = Runtime(config.run)
+        self.ranks = self.runtime = runtime = command_runtime(config.run)
         self.config = dataclasses.replace(config, run=runtime.config)
         self.batch_size = runtime.share(config.batch_size)
         self.seed = derive_seed(config.run.seed, runtime.rank)

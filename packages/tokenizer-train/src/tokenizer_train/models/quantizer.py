@@ -15,6 +15,8 @@ from trainkeel.torch.kernels import use_fast_path
 SCORES_ON_CPU = 2**20
 SCORES_ELSEWHERE = 2**26
 BLOCK = 128
+ROW_GROUPS = 4
+NARROW = 32  # With codes up to this width, writing the similarities costs more than computing them.
 
 
 class Quantized(NamedTuple):
@@ -33,7 +35,19 @@ def nearest_codes(latents: Tensor, codes: Tensor) -> Tensor:
     """Return, for each of the latents [n, z], the index of the code [K, z] with the largest dot product."""
     rows = max(1, (SCORES_ON_CPU if latents.is_cpu else SCORES_ELSEWHERE) // len(codes))
     buffer = latents.new_empty(min(rows, len(latents)), len(codes))
-    return torch.cat([_argmax(torch.mm(chunk, codes.T, out=buffer[: len(chunk)])) for chunk in latents.split(rows)])
+    return torch.cat([_argmax(_scores(chunk, codes, buffer[: len(chunk)])) for chunk in latents.split(rows)])
+
+
+def _scores(latents: Tensor, codes: Tensor, out: Tensor) -> Tensor:
+    """Write the dot products of latents [n, z] and codes [K, z] to `out` [n, K], and return it."""
+    suits = latents.is_cpu and codes.shape[1] <= NARROW and len(codes) >= 4 * BLOCK and len(latents) % ROW_GROUPS == 0
+    if not suits or torch.compiler.is_compiling() or not use_fast_path():
+        return torch.mm(latents, codes.T, out=out)
+    # In a batched matmul, each thread writes the rows that it will search. After a single matmul, much of them lies in
+    # another core's cache, which makes the search twice as slow on cores that share none.
+    groups = (ROW_GROUPS, len(latents) // ROW_GROUPS)
+    torch.bmm(latents.unflatten(0, groups), codes.T.expand(ROW_GROUPS, -1, -1), out=out.unflatten(0, groups))
+    return out
 
 
 def _argmax(scores: Tensor) -> Tensor:
