@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainkeel.torch.kernels import attention, rotate
+from trainkeel.torch.kernels import attention, rms_norm, rotate
 
 
 def rope(ids: Tensor, axes: Sequence[int], theta: float) -> Tensor:
@@ -30,8 +30,7 @@ class SlotAttention:
         assert image_rotary_emb is not None
         image, text, heads = hidden_states, encoder_hidden_states, (attn.heads, -1)
         q, k, v = (linear(image).unflatten(-1, heads) for linear in (attn.to_q, attn.to_k, attn.to_v))
-        # Under autocast, the norm uses its fused kernel only if the input has the dtype of its weight.
-        q, k = (norm(x.to(norm.weight.dtype)) for norm, x in ((attn.norm_q, q), (attn.norm_k, k)))
+        q, k = (rms_norm(x, norm.weight, norm.eps) for norm, x in ((attn.norm_q, q), (attn.norm_k, k)))
         if text is not None:
             q = torch.cat([attn.norm_added_q(attn.add_q_proj(text).unflatten(-1, heads)), q], 1)
             k = torch.cat([attn.norm_added_k(attn.add_k_proj(text).unflatten(-1, heads)), k], 1)

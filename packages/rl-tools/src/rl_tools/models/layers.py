@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_tools.models.initialisation import weight_init_
-from trainkeel.torch.kernels import Linear, use_fast_path
+from trainkeel.torch.kernels import Linear, rms_norm
 from trainkeel.torch.kernels import linear as fast_linear
 
 EPS = 1e-4
@@ -25,34 +24,6 @@ def symexp(x: Tensor) -> Tensor:
     return x.sign() * x.abs().expm1()
 
 
-def inverse_rms(x: Tensor, eps: Tensor) -> Tensor:
-    """Return 1 / sqrt(mean(x²) + eps) over the last axis, for use without gradients."""
-    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    return torch.addcmul(eps, norm, norm, value=1 / x.shape[-1]).rsqrt_()
-
-
-class _RmsNormOnCpu(torch.autograd.Function):
-    """The fast path of `F.rms_norm`. torch has no CPU kernel for it, but LayerNorm's backward kernel nearly is one.
-
-    This makes a small agent's update only about 3% shorter. It stays because the speed target, an update twice as fast
-    as sheeprl's, has no more margin than that.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor) -> Tensor:
-        r = inverse_rms(x, x.new_full((), EPS))
-        ctx.save_for_backward(x, gain, r)
-        return (x * r).mul_(gain)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, gain, r = ctx.saved_tensors
-        kernel = torch.ops.aten.native_layer_norm_backward.default
-        dx, dgain, _ = kernel(grad, x, gain.shape, torch.zeros_like(r), r, gain, None, (True, True, False))
-        # That kernel includes the gradient of subtracting the mean, which RMSNorm does not do, so it is added back.
-        return dx.add_((grad @ gain).unsqueeze(-1).mul_(r), alpha=1 / x.shape[-1]), dgain
-
-
 class NormAct(nn.Module):
     """RMSNorm over the last axis, then SiLU."""
 
@@ -61,11 +32,7 @@ class NormAct(nn.Module):
         self.gain = nn.Parameter(torch.ones(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        gain = self.gain
-        suits = x.is_cpu and x.dtype == gain.dtype and not torch.compiler.is_compiling()
-        is_fast = suits and use_fast_path("aten.native_layer_norm_backward")
-        y = _RmsNormOnCpu.apply(x, gain) if is_fast else F.rms_norm(x.to(gain.dtype), gain.shape, gain, EPS)
-        return F.silu(y).to(x.dtype)
+        return F.silu(rms_norm(x, self.gain, EPS)).to(x.dtype)
 
 
 def linear(inputs: int, outputs: int, scale: float = 1.0, bias: bool = True) -> nn.Linear:

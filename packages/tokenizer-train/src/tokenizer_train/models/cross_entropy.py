@@ -73,6 +73,9 @@ class _BlockwiseCrossEntropy(torch.autograd.Function):
             for block, part, factor in zip(blocks, weight.split(blocks[0].shape[1]), factors, strict=True):
                 hidden_grad.addcmul_(linear(block, part.T), factor)
         if ctx.needs_input_grad[1]:
-            parts = [outer_sum(block, (hidden * x).to(hidden.dtype)) for block, x in zip(blocks, factors, strict=True)]
-            weight_grad = torch.cat(parts).float().index_add_(0, targets, hidden * target_grad)
+            weight_grad = torch.empty_like(weight, dtype=torch.float32)
+            # Each part is stored while it is in the cache. Concatenating them would also need their memory twice.
+            for block, part, factor in zip(blocks, weight_grad.split(blocks[0].shape[1]), factors, strict=True):
+                part.copy_(outer_sum(block, (hidden * factor).to(hidden.dtype)))
+            weight_grad.index_add_(0, targets, hidden * target_grad)
         return hidden_grad, weight_grad, None

@@ -4,5 +4,7 @@ from .matmul import Linear as Linear
 from .matmul import linear as linear
 from .matmul import outer_sum as outer_sum
 from .matmul import with_fast_linears as with_fast_linears
+from .norm import inverse_rms as inverse_rms
+from .norm import rms_norm as rms_norm
 from .rope import rotate as rotate
 from .switch import use_fast_path as use_fast_path

@@ -26,7 +26,7 @@ from rl_tools.models.heads import Actor
 from trainkeel.torch.kernels import Linear, use_fast_path
 
 log = logging.getLogger(__name__)
-SOURCE_CHECKSUM = 163685933
+SOURCE_CHECKSUM = 5551448
 COPIED_CLASSES = (rssm.RSSM, layers.Layer, layers.NormAct, layers.Head, layers.BlockLinear)
 KNOWN_CLASSES = {*COPIED_CLASSES, Actor, Linear, nn.Sequential, nn.ModuleList}
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

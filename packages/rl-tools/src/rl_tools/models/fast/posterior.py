@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rl_tools.models.fast.guard import can_replace, is_autocast
-from rl_tools.models.layers import EPS, by_block, inverse_rms
+from rl_tools.models.layers import EPS, by_block
 from rl_tools.models.noise import sample_one_hot
 from rl_tools.models.rssm import RSSM
-from trainkeel.torch.kernels import Graphs, use_fast_path
+from trainkeel.torch.kernels import Graphs, inverse_rms, use_fast_path
 
 
 def can_run(rssm: RSSM, embedding: Tensor) -> bool:
