@@ -78,7 +78,7 @@ class Scratch:
         self.run(self.uv, "pip", "check")
         if lowest and (changed := before.items() - self.versions().items()):
             raise Failure(f"pip replaced {sorted(changed)}")
-        return {name: before[name] for name in (re.split("[<>=]", need)[0] for need in needs)}
+        return {name: before[name] for name in (re.split(r"[<>=\[]", need)[0] for need in needs)}
 
     def targets(self, way: str, packages: list[str]) -> list[str]:
         url = f"git+{self.clone.as_uri()}"
