@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -111,23 +112,25 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all: {', '.join(TRAINERS)}")
     parser.add_argument("--kills", type=int, default=30, help="on one process; a third as many on three ranks")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--workers", type=int, default=1, help="how many trainers are checked at once")
     args = parser.parse_args()
-    failed = False
     if unknown := [name for name in args.names if name not in TRAINERS]:
         parser.error(f"unknown trainer {unknown[0]}")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    for name in args.names or TRAINERS:
-        ways = [(1, "ddp")]
-        if name != JAX:
-            ways.append((3, "ddp"))
-        if name in SHARDABLE:
-            ways.append((3, "fsdp"))
-        for ranks, strategy in ways:
-            kills = max(args.kills // ranks, 1)
-            same = soak(name, kills, ranks, strategy, args.seed)
-            print(f"{name}, {ranks} × {strategy}, {kills} kills: {'identical' if same else 'DIFFERENT'}", flush=True)
-            failed |= not same
-    return failed
+
+    def check(case: tuple[str, int, str]) -> bool:
+        name, ranks, strategy = case
+        kills = max(args.kills // ranks, 1)
+        same = soak(name, kills, ranks, strategy, args.seed)
+        print(f"{name}, {ranks} × {strategy}, {kills} kills: {'identical' if same else 'DIFFERENT'}", flush=True)
+        return same
+
+    names = args.names or TRAINERS
+    cases = [(name, 1, "ddp") for name in names]
+    cases += [(name, 3, "ddp") for name in names if name != JAX]
+    cases += [(name, 3, "fsdp") for name in names if name in SHARDABLE]
+    with ThreadPoolExecutor(args.workers) as pool:
+        return not all(list(pool.map(check, cases)))
 
 
 if __name__ == "__main__":

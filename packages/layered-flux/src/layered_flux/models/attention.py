@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainkeel.torch.kernels import attention, rms_norm, rotate
 
@@ -14,6 +14,17 @@ def rope(ids: Tensor, axes: Sequence[int], theta: float) -> Tensor:
     frequencies = (theta ** -(torch.arange(0, width, 2, device=ids.device) / width) for width in axes)
     angles = torch.cat([ids[..., axis, None] * frequency for axis, frequency in enumerate(frequencies)], -1)
     return torch.stack([angles.cos(), angles.sin()], -1).unsqueeze(-3)
+
+
+class HeadNorm(nn.Module):
+    """Replaces the `nn.RMSNorm` of queries or keys, under the same weight's name, with the core's faster one."""
+
+    def __init__(self, norm: Any) -> None:
+        super().__init__()
+        self.weight, self.eps = norm.weight, norm.eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps)
 
 
 class SlotAttention:
@@ -30,7 +41,7 @@ class SlotAttention:
         assert image_rotary_emb is not None
         image, text, heads = hidden_states, encoder_hidden_states, (attn.heads, -1)
         q, k, v = (linear(image).unflatten(-1, heads) for linear in (attn.to_q, attn.to_k, attn.to_v))
-        q, k = (rms_norm(x, norm.weight, norm.eps) for norm, x in ((attn.norm_q, q), (attn.norm_k, k)))
+        q, k = attn.norm_q(q), attn.norm_k(k)
         if text is not None:
             q = torch.cat([attn.norm_added_q(attn.add_q_proj(text).unflatten(-1, heads)), q], 1)
             k = torch.cat([attn.norm_added_k(attn.add_k_proj(text).unflatten(-1, heads)), k], 1)

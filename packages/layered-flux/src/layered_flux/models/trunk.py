@@ -11,7 +11,7 @@ from diffusers.models.transformers.transformer_flux import FluxSingleTransformer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from layered_flux.models.attention import SlotAttention, rope
+from layered_flux.models.attention import HeadNorm, SlotAttention, rope
 from layered_flux.models.inputs import Inputs
 from trainkeel.torch.kernels import with_fast_linears
 
@@ -63,6 +63,7 @@ class Trunk(nn.Module):
         self.transformer_blocks, self.single_transformer_blocks = nn.ModuleList(double), nn.ModuleList(single)
         for block in self.blocks:
             block.attn.set_processor(SlotAttention())
+            block.attn.norm_q, block.attn.norm_k = HeadNorm(block.attn.norm_q), HeadNorm(block.attn.norm_k)
         with_fast_linears(self)
 
     @property
