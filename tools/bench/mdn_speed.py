@@ -38,10 +38,9 @@ def mdn_vs_sbi() -> list[Row]:
             posteriors[model], ours = _timed(partial(fit, data.theta, data.x, support=data.supports, model=model))
             times.append(ours)
     jax.clear_caches()
-    accurate, ours = _timed(partial(fit, data.theta, data.x, support=data.supports, preset="accurate"))
-    densities = np.mean(accurate.log_prob(test.theta, test.x)), sbi_log_density(flow, test)
-    row = {"case": "train `--preset accurate`", "peer": peer, **compare([ours], [theirs]), "target": 1}
-    rows: list[Row] = [row | {"test log densities": "{:.2f}, {:.2f}".format(*densities)}]
+    # Its log density is left out: it is normalised by sampling for each test row, which takes longer than all the rest.
+    _, ours = _timed(partial(fit, data.theta, data.x, support=data.supports, preset="accurate"))
+    rows: list[Row] = [{"case": "train `--preset accurate`", "peer": peer, **compare([ours], [theirs]), "target": 1}]
     for model, posterior in posteriors.items():
         row = {"case": f"train `{model}`", "peer": peer, **compare(seconds[model], [theirs] * REPEATS), "target": 5}
         densities = np.mean(posterior.log_prob(test.theta, test.x)), sbi_log_density(flow, test)
