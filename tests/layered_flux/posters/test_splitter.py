@@ -7,10 +7,13 @@ import sys
 import numpy as np
 import pytest
 import skimage.data
+import torch
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 import layered_flux as lf
 from layered_flux.evaluation.layer_scores import compare
+from layered_flux.posters import matting
+from layered_flux.posters.network_inputs import crop_of, cues_of
 from layered_flux.posters.splitter import WEIGHTS
 from tests.processes import ROOT
 from trainkeel.errors import UserError
@@ -170,3 +173,20 @@ def test_the_example_comes_apart_without_fluxs_libraries(tmp_path):
 
 def test_the_weights_stay_small():
     assert WEIGHTS.stat().st_size < 10**7
+
+
+@torch.inference_mode()
+def test_the_fine_stage_in_strips_equals_one_pass_over_the_whole_crop(monkeypatch):
+    picture, network = skimage.data.coffee()[:171, :413], lf.load_splitter().networks.matting
+    crop = crop_of(picture, np.zeros((171, 413), np.uint8), (20, 10, 400, 160), (0, 0, 413, 171))
+    coarse = network.coarse(torch.from_numpy(cues_of(crop))[None])
+    monkeypatch.setattr(matting, "CERTAIN", np.inf)
+    in_strips = matting._sharpened(network, crop, coarse)
+    monkeypatch.setattr(matting, "_strips", lambda logits: [(0, 0, 413, 171)])
+    torch.testing.assert_close(in_strips, matting._sharpened(network, crop, coarse), atol=1e-3, rtol=0)
+
+
+def test_strips_join_uncertain_tiles_and_skip_certain_ones():
+    logits = np.full((170, 570), -9.0)
+    logits[5, :400] = logits[79, 569] = logits[165, 100] = 0
+    assert list(matting._strips(logits)) == [(0, 0, 320, 80), (320, 0, 400, 80), (560, 0, 570, 80), (80, 160, 160, 170)]

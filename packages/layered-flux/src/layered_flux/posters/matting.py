@@ -1,5 +1,6 @@
 """Running the matting network on one crop."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import cv2
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from layered_flux.designs.boxes import Box
 from layered_flux.designs.design import KINDS
 from layered_flux.designs.pictures import size_of
 from layered_flux.posters.image_ops import resize
@@ -15,8 +17,8 @@ from layered_flux.posters.network_inputs import COORDINATES, MAX_ZOOM, Crop, cue
 from layered_flux.posters.networks import LOGITS, Coarse, Matting
 from layered_flux.posters.sampling import sample_at
 
-TILE, HALO = 80, 8  # The fine stage runs on square tiles, each with a border for its receptive field.
-TILES_AT_ONCE = 4  # So few stay in the processor's cache.
+TILE, HALO = 80, 8  # The fine stage runs on strips of square tiles, with a border for its receptive field.
+MAX_STRIP = 4 * TILE  # A strip this wide stays in the processor's cache.
 CERTAIN = 6.0  # The fine stage skips a tile whose coarse logits all have at least this magnitude.
 
 
@@ -71,23 +73,29 @@ def _averaged(matting: Matting, cues: Tensor) -> Coarse:
     return Coarse(coverage, shadow, kinds, opacity, quality, guide)
 
 
+def _strips(logits: np.ndarray) -> Iterator[Box]:
+    """Yield boxes that cover the tiles in which the coarse logits [H, W] are not certain.
+
+    Neighbours in a row are joined, so that they share one border, and no strip reaches past the picture.
+    """
+    height, width = logits.shape
+    for y in range(0, height, TILE):
+        is_unsure = [np.abs(logits[y : y + TILE, x : x + TILE]).min() < CERTAIN for x in range(0, width, TILE)]
+        for start, stop in TILE * np.flatnonzero(np.diff([0, *is_unsure, 0])).reshape(-1, 2):
+            for x in range(start, stop, MAX_STRIP):
+                yield x, y, min(x + MAX_STRIP, stop, width), min(y + TILE, height)
+
+
 def _sharpened(matting: Matting, crop: Crop, coarse: Coarse) -> Tensor:
     """Return the fine stage's logits [H, W]. Only the tiles in which the coarse stage is not certain are computed."""
     width, height = size_of(crop.pixels)
     logits = F.interpolate(coarse.coverage[None], (height, width), mode="bilinear")[0, 0]
-    rough = logits.cpu().numpy()
-    corners = [(x, y) for y in range(0, height, TILE) for x in range(0, width, TILE)]
-    corners = [(x, y) for x, y in corners if np.abs(rough[y : y + TILE, x : x + TILE]).min() < CERTAIN]
-    steps = torch.arange(-HALO, TILE + HALO, device=logits.device) + 0.5
-    offsets = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), -1)  # A tile's pixel centres, from its corner.
-    size = steps.new_tensor([width, height])
-    for start in range(0, len(corners), TILES_AT_ONCE):
-        batch = corners[start : start + TILES_AT_ONCE]
-        details = np.stack([crop.detail((x - HALO, y - HALO, x + TILE + HALO, y + TILE + HALO)) for x, y in batch])
-        places = (steps.new_tensor(batch)[:, None, None] + offsets) / size * 2 - 1
-        guide = coarse.guide.expand(len(batch), -1, -1, -1)
-        guide = sample_at(guide, places)
-        tiles = matting.fine(torch.from_numpy(details).to(logits.device), guide)[:, HALO:-HALO, HALO:-HALO]
-        for (x, y), tile in zip(batch, tiles, strict=True):
-            logits[y : y + TILE, x : x + TILE] = tile[: height - y, : width - x]
+    for x0, y0, x1, y1 in list(_strips(logits.cpu().numpy())):
+        # The sides are rounded up, since each new shape costs the convolutions some setting up.
+        left, top, right, bottom = x0 - HALO, y0 - HALO, x1 + -x1 % 16 + HALO, y1 + -y1 % 16 + HALO
+        across = (torch.arange(left, right, device=logits.device) + 0.5) / width * 2 - 1
+        down = (torch.arange(top, bottom, device=logits.device) + 0.5) / height * 2 - 1
+        guide = sample_at(coarse.guide, torch.stack(torch.meshgrid(across, down, indexing="xy"), -1)[None])
+        detail = torch.from_numpy(crop.detail((left, top, right, bottom))).to(logits.device)
+        logits[y0:y1, x0:x1] = matting.fine(detail[None], guide)[0, HALO : HALO + y1 - y0, HALO : HALO + x1 - x0]
     return logits

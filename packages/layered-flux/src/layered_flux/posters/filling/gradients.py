@@ -85,7 +85,8 @@ class _Samples:
             return np.asarray(self.solve(family(parameters), stops)[2] * np.sqrt(self.weight)).ravel()
 
         for _ in range(3):
-            start = least_squares(errors, start, max_nfev=5, method="trf").x
+            # A step that gains less than a thousandth of the cost is lost when the colours are rounded to bytes.
+            start = least_squares(errors, start, ftol=1e-3, max_nfev=5, method="trf").x
             positions, colours, residuals = self.solve(family(start), stops)
             size = largest_channel(np.abs(residuals))
             self.weight = 1 / (1 + (size[:, None] / (2 * np.median(size) + 0.5)) ** 4)
