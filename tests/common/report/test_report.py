@@ -94,3 +94,9 @@ def test_sections_of_ones_own_come_first_and_are_escaped(tmp_path):
     assert page.text.count(HOSTILE, 0, page.text.index("Drawn")) == 5 and "script" not in page.tags
     assert page.text.index("Drawn") < page.text.index("Curves") and page.images["Drawn"].startswith("data:image/png")
     assert "<tr><td>other</td><td></td><td>7</td></tr>" in path.read_text()
+
+
+@pytest.mark.parametrize(("width", "is_smoothed"), [(28, False), (1600, True)])
+def test_only_a_small_picture_is_shown_without_smoothing(tmp_path, width, is_smoothed):
+    path = write_report([], tmp_path / "report.html", sections={"Drawn": Image([[0.5] * width])})
+    assert ('class="pixels"' not in path.read_text()) == is_smoothed

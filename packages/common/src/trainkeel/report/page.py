@@ -1,6 +1,7 @@
 """Fills the report's template, page.html. The page has no script and loads nothing."""
 
 import base64
+import io
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -88,6 +89,7 @@ def _page(
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    environment.filters["style"] = lambda data: _style(io.BytesIO(data))
     environment.tests["image"] = lambda value: isinstance(value, Image)
     return environment.get_template("page.html").render(
         title=title or (runs[0].name if len(runs) == 1 else f"{len(runs)} runs"),
@@ -137,6 +139,11 @@ def _media(run: RunRecord, with_earlier: bool) -> Iterable[dict[str, Any]]:
 
 
 def _picture(step: int, path: Path) -> dict[str, Any]:
-    with reading(path, "an image"), PIL.Image.open(path) as image:
-        small = image.width < 560  # The page enlarges it, and smoothing would hide what the model drew.
-    return {"step": step, "data": path.read_bytes(), "kind": path.suffix[1:], "style": "pixels" if small else ""}
+    with reading(path, "an image"):
+        return {"step": step, "data": path.read_bytes(), "kind": path.suffix[1:], "style": _style(path)}
+
+
+def _style(file: Path | io.BytesIO) -> str:
+    """Return a picture's CSS class. Smoothing would blur a small picture, but a large one needs it to shrink."""
+    with PIL.Image.open(file) as image:
+        return "pixels" if image.width < 560 else ""
