@@ -189,4 +189,4 @@ def test_the_fine_stage_in_strips_equals_one_pass_over_the_whole_crop(monkeypatc
 def test_strips_join_uncertain_tiles_and_skip_certain_ones():
     logits = np.full((170, 570), -9.0)
     logits[5, :400] = logits[79, 569] = logits[165, 100] = 0
-    assert list(matting._strips(logits)) == [(0, 0, 320, 80), (320, 0, 400, 80), (560, 0, 570, 80), (80, 160, 160, 170)]
+    assert matting._strips(logits) == [(0, 0, 320, 80), (320, 0, 400, 80), (560, 0, 570, 80), (80, 160, 160, 170)]

@@ -25,6 +25,7 @@ from trainkeel.report.runs import RunRecord, compare, read_runs
 from trainkeel.report.seeds import compare_settings, group_seeds, split_leading
 
 EARLIER_PICTURES = 3
+SMALL_WIDTH = 560  # The page enlarges a picture that is narrower than this many pixels.
 Content = str | Image | Sequence[Mapping[str, Any]]
 
 
@@ -146,4 +147,4 @@ def _picture(step: int, path: Path) -> dict[str, Any]:
 def _style(file: Path | io.BytesIO) -> str:
     """Return a picture's CSS class. Smoothing would blur a small picture, but a large one needs it to shrink."""
     with PIL.Image.open(file) as image:
-        return "pixels" if image.width < 560 else ""
+        return "pixels" if image.width < SMALL_WIDTH else ""

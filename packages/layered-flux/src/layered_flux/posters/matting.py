@@ -1,6 +1,6 @@
 """Running the matting network on one crop."""
 
-from collections.abc import Iterator
+import math
 from typing import NamedTuple
 
 import cv2
@@ -19,6 +19,7 @@ from layered_flux.posters.sampling import sample_at
 
 TILE, HALO = 80, 8  # The fine stage runs on strips of square tiles, with a border for its receptive field.
 MAX_STRIP = 4 * TILE  # A strip this wide stays in the processor's cache.
+SIDE_MULTIPLE = 16  # The fine stage needs even sides, and each new shape costs its convolutions some setting up.
 CERTAIN = 6.0  # The fine stage skips a tile whose coarse logits all have at least this magnitude.
 
 
@@ -73,26 +74,29 @@ def _averaged(matting: Matting, cues: Tensor) -> Coarse:
     return Coarse(coverage, shadow, kinds, opacity, quality, guide)
 
 
-def _strips(logits: np.ndarray) -> Iterator[Box]:
-    """Yield boxes that cover the tiles in which the coarse logits [H, W] are not certain.
+def _strips(logits: np.ndarray) -> list[Box]:
+    """Return boxes that cover the tiles in which the coarse logits [H, W] are not certain.
 
     Neighbours in a row are joined, so that they share one border, and no strip reaches past the picture.
     """
     height, width = logits.shape
+    strips = []
     for y in range(0, height, TILE):
         is_unsure = [np.abs(logits[y : y + TILE, x : x + TILE]).min() < CERTAIN for x in range(0, width, TILE)]
-        for start, stop in TILE * np.flatnonzero(np.diff([0, *is_unsure, 0])).reshape(-1, 2):
+        changes = np.flatnonzero(np.diff([0, *is_unsure, 0]))  # In turn, where a run of such tiles starts and stops.
+        for start, stop in TILE * changes.reshape(-1, 2):
             for x in range(start, stop, MAX_STRIP):
-                yield x, y, min(x + MAX_STRIP, stop, width), min(y + TILE, height)
+                strips.append((x, y, min(x + MAX_STRIP, stop, width), min(y + TILE, height)))
+    return strips
 
 
 def _sharpened(matting: Matting, crop: Crop, coarse: Coarse) -> Tensor:
     """Return the fine stage's logits [H, W]. Only the tiles in which the coarse stage is not certain are computed."""
     width, height = size_of(crop.pixels)
     logits = F.interpolate(coarse.coverage[None], (height, width), mode="bilinear")[0, 0]
-    for x0, y0, x1, y1 in list(_strips(logits.cpu().numpy())):
-        # The sides are rounded up, since each new shape costs the convolutions some setting up.
-        left, top, right, bottom = x0 - HALO, y0 - HALO, x1 + -x1 % 16 + HALO, y1 + -y1 % 16 + HALO
+    for x0, y0, x1, y1 in _strips(logits.cpu().numpy()):
+        left, top = x0 - HALO, y0 - HALO
+        right, bottom = (math.ceil(end / SIDE_MULTIPLE) * SIDE_MULTIPLE + HALO for end in (x1, y1))
         across = (torch.arange(left, right, device=logits.device) + 0.5) / width * 2 - 1
         down = (torch.arange(top, bottom, device=logits.device) + 0.5) / height * 2 - 1
         guide = sample_at(coarse.guide, torch.stack(torch.meshgrid(across, down, indexing="xy"), -1)[None])
