@@ -17,6 +17,7 @@ from pathlib import Path
 from trainkeel import read_metrics
 
 # A name, and the command that trains it. `{NAME}` stands for a short run of that one.
+# Each batch size must divide over three ranks.
 TRAINERS = {
     "tokenizer": "tokenizer_train train --preset tiny-prologue data.crop=random data.flip=true",
     "prior": "tokenizer_train train-prior --from {tokenizer}",
@@ -24,11 +25,15 @@ TRAINERS = {
     "score-prior": "lsgm_utils train-prior --from {vae}",
     "layers": "layered_flux train --preset tiny",
     "lora": "layered_flux train --preset tiny-lora",
-    "splitter": "layered_flux train --preset tiny-poster",
+    "splitter": "layered_flux train --preset tiny-poster batch_size=3",
     "agent": "rl_tools train --preset tiny",
     "posterior": "mdn_jax train --preset tiny",
 }
 SHARDABLE, JAX = ("prior", "layers", "lora"), "posterior"
+
+
+class RunFailedError(Exception):
+    """A run ended by itself in a way that it should not have."""
 
 
 def command(name: str, folder: Path, ranks: int = 1) -> list[str]:
@@ -43,7 +48,7 @@ def command(name: str, folder: Path, ranks: int = 1) -> list[str]:
 
 def finish(words: list[str]) -> None:
     if (done := subprocess.run(words, capture_output=True, text=True)).returncode:
-        raise SystemExit(f"{' '.join(words)} failed:\n{done.stderr[-2000:]}")
+        raise RunFailedError(f"{' '.join(words)} failed:\n{done.stderr}")
 
 
 def saved_step(out: Path) -> int:
@@ -66,13 +71,13 @@ def is_locked(out: Path) -> bool:
 
 def kill_once(words: list[str], out: Path, moment: int, rng: random.Random) -> None:
     """Start a run and kill it: during its second save (moment 0), soon after its first (1), or as it loads (2)."""
-    before = saved_step(out)
-    with subprocess.Popen([*words, "--out", out], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    before, log = saved_step(out), out.with_suffix(".log")
+    with log.open("w") as file, subprocess.Popen([*words, "--out", out], stdout=file, stderr=file) as process:
 
         def wait_until(condition: Callable[[], bool]) -> None:
             while not condition():
                 if process.poll() is not None:
-                    raise SystemExit(f"{' '.join(words)} ended with {process.returncode} before it could be killed")
+                    raise RunFailedError(f"{' '.join(words)} ended before it could be killed:\n{log.read_text()}")
                 time.sleep(0.001)
 
         if moment == 2:
@@ -121,9 +126,12 @@ def main() -> int:
     def check(case: tuple[str, int, str]) -> bool:
         name, ranks, strategy = case
         kills = max(args.kills // ranks, 1)
-        same = soak(name, kills, ranks, strategy, args.seed)
-        print(f"{name}, {ranks} × {strategy}, {kills} kills: {'identical' if same else 'DIFFERENT'}", flush=True)
-        return same
+        try:
+            verdict = "identical" if soak(name, kills, ranks, strategy, args.seed) else "DIFFERENT"
+        except RunFailedError as error:
+            verdict = f"FAILED: {error}"
+        print(f"{name}, {ranks} × {strategy}, {kills} kills: {verdict}", flush=True)
+        return verdict == "identical"
 
     names = args.names or TRAINERS
     cases = [(name, 1, "ddp") for name in names]
